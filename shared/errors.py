@@ -1,0 +1,84 @@
+"""Every error that fedmq raises on purpose. Each says what happened and what to do next."""
+
+
+class FedmqError(Exception):
+    """The base of all of fedmq's errors. `node` names the node that raised it, if one did.
+
+    `private` is more that could quote the data. It goes to a node's log, and not to the researcher.
+    """
+
+    def __init__(self, message: str, *, node: str | None = None, private: str = "") -> None:
+        super().__init__(f"{node}: {message}" if node else message)
+        self.node, self.private = node, private
+
+
+class ConfigError(FedmqError, ValueError):
+    """An argument, a home or a directory is not what it should be."""
+
+
+class BrokerError(FedmqError):
+    """The broker cannot be installed, started or reached, or it refuses us."""
+
+
+class ProtocolError(FedmqError):
+    """Bytes are malformed, forged or over a limit, or a value cannot be put on the wire."""
+
+
+class PlanError(FedmqError):
+    """A plan cannot be captured, or it failed while running."""
+
+
+class DataError(FedmqError):
+    """A dataset cannot be read, or lacks what the plan asks of it."""
+
+
+class OptimizerError(FedmqError):
+    """An optimizer does not fit its model, its side or its input."""
+
+
+class PolicyError(FedmqError):
+    """A node's owner does not allow the request."""
+
+
+class GetNotPermittedError(PolicyError):
+    """An object may not leave its node, or not for this member."""
+
+
+class BudgetExceededError(PolicyError):
+    """A request would spend more of a dataset's privacy budget than is left."""
+
+
+class ObjectNotFoundError(FedmqError):
+    """A node has no object with that id."""
+
+
+NO_OBJECT = "There is no object {}. It was deleted, its lease ran out, or the node has restarted since."
+
+
+class OperationError(FedmqError):
+    """An operation on remote objects cannot be done: its operands do not fit, or lie on different nodes."""
+
+
+class RemoteObjectFoundError(FedmqError):
+    """Code that needs a value here was given a `pointer` to one elsewhere."""
+
+    def __init__(self, message: str, pointer: object = None) -> None:
+        super().__init__(message)
+        self.pointer = pointer
+
+
+class RoundError(FedmqError):
+    """A round cannot be completed."""
+
+
+def require(condition: object, problem: str) -> None:
+    """For what arrives as bytes."""
+    if not condition:
+        raise ProtocolError(problem)
+
+
+def named(kind: str) -> type[FedmqError]:
+    """The class of an error that a node reported by name."""
+    found = globals().get(kind)
+    known = isinstance(found, type) and issubclass(found, FedmqError) and found is not RemoteObjectFoundError
+    return found if known else RoundError  # type: ignore[return-value]

@@ -1,0 +1,98 @@
+"""Trees of values and tensors, as one protobuf message or as a bundle file.
+
+A bundle has no limit on size. It is written in one pass, and read by mapping it, so neither end copies a tensor:
+
+    MAGIC | each tensor's raw bytes, aligned | the manifest, a protobuf Document | the manifest's length, 8 bytes
+"""
+
+import mmap
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from fedmq.shared import files
+from fedmq.shared.errors import ProtocolError
+from fedmq.shared.serde import codec, wire_pb2
+from fedmq.shared.serde.tensors import Array, Packer, Unpacker
+
+_MAGIC = b"fedmq-bundle\r\n\x1a\n"
+_ALIGNMENT = 64
+
+
+def serialize(value: object) -> bytes:
+    """Tensors, arrays, plain values, object messages and nested containers of those, as protobuf."""
+    return codec.encode_tree(value, _Inline().store)
+
+
+def deserialize(data: bytes) -> Any:
+    """The value that `serialize` was given. Anything else raises `ProtocolError`."""
+    return codec.decode_tree(data, _Inline().load)
+
+
+def write(file: BinaryIO, tree: object) -> None:
+    manifest = codec.encode_tree(tree, _Writer(file).store)
+    file.write(manifest + len(manifest).to_bytes(8, "little"))
+    file.flush()
+
+
+def read(file: BinaryIO, allow_torch: bool = True) -> Any:
+    """The tree in a bundle. Its tensors are private views of the file: writing to one changes only memory."""
+    size = os.fstat(file.fileno()).st_size
+    if size < len(_MAGIC) + 8 or os.pread(file.fileno(), len(_MAGIC), 0) != _MAGIC:
+        raise ProtocolError("This file is not a fedmq bundle.")
+    mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+    length = int.from_bytes(mapped[-8:], "little")
+    start = size - 8 - length
+    if start < len(_MAGIC) or length > codec.MAX_DOCUMENT:
+        raise ProtocolError("This bundle is cut short or damaged.")
+    return codec.decode_tree(mapped[start:-8], _Reader(np.frombuffer(mapped, np.uint8, start), allow_torch).load)
+
+
+def save(path: Path, tree: object) -> None:
+    with files.replacing(path) as file:
+        write(file, tree)
+
+
+def load(path: Path, allow_torch: bool = True) -> Any:
+    with path.open("rb") as file:
+        return read(file, allow_torch)
+
+
+class _Inline(Packer, Unpacker):
+    def put(self, blocks: Iterable[Array], out: wire_pb2.Dense) -> None:
+        data = b"".join(block.data for block in blocks)
+        if len(data) > codec.MAX_DOCUMENT:
+            raise ProtocolError(f"A tensor of {len(data):,} bytes is over the limit of {codec.MAX_DOCUMENT:,}.")
+        out.data = data
+
+    def get(self, dense: wire_pb2.Dense, size: int) -> Array:
+        return np.frombuffer(dense.data, np.uint8).copy()
+
+
+class _Writer(Packer):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._position = file.write(_MAGIC)
+
+    def put(self, blocks: Iterable[Array], out: wire_pb2.Dense) -> None:
+        self._position += self._file.write(bytes(-self._position % _ALIGNMENT))
+        out.offset = self._position
+        for block in blocks:
+            self._position += self._file.write(block.data)
+
+
+class _Reader(Unpacker):
+    def __init__(self, data: Array, allow_torch: bool) -> None:
+        super().__init__(allow_torch)
+        self._data = data
+        self._position = len(_MAGIC)
+
+    def get(self, dense: wire_pb2.Dense, size: int) -> Array:
+        # Tensors that overlapped would let a small file pose as a huge tree.
+        if dense.offset < self._position or dense.offset % _ALIGNMENT:
+            raise ProtocolError("A tensor in this bundle is misplaced.")
+        self._position = dense.offset + size
+        return self._data[dense.offset : self._position]

@@ -1,0 +1,245 @@
+"""Between protobuf and Python: one converter for every message, and one for trees of values.
+
+Tensors are left to a callback, which decides where their bytes lie. Commands are converted without one, so a tensor
+inside a command is refused, and a process that only handles commands never loads NumPy or torch.
+"""
+
+import dataclasses
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from google.protobuf.message import Error as ProtobufError
+
+from fedmq.shared.errors import ProtocolError
+from fedmq.shared.serde import messages, wire_pb2
+
+VERSION = 1
+MAX_MESSAGE = 15 << 20  # bytes; a stock RabbitMQ refuses bodies above 16 MiB
+MAX_DOCUMENT = 1 << 30  # bytes, of what `serialize` gives and of a bundle's manifest
+MAX_DEPTH = 32  # containers within containers
+MAX_VALUES = 2_000_000  # in one tree; a tensor counts as one
+
+_M = TypeVar("_M")
+_SEQUENCES = {"list": list, "tuple": tuple, "set": set}
+_MAPPINGS = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}  # subclasses first
+_SCALARS = {bool: "flag", float: "real", str: "text", bytes: "blob"}
+_RECORDS = {
+    messages.AuxVariable: "aux_variable",
+    messages.ObjectMessage: "object_message",
+    messages.ObjectRequestMessage: "object_request_message",
+    messages.Reference: "reference",
+    messages.Symbol: "symbol",
+    messages.Call: "call",
+    messages.Graph: "graph",
+    messages.DatasetHandle: "dataset_handle",
+    messages.LoaderHandle: "loader_handle",
+}
+
+
+_Store = Callable[[object, wire_pb2.Tensor], bool]
+_Load = Callable[[wire_pb2.Tensor], object]
+
+
+def encode(message: Any) -> bytes:
+    """A dataclass of `messages` as bytes. Equal messages give equal bytes."""
+    with _refusing("encode"):
+        proto = getattr(wire_pb2, type(message).__name__)()
+        _Converter().fill(proto, message, 0)
+        return _limited(proto.SerializeToString(deterministic=True), MAX_MESSAGE)
+
+
+def decode(kind: type[_M], data: bytes) -> _M:
+    with _refusing("decode"):
+        proto = getattr(wire_pb2, kind.__name__).FromString(_limited(data, MAX_MESSAGE))
+        if kind is messages.Frame:
+            _check_version(proto.version)
+        return _Converter().record(proto, 0)
+
+
+def encode_tree(tree: object, store: _Store | None = None) -> bytes:
+    with _refusing("encode"):
+        document = wire_pb2.Document(version=VERSION)
+        _Converter(store=store).fill_value(document.root, tree, 0)
+        return _limited(document.SerializeToString(deterministic=True), MAX_DOCUMENT)
+
+
+def decode_tree(data: bytes, load: _Load | None = None) -> Any:
+    with _refusing("decode"):
+        document = wire_pb2.Document.FromString(_limited(data, MAX_DOCUMENT))
+        _check_version(document.version)
+        return _Converter(load=load).value(document.root, 0)
+
+
+def _check_version(version: int) -> None:
+    if version > VERSION:
+        raise ProtocolError(f"These bytes have wire format {version}, and this fedmq reads {VERSION}. Upgrade fedmq.")
+    if version < 1:
+        raise ProtocolError("These bytes are not from fedmq: they have no format version.")
+
+
+def _limited(data: bytes, limit: int) -> bytes:
+    if len(data) > limit:
+        raise ProtocolError(f"A message of {len(data):,} bytes is over the limit of {limit:,}.")
+    return data
+
+
+@contextmanager
+def _refusing(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (ProtobufError, ValueError, TypeError, OverflowError, IndexError, RuntimeError) as error:
+        raise ProtocolError(f"Cannot {verb} the message: {error}") from error
+
+
+class _Field(NamedTuple):
+    name: str
+    descriptor: Any  # of a field, or of a oneof
+    shape: str
+    required: bool
+
+
+@cache
+def _fields(kind: str) -> tuple[_Field, ...]:
+    """How each field of a dataclass lies in its message."""
+    message, found = wire_pb2.DESCRIPTOR.message_types_by_name[kind], []
+    for field in dataclasses.fields(getattr(messages, kind)):
+        descriptor: Any = message.oneofs_by_name.get(field.name) or message.fields_by_name[field.name]
+        if field.name in message.oneofs_by_name:
+            shape = "oneof"
+        elif descriptor.message_type and descriptor.message_type.GetOptions().map_entry:
+            shape, descriptor = "map", descriptor.message_type.fields_by_name["value"]
+        else:
+            shape = "repeated" if descriptor.is_repeated else "single"
+        found.append(_Field(field.name, descriptor, shape, "None" not in str(field.type) and field.type != "Any"))
+    return tuple(found)
+
+
+class _Converter:
+    """One conversion, in either direction, with its count of values so far."""
+
+    def __init__(self, store: _Store | None = None, load: _Load | None = None) -> None:
+        self._store, self._load = store, load
+        self._values = 0
+
+    def _count(self, depth: int) -> None:
+        self._values += 1
+        if depth > MAX_DEPTH:
+            raise ProtocolError(f"Values are nested more than {MAX_DEPTH} deep, or contain themselves.")
+        if self._values > MAX_VALUES:
+            raise ProtocolError(f"A message holds more than {MAX_VALUES:,} values. Put long lists in arrays.")
+
+    def fill(self, proto: Any, value: Any, depth: int) -> None:
+        proto.SetInParent()
+        if proto.DESCRIPTOR.name == "Value":
+            return self.fill_value(proto, value, depth + 1)
+        for name, descriptor, shape, _ in _fields(proto.DESCRIPTOR.name):
+            member = getattr(value, name)
+            if member is None:
+                continue
+            if shape == "oneof":
+                [chosen] = (f.name for f in descriptor.fields if f.message_type.name == type(member).__name__)
+                self.fill(getattr(proto, chosen), member, depth)
+            elif descriptor.message_type is None and shape == "single":
+                setattr(proto, name, member)
+            elif descriptor.message_type is None:
+                (getattr(proto, name).update if shape == "map" else getattr(proto, name).extend)(member)
+            elif shape == "map":
+                for key, item in member.items():
+                    self.fill(getattr(proto, name)[key], item, depth)
+            elif shape == "repeated":
+                for item in member:
+                    self.fill(getattr(proto, name).add(), item, depth)
+            else:
+                self.fill(getattr(proto, name), member, depth)
+        return None
+
+    def record(self, proto: Any, depth: int) -> Any:
+        kind, members = proto.DESCRIPTOR.name, dict[str, Any]()
+        if kind == "Value":
+            return self.value(proto, depth + 1)
+        for name, descriptor, shape, required in _fields(kind):
+            if shape == "oneof":
+                chosen = proto.WhichOneof(name)
+                members[name] = self.record(getattr(proto, chosen), depth) if chosen else None
+            elif shape == "map":
+                members[name] = {k: self._member(descriptor, v, depth) for k, v in sorted(getattr(proto, name).items())}
+            elif shape == "repeated":
+                members[name] = tuple(self._member(descriptor, item, depth) for item in getattr(proto, name))
+            elif descriptor.has_presence and not proto.HasField(name):
+                members[name] = None
+            else:
+                members[name] = self._member(descriptor, getattr(proto, name), depth)
+            if required and members[name] is None:
+                raise ProtocolError(f"A {kind} lacks its {name}, or has one that only a newer fedmq knows.")
+        return getattr(messages, kind)(**members)
+
+    def _member(self, descriptor: Any, raw: Any, depth: int) -> Any:
+        if descriptor.message_type:
+            self._count(depth)
+            return self.record(raw, depth)
+        return getattr(messages, descriptor.enum_type.name)(raw) if descriptor.enum_type else raw
+
+    def fill_value(self, out: wire_pb2.Value, value: Any, depth: int) -> None:
+        self._count(depth)
+        kind = type(value)
+        if value is None:
+            out.SetInParent()
+        elif kind in _SCALARS:
+            setattr(out, _SCALARS[kind], value)
+        elif kind is int and -(2**63) <= value < 2**63:
+            out.integer = value
+        elif kind is int:
+            out.big_integer = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+        elif kind is complex:
+            out.complex.CopyFrom(wire_pb2.Complex(real=value.real, imag=value.imag))
+        elif kind in _RECORDS:
+            self.fill(getattr(out, _RECORDS[kind]), value, depth)
+        elif isinstance(value, list | tuple | set | dict):
+            self._fill_container(out, value, depth + 1)
+        elif isinstance(value, str):
+            out.text = str.__str__(value)
+        elif hasattr(kind, "_record"):  # a pointer or a handle
+            self.fill_value(out, value._record(), depth)
+        elif not (self._store and self._store(value, out.tensor)):
+            raise ProtocolError(
+                f"A {kind.__module__}.{kind.__qualname__} cannot be sent. Use tensors, numeric arrays, numbers, "
+                "text, bytes, None, and lists, tuples, sets and dicts of those."
+            )
+
+    def _fill_container(self, out: wire_pb2.Value, value: Any, depth: int) -> None:
+        name = next(name for name, kind in {**_SEQUENCES, **_MAPPINGS}.items() if isinstance(value, kind))
+        container = getattr(out, name)
+        container.SetInParent()
+        if name in _SEQUENCES:
+            for item in sorted(value, key=repr) if name == "set" else value:
+                self.fill_value(container.items.add(), item, depth)
+        else:
+            for key, item in value.items():
+                self.fill_value(container.keys.add(), key, depth)
+                self.fill_value(container.values.add(), item, depth)
+
+    def value(self, proto: wire_pb2.Value, depth: int) -> Any:
+        self._count(depth)
+        name = proto.WhichOneof("kind")
+        if name is None:
+            if proto.ByteSize():
+                raise ProtocolError("A value is of a kind that only a newer fedmq knows. Upgrade fedmq.")
+            return None
+        raw = getattr(proto, name)
+        if name in _SEQUENCES:
+            return _SEQUENCES[name](self.value(item, depth + 1) for item in raw.items)
+        if name in _MAPPINGS:
+            pairs = zip(raw.keys, raw.values, strict=True)
+            return _MAPPINGS[name]({self.value(k, depth + 1): self.value(v, depth + 1) for k, v in pairs})
+        if name in _RECORDS.values():
+            return self.record(raw, depth)
+        if name == "tensor":
+            if self._load is None:
+                raise ProtocolError("A tensor stands where none is allowed.")
+            return self._load(raw)
+        if name == "complex":
+            return complex(raw.real, raw.imag)
+        return int.from_bytes(raw, "little", signed=True) if name == "big_integer" else raw

@@ -1,0 +1,89 @@
+"""Between a node's consumer and its workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fedmq.shared.serde.messages.commands import Assignment, Remote, Request
+from fedmq.shared.serde.messages.replies import Listing, Reply
+
+
+@dataclass(frozen=True)
+class Errand:
+    message: Briefing | Job | Visit | Progress | Reply
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """A worker's terms for life. `path` is the dataset's own file, if the plan may have it.
+
+    `folders` hold images or scans, which are read as they are needed. A worker that keeps objects has a `researcher`.
+    """
+
+    node: str
+    scratch: str
+    path: str | None
+    device: str
+    threads: int
+    confine: bool
+    max_memory: int
+    max_file: int
+    folders: tuple[str, ...] = ()
+    researcher: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request and the policy's limits on it. `files` labels the descriptors that come with it.
+
+    A statistic is `exempt` from the thresholds if it goes into a secure sum. A `budgeted` dataset discloses no labels.
+    """
+
+    request: Request
+    files: tuple[str, ...]
+    min_rows: int
+    min_update_rows: int
+    min_cell: int
+    max_steps: int
+    rows_per_parameter: int = 0
+    exempt: bool = False
+    budgeted: bool = False
+    mechanism: Mechanism | None = None
+
+    @property
+    def assignment(self) -> Assignment:
+        [assignment] = self.request.assignments.values()
+        return assignment
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """A round of DP-SGD: `steps` batches, each of which takes each of about `rows` rows with the chance `rate`."""
+
+    noise: float
+    rate: float
+    steps: int
+    clip: float
+    rows: int
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A command for a worker that keeps objects. All of `askers` must be allowed what it takes away.
+
+    `datasets` are those that it names, and `released` the tokens that the owner has approved.
+    """
+
+    remote: Remote
+    askers: tuple[str, ...]
+    files: tuple[str, ...] = ()
+    datasets: tuple[Listing, ...] = ()
+    released: tuple[str, ...] = ()
+    quota: int = 0
+    lease: int = 0
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int

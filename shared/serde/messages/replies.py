@@ -1,0 +1,127 @@
+"""What nodes answer."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from fedmq.shared.errors import FedmqError, named
+from fedmq.shared.serde.messages.commands import Column, Labels, Ticket
+from fedmq.shared.text import visible
+
+
+@dataclass(frozen=True)
+class Reply:
+    ticket: Ticket
+    attempt: int
+    result: Result
+
+    @property
+    def has_file(self) -> bool:
+        return isinstance(self.result, Computed) or (isinstance(self.result, Returned) and self.result.payload is None)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`kind` names an error class. `private` may quote the data, so only a simulated node passes it on."""
+
+    kind: str
+    message: str
+    private: str = ""
+
+    @classmethod
+    def of(cls, error: FedmqError) -> Failure:
+        return cls(type(error).__name__, str(error), error.private)
+
+    def error(self, node: str) -> FedmqError:
+        return named(self.kind)(visible(f"{self.message}\n\n{self.private}".strip()[:30_000], keep="\n"), node=node)
+
+
+@dataclass(frozen=True)
+class Found:
+    datasets: tuple[Listing, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    rows: int
+    columns: tuple[Column, ...]
+    identifier: str | None = None
+    data_type: str = "table"
+
+
+@dataclass(frozen=True)
+class Pong:
+    versions: dict[str, str]
+    running: int
+    queued: int
+    paused: bool
+
+
+@dataclass(frozen=True)
+class Submitted:
+    status: str
+    missing_imports: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Work done on `rows` rows. The weights, gradients or sums are in the parcel that goes with it.
+
+    `loss` is NaN where it is withheld. `revision` changes whenever the owner updates the dataset.
+    """
+
+    rows: int
+    steps: int = 0
+    loss: float = 0.0
+    revision: int = 0
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """An evaluation on so few rows that the node's policy keeps it back."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The outcome of a `Remote`: a tree, in `payload` or else in a parcel, and the failure that cut it short.
+
+    `disclosure` goes from a worker to its consumer, and no further.
+    """
+
+    payload: bytes | None = None
+    failure: Failure | None = None
+    disclosure: Disclosure | None = None
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """What an owner sees of a private object. `token` names the object as it is now."""
+
+    token: str
+    value: str
+    operations: tuple[str, ...]
+    poisoned: bool
+
+
+Result = Failure | Found | Pong | Submitted | Labels | Computed | Withheld | Returned
+
+
+class Phase(enum.IntEnum):
+    QUEUED = 0
+    WORKING = 1
+    APPROVAL = 2
+    PAUSED = 3
+    BLOCKED = 4
+
+
+@dataclass(frozen=True)
+class Status:
+    """Why there is no reply yet."""
+
+    ticket: Ticket
+    phase: Phase
+    detail: str = ""

@@ -1,0 +1,925 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NODE: _ClassVar[Role]
+    RESEARCHER: _ClassVar[Role]
+
+class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    QUEUED: _ClassVar[Phase]
+    WORKING: _ClassVar[Phase]
+    APPROVAL: _ClassVar[Phase]
+    PAUSED: _ClassVar[Phase]
+    BLOCKED: _ClassVar[Phase]
+NODE: Role
+RESEARCHER: Role
+QUEUED: Phase
+WORKING: Phase
+APPROVAL: Phase
+PAUSED: Phase
+BLOCKED: Phase
+
+class Document(_message.Message):
+    __slots__ = ("version", "root")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROOT_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    root: Value
+    def __init__(self, version: _Optional[int] = ..., root: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Value(_message.Message):
+    __slots__ = ("flag", "integer", "big_integer", "real", "complex", "text", "blob", "list", "tuple", "set", "dict", "ordered_dict", "counter", "tensor", "aux_variable", "object_message", "object_request_message", "reference", "symbol", "call", "graph", "dataset_handle", "loader_handle")
+    FLAG_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_FIELD_NUMBER: _ClassVar[int]
+    BIG_INTEGER_FIELD_NUMBER: _ClassVar[int]
+    REAL_FIELD_NUMBER: _ClassVar[int]
+    COMPLEX_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    BLOB_FIELD_NUMBER: _ClassVar[int]
+    LIST_FIELD_NUMBER: _ClassVar[int]
+    TUPLE_FIELD_NUMBER: _ClassVar[int]
+    SET_FIELD_NUMBER: _ClassVar[int]
+    DICT_FIELD_NUMBER: _ClassVar[int]
+    ORDERED_DICT_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    AUX_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_REQUEST_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    SYMBOL_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    DATASET_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    LOADER_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    flag: bool
+    integer: int
+    big_integer: bytes
+    real: float
+    complex: Complex
+    text: str
+    blob: bytes
+    list: Items
+    tuple: Items
+    set: Items
+    dict: Entries
+    ordered_dict: Entries
+    counter: Entries
+    tensor: Tensor
+    aux_variable: AuxVariable
+    object_message: ObjectMessage
+    object_request_message: ObjectRequestMessage
+    reference: Reference
+    symbol: Symbol
+    call: Call
+    graph: Graph
+    dataset_handle: DatasetHandle
+    loader_handle: LoaderHandle
+    def __init__(self, flag: bool = ..., integer: _Optional[int] = ..., big_integer: _Optional[bytes] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Complex, _Mapping]] = ..., text: _Optional[str] = ..., blob: _Optional[bytes] = ..., list: _Optional[_Union[Items, _Mapping]] = ..., tuple: _Optional[_Union[Items, _Mapping]] = ..., set: _Optional[_Union[Items, _Mapping]] = ..., dict: _Optional[_Union[Entries, _Mapping]] = ..., ordered_dict: _Optional[_Union[Entries, _Mapping]] = ..., counter: _Optional[_Union[Entries, _Mapping]] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., aux_variable: _Optional[_Union[AuxVariable, _Mapping]] = ..., object_message: _Optional[_Union[ObjectMessage, _Mapping]] = ..., object_request_message: _Optional[_Union[ObjectRequestMessage, _Mapping]] = ..., reference: _Optional[_Union[Reference, _Mapping]] = ..., symbol: _Optional[_Union[Symbol, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., dataset_handle: _Optional[_Union[DatasetHandle, _Mapping]] = ..., loader_handle: _Optional[_Union[LoaderHandle, _Mapping]] = ...) -> None: ...
+
+class Complex(_message.Message):
+    __slots__ = ("real", "imag")
+    REAL_FIELD_NUMBER: _ClassVar[int]
+    IMAG_FIELD_NUMBER: _ClassVar[int]
+    real: float
+    imag: float
+    def __init__(self, real: _Optional[float] = ..., imag: _Optional[float] = ...) -> None: ...
+
+class Items(_message.Message):
+    __slots__ = ("items",)
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[Value]
+    def __init__(self, items: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+
+class Entries(_message.Message):
+    __slots__ = ("keys", "values")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedCompositeFieldContainer[Value]
+    values: _containers.RepeatedCompositeFieldContainer[Value]
+    def __init__(self, keys: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("kind", "layout", "shape", "parts", "requires_grad")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ARRAY: _ClassVar[Tensor.Kind]
+        SCALAR: _ClassVar[Tensor.Kind]
+        TORCH: _ClassVar[Tensor.Kind]
+        PARAMETER: _ClassVar[Tensor.Kind]
+    ARRAY: Tensor.Kind
+    SCALAR: Tensor.Kind
+    TORCH: Tensor.Kind
+    PARAMETER: Tensor.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    REQUIRES_GRAD_FIELD_NUMBER: _ClassVar[int]
+    kind: Tensor.Kind
+    layout: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    parts: _containers.RepeatedCompositeFieldContainer[Dense]
+    requires_grad: bool
+    def __init__(self, kind: _Optional[_Union[Tensor.Kind, str]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[_Union[Dense, _Mapping]]] = ..., requires_grad: bool = ...) -> None: ...
+
+class Dense(_message.Message):
+    __slots__ = ("dtype", "shape", "order", "data", "offset")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    order: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    offset: int
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., order: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class AuxVariable(_message.Message):
+    __slots__ = ("module", "name", "value")
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    module: str
+    name: str
+    value: Value
+    def __init__(self, module: _Optional[str] = ..., name: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class ObjectMessage(_message.Message):
+    __slots__ = ("object", "id", "tags", "description", "readers", "name", "attrs")
+    class AttrsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    OBJECT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    object: Value
+    id: int
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    description: str
+    readers: _containers.RepeatedScalarFieldContainer[str]
+    name: str
+    attrs: _containers.ScalarMap[str, str]
+    def __init__(self, object: _Optional[_Union[Value, _Mapping]] = ..., id: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., description: _Optional[str] = ..., readers: _Optional[_Iterable[str]] = ..., name: _Optional[str] = ..., attrs: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ObjectRequestMessage(_message.Message):
+    __slots__ = ("id", "requester", "reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUESTER_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    requester: str
+    reason: str
+    def __init__(self, id: _Optional[int] = ..., requester: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Reference(_message.Message):
+    __slots__ = ("id_at_location", "location", "shape", "dtype", "device", "id", "owner", "garbage_collect_data")
+    ID_AT_LOCATION_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    GARBAGE_COLLECT_DATA_FIELD_NUMBER: _ClassVar[int]
+    id_at_location: int
+    location: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    device: str
+    id: int
+    owner: str
+    garbage_collect_data: bool
+    def __init__(self, id_at_location: _Optional[int] = ..., location: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., id: _Optional[int] = ..., owner: _Optional[str] = ..., garbage_collect_data: bool = ...) -> None: ...
+
+class Symbol(_message.Message):
+    __slots__ = ("kind", "value")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    value: Value
+    def __init__(self, kind: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("operator", "args", "kwargs", "result", "grad", "name", "attrs")
+    class AttrsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    OPERATOR_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    KWARGS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ATTRS_FIELD_NUMBER: _ClassVar[int]
+    operator: str
+    args: Value
+    kwargs: Value
+    result: int
+    grad: bool
+    name: str
+    attrs: _containers.ScalarMap[str, str]
+    def __init__(self, operator: _Optional[str] = ..., args: _Optional[_Union[Value, _Mapping]] = ..., kwargs: _Optional[_Union[Value, _Mapping]] = ..., result: _Optional[int] = ..., grad: bool = ..., name: _Optional[str] = ..., attrs: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Graph(_message.Message):
+    __slots__ = ("inputs", "calls", "output")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    inputs: int
+    calls: _containers.RepeatedCompositeFieldContainer[Call]
+    output: Value
+    def __init__(self, inputs: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., output: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class DatasetHandle(_message.Message):
+    __slots__ = ("location", "name", "rows", "data_type", "target")
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    location: str
+    name: str
+    rows: int
+    data_type: str
+    target: str
+    def __init__(self, location: _Optional[str] = ..., name: _Optional[str] = ..., rows: _Optional[int] = ..., data_type: _Optional[str] = ..., target: _Optional[str] = ...) -> None: ...
+
+class LoaderHandle(_message.Message):
+    __slots__ = ("dataset", "batch_size", "shuffle", "drop_last")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    DROP_LAST_FIELD_NUMBER: _ClassVar[int]
+    dataset: DatasetHandle
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    def __init__(self, dataset: _Optional[_Union[DatasetHandle, _Mapping]] = ..., batch_size: _Optional[int] = ..., shuffle: bool = ..., drop_last: bool = ...) -> None: ...
+
+class Card(_message.Message):
+    __slots__ = ("name", "role", "generation", "signing_key", "sealing_key")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SIGNING_KEY_FIELD_NUMBER: _ClassVar[int]
+    SEALING_KEY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    role: Role
+    generation: int
+    signing_key: bytes
+    sealing_key: bytes
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., generation: _Optional[int] = ..., signing_key: _Optional[bytes] = ..., sealing_key: _Optional[bytes] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("federation", "version", "members", "revoked")
+    FEDERATION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REVOKED_FIELD_NUMBER: _ClassVar[int]
+    federation: str
+    version: int
+    members: _containers.RepeatedCompositeFieldContainer[Card]
+    revoked: _containers.RepeatedCompositeFieldContainer[Card]
+    def __init__(self, federation: _Optional[str] = ..., version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., revoked: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+
+class Signed(_message.Message):
+    __slots__ = ("body", "signature")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    signature: bytes
+    def __init__(self, body: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("version", "letter", "chunk", "roster")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LETTER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    letter: Letter
+    chunk: Chunk
+    roster: Signed
+    def __init__(self, version: _Optional[int] = ..., letter: _Optional[_Union[Letter, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., roster: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
+
+class Letter(_message.Message):
+    __slots__ = ("header", "ciphertext", "signature")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CIPHERTEXT_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    header: bytes
+    ciphertext: bytes
+    signature: bytes
+    def __init__(self, header: _Optional[bytes] = ..., ciphertext: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Header(_message.Message):
+    __slots__ = ("federation", "roster_version", "sender", "generation", "reply_to", "mailbox", "keys", "sent")
+    class KeysEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    FEDERATION_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    REPLY_TO_FIELD_NUMBER: _ClassVar[int]
+    MAILBOX_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    federation: str
+    roster_version: int
+    sender: str
+    generation: int
+    reply_to: str
+    mailbox: str
+    keys: _containers.ScalarMap[str, bytes]
+    sent: int
+    def __init__(self, federation: _Optional[str] = ..., roster_version: _Optional[int] = ..., sender: _Optional[str] = ..., generation: _Optional[int] = ..., reply_to: _Optional[str] = ..., mailbox: _Optional[str] = ..., keys: _Optional[_Mapping[str, bytes]] = ..., sent: _Optional[int] = ...) -> None: ...
+
+class Content(_message.Message):
+    __slots__ = ("request", "reply", "status", "want", "parcels")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    WANT_FIELD_NUMBER: _ClassVar[int]
+    PARCELS_FIELD_NUMBER: _ClassVar[int]
+    request: Request
+    reply: Reply
+    status: Status
+    want: Want
+    parcels: _containers.RepeatedCompositeFieldContainer[Parcel]
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., parcels: _Optional[_Iterable[_Union[Parcel, _Mapping]]] = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("label", "id", "size", "key", "digests", "follows", "inline")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    INLINE_FIELD_NUMBER: _ClassVar[int]
+    label: str
+    id: bytes
+    size: int
+    key: bytes
+    digests: bytes
+    follows: bool
+    inline: bytes
+    def __init__(self, label: _Optional[str] = ..., id: _Optional[bytes] = ..., size: _Optional[int] = ..., key: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., follows: bool = ..., inline: _Optional[bytes] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("parcel", "index", "ciphertext")
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    CIPHERTEXT_FIELD_NUMBER: _ClassVar[int]
+    parcel: bytes
+    index: int
+    ciphertext: bytes
+    def __init__(self, parcel: _Optional[bytes] = ..., index: _Optional[int] = ..., ciphertext: _Optional[bytes] = ...) -> None: ...
+
+class Want(_message.Message):
+    __slots__ = ("parcel", "indices", "prompted")
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    PROMPTED_FIELD_NUMBER: _ClassVar[int]
+    parcel: bytes
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    prompted: int
+    def __init__(self, parcel: _Optional[bytes] = ..., indices: _Optional[_Iterable[int]] = ..., prompted: _Optional[int] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("run", "round", "step")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    round: int
+    step: str
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., step: _Optional[str] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "inspect", "train", "evaluate", "gradients", "cancel", "remote", "statistic", "masking", "setup", "assignments", "secrecy")
+    class AssignmentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Assignment
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Assignment, _Mapping]] = ...) -> None: ...
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    INSPECT_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    STATISTIC_FIELD_NUMBER: _ClassVar[int]
+    MASKING_FIELD_NUMBER: _ClassVar[int]
+    SETUP_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
+    SECRECY_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    attempt: int
+    search: Search
+    ping: Ping
+    submit: Submit
+    inspect: Inspect
+    train: Train
+    evaluate: Evaluate
+    gradients: Gradients
+    cancel: Cancel
+    remote: Remote
+    statistic: Statistic
+    masking: Masking
+    setup: Setup
+    assignments: _containers.MessageMap[str, Assignment]
+    secrecy: Secrecy
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., statistic: _Optional[_Union[Statistic, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("dataset", "base", "keep", "where")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    base: int
+    keep: _containers.RepeatedScalarFieldContainer[int]
+    where: _containers.RepeatedCompositeFieldContainer[Criterion]
+    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., where: _Optional[_Iterable[_Union[Criterion, _Mapping]]] = ...) -> None: ...
+
+class Criterion(_message.Message):
+    __slots__ = ("column", "op", "value")
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    column: str
+    op: str
+    value: Value
+    def __init__(self, column: _Optional[str] = ..., op: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Secrecy(_message.Message):
+    __slots__ = ("cohort", "threshold", "weighted")
+    COHORT_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    cohort: _containers.RepeatedScalarFieldContainer[str]
+    threshold: int
+    weighted: bool
+    def __init__(self, cohort: _Optional[_Iterable[str]] = ..., threshold: _Optional[int] = ..., weighted: bool = ...) -> None: ...
+
+class Setup(_message.Message):
+    __slots__ = ("source", "framework", "fields", "seed", "batch_size", "holdout", "group", "columns", "labels", "assets", "recipe")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOLDOUT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    ASSETS_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    framework: str
+    fields: Value
+    seed: int
+    batch_size: int
+    holdout: float
+    group: str
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    labels: Labels
+    assets: _containers.RepeatedCompositeFieldContainer[Asset]
+    recipe: Value
+    def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("name", "type")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    type: str
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ...) -> None: ...
+
+class Labels(_message.Message):
+    __slots__ = ("categories", "classes", "features")
+    CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    categories: Value
+    classes: Value
+    features: int
+    def __init__(self, categories: _Optional[_Union[Value, _Mapping]] = ..., classes: _Optional[_Union[Value, _Mapping]] = ..., features: _Optional[int] = ...) -> None: ...
+
+class Asset(_message.Message):
+    __slots__ = ("path", "size", "sha256")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    size: int
+    sha256: str
+    def __init__(self, path: _Optional[str] = ..., size: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
+
+class Search(_message.Message):
+    __slots__ = ("tags",)
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tags: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Submit(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Inspect(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Train(_message.Message):
+    __slots__ = ("epochs", "steps", "privacy", "compression")
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    PRIVACY_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    epochs: int
+    steps: int
+    privacy: Privacy
+    compression: Compression
+    def __init__(self, epochs: _Optional[int] = ..., steps: _Optional[int] = ..., privacy: _Optional[_Union[Privacy, _Mapping]] = ..., compression: _Optional[_Union[Compression, _Mapping]] = ...) -> None: ...
+
+class Privacy(_message.Message):
+    __slots__ = ("noise", "epsilon", "delta", "clip", "rounds")
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    CLIP_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    noise: float
+    epsilon: float
+    delta: float
+    clip: float
+    rounds: int
+    def __init__(self, noise: _Optional[float] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., clip: _Optional[float] = ..., rounds: _Optional[int] = ...) -> None: ...
+
+class Compression(_message.Message):
+    __slots__ = ("kind", "fraction")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    FRACTION_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    fraction: float
+    def __init__(self, kind: _Optional[str] = ..., fraction: _Optional[float] = ...) -> None: ...
+
+class Statistic(_message.Message):
+    __slots__ = ("name", "arguments")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    arguments: Value
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Masking(_message.Message):
+    __slots__ = ("verb", "origin", "part", "statements", "terms")
+    VERB_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    STATEMENTS_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    verb: str
+    origin: str
+    part: int
+    statements: _containers.RepeatedCompositeFieldContainer[Signed]
+    terms: Value
+    def __init__(self, verb: _Optional[str] = ..., origin: _Optional[str] = ..., part: _Optional[int] = ..., statements: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., terms: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Evaluate(_message.Message):
+    __slots__ = ("metrics", "held_out", "round")
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    metrics: _containers.RepeatedScalarFieldContainer[str]
+    held_out: bool
+    round: int
+    def __init__(self, metrics: _Optional[_Iterable[str]] = ..., held_out: bool = ..., round: _Optional[int] = ...) -> None: ...
+
+class Gradients(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("runs", "until")
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedScalarFieldContainer[str]
+    until: int
+    def __init__(self, runs: _Optional[_Iterable[str]] = ..., until: _Optional[int] = ...) -> None: ...
+
+class Remote(_message.Message):
+    __slots__ = ("operate", "search", "get", "disclose", "pull", "freed", "datasets", "payload")
+    OPERATE_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_FIELD_NUMBER: _ClassVar[int]
+    GET_FIELD_NUMBER: _ClassVar[int]
+    DISCLOSE_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    DATASETS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    operate: Operate
+    search: Search
+    get: ObjectRequestMessage
+    disclose: Disclose
+    pull: Pull
+    freed: _containers.RepeatedScalarFieldContainer[int]
+    datasets: _containers.RepeatedScalarFieldContainer[str]
+    payload: bytes
+    def __init__(self, operate: _Optional[_Union[Operate, _Mapping]] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., get: _Optional[_Union[ObjectRequestMessage, _Mapping]] = ..., disclose: _Optional[_Union[Disclose, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., freed: _Optional[_Iterable[int]] = ..., datasets: _Optional[_Iterable[str]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Operate(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Disclose(_message.Message):
+    __slots__ = ("id", "reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reason: str
+    def __init__(self, id: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("id", "source", "reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    source: str
+    reason: str
+    def __init__(self, id: _Optional[int] = ..., source: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("ticket", "attempt", "failure", "found", "pong", "submitted", "labels", "computed", "withheld", "returned")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
+    SUBMITTED_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    attempt: int
+    failure: Failure
+    found: Found
+    pong: Pong
+    submitted: Submitted
+    labels: Labels
+    computed: Computed
+    withheld: Withheld
+    returned: Returned
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., submitted: _Optional[_Union[Submitted, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., withheld: _Optional[_Union[Withheld, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "message", "private")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    private: str
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., private: _Optional[str] = ...) -> None: ...
+
+class Found(_message.Message):
+    __slots__ = ("datasets",)
+    DATASETS_FIELD_NUMBER: _ClassVar[int]
+    datasets: _containers.RepeatedCompositeFieldContainer[Listing]
+    def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
+
+class Listing(_message.Message):
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
+    DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    rows: int
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    identifier: str
+    data_type: str
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ...) -> None: ...
+
+class Pong(_message.Message):
+    __slots__ = ("versions", "running", "queued", "paused")
+    class VersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.ScalarMap[str, str]
+    running: int
+    queued: int
+    paused: bool
+    def __init__(self, versions: _Optional[_Mapping[str, str]] = ..., running: _Optional[int] = ..., queued: _Optional[int] = ..., paused: bool = ...) -> None: ...
+
+class Submitted(_message.Message):
+    __slots__ = ("status", "missing_imports")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_IMPORTS_FIELD_NUMBER: _ClassVar[int]
+    status: str
+    missing_imports: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, status: _Optional[str] = ..., missing_imports: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Computed(_message.Message):
+    __slots__ = ("rows", "steps", "loss", "revision")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    steps: int
+    loss: float
+    revision: int
+    def __init__(self, rows: _Optional[int] = ..., steps: _Optional[int] = ..., loss: _Optional[float] = ..., revision: _Optional[int] = ...) -> None: ...
+
+class Withheld(_message.Message):
+    __slots__ = ("reason",)
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class Returned(_message.Message):
+    __slots__ = ("payload", "failure", "disclosure")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DISCLOSURE_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    failure: Failure
+    disclosure: Disclosure
+    def __init__(self, payload: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., disclosure: _Optional[_Union[Disclosure, _Mapping]] = ...) -> None: ...
+
+class Disclosure(_message.Message):
+    __slots__ = ("token", "value", "operations", "poisoned")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    POISONED_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    value: str
+    operations: _containers.RepeatedScalarFieldContainer[str]
+    poisoned: bool
+    def __init__(self, token: _Optional[str] = ..., value: _Optional[str] = ..., operations: _Optional[_Iterable[str]] = ..., poisoned: bool = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("ticket", "phase", "detail")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    phase: Phase
+    detail: str
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Errand(_message.Message):
+    __slots__ = ("briefing", "job", "progress", "reply", "visit")
+    BRIEFING_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    VISIT_FIELD_NUMBER: _ClassVar[int]
+    briefing: Briefing
+    job: Job
+    progress: Progress
+    reply: Reply
+    visit: Visit
+    def __init__(self, briefing: _Optional[_Union[Briefing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., visit: _Optional[_Union[Visit, _Mapping]] = ...) -> None: ...
+
+class Briefing(_message.Message):
+    __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "folders", "researcher")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    CONFINE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_FILE_FIELD_NUMBER: _ClassVar[int]
+    FOLDERS_FIELD_NUMBER: _ClassVar[int]
+    RESEARCHER_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    scratch: str
+    path: str
+    device: str
+    threads: int
+    confine: bool
+    max_memory: int
+    max_file: int
+    folders: _containers.RepeatedScalarFieldContainer[str]
+    researcher: str
+    def __init__(self, node: _Optional[str] = ..., scratch: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., confine: bool = ..., max_memory: _Optional[int] = ..., max_file: _Optional[int] = ..., folders: _Optional[_Iterable[str]] = ..., researcher: _Optional[str] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("request", "files", "min_rows", "min_update_rows", "min_cell", "max_steps", "rows_per_parameter", "exempt", "budgeted", "mechanism")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    MIN_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_UPDATE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_CELL_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PER_PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    EXEMPT_FIELD_NUMBER: _ClassVar[int]
+    BUDGETED_FIELD_NUMBER: _ClassVar[int]
+    MECHANISM_FIELD_NUMBER: _ClassVar[int]
+    request: Request
+    files: _containers.RepeatedScalarFieldContainer[str]
+    min_rows: int
+    min_update_rows: int
+    min_cell: int
+    max_steps: int
+    rows_per_parameter: int
+    exempt: bool
+    budgeted: bool
+    mechanism: Mechanism
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., min_rows: _Optional[int] = ..., min_update_rows: _Optional[int] = ..., min_cell: _Optional[int] = ..., max_steps: _Optional[int] = ..., rows_per_parameter: _Optional[int] = ..., exempt: bool = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ...) -> None: ...
+
+class Mechanism(_message.Message):
+    __slots__ = ("noise", "rate", "steps", "clip", "rows")
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CLIP_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    noise: float
+    rate: float
+    steps: int
+    clip: float
+    rows: int
+    def __init__(self, noise: _Optional[float] = ..., rate: _Optional[float] = ..., steps: _Optional[int] = ..., clip: _Optional[float] = ..., rows: _Optional[int] = ...) -> None: ...
+
+class Visit(_message.Message):
+    __slots__ = ("remote", "askers", "files", "datasets", "released", "quota", "lease")
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    ASKERS_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    DATASETS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    remote: Remote
+    askers: _containers.RepeatedScalarFieldContainer[str]
+    files: _containers.RepeatedScalarFieldContainer[str]
+    datasets: _containers.RepeatedCompositeFieldContainer[Listing]
+    released: _containers.RepeatedScalarFieldContainer[str]
+    quota: int
+    lease: int
+    def __init__(self, remote: _Optional[_Union[Remote, _Mapping]] = ..., askers: _Optional[_Iterable[str]] = ..., files: _Optional[_Iterable[str]] = ..., datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ..., released: _Optional[_Iterable[str]] = ..., quota: _Optional[int] = ..., lease: _Optional[int] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("done", "total")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    done: int
+    total: int
+    def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,56 @@
+"""Names and labels that differ between sites in nothing but case, spacing and underscores are the same."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
+_V = TypeVar("_V")
+_GENOTYPE = re.compile(r"(?:([a-z])\1)+")
+
+
+def plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def key(label: Any) -> Hashable:
+    """Equal for two spellings of one label. In AA, Aa and aa the case is the meaning."""
+    if not isinstance(label, str):
+        return label
+    folded = plain(unicodedata.normalize("NFKC", label).replace("_", " ")).casefold()
+    return plain(label) if _GENOTYPE.fullmatch(folded) else folded
+
+
+class Spelled(dict[Any, _V]):
+    """A dict that also finds a key by another spelling, unless that could be either of two."""
+
+    def own(self, name: Any) -> Any:
+        """The key that `name` stands for, or `name` itself if there is none."""
+        if super().__contains__(name) or not isinstance(name, str):
+            return name
+        found = [known for known in self if key(known) == key(name)]
+        return found[0] if len(found) == 1 else name
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, Hashable) and super().__contains__(self.own(name))
+
+    def __getitem__(self, name: Any) -> _V:
+        return super().__getitem__(self.own(name))
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return super().get(self.own(name), default)
+
+
+def agreed(sites: Iterable[Iterable[Any]]) -> dict[Any, Any]:
+    """One spelling for each label: that of the most sites, or else the first. What one site tells apart stays apart."""
+    groups = [list(dict.fromkeys(labels)) for labels in sites]
+    distinct = {one for labels in groups for one in _repeated(map(key, labels))}
+    chosen: dict[Hashable, Any] = {}
+    ranked = Counter(label for labels in groups for label in labels).most_common()
+    return {x: x if key(x) in distinct else chosen.setdefault(key(x), x) for x, _ in ranked}
+
+
+def _repeated(keys: Iterable[Hashable]) -> list[Hashable]:
+    seen: set[Hashable] = set()
+    return [one for one in keys if one in seen or seen.add(one)]  # type: ignore[func-returns-value]

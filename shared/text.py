@@ -1,0 +1,99 @@
+"""Text that somebody else wrote, made safe to show."""
+
+import html
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from fedmq.shared.errors import ConfigError
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+
+# Letters and marks that draw nothing, though Unicode does not class them as format characters.
+_BLANKS = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+
+
+def is_hidden(character: str) -> bool:
+    """Whether a character is invisible, moves the cursor, or changes the direction of the text."""
+    if character == " ":
+        return False
+    return unicodedata.category(character)[0] in "CZ" or bool(_BLANKS.match(character))
+
+
+def visible(text: str, keep: str = "") -> str:
+    """`text` with every hidden character, except those in `keep`, spelled out as <U+XXXX>."""
+    if text.isascii() and text.isprintable():
+        return text
+    return "".join(f"<U+{ord(c):04X}>" if c not in keep and is_hidden(c) else c for c in text)
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    """Items for a message, separated by commas and cut short when there are many."""
+    shown = [visible(str(item)) for item in items]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more if shown else "none"
+
+
+def text_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are aligned to the left, and the others to the right."""
+    cells = [[visible(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        [cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)] for row in cells
+    )
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def html_table(rows: Sequence[Sequence[str]]) -> str:
+    """For a notebook. The first row is the header."""
+    lines = (
+        "".join(f"<{tag} style='text-align:left'>{html.escape(visible(cell))}</{tag}>" for cell in row)
+        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
+    )
+    return f"<table class='tex2jax_ignore mathjax_ignore'>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+class Tabular:
+    """Prints as a table, in a terminal and in a notebook."""
+
+    _left = 1
+
+    def _table(self) -> list[list[str]]:
+        raise NotImplementedError
+
+    def _remarks(self) -> list[str]:
+        return []
+
+    def __repr__(self) -> str:
+        return "\n".join([text_table(self._table(), self._left), *map(visible, self._remarks())])
+
+    def _repr_html_(self) -> str:
+        remarks = (
+            f"<p class='tex2jax_ignore mathjax_ignore'>{html.escape(visible(line))}</p>" for line in self._remarks()
+        )
+        return "".join([html_table(self._table()), *remarks])
+
+
+def decoded(raw: bytes) -> str:
+    """A small text file as editors save it, with plain line ends."""
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def is_name(name: object) -> bool:
+    """Whether `name` is safe in a path, a routing key and a pattern."""
+    return isinstance(name, str) and bool(_NAME.fullmatch(name))
+
+
+def checked_name(name: str, what: str) -> str:
+    if not is_name(name):
+        raise ConfigError(
+            f"{name!r} cannot name a {what}: use 1 to 63 ASCII letters, digits, '-' and '_', "
+            "starting with a letter or a digit."
+        )
+    return name

@@ -1,0 +1,105 @@
+"""The two files that cross between a newcomer and the administrator, by e-mail if need be. Neither is secret.
+
+Each is signed by its author. That proves it whole; who the author is, the two confirm by comparing fingerprints.
+"""
+
+import base64
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from fedmq.shared import files
+from fedmq.shared.errors import ConfigError, ProtocolError
+from fedmq.shared.text import decoded, is_name
+from fedmq.shared.trust import keys
+
+_FORMAT = 1
+_MAX_SIZE = 4 << 20
+
+
+def to_text(raw: bytes) -> str:
+    return base64.b64encode(raw).decode()
+
+
+def to_bytes(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+@dataclass(frozen=True)
+class _Paper:
+    KIND: ClassVar[str]
+
+    signing_key: str  # the author's
+
+    def signed(self, key: Ed25519PrivateKey) -> bytes:
+        signature = to_text(keys.sign(key, self.KIND, self._body()))
+        fields = {"format": _FORMAT, "kind": self.KIND, **asdict(self), "signature": signature}
+        return json.dumps(fields, indent=2).encode() + b"\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            fields = _parse(path)
+            files.check_version(fields.pop("format"), _FORMAT, str(path))
+            if (kind := fields.pop("kind")) != cls.KIND:
+                raise ConfigError(f"{path} is a {kind!r}, and a {cls.KIND!r} is needed here.")
+            signature = to_bytes(fields.pop("signature"))
+            paper = cls(**fields)
+            keys.verify(to_bytes(paper.signing_key), cls.KIND, paper._body(), signature)
+        except ConfigError:
+            raise
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ProtocolError):
+            raise ConfigError(f"{path} is not a fedmq {cls.KIND}, or it was changed. Ask for it again.") from None
+        return paper
+
+    def _body(self) -> bytes:
+        return json.dumps(asdict(self), sort_keys=True).encode()
+
+
+def _parse(path: Path) -> Any:
+    with path.open("rb") as file:
+        raw = file.read(_MAX_SIZE)
+    return json.loads(decoded(raw))
+
+
+@dataclass(frozen=True)
+class Application(_Paper):
+    """A member's public keys, with which it asks to be admitted or to have its certificate renewed."""
+
+    KIND = "request"
+
+    name: str
+    role: str
+    sealing_key: str
+    tls_key: str
+
+    def __post_init__(self) -> None:
+        if not is_name(self.name) or self.role not in ("node", "researcher") or len(to_bytes(self.sealing_key)) != 32:
+            raise ValueError("malformed request")
+
+    @property
+    def fingerprint(self) -> str:
+        return keys.fingerprint(to_bytes(self.signing_key), to_bytes(self.sealing_key))
+
+
+@dataclass(frozen=True)
+class Grant(_Paper):
+    """Everything that a member needs to reach its federation."""
+
+    KIND = "grant"
+
+    name: str
+    brokers: list[str]
+    quorum_queues: bool
+    authority_certificate: str
+    certificate: str
+    roster: str
+
+    @property
+    def fingerprint(self) -> str:
+        return keys.fingerprint(to_bytes(self.signing_key))
