@@ -1,0 +1,65 @@
+"""Scaffold (Karimireddy et al. 2020) on a node, around an optimizer of any kind.
+
+Node i corrects each gradient by delta = c_i - c, the difference between its own control variate and the global one.
+Its next variate is the mean of its uncorrected gradients, which for plain SGD is the paper's Option II.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedmq.shared.errors import OptimizerError
+from fedmq.shared.optim.model import Values
+from fedmq.shared.optim.wrappers import BaseOptimizer, DeclearnOptimizer
+
+NAME = "scaffold"
+
+
+def delta_in(aux: Mapping[str, Any]) -> Any:
+    given = aux[NAME]
+    if not isinstance(given, Mapping) or set(given) != {"delta"}:
+        raise OptimizerError('A Scaffold client takes {"scaffold": {"delta": ...}}: its own entry, not one by node.')
+    return given["delta"]
+
+
+def with_scaffold(optimizer: BaseOptimizer) -> BaseOptimizer:
+    """`optimizer` itself if it has declearn's client module."""
+    has_module = isinstance(optimizer, DeclearnOptimizer) and optimizer.optimizer._scaffold_sides
+    return optimizer if has_module else _Corrected(optimizer)
+
+
+class _Corrected(BaseOptimizer):
+    """Behaves as declearn's client module does at the head of a pipeline, for the length of one round."""
+
+    def __init__(self, inner: BaseOptimizer) -> None:
+        self._inner, self.model, self.optimizer = inner, inner.model, inner.optimizer
+        self._delta: Values = {}
+        self._sums: Values = {}
+        self._steps = 0
+
+    def init_training(self) -> None:
+        self._inner.init_training()
+
+    def end_training(self, loss: float) -> None:
+        self._inner.end_training(loss)
+
+    def optimizer_processing(self) -> Any:
+        return self._inner.optimizer_processing()
+
+    def step(self) -> None:
+        gradients = {name: self.model._native(value) for name, value in self.model.get_gradients().items()}
+        self._sums = {name: self._sums.get(name, 0.0) + gradient for name, gradient in gradients.items()}
+        self._steps += 1
+        self.model.set_gradients({name: gradients[name] - delta for name, delta in self._delta.items()})
+        self._inner.step()
+
+    def get_aux(self) -> dict[str, Any]:
+        return {NAME: {"state": {name: total / self._steps for name, total in self._sums.items()}}}
+
+    def set_aux(self, aux: Mapping[str, Any]) -> None:
+        self._delta = {name: self.model._native(value) for name, value in delta_in(aux).items()}
+
+    def save_state(self) -> dict[str, Any]:
+        return self._inner.save_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._inner.set_state(state)

@@ -1,0 +1,184 @@
+"""An `SGDClassifier` or `SGDRegressor` behind the common interface.
+
+`partial_fit` steps once for each sample, so it cannot give the gradient of a batch. Gradients here are closed
+forms instead. Several classes are one against the rest, as in scikit-learn.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.linear_model import SGDClassifier, SGDRegressor
+
+from fedmq.shared.errors import OptimizerError
+from fedmq.shared.optim import sklearn_losses
+from fedmq.shared.optim.model import Model, Values, check_fit
+from fedmq.shared.serde.tensors import Array
+
+_NAMES = ("coef_", "intercept_")
+_RATES = ("constant", "adaptive", "invscaling", "optimal")
+
+
+class SklearnModel(Model):
+    """Wraps an estimator, or makes one from its class."""
+
+    def __init__(self, model: Any) -> None:
+        if not issubclass(model if isinstance(model, type) else type(model), SGDClassifier | SGDRegressor):
+            name = getattr(model, "__name__", type(model).__name__)
+            raise OptimizerError(f"An SGDClassifier or an SGDRegressor is needed, not {name}.")
+        self.model = model() if isinstance(model, type) else model
+        self.is_classifier = isinstance(self.model, SGDClassifier)
+        self._gradients: Values | None = None
+        self.batch_rows = 1  # of the batch behind the gradients
+        self._validate()
+
+    def get_params(self) -> dict[str, Any]:
+        return self.model.get_params()
+
+    def set_params(self, **params: Any) -> dict[str, Any]:
+        before = self.get_params()
+        try:
+            self.model.set_params(**params)
+            self._validate()
+        except (ValueError, OptimizerError) as error:
+            self.model.set_params(**before)
+            raise OptimizerError(str(error)) from None
+        return params
+
+    def set_init_params(self, sizes: Mapping[str, Any]) -> None:
+        """Start from zero weights, given `n_features`, and for a classifier `n_classes` or the `classes` themselves."""
+        features, count = sizes.get("n_features"), sizes.get("n_classes", len(sizes.get("classes", ())))
+        if not _at_least(features, 1) or (self.is_classifier and not _at_least(count, 2)):
+            raise OptimizerError(
+                "set_init_params needs n_features of 1 or more, and for a classifier n_classes of 2 or more."
+            )
+        outputs = count if self.is_classifier and count > 2 else 1
+        if self.is_classifier:
+            self.model.classes_ = np.array(sizes.get("classes") or range(count))
+        self.model.coef_ = np.zeros((outputs, features) if self.is_classifier else features)
+        self.model.intercept_, self.model.n_features_in_, self.model.t_ = np.zeros(outputs), features, 1.0
+        self._gradients = None
+
+    def _own(self) -> Values:
+        if not hasattr(self.model, "coef_"):
+            raise OptimizerError("The estimator has no weights yet. Call set_init_params first.")
+        return {name: getattr(self.model, name) for name in _NAMES}
+
+    def _trainable(self) -> Values:
+        return {name: array for name, array in self._own().items() if name == "coef_" or self.model.fit_intercept}
+
+    def get_weights(self, trainable: bool = False) -> Values:
+        return {name: array.copy() for name, array in (self._trainable() if trainable else self._own()).items()}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        check_fit(weights, self._own(), "The weights")
+        for name, value in weights.items():
+            setattr(self.model, name, np.array(value, np.float64))
+
+    def get_gradients(self) -> Values:
+        if self._gradients is None:
+            raise OptimizerError("There are no gradients yet. Call train(X, y) first.")
+        return {name: array.copy() for name, array in self._gradients.items()}
+
+    def set_gradients(self, gradients: Mapping[str, Any]) -> None:
+        check_fit(gradients, self._own(), "The gradients")
+        own = self._trainable()
+        self._gradients = {name: np.array(gradients.get(name, 0 * own[name]), np.float64) for name in own}
+
+    def apply_updates(self, updates: Mapping[str, Any]) -> None:
+        own = self._own()
+        check_fit(updates, own, "The updates")
+        for name, value in updates.items():
+            setattr(self.model, name, own[name] + value)
+
+    def _native(self, value: Any) -> Array:
+        return np.asarray(value, np.float64)
+
+    def _scores(self, X: Any) -> Array:
+        """The decision function, with one column for each output."""
+        own = self._own()
+        if np.ndim(X) != 2 or X.shape[1] != own["coef_"].shape[-1]:
+            raise OptimizerError(f"X must have {own['coef_'].shape[-1]} columns, but its shape is {np.shape(X)}.")
+        return X @ np.atleast_2d(own["coef_"]).T + own["intercept_"]
+
+    def train(self, X: Any, y: Any) -> float:
+        """Compute the batch's mean gradient, with the estimator's L2 penalty, and return its loss. No weight moves."""
+        sums, loss = self._summed_gradients(X, y)
+        self._take_gradients({name: total / np.size(y) for name, total in sums.items()}, np.size(y))
+        return loss
+
+    def _summed_gradients(self, X: Any, y: Any, clip: float | None = None) -> tuple[Values, float]:
+        """Without the penalty, and with each row's cut to the norm `clip`. Also the mean loss."""
+        X, y = X if sparse.issparse(X) else np.asarray(X, np.float64), np.ravel(y)
+        scores = self._scores(X)
+        if len(y) != len(scores) or not len(y):
+            raise OptimizerError(f"A batch needs rows, and one target for each: there are {len(y)} for {len(scores)}.")
+        targets, weights = self._one_against_rest(y) if self.is_classifier else (y[:, None].astype(np.float64), 1.0)
+        losses, slopes = sklearn_losses.ALL[self.model.loss](scores, targets, self.model.epsilon)
+        slopes = slopes * weights
+        if clip:  # A row's gradient is an outer product, so its norm is a product of two.
+            inputs = np.ravel((X.power(2) if sparse.issparse(X) else X**2).sum(axis=1)) + self.model.fit_intercept
+            norms = np.sqrt(inputs * (slopes**2).sum(axis=1))[:, None]
+            slopes = np.where(np.isfinite(norms), slopes * (clip / np.maximum(norms, clip)), 0)
+        sums = {"coef_": np.ascontiguousarray((X.T @ slopes).T).reshape(self.model.coef_.shape)}
+        sums |= {"intercept_": slopes.sum(axis=0)} if self.model.fit_intercept else {}
+        return sums, float((losses * weights).sum() / len(y))
+
+    def _take_gradients(self, means: Values, rows: int) -> None:
+        """Make these the gradients of a batch of `rows`, and add the L2 penalty's."""
+        self._gradients = means | {"coef_": means["coef_"] + self._penalties()[1] * self.model.coef_}
+        self.batch_rows = rows
+
+    def _penalties(self) -> tuple[float, float]:
+        """The strengths of the L1 and the L2 penalty."""
+        if self.model.penalty is None:
+            return 0.0, 0.0
+        share = {"l1": 1.0, "l2": 0.0}.get(self.model.penalty, self.model.l1_ratio)
+        return self.model.alpha * share, self.model.alpha * (1 - share)
+
+    def _rate(self) -> float:
+        """The estimator's own learning rate, after the `t_` samples that it has seen."""
+        model = self.model
+        if model.learning_rate == "invscaling":
+            return model.eta0 / model.t_**model.power_t
+        if model.learning_rate != "optimal":
+            return model.eta0
+        typical = np.array(model.alpha**-0.25)  # Bottou's heuristic for the first rate, as scikit-learn has it
+        first = typical / max(1.0, sklearn_losses.ALL[model.loss](-typical, np.array(1.0), model.epsilon)[1])
+        return float(1 / (model.alpha * (1 / (first * model.alpha) + model.t_ - 1)))
+
+    def _one_against_rest(self, y: Array) -> tuple[Array, Array | float]:
+        classes = self.model.classes_
+        is_class = y[:, None] == classes
+        if not is_class.any(axis=1).all():
+            raise OptimizerError(f"A label is not among the model's {len(classes)} classes.")
+        targets, weights = (
+            np.where(is_class[:, 1:] if len(classes) == 2 else is_class, 1.0, -1.0),
+            self.model.class_weight,
+        )
+        if not weights:
+            return targets, 1.0
+        by_class = np.array([weights.get(label, 1.0) for label in classes.tolist()])
+        return targets, (is_class @ by_class)[:, None] if len(classes) == 2 else np.where(is_class, by_class, 1.0)
+
+    def _validate(self) -> None:
+        """scikit-learn checks only in `fit`, which is never called."""
+        model = self.model
+        rules = {
+            "loss is unknown": model.loss in (sklearn_losses.ALL if self.is_classifier else sklearn_losses.REGRESSION),
+            "penalty is unknown": model.penalty in (None, "l1", "l2", "elasticnet"),
+            f"learning_rate must be one of {', '.join(_RATES)}": model.learning_rate in _RATES,
+            "eta0 must be above 0": model.learning_rate == "optimal" or model.eta0 > 0,
+            "alpha must be above 0": model.alpha > 0 or (model.alpha == 0 and model.learning_rate != "optimal"),
+            "l1_ratio must be from 0 to 1": model.penalty != "elasticnet" or 0 <= model.l1_ratio <= 1,
+            "average=True would ignore the weights of each round": not model.average,
+            'class_weight="balanced" would differ between nodes; give a dict': getattr(model, "class_weight", 0)
+            != "balanced",
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise OptimizerError(f"In {model!r}, {broken[0]}.")
+
+
+def _at_least(value: object, least: int) -> bool:
+    return isinstance(value, int | np.integer) and bool(value >= least)

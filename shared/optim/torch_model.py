@@ -1,0 +1,58 @@
+"""A torch module behind the common interface."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fedmq.shared.errors import OptimizerError
+from fedmq.shared.optim.model import Model, Values, check_fit
+
+
+class TorchModel(Model):
+    def __init__(self, model: torch.nn.Module) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise OptimizerError(f"TorchModel wraps a torch.nn.Module, not {type(model).__name__}.")
+        self.model = model
+
+    def _trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def get_weights(self, trainable: bool = False) -> Values:
+        """Parameters and buffers, or only the parameters that are not frozen."""
+        tensors = self._trainable() if trainable else self.model.state_dict()
+        return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        own = self.model.state_dict()
+        check_fit(weights, own, "The weights")
+        for name, value in weights.items():
+            own[name].copy_(torch.as_tensor(value))
+
+    def get_gradients(self) -> Values:
+        """Zero for a parameter that the last backward pass did not reach."""
+        return {
+            name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach().to_dense().clone()
+            for name, parameter in self._trainable().items()
+        }
+
+    def set_gradients(self, gradients: Mapping[str, Any]) -> None:
+        own = self._trainable()
+        check_fit(gradients, own, "The gradients")
+        for name, value in gradients.items():
+            own[name].grad = torch.as_tensor(value).to(own[name], copy=True)
+
+    def apply_updates(self, updates: Mapping[str, Any]) -> None:
+        own = self._trainable()
+        check_fit(updates, own, "The updates")
+        with torch.no_grad():
+            for name, value in updates.items():
+                own[name].add_(torch.as_tensor(value, device=own[name].device))
+
+    def zero_grad(self) -> None:
+        self.model.zero_grad()
+
+    def _native(self, value: Any) -> torch.Tensor:
+        """On the model's device, and in at least single precision."""
+        tensor = torch.as_tensor(value, device=next(self.model.parameters()).device)
+        return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor

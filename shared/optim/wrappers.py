@@ -1,0 +1,207 @@
+"""A model and its optimizer, of whichever kind, behind one interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from fedmq.shared.errors import OptimizerError
+from fedmq.shared.optim.model import Model, is_a
+
+if TYPE_CHECKING:
+    from fedmq.shared.optim.pipeline import Optimizer
+
+_SWITCHED_OFF = {"learning_rate": "constant", "eta0": 1.0, "penalty": None, "alpha": 0.0}
+
+
+def _is_torch(model: object) -> bool:
+    return is_a(model, "fedmq.shared.optim.torch_model", "TorchModel")
+
+
+def _is_sklearn(model: object) -> bool:
+    return is_a(model, "fedmq.shared.optim.sklearn_model", "SklearnModel")
+
+
+def is_pipeline(optimizer: object) -> bool:
+    return is_a(optimizer, "fedmq.shared.optim.pipeline", "Optimizer") or is_a(
+        optimizer, "declearn.optimizer", "Optimizer"
+    )
+
+
+def _require(fits: bool, wrapper: object, wanted: str, given: object) -> None:
+    if not fits:
+        raise OptimizerError(f"{type(wrapper).__name__} needs {wanted}, not {type(given).__name__}.")
+
+
+class BaseOptimizer(ABC):
+    model: Any
+    optimizer: Any
+
+    def init_training(self) -> None:  # noqa: B027
+        """Call at the start of each round, once the model has the round's weights."""
+
+    def end_training(self, loss: float) -> None:  # noqa: B027
+        """Call at the end of each round."""
+
+    def zero_grad(self) -> None:
+        if not _is_torch(self.model):
+            raise OptimizerError(
+                "zero_grad is for torch models. A scikit-learn model's `train` replaces its gradients."
+            )
+        self.model.zero_grad()
+
+    @abstractmethod
+    def step(self) -> None:
+        """Move the weights by the model's current gradients."""
+
+    @contextmanager
+    def _processing(self) -> Iterator[None]:
+        yield
+
+    def optimizer_processing(self) -> Any:
+        """The context in which to train a scikit-learn model."""
+        if not _is_sklearn(self.model):
+            raise OptimizerError("optimizer_processing is for scikit-learn models only.")
+        return self._processing()
+
+    def get_aux(self) -> dict[str, Any]:
+        return {}
+
+    def set_aux(self, aux: Mapping[str, Any]) -> None:
+        if aux:
+            raise OptimizerError(f"{type(self).__name__} takes no aux variables.")
+
+    @abstractmethod
+    def save_state(self) -> dict[str, Any]:
+        """A tree that `fedmq.serialize` takes."""
+
+    @abstractmethod
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Carry on from the `save_state` of an optimizer that was built like this one."""
+
+
+class DeclearnOptimizer(BaseOptimizer):
+    """A `TorchModel` or a `SklearnModel`, with a `fedmq.optim.Optimizer` or declearn's own."""
+
+    optimizer: "Optimizer"
+
+    def __init__(self, model: Model, optimizer: Any) -> None:
+        from fedmq.shared.optim.pipeline import as_optimizer
+
+        _require(isinstance(model, Model), self, "a TorchModel or a SklearnModel", model)
+        _require(is_pipeline(optimizer), self, "a fedmq.optim.Optimizer or declearn's own", optimizer)
+        self.model, self.optimizer = model, as_optimizer(optimizer)
+
+    @classmethod
+    def load_state(cls, model: Model, state: Mapping[str, Any]) -> Self:
+        from fedmq.shared.optim.pipeline import Optimizer
+
+        loaded = cls(model, Optimizer._from_state(state))
+        loaded.set_state(state)
+        return loaded
+
+    def init_training(self) -> None:
+        self.optimizer.start_round()
+
+    def step(self) -> None:
+        gradients = self._native(self.model.get_gradients())
+        weights = self._native(self.model.get_weights(trainable=True)) if self.optimizer._needs_weights else None
+        self.model.apply_updates(self.optimizer.step(gradients, weights))
+
+    @contextmanager
+    def _processing(self) -> Iterator[None]:
+        before = {name: value for name, value in self.model.get_params().items() if name in _SWITCHED_OFF}
+        self.model.set_params(**_SWITCHED_OFF)
+        try:
+            yield
+        finally:
+            self.model.set_params(**before)
+
+    def get_aux(self) -> dict[str, Any]:
+        return self.optimizer.get_aux()
+
+    def set_aux(self, aux: Mapping[str, Any]) -> None:
+        self.optimizer.set_aux(aux, self.model._native)
+
+    def save_state(self) -> dict[str, Any]:
+        return self.optimizer.save_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.optimizer.set_state(state, self.model._native)
+
+    def _native(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.model._native(value) for name, value in values.items()}
+
+
+class NativeTorchOptimizer(BaseOptimizer):
+    """A torch optimizer, and perhaps a scheduler that moves once a round."""
+
+    def __init__(self, model: Model, optimizer: Any, scheduler: Any = None) -> None:
+        _require(_is_torch(model), self, "a TorchModel", model)
+        _require(is_a(optimizer, "torch.optim", "Optimizer"), self, "a torch optimizer", optimizer)
+        _require(getattr(scheduler, "optimizer", None) is optimizer or not scheduler, self, "its scheduler", scheduler)
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def end_training(self, loss: float) -> None:
+        if self.scheduler:
+            on_plateau = is_a(self.scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau")
+            self.scheduler.step(*[loss] * on_plateau)
+
+    def get_learning_rate(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def save_state(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler and self.scheduler.state_dict()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        built_with = [group.get("lr") for group in self.optimizer.param_groups]
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler:
+            self.scheduler.load_state_dict(state["scheduler"])
+        else:  # The plan may compute its rate from `self.round`.
+            for group, rate in zip(self.optimizer.param_groups, built_with, strict=True):
+                group["lr"] = rate
+
+
+class NativeSklearnOptimizer(BaseOptimizer):
+    """The estimator's own rate and penalty. With batches of one row, it steps as `partial_fit` does."""
+
+    def __init__(self, model: Model, optimizer: None = None) -> None:
+        _require(_is_sklearn(model), self, "a SklearnModel", model)
+        _require(optimizer is None, self, "None for its optimizer", optimizer)
+        self.model, self.optimizer = model, None
+
+    def step(self) -> None:
+        model, gradients = self.model, self.model.get_gradients()
+        rate = model._rate()
+        model.apply_updates({name: -rate * gradient for name, gradient in gradients.items()})
+        if shrinkage := rate * model._penalties()[0]:  # L1 stops at zero, so it is no part of the gradient.
+            coef = model.model.coef_
+            model.set_weights({"coef_": np.sign(coef) * np.maximum(0, np.abs(coef) - shrinkage)})
+        model.model.t_ += model.batch_rows
+
+    def save_state(self) -> dict[str, Any]:
+        return {"samples": self.model.model.t_}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.model.model.t_ = state["samples"]
+
+
+def build_optimizer(model: Model, optimizer: Any = None) -> BaseOptimizer:
+    """The wrapper for this kind of model and optimizer. A torch optimizer may come paired with its scheduler."""
+    if not isinstance(model, Model):
+        raise OptimizerError(f"A TorchModel or a SklearnModel is needed, not {type(model).__name__}.")
+    if is_pipeline(optimizer):
+        return DeclearnOptimizer(model, optimizer)
+    if _is_sklearn(model):
+        return NativeSklearnOptimizer(model, optimizer)
+    paired = isinstance(optimizer, tuple | list) and len(optimizer) == 2
+    return NativeTorchOptimizer(model, *(optimizer if paired else [optimizer]))

@@ -1,0 +1,1 @@
+"""Plans: the code that a researcher writes and a node runs."""

@@ -1,0 +1,66 @@
+"""A plan's fields: which there are, what fits them, and which may change without a new approval."""
+
+import types
+import typing
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+from fedmq.shared.errors import PlanError
+
+RESERVED = ("round", "assets", "local_parameters")
+
+
+def declared(plan_class: type) -> dict[str, Any]:
+    """Each field's annotation."""
+    try:
+        hints = typing.get_type_hints(plan_class)
+    except NameError as error:
+        raise PlanError(f"A field of {plan_class.__name__} has a type that is unknown at run time: {error}.") from None
+    return {
+        name: hint
+        for name, hint in hints.items()
+        if name not in RESERVED and not name.startswith("_") and ClassVar not in (hint, get_origin(hint))
+    }
+
+
+def fitted(value: Any, hint: Any) -> Any:
+    """`value` in the form that `hint` names: 1 becomes 1.0, a list a tuple. Raises TypeError if it has none."""
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return _fitted_to_any(value, sorted(arguments, key=lambda option: option is not type(value)))
+    if origin is Literal:
+        fits = any(type(value) is type(choice) and value == choice for choice in arguments)
+    elif origin is tuple and isinstance(value, tuple | list):
+        hints = [*arguments[:1], Any][:1] * len(value) if not arguments or arguments[-1] is ... else arguments
+        if fits := len(hints) == len(value):
+            value = tuple(map(fitted, value, hints))
+    elif origin is float and type(value) is int:
+        value, fits = float(value), True
+    else:
+        fits = origin not in (bool, int, float, str, tuple, type(None)) or type(value) is origin
+    if not fits:
+        raise TypeError
+    return value
+
+
+def _fitted_to_any(value: Any, options: list[Any]) -> Any:
+    for option in options:
+        try:
+            return fitted(value, option)
+        except TypeError:
+            continue
+    raise TypeError
+
+
+def may_vary(value: object, hint: Any) -> bool:
+    """Free text could name a column, a file or code, so only numbers and listed choices escape approval."""
+    if isinstance(value, tuple):
+        return all(may_vary(item, hint) for item in value)
+    return value is None or type(value) in (bool, int, float) or (type(value) is str and value in _choices(hint))
+
+
+def _choices(hint: Any) -> list[object]:
+    if get_origin(hint) is Literal:
+        return list(get_args(hint))
+    return [choice for argument in get_args(hint) for choice in _choices(argument)]

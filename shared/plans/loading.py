@@ -1,0 +1,49 @@
+"""From a plan's text back to a plan. The text ends with three assignments:
+
+PLAN = Heart                     the class
+FIXED = {'target': 'disease'}    the fields whose values are part of what is approved
+VARIABLE = ('lr', 'hidden')      the fields that a request may set
+"""
+
+import ast
+import linecache
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.plan import Plan, variable_values
+from fedmq.shared.serde.messages import plan_hash
+
+FILE_PREFIX = "<plan "
+TRAILER = ("PLAN", "FIXED", "VARIABLE")
+
+
+def load(source: str, fields: Mapping[str, Any]) -> Plan:
+    """Run the text. On a node, only a confined worker calls this, and only after approval."""
+    short = plan_hash(source)[:12]
+    filename, module = f"{FILE_PREFIX}{short}>", types.ModuleType(f"fedmq_plan_{short}")
+    linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
+    sys.modules[module.__name__] = module  # Dataclasses and type hints look their module up by name.
+    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    if not fields.keys() <= set(module.VARIABLE):
+        raise PlanError("The request sets a field whose value is part of the plan's text.")
+    plan = module.PLAN(**module.FIXED, **fields)
+    if not isinstance(plan, Plan) or not fields.keys() <= variable_values(plan).keys():
+        raise PlanError("The request sets a field to something other than numbers and listed choices.")
+    return plan
+
+
+def summary(source: str) -> dict[str, str]:
+    """The three assignments as text, read without running anything."""
+    try:
+        return {
+            statement.targets[0].id: ast.unparse(statement.value)
+            for statement in ast.parse(source).body
+            if isinstance(statement, ast.Assign)
+            and isinstance(statement.targets[0], ast.Name)
+            and statement.targets[0].id in TRAILER
+        }
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}

@@ -1,0 +1,87 @@
+"""What plans of every framework share: fields, and a text that stands alone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+from fedmq.shared.errors import PlanError
+from fedmq.shared.plans import fields
+from fedmq.shared.text import listed
+
+
+@dataclass_transform(kw_only_default=True)
+class Plan:
+    """A plan's annotated class attributes are its fields, and the keyword arguments of its constructor."""
+
+    framework: ClassVar[str]
+
+    if TYPE_CHECKING:
+
+        @property
+        def round(self) -> int: ...
+        @property
+        def assets(self) -> Mapping[str, Path]: ...
+    else:
+        round = 0
+        assets = MappingProxyType({})
+
+    def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            raise PlanError(
+                f"{cls.__name__} has an __init__, whose arguments would never reach the nodes. "
+                "Declare them as fields instead, as in `hidden: int = 32`."
+            )
+
+    def __init__(self, **values: Any) -> None:
+        name, declared = type(self).__name__, fields.declared(type(self))
+        if unknown := sorted(values.keys() - declared.keys()):
+            raise PlanError(
+                f"{name} has no field {listed(unknown)}. Its fields: {listed(declared)}. "
+                "A field is a class attribute with an annotation."
+            )
+        for field, hint in declared.items():
+            if field not in values and not hasattr(self, field):
+                raise PlanError(f"{name} needs a value for its field {field}.")
+            value = values[field] if field in values else getattr(type(self), field)
+            setattr(self, field, _fitted(f"{name}.{field}", value, hint))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values_of(self).items())})"
+
+    def source(self) -> str:
+        """The text that nodes run and their owners approve: this class and all that it uses, as one module."""
+        from fedmq.shared.plans.capture import capture
+
+        return capture(self)
+
+
+def _fitted(label: str, value: object, hint: Any) -> Any:
+    try:
+        return fields.fitted(value, hint)
+    except TypeError:
+        wanted = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+        raise PlanError(f"{label} must be {wanted}, not {value!r}.") from None
+
+
+def values_of(plan: Plan) -> dict[str, Any]:
+    declared = fields.declared(type(plan))
+    return {
+        name: _fitted(f"{type(plan).__name__}.{name}", getattr(plan, name), hint) for name, hint in declared.items()
+    }
+
+
+def variable_values(plan: Plan) -> dict[str, Any]:
+    """The fields that travel beside the text. The others are written into it."""
+    declared = fields.declared(type(plan))
+    return {name: value for name, value in values_of(plan).items() if fields.may_vary(value, declared[name])}
+
+
+def overrides(plan: Plan, hook: str) -> bool:
+    owner = next(cls for cls in type(plan).__mro__ if hook in vars(cls))
+    return not owner.__module__.startswith(f"{__package__}.")
+
+
+def set_context(plan: Plan, **context: object) -> None:
+    """Set `round` or `assets`, which the plan itself only reads."""
+    vars(plan).update(context)

@@ -1,0 +1,24 @@
+"""The plan of a scikit-learn linear model."""
+
+from typing import Any, ClassVar
+
+from fedmq.shared.plans.plan import Plan
+from fedmq.shared.plans.source import Source
+
+
+class SklearnPlan(Plan):
+    """Define `model` and `data`."""
+
+    framework: ClassVar[str] = "sklearn"
+
+    def model(self) -> Any:
+        """An unfitted `SGDClassifier` or `SGDRegressor`."""
+        raise NotImplementedError
+
+    def data(self, source: Source) -> tuple[Any, Any]:
+        """`(X, y)`. Called once for the training rows, and once for the evaluation rows."""
+        raise NotImplementedError
+
+    def optimizer(self, model: Any) -> Any:
+        """None for the estimator's own rate and penalty, or a `fedmq.optim.Optimizer` in their place."""
+        return None

@@ -1,0 +1,61 @@
+"""Between a scikit-learn estimator and named arrays. The counterpart of `torch_weights`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+
+from fedmq.shared import weights
+from fedmq.shared.errors import ConfigError, DataError, OptimizerError, PlanError
+from fedmq.shared.optim.sklearn_model import SklearnModel
+from fedmq.shared.plans.sklearn_plan import SklearnPlan
+from fedmq.shared.serde.messages import Labels
+from fedmq.shared.weights import Parts, Weights
+
+
+def wrap(plan: SklearnPlan) -> SklearnModel:
+    estimator = plan.model()
+    try:
+        return SklearnModel(estimator)
+    except OptimizerError as error:
+        raise PlanError(f"The plan's model cannot be trained. {error}") from None
+
+
+def build(plan: SklearnPlan, seed: int) -> Any:
+    return wrap(plan).model
+
+
+def sized(plan: SklearnPlan, labels: Labels) -> SklearnModel:
+    model = wrap(plan)
+    if model.is_classifier and len(labels.classes) < 2:
+        raise DataError("A classifier needs two classes or more, and the whole cohort has released fewer.")
+    model.set_init_params({"n_features": labels.features, "classes": labels.classes})
+    return model
+
+
+def starting_weights(start: Any) -> Weights:
+    given = start if isinstance(start, Mapping) else getattr(start, "__dict__", {})
+    if not {"coef_", "intercept_"} <= given.keys():
+        raise ConfigError("`weights` must be a fitted estimator, or a dict of its coef_ and intercept_.")
+    return {name: np.array(given[name], np.float64, ndmin=1) for name in ("coef_", "intercept_")}
+
+
+def initial(plan: SklearnPlan, seed: int, labels: Labels, start: Weights | None) -> Parts:
+    model = sized(plan, labels)
+    if start is not None:
+        if problem := weights.mismatch(start, model.get_weights()):
+            raise ConfigError(f"`weights` do not fit the cohort's features and classes: {problem}.")
+        model.set_weights(start)
+    return Parts(model.get_weights(), {}, tuple(model.get_weights(trainable=True)))
+
+
+def assemble(plan: SklearnPlan, seed: int, labels: Labels, arrays: Weights) -> Any:
+    model = sized(plan, labels)
+    model.set_weights(arrays)
+    return model.model
+
+
+def export(model: Any, path: Path) -> None:
+    joblib.dump(model, path)

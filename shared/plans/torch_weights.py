@@ -1,0 +1,176 @@
+"""Between a torch module and named arrays: which tensors are shared, frozen or local, each tied one counted once."""
+
+import fnmatch
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedmq.shared import weights
+from fedmq.shared.errors import ConfigError, PlanError
+from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.serde.messages import Labels
+from fedmq.shared.serde.tensors import NARROW, Array
+from fedmq.shared.text import listed
+from fedmq.shared.weights import Parts, Weights
+
+Tensors = dict[str, torch.Tensor]
+# The floats that NumPy itself lacks cross as integers of their size.
+_NARROW = {getattr(torch, name): dtype for name, dtype in NARROW.items() if hasattr(torch, name)}
+_FROM_NARROW = {array: tensor for tensor, array in _NARROW.items()}
+_CARRIERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
+
+
+@dataclass(frozen=True)
+class Partition:
+    shared: Tensors
+    frozen: Tensors
+    local: Tensors
+
+    @property
+    def all(self) -> Tensors:
+        return self.shared | self.frozen | self.local
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Without a copy, if the tensor is contiguous and on the CPU."""
+    tensor = tensor.detach().to_dense().cpu().contiguous()
+    if tensor.dtype in _NARROW:
+        return tensor.view(_CARRIERS[tensor.element_size()][0]).numpy().view(_NARROW[tensor.dtype])
+    return tensor.numpy()
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    if array.dtype in _FROM_NARROW:
+        return torch.from_numpy(array.view(_CARRIERS[array.itemsize][1])).view(_FROM_NARROW[array.dtype])
+    return torch.from_numpy(array)
+
+
+def to_arrays(tensors: Mapping[str, torch.Tensor]) -> Weights:
+    return {name: to_array(tensor) for name, tensor in tensors.items()}
+
+
+def frozen_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those whose own parameters are all frozen. Their running statistics are frozen with them."""
+    return [
+        layer
+        for layer in model.modules()
+        if (own := list(layer.parameters(recurse=False))) and not any(p.requires_grad for p in own)
+    ]
+
+
+def partition(model: torch.nn.Module, plan: TorchPlan) -> Partition:
+    patterns = [plan.local_parameters] if isinstance(plan.local_parameters, str) else plan.local_parameters
+    state = {name: t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+    if any(map(torch.nn.parameter.is_lazy, state.values())):
+        raise PlanError("The model has lazy layers. Give them their sizes, or run it once at the end of `model`.")
+    local: set[int] = set()
+    for pattern in patterns:
+        matched = [name for name in state if fnmatch.fnmatchcase(name, pattern)]
+        if not matched:
+            raise PlanError(f"{pattern!r} in local_parameters matches nothing. The model has: {listed(state, 30)}.")
+        local.update(id(state[name]) for name in matched)
+    frozen = {id(p) for p in model.parameters() if not p.requires_grad}
+    frozen.update(id(buffer) for layer in frozen_layers(model) for buffer in layer.buffers(recurse=False))
+    parts, seen = Partition({}, {}, {}), set()
+    for name, tensor in state.items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            (parts.frozen if id(tensor) in frozen else parts.local if id(tensor) in local else parts.shared)[name] = (
+                tensor
+            )
+    return parts
+
+
+def assign(tensors: Tensors, arrays: Weights) -> None:
+    with torch.no_grad():
+        for name, array in arrays.items():
+            tensors[name].copy_(to_tensor(array))
+
+
+def outline(tensors: Tensors) -> Weights:
+    """Arrays of the same shapes and dtypes that take no memory."""
+    zeros = {dtype: to_array(torch.zeros((), dtype=dtype)) for dtype in {tensor.dtype for tensor in tensors.values()}}
+    return {name: np.broadcast_to(zeros[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
+
+
+def seed_everything(seed: int, device: str = "cpu") -> None:
+    """`torch.manual_seed` would also queue a call, with a stack trace, for each kind of GPU that is never used."""
+    (torch.default_generator.manual_seed if device == "cpu" else torch.manual_seed)(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, and leave them to their owner as they were."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    seed_everything(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def build(plan: TorchPlan, seed: int) -> torch.nn.Module:
+    with _seeded(seed):
+        model = plan.model()
+    if not isinstance(model, torch.nn.Module):
+        raise PlanError(f"`model` must return a torch.nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def initial(plan: TorchPlan, seed: int, labels: Labels, start: Weights | None) -> Parts:
+    model = build(plan, seed)
+    parts = partition(model, plan)
+    if start is not None:
+        try:
+            model.load_state_dict({name: to_tensor(array) for name, array in start.items()})
+        except RuntimeError as error:
+            raise ConfigError(f"`weights` do not fit the plan's model. {error}") from None
+    trainable = tuple(name for name, tensor in parts.shared.items() if tensor.requires_grad)
+    if not trainable:
+        raise PlanError("The model has no parameter to train together: all are frozen or local.")
+    return Parts(to_arrays(parts.shared), to_arrays(parts.frozen | parts.local), trainable)
+
+
+def assemble(plan: TorchPlan, seed: int, labels: Labels, arrays: Weights) -> torch.nn.Module:
+    model = build(plan, seed)
+    tensors = partition(model, plan).all
+    if problem := weights.mismatch(arrays, outline(tensors)):
+        raise PlanError(f"The stored weights do not fit the model that the plan builds now: {problem}.")
+    assign(tensors, arrays)
+    return model.eval()
+
+
+def starting_weights(start: Any) -> Weights:
+    if isinstance(start, str | Path):
+        path = Path(start).expanduser()
+        try:
+            from safetensors.torch import load_file
+
+            start = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        except Exception as error:
+            raise ConfigError(f"Cannot read a state dict from {path}: {error}") from error
+    state = start.state_dict() if isinstance(start, torch.nn.Module) else start
+    if not isinstance(state, Mapping) or not all(isinstance(v, torch.Tensor | np.ndarray) for v in state.values()):
+        raise ConfigError(
+            "`weights` must be a module, a state dict, or the path of one from torch.save or safetensors."
+        )
+    return {
+        name: np.array(value) if isinstance(value, np.ndarray) else to_array(value) for name, value in state.items()
+    }
+
+
+def export(model: torch.nn.Module, path: Path) -> None:
+    """A tied tensor is written under each of its names, so that `load_state_dict` takes the file as it is."""
+    from safetensors.torch import save_file
+
+    save_file({name: tensor.detach().contiguous().clone() for name, tensor in model.state_dict().items()}, path)

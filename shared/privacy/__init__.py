@@ -1,0 +1,1 @@
+"""Secure aggregation and differential privacy: the mathematics that nodes and researchers share."""
