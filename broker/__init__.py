@@ -1,0 +1,1 @@
+"""Everything between a member and RabbitMQ."""

@@ -1,0 +1,280 @@
+"""The link to RabbitMQ.
+
+It holds two connections, because a broker under a memory or disk alarm stops reading from any connection that
+publishes, acknowledgements included. A supervising thread replaces both whenever anything about either fails, and
+tries the broker's addresses in turn. Publishing does not wait for each confirm, only for room in a window of
+unconfirmed bytes, which is sent once more after a reconnection.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pika
+
+from fedmq.broker import topology
+from fedmq.broker.endpoint import FAILURES, Address, Endpoint, explain
+from fedmq.broker.link import Lane, Mailbox, Post
+from fedmq.shared.errors import BrokerError
+
+log = logging.getLogger(__name__)
+
+_WINDOW = 16 << 20  # bytes published and not yet confirmed
+_PREFETCH = {Lane.COMMAND: 32, Lane.BULK: 8}
+_CONFIRM_DEADLINE = 120.0  # seconds; a cluster without a majority neither confirms nor refuses
+_CHECK_EVERY = 5.0  # pika has no callback for a channel that the broker closed
+_LONGEST_PAUSE = 5.0
+
+
+@dataclass
+class _Session:
+    """One pair of connections, from their opening to their first failure."""
+
+    address: Address
+    connections: list[pika.Connection] = field(default_factory=list)
+    publisher: Any = None
+    consumers: dict[Mailbox, list[Any]] = field(default_factory=dict)
+    tags: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    unconfirmed: dict[int, Post] = field(default_factory=dict)
+    unconfirmed_bytes: int = 0
+    progressed: float = 0.0
+    alarm: str | None = None
+    failure: str | None = None
+
+
+def _keep_freed_memory() -> None:
+    """Each chunk passes through several short-lived buffers, and by default glibc hands their pages back at once.
+
+    Faulting them in again costs more than the encryption. Freeing one larger block teaches it to keep such pages
+    (mallopt(3), on the dynamic mmap threshold). The block is never touched, so it takes no memory.
+    """
+    bytes(12 << 20)
+
+
+def _read_in_larger_pieces(connection: Any) -> None:
+    """pika reads 64 KiB at a time, and has no setting for it. If its internals change, we only lose speed."""
+    with suppress(AttributeError):
+        transport = connection._connection._transport
+        transport._MAX_RECV_BYTES, transport._MAX_CONSUME_BYTES = 512 << 10, 2 << 20
+
+
+class AmqpLink:
+    def __init__(self, endpoint: Endpoint, member: str) -> None:
+        _keep_freed_memory()
+        self._endpoint, self._member = endpoint, member
+        self._listeners: dict[Mailbox, Callable[[bytes], None]] = {}
+        self._session: _Session | None = None
+        self._problems: dict[Address, str] = {}
+        self._closed = False
+        self.connections = 0
+        self._changed = threading.Condition()  # guards the fields above, and a session's
+        self._publishing = threading.Lock()  # keeps delivery tags in the order of publication
+        self._subscribing = threading.Lock()
+        self._wake = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, name="fedmq-link", daemon=True)
+        self._supervisor.start()
+
+    @property
+    def trouble(self) -> str | None:
+        session = self._session
+        if session is None:
+            return " ".join(list(self._problems.values())) or "Connecting to the broker."
+        return session.failure or session.alarm
+
+    def require_connection(self) -> None:
+        """Wait for the first connection. If every address fails once, close the link and say why."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._session or len(self._problems) == len(set(self._endpoint.addresses)))
+            connected, trouble = self._session, self.trouble
+        if not connected:
+            self.close()
+            raise BrokerError(f"{trouble} `fedmq doctor` checks each step.")
+
+    def listen(self, mailbox: Mailbox, receive: Callable[[bytes], None]) -> None:
+        with self._subscribing:
+            self._listeners[mailbox] = receive
+            if session := self._session:
+                try:
+                    self._consume(session, mailbox)
+                except FAILURES as error:
+                    self._fail(session, error)
+
+    def leave(self, mailbox: Mailbox, delete: bool) -> None:
+        with self._subscribing, suppress(*FAILURES):
+            self._listeners.pop(mailbox, None)
+            if session := self._session:
+                for lane, channel in zip(Lane, session.consumers.pop(mailbox, []), strict=False):
+                    if delete:
+                        channel.queue_delete(topology.queue(self._member, mailbox.name, lane), timeout=2)
+                    channel.abort(timeout=2)
+
+    def publish(self, post: Post) -> None:
+        def has_room() -> bool:
+            session = self._session
+            return bool(session and not session.failure and session.unconfirmed_bytes < _WINDOW)
+
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or has_room())
+            session = None if self._closed else self._session
+        if session:
+            self._send(session, post)
+
+    def flush(self, timeout: float) -> bool:
+        """Wait until the broker has confirmed all that was published. Returns whether it has."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.trouble or not (self._session and self._session.unconfirmed), timeout)
+            return bool(self._session and not self._session.unconfirmed)
+
+    def close(self) -> None:
+        self.flush(2)
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._wake.set()
+        self._supervisor.join(3)
+
+    def _send(self, session: _Session, *posts: Post) -> None:
+        for post in posts:
+            self._send_one(session, post)
+
+    def _send_one(self, session: _Session, post: Post) -> None:
+        # Everyone sees a message's routing key, but the broker strips its BCC list.
+        keys = [topology.routing_key(member, post.mailbox, post.lane) for member in post.to]
+        expiration = str(round(post.ttl * 1000)) if post.ttl else None
+        properties = pika.BasicProperties(delivery_mode=2, headers={"BCC": keys}, expiration=expiration)
+        with self._publishing:
+            with self._changed:
+                if not session.unconfirmed:
+                    session.progressed = time.monotonic()
+                session.unconfirmed[next(session.tags)] = post
+                session.unconfirmed_bytes += len(post.body)
+            try:
+                if not session.publisher.is_open:
+                    raise pika.exceptions.ChannelWrongStateError("the broker closed the channel that we publish on")
+                session.publisher.basic_publish(topology.POST, "", post.body, properties)
+            except FAILURES as error:
+                self._fail(session, error)
+
+    def _confirmed(self, session: _Session, frame: Any) -> None:
+        last = frame.method.delivery_tag
+        if isinstance(frame.method, pika.spec.Basic.Nack):
+            log.warning("The broker refused a message. It will be sent again if it is still needed.")
+        with self._changed:
+            for tag in [tag for tag in session.unconfirmed if tag <= last] if frame.method.multiple else [last]:
+                if post := session.unconfirmed.pop(tag, None):
+                    session.unconfirmed_bytes -= len(post.body)
+            session.progressed = time.monotonic()
+            self._changed.notify_all()
+
+    def _fail(self, session: _Session, error: BaseException) -> None:
+        with self._changed:
+            session.failure = session.failure or explain(error, session.address)
+            self._changed.notify_all()
+        self._wake.set()
+
+    def _supervise(self) -> None:
+        resend: list[Post] = []
+        pause = 0.1
+        for address in itertools.cycle(self._endpoint.addresses):
+            session, started = _Session(address), time.monotonic()
+            try:
+                self._open(session, resend)
+                self._watch(session)
+            except BrokerError as error:
+                session.failure = str(error)
+            except FAILURES as error:
+                self._fail(session, error)
+            if session is self._session:
+                # Once only: a message that makes the broker close the channel must not do so for ever.
+                with self._changed:
+                    resent = set(map(id, resend))
+                    resend = [post for post in session.unconfirmed.values() if id(post) not in resent]
+            self._end(session)
+            pause = 0.1 if time.monotonic() - started > 30 else min(pause * 1.5, _LONGEST_PAUSE)
+            with self._changed:
+                if self._changed.wait_for(lambda: self._closed, pause):
+                    return
+
+    def _open(self, session: _Session, resend: list[Post]) -> None:
+        for purpose in ("publishing", "consuming"):
+            connection = self._endpoint.connect(
+                session.address, f"{self._member} {purpose}", lambda _, reason: self._fail(session, reason)
+            )
+            session.connections.append(connection)
+        publishing, consuming = session.connections
+        _read_in_larger_pieces(consuming)
+        publishing.add_on_connection_blocked_callback(lambda _, frame: self._alarm(session, frame.method.reason))
+        publishing.add_on_connection_unblocked_callback(lambda *_: self._alarm(session, None))
+        session.publisher = publishing.channel()
+        session.publisher.confirm_delivery(lambda frame: self._confirmed(session, frame))
+        with self._subscribing:
+            for mailbox in self._listeners:
+                self._consume(session, mailbox)
+            with self._changed:
+                self._session = session
+                self.connections += 1
+                self._problems.clear()
+                self._changed.notify_all()
+        log.info("Connected to the broker at %s.", session.address)
+        # On a thread, since an alarm would hold up the sender, and this thread must stay free to supervise.
+        threading.Thread(target=self._send, args=[session, *resend], daemon=True).start()
+
+    def _alarm(self, session: _Session, reason: str | None) -> None:
+        session.alarm = reason and f"The broker takes no messages for now: it is {reason}. Tell its administrator."
+        session.progressed = time.monotonic()
+        log.warning(session.alarm or "The broker takes messages again.")
+
+    def _consume(self, session: _Session, mailbox: Mailbox) -> None:
+        receive, channels = self._listeners[mailbox], session.consumers.setdefault(mailbox, [])
+
+        def on_message(channel: Any, method: Any, _properties: Any, body: bytes) -> None:
+            try:
+                receive(body)
+            except Exception:
+                log.exception("Dropped a message that could not be handled.")
+            with suppress(*FAILURES):
+                channel.basic_ack(method.delivery_tag)
+
+        def on_cancel(_frame: Any) -> None:
+            if mailbox in self._listeners:
+                self._fail(session, pika.exceptions.ConsumerCancelled("the broker deleted our mailbox"))
+
+        # Both queues exist before either is read, since a message on one may bring an answer to the other.
+        arguments = topology.queue_arguments(mailbox, self._endpoint.quorum)
+        queues = {lane: topology.queue(self._member, mailbox.name, lane) for lane in Lane}
+        for lane, queue in queues.items():
+            channels.append(channel := session.connections[1].channel())
+            channel.queue_declare(queue, durable=True, arguments=arguments)
+            key = topology.routing_key(self._member, mailbox.name, lane)
+            channel.queue_bind(queue, topology.exchange(self._member), key)
+        for channel, (lane, queue) in zip(channels, queues.items(), strict=True):
+            channel.basic_qos(prefetch_count=_PREFETCH[lane])
+            channel.add_on_cancel_callback(on_cancel)
+            channel.basic_consume(queue, on_message)
+
+    def _watch(self, session: _Session) -> None:
+        while not (self._closed or session.failure):
+            self._wake.wait(_CHECK_EVERY)
+            self._wake.clear()
+            with self._subscribing:
+                channels = [session.publisher, *itertools.chain(*session.consumers.values())]
+                if not all(channel.is_open for channel in channels):
+                    raise pika.exceptions.ChannelWrongStateError("the broker closed a channel")
+            if session.unconfirmed and not session.alarm and time.monotonic() > session.progressed + _CONFIRM_DEADLINE:
+                raise pika.exceptions.AMQPConnectionError("the broker stopped confirming messages")
+
+    def _end(self, session: _Session) -> None:
+        with self._changed:
+            self._session = None
+            if not self._closed and session.failure:
+                if self._problems.get(session.address) != session.failure:
+                    log.warning("%s Trying again.", session.failure)
+                self._problems[session.address] = session.failure
+            self._changed.notify_all()
+        for connection in session.connections:
+            connection.abort(timeout=0.5)

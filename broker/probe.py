@@ -1,0 +1,55 @@
+"""One connection that tries what a member needs of the broker, step by step, for `fedmq doctor`."""
+
+import queue
+from contextlib import suppress
+
+import pika
+
+from fedmq.broker import topology
+from fedmq.broker.endpoint import FAILURES, Address, Endpoint, explain
+from fedmq.broker.link import Lane, Mailbox
+from fedmq.shared.errors import BrokerError
+
+_SECONDS = 5
+
+
+class Probe:
+    def __init__(self, endpoint: Endpoint, address: Address, member: str) -> None:
+        self._address, self._member, self._quorum = address, member, endpoint.quorum
+        self._connection = endpoint.connect(address, f"{member} doctor")
+        # pika's thread-safe connection does not pass on what the server says of itself.
+        self.version = str((self._connection._connection.server_properties or {}).get("version", "unknown"))
+
+    def close(self) -> None:
+        self._connection.abort(timeout=2)
+
+    def round_trip(self, mailbox: str) -> float | None:
+        """Send ourselves a message through a new mailbox. Returns the broker's time, if it stamps messages."""
+        name = topology.queue(self._member, mailbox, Lane.COMMAND)
+        key = topology.routing_key(self._member, mailbox, Lane.COMMAND)
+        stamps: queue.Queue[float | None] = queue.Queue()
+        try:
+            channel = self._connection.channel()
+            channel.queue_declare(
+                name, durable=True, arguments=topology.queue_arguments(Mailbox(mailbox, 60), self._quorum)
+            )
+            channel.queue_bind(name, topology.exchange(self._member), key)
+            channel.basic_consume(name, lambda *delivery: stamps.put(delivery[2].timestamp), auto_ack=True)
+            channel.basic_publish(topology.POST, "", b"", pika.BasicProperties(headers={"BCC": [key]}))
+            stamp = stamps.get(timeout=_SECONDS)
+            channel.queue_delete(name)
+        except FAILURES as error:
+            raise BrokerError(explain(error, self._address)) from error
+        except queue.Empty:
+            raise BrokerError(
+                "A message to ourselves did not arrive. Ask the administrator whether the broker is short of memory "
+                "or disk, and whether it has the federation's current definitions."
+            ) from None
+        return stamp
+
+    def overreaches(self) -> bool:
+        """Whether this login may make a queue that is not its own."""
+        with suppress(*FAILURES):
+            self._connection.channel().queue_declare(f"not.{self._member}", exclusive=True)
+            return True
+        return False
