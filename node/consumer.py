@@ -1,0 +1,70 @@
+"""A running node. This process holds the keys and the journal; it never runs plan code, nor imports torch."""
+
+import logging
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from fedmq.broker.link import Link
+from fedmq.node.dispatcher import Dispatcher
+from fedmq.node.gate import Gate
+from fedmq.node.objects.desk import Desk
+from fedmq.node.reception import Reception
+from fedmq.node.site import Site
+from fedmq.node.worker.forking import ForkServer
+from fedmq.node.worker.pool import Pool
+from fedmq.shared import files, systemd
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulated: bool = False) -> Iterator[None]:
+    """Serve requests, on threads, for the length of the block.
+
+    A `simulated` node shows the researcher its plans' prints and error messages, and runs where it cannot confine.
+    """
+    home = site.home
+    with ExitStack() as stack:
+        stack.enter_context(files.locked(site.lock_path, f"The node {home.name} is already running."))
+        site.policy.read()
+        membership = home.membership()
+        link = connect()
+        stack.callback(link.close)
+        files.remove_drafts(home.path / "runs")
+        shutil.rmtree(home.path / "scratch", ignore_errors=True)
+        pool = stack.enter_context(closing(Pool(forks, home.path / "scratch", simulated)))
+        gate = Gate(site, membership, simulated)
+        reception = Reception(
+            site,
+            link,
+            membership,
+            gate,
+            lambda sender: Dispatcher(site, gate, sender, pool, simulated),
+            lambda courier: Desk(site, gate, courier, pool),
+        )
+        stack.callback(reception.desk.close)
+        stack.callback(reception.courier.close)
+        reception.dispatcher.start()
+        stack.callback(reception.dispatcher.stop)
+        reception.courier.open()
+        if site.store.setting("announced") is None and not simulated:
+            # Members who joined earlier do not know this node yet, unless the administrator could tell them.
+            reception.courier.announce()
+            site.store.set("announced", True)
+        yield
+
+
+def serve_until_signalled(site: Site, connect: Callable[[], Link], simulated: bool = False) -> None:
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    with closing(ForkServer()) as forks, serving(site, connect, forks, simulated):
+        log.info("The node %s is serving.", site.home.name)
+        systemd.notify("READY=1")
+        while not stop.wait(systemd.watchdog_seconds()):
+            if site.status():  # An absent broker is no reason to be restarted, but a dispatcher that hangs is.
+                systemd.notify("WATCHDOG=1")
+    log.info("The node %s has stopped.", site.home.name)

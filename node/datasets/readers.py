@@ -1,0 +1,70 @@
+"""From whatever an owner registers to a `Table`. A file is known by its first bytes, whatever it is called."""
+
+import zipfile
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedmq.node.datasets import cells, delimited, folders, frames, grid, spreadsheets
+from fedmq.node.datasets.reading import Notes, Reading
+from fedmq.shared.errors import DataError
+from fedmq.shared.table import FLOAT, INTEGER, Series, Table
+
+_ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
+
+
+def read(data: Path | pd.DataFrame, reading: Reading | None = None, notes: Notes | None = None) -> Table:
+    reading, notes = reading or Reading(), [] if notes is None else notes
+    if isinstance(data, pd.DataFrame):
+        return _with_integers(frames.from_frame(data, reading, notes))
+    if not data.is_file() and not data.is_dir():
+        raise DataError(f"{data} is not a file or a folder.")
+    try:
+        if data.is_dir():
+            return folders.read_folder(data, reading, notes, read)
+        return _with_integers(_file(data, reading, notes))
+    except DataError as error:
+        raise DataError(str(error) if str(data) in str(error) else f"{data}: {error}") from None
+    except (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
+        raise DataError(f"Cannot read {data}: {error}") from None
+
+
+def _with_integers(table: Table) -> Table:
+    """One gap makes pandas hold, and save, a column of integers as floats."""
+
+    def retyped(series: Series) -> Series:
+        if series.type != FLOAT or series.values.ndim > 1 or not (gaps := np.isnan(series.values)).any():
+            return series
+        present = series.values[~gaps]
+        whole = len(present) and np.abs(present).max() < 2.0**31 and not (present % 1).any()
+        return replace(series, type=INTEGER) if whole else series
+
+    return replace(table, columns={name: retyped(series) for name, series in table.columns.items()})
+
+
+def _file(path: Path, reading: Reading, notes: Notes) -> Table:
+    with path.open("rb") as file:
+        start, suffix = file.read(4), path.suffix.lower()
+    if suffix in (".pt", ".pth"):
+        return frames.read_torch(path, reading, notes)
+    if suffix == ".npz":
+        return frames.read_npz(path, reading, notes)
+    if start == _PARQUET:
+        return frames.read_parquet(path, reading, notes)
+    if start == _ZIP and "xl/workbook.xml" not in zipfile.ZipFile(path).namelist():
+        raise DataError("This is an archive, and no Excel workbook. Unpack it, or save the table as .xlsx or .csv.")
+    if start in (_ZIP, _OLD_EXCEL):
+        rows, separator = spreadsheets.read_rows(path, start == _OLD_EXCEL, reading, notes), None
+    else:
+        rows, separator = delimited.read_rows(path, reading, notes)
+    found = grid.gather(rows, reading, notes)
+    frames.require_distinct(found.names)
+    conventions = cells.Conventions.of(found.columns, reading, separator)
+    typed = (
+        cells.Column(n, c, found.lines, reading, notes).typed(conventions)
+        for n, c in zip(found.names, found.columns, strict=True)
+    )
+    return Table(dict(zip(found.names, typed, strict=True)))

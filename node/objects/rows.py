@@ -1,0 +1,59 @@
+"""A registered dataset's rows as tensors, for a researcher who holds pointers to them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedmq.shared import images
+from fedmq.shared.errors import DataError, ObjectNotFoundError
+from fedmq.shared.objects import trees
+from fedmq.shared.serde.messages import Listing
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.table import ARRAYS, DATE, IMAGES, TABLE, TEXT, Series, Table
+
+_ORDERS = 16  # passes that can be under way at once
+
+
+class Rows:
+    def __init__(self, listing: Listing, table: Table) -> None:
+        if listing.data_type not in (TABLE, ARRAYS, IMAGES):
+            raise DataError(f"Pointers cannot be had to data of the type {listing.data_type!r}. Use a plan.")
+        self.listing, self._table = listing, table
+        self._orders: dict[int, Array] = {}
+
+    def shuffle(self) -> int:
+        """Draw an order of the rows, which is never shown. Returns its key."""
+        self._orders = dict(list(self._orders.items())[-_ORDERS:])
+        self._orders[key := trees.new_id()] = np.random.default_rng().permutation(self._table.rows)
+        return key
+
+    def order(self, key: int) -> Array:
+        if key not in self._orders:
+            raise ObjectNotFoundError("The node has restarted since this pass over the dataset began. Start another.")
+        return self._orders[key]
+
+    def read(self, index: Any, target: str | None) -> Any:
+        """A column by its name, or rows: of a table as one matrix, of anything else as a tuple. A target comes last."""
+        if isinstance(index, str):
+            return self._column(index, np.arange(self._table.rows))
+        rows = np.arange(self._table.rows)[index]
+        names = [name for name in self._table.columns if name not in (target, self.listing.identifier)]
+        if self.listing.data_type == TABLE:
+            numeric = [name for name in names if self._table.columns[name].type not in (TEXT, DATE)]
+            parts = [torch.stack([self._column(name, rows).float() for name in numeric], -1)]
+        else:
+            parts = [self._column(name, rows) for name in names]
+        parts += [self._column(target, rows)] if target else []
+        return tuple(parts) if len(parts) > 1 else parts[0]
+
+    def _column(self, name: str, rows: Any) -> torch.Tensor:
+        """Text is numbered in alphabetical order, with -1 where it is missing. Dates are days since 1970."""
+        self._table.require([name])
+        series: Series = self._table.columns[name]
+        if self.listing.data_type == IMAGES and name == images.COLUMN:
+            return torch.from_numpy(images.stacked(self._table, rows))
+        values = np.array(series.values[rows])
+        if series.type == DATE:
+            values = np.where(series.missing(rows), np.nan, values / 86_400e6)
+        return torch.from_numpy(np.asarray(values, {"f": np.float32, "b": bool}.get(values.dtype.kind, np.int64)))

@@ -1,0 +1,137 @@
+"""What each command on remote objects means for the node as a whole: whose worker it goes to, and on what terms."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedmq.broker import topology
+from fedmq.node.approvals import APPROVED, REJECTED
+from fedmq.node.gate import Gate
+from fedmq.node.objects.keeper import Keeper
+from fedmq.node.objects.peers import Peers
+from fedmq.node.site import Site
+from fedmq.node.worker.pool import Pool
+from fedmq.shared.errors import NO_OBJECT, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
+from fedmq.shared.serde import codec
+from fedmq.shared.serde.messages import (
+    Card,
+    Disclose,
+    Failure,
+    ObjectRequestMessage,
+    Pull,
+    Remote,
+    Returned,
+    Role,
+    Search,
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    """A large payload lies in the file `payload`, and a large result goes to `result`."""
+
+    sender: Card
+    remote: Remote
+    payload: Path | None
+    result: Path
+    working: Callable[[], None]
+
+    @property
+    def login(self) -> str:
+        return topology.login(self.sender)
+
+
+class Service:
+    def __init__(self, site: Site, gate: Gate, pool: Pool, peers: Peers) -> None:
+        self._site, self._gate, self._pool, self._peers = site, gate, pool, peers
+        self._keepers: dict[str, Keeper] = {}
+
+    def check(self, command: Command, sizes: Sequence[int]) -> None:
+        """Before its file is taken in. Anyone may look for what others have let them have."""
+        remote, policy = command.remote, self._site.policy.read()
+        only_gets = isinstance(remote.action, ObjectRequestMessage) and not remote.datasets
+        require(command.sender.role == Role.RESEARCHER or only_gets, "A node may only request an object.")
+        if sizes or not isinstance(remote.action, ObjectRequestMessage | Search):
+            self._gate.clear_objects(command.login, ())
+        if len(sizes) > 1 or sum(sizes) > min(policy.max_payload_mib, policy.max_objects_mib) << 20:
+            raise PolicyError("The object is larger than this node's max_objects_mib or max_payload_mib.")
+
+    def carry_out(self, command: Command) -> Returned:
+        if command.sender.role == Role.RESEARCHER and command.login not in self._keepers:
+            self._keepers[command.login] = Keeper(self._site, self._gate, self._pool, command.login)
+        match command.remote.action:
+            case ObjectRequestMessage() as request:
+                return self._get(command, request)
+            case Search():
+                found = [self._visit(keeper, command) for keeper in self._occupied(command)]
+                return Returned(codec.encode_tree([x for one in found for x in codec.decode_tree(one.payload or b"")]))
+            case Pull(id, source, reason):
+                return self._pull(command, source, ObjectRequestMessage(id, command.sender.name, reason))
+        returned = self._visit(self._keepers[command.login], command)
+        if isinstance(command.remote.action, Disclose) and returned.disclosure:
+            most = self._site.policy.read().max_queued
+            release = self._site.releases.ask(command.login, command.remote.action, returned.disclosure, most)
+            return Returned(codec.encode_tree(release.id))
+        return returned
+
+    def audit(self, command: Command, result: Returned | Failure, file_size: int) -> None:
+        action = command.remote.action
+        details: dict[str, object] = {key: str(value)[:500] for key, value in vars(action).items() if value}
+        details |= {"datasets": command.remote.datasets} if command.remote.datasets else {}
+        if failure := result.failure if isinstance(result, Returned) else result:
+            details["failure"] = failure.message[:500]
+        if isinstance(result, Returned):
+            details["bytes"] = len(result.payload or b"") + file_size
+        name = "get" if isinstance(action, ObjectRequestMessage) else type(action).__name__.lower()
+        self._site.audit.record("objects", researcher=command.login, command=name, **details)
+
+    def review(self) -> None:
+        for keeper in list(self._keepers.values()):
+            keeper.review()
+
+    def close(self) -> None:
+        for keeper in list(self._keepers.values()):
+            keeper.close()
+
+    def _occupied(self, command: Command) -> list[Keeper]:
+        """The sender's own comes first."""
+        self.review()
+        keepers = [keeper for keeper in list(self._keepers.values()) if keeper.has_objects]
+        return sorted(keepers, key=lambda keeper: keeper.researcher != command.login)
+
+    def _visit(self, keeper: Keeper, command: Command, also: str = "", released: Sequence[str] = ()) -> Returned:
+        remote = command.remote if keeper.researcher == command.login else Remote(command.remote.action)
+        askers = [command.sender.name, *[also] * bool(also)]
+        return keeper.visit(remote, askers, command.payload, command.result, command.working, released)
+
+    def _get(self, command: Command, request: ObjectRequestMessage) -> Returned:
+        """A node asks for a researcher, and then the object's rule must allow both. A release is for neither."""
+        on_behalf = (request.requester or "nobody") if command.sender.role == Role.NODE else ""
+        releases = self._site.releases.of(command.login, min(request.id, 2**63 - 1))
+        released = [release.token for release in releases if release.status == APPROVED]
+        for keeper in self._occupied(command):
+            returned = self._visit(keeper, command, on_behalf, released)
+            kind = returned.failure and returned.failure.kind
+            if kind == GetNotPermittedError.__name__ and releases and releases[-1].status != APPROVED:
+                last = releases[-1]
+                raise GetNotPermittedError(
+                    f"The owner rejected release {last.id}: {last.answer or 'no reason given'}"
+                    if last.status == REJECTED
+                    else f"Release {last.id} awaits the owner, who decides with `fedmq node release`."
+                )
+            if kind != ObjectNotFoundError.__name__:
+                return returned
+        raise ObjectNotFoundError(NO_OBJECT.format(request.id))
+
+    def _pull(self, command: Command, source: str, request: ObjectRequestMessage) -> Returned:
+        if source == self._site.home.name or source not in self._gate.nodes:
+            raise PolicyError("The object's location is not another node of this federation.")
+        most = self._site.policy.read().max_objects_mib << 20
+        inline, file = self._peers.request(source, request, most, command.working)
+        try:
+            remote = dataclasses.replace(command.remote, payload=inline)
+            return self._visit(self._keepers[command.login], dataclasses.replace(command, remote=remote, payload=file))
+        finally:
+            if file:
+                file.unlink(missing_ok=True)

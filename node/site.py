@@ -1,0 +1,118 @@
+"""Everything in a node's home, as the running node and its owner's commands both see it."""
+
+import getpass
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from fedmq.node.approvals import Approvals
+from fedmq.node.audit import FIRST_EVENT, AuditLog
+from fedmq.node.datasets.catalog import Catalog, Dataset
+from fedmq.node.journal import Journal
+from fedmq.node.ledger import Ledger
+from fedmq.node.objects.releases import Releases
+from fedmq.node.policy import Policy, PolicyFile
+from fedmq.node.store import Store
+from fedmq.shared import files
+from fedmq.shared.serde.messages import Role
+from fedmq.shared.trust.home import Home, PathLike
+
+ASKING = b"?"  # on the bell, for the status
+_STATUS_SECONDS = 10
+
+
+class Site:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.policy = PolicyFile(home.path)
+        fresh = not (home.path / "node.sqlite").exists()
+        self.store = Store(home.path)
+        self.audit = AuditLog(self.store, home.keys)
+        self.catalog = Catalog(self.store, home.path)
+        self.approvals = Approvals(self.store, self.audit)
+        self.journal = Journal(self.store, home.path)
+        self.ledger = Ledger(self.store)
+        self.releases = Releases(self.store, self.audit)
+        self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
+        self.status_path = home.path / "status.json"
+        if fresh:
+            self.audit.record(FIRST_EVENT, by=operator())
+            if not self.policy.path.exists():
+                self.policy.write(Policy())
+
+    @classmethod
+    def open(cls, path: PathLike | None) -> Self:
+        return cls(Home.open(path, Role.NODE))
+
+    def close(self) -> None:
+        self.store.close()
+
+    @property
+    def running(self) -> bool:
+        return files.is_locked(self.lock_path)
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.store.setting("paused"))
+
+    def set_paused(self, paused: bool) -> None:
+        with self.change("paused" if paused else "unpaused"):
+            self.store.set("paused", paused)
+
+    def about(self, dataset: Dataset) -> dict[str, Any]:
+        """A dataset, for its owner."""
+        access, balance = self.policy.read().datasets.get(dataset.name, {}), self.ledger.balance(dataset)
+        change = dataset.origin and dataset.origin.change()
+        return {
+            **{
+                key: vars(dataset)[key]
+                for key in ("name", "data_type", "rows", "columns", "identifier", "tags", "notes")
+            },
+            "hidden": dataset.reading.hide,
+            "allow": list(access.get("allow", ())),
+            "researchers": list(access.get("researchers", ())),
+            "budget": balance and vars(balance),
+            "path": dataset.origin and dataset.origin.path,
+            "file": f"has {change}" if change else "unchanged",
+        }
+
+    @contextmanager
+    def change(self, event: str, **details: object) -> Iterator[None]:
+        """A change by the owner: made and audited in one transaction, and then noticed by a running node."""
+        with self.store.transaction():
+            yield
+            self.audit.record(event, **details, by=operator())
+        self.ring()
+
+    def status(self) -> dict[str, Any] | None:
+        """What only the running node knows: its connection, traffic and progress. None if it is silent."""
+        asked = time.monotonic_ns()
+        self.ring(ASKING)
+        while self.running and time.monotonic_ns() < asked + _STATUS_SECONDS * 1e9:
+            with suppress(OSError, ValueError):
+                if asked <= (status := json.loads(self.status_path.read_bytes()))["at"] <= time.monotonic_ns():
+                    return status
+            time.sleep(0.01)
+        return None
+
+    def ring(self, signal: bytes = b"!") -> None:
+        """Have a running node look at its home again. The bell is a named pipe, so the node need not poll."""
+        with suppress(OSError):  # No node is running, or it has yet to hear the last ring.
+            descriptor = os.open(self.bell_path, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(descriptor, signal)
+            finally:
+                os.close(descriptor)
+
+
+def operator() -> str:
+    """The account that is acting. Under sudo, the person behind it."""
+    try:
+        account = getpass.getuser()
+    except (KeyError, OSError):
+        account = f"uid {os.getuid()}"
+    person = os.environ.get("SUDO_USER")
+    return f"{person} (as {account})" if person else account

@@ -1,0 +1,1 @@
+"""The processes that run plans, and the consumer's handles on them."""

@@ -1,0 +1,148 @@
+"""The fork server: a process that has imported the heavy libraries, holds no secret, and forks workers.
+
+Importing torch takes seconds, and forking takes milliseconds. The server is started with `subprocess`, so it shares
+no memory with the consumer and does not import anyone's `__main__`. It only ever imports: a child forked after
+torch has computed on several threads would hang.
+"""
+
+import importlib
+import json
+import os
+import signal
+import site
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from fedmq.node.worker import channel
+from fedmq.node.worker.confinement import python_path
+
+_PRELOADS = {
+    "torch": ["fedmq.node.worker.torch_trainer", "torch._dynamo"],  # torch's optimizers load the second
+    "sklearn": ["fedmq.node.worker.sklearn_trainer"],
+    "objects": ["fedmq.node.objects.session", "torch._dynamo"],  # which the meta device loads
+    "statistics": ["fedmq.node.statistics.session"],
+    "declearn": ["fedmq.shared.optim.pipeline"],
+}
+_ALWAYS = ["fedmq.node.worker.process", "fedmq.node.worker.session"]
+# The rest of the environment may hold the owner's passwords and tokens.
+_PASSED_ON = ("PATH", "PYTHON", "LD_LIBRARY_PATH", "LANG", "LC_", "TZ", "CUDA_", "NVIDIA_", "OPENBLAS_", "MKL_")
+
+
+class ForkServer:
+    """The consumer's handle. Thread-safe; starts the server when it is first needed, and again if it dies."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def preload(self, libraries: Sequence[str]) -> None:
+        with suppress(OSError, EOFError):
+            self._call({"preload": libraries})
+
+    def fork(self, libraries: Sequence[str], fresh: bool, descriptors: Sequence[int]) -> int:
+        """Start a worker on a channel and an output pipe. A `fresh` one inherits no imports, as a GPU needs."""
+        return self._call({"preload": [] if fresh else libraries, "fork": True, "fresh": fresh}, descriptors)
+
+    def end(self, pid: int) -> int | None:
+        """Kill a worker and all that it started. Returns its exit code, negative for a signal."""
+        with suppress(OSError, EOFError):
+            return self._call({"end": pid})
+        return None
+
+    def close(self) -> None:
+        self._closed = True
+        if self._process:
+            self._process.terminate()
+            self._process.wait()
+            self._channel.close()
+
+    def _call(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> Any:
+        with self._lock:
+            if self._closed:
+                raise EOFError
+            if not self._process or self._process.poll() is not None:
+                self._start()
+            channel.send_bytes(self._channel, json.dumps(request).encode(), descriptors)
+            return json.loads(channel.receive_bytes(self._channel)[0])
+
+    def _start(self) -> None:
+        self._channel, theirs = socket.socketpair()
+        environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+        environment["PYTHONHASHSEED"] = "0"  # so that a plan which loops over a set does the same everywhere
+        environment["PYTHONUSERBASE"] = site.getuserbase()
+        environment["PYTHONPATH"] = os.pathsep.join(python_path())
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+
+
+def _serve(control: socket.socket) -> None:
+    # Children stay unreaped until they are ended, so that a pid never passes to a stranger before it is signalled.
+    children: set[int] = set()
+    signal.signal(signal.SIGTERM, lambda *_: _leave(children))
+    with suppress(EOFError, OSError):
+        while True:
+            body, descriptors = channel.receive_bytes(control)
+            request, answer = json.loads(body), None
+            for module in [name for library in request.get("preload", ()) for name in _ALWAYS + _PRELOADS[library]]:
+                with suppress(Exception):  # The worker meets the same error, and reports it.
+                    importlib.import_module(module)
+            if request.get("fork"):
+                children.add(answer := _fork(control, descriptors, request["fresh"]))
+            elif request.get("end") in children:
+                children.remove(request["end"])
+                answer = _end(request["end"])
+            channel.send_bytes(control, json.dumps(answer).encode())
+    _leave(children)
+
+
+def _fork(control: socket.socket, descriptors: list[int], fresh: bool) -> int:
+    if pid := os.fork():
+        with suppress(OSError):  # The child got there first.
+            os.setpgid(pid, pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return pid
+    try:
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        control.close()
+        talk, output = descriptors
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        if fresh:
+            os.set_inheritable(talk, True)
+            os.execv(sys.executable, [sys.executable, "-P", "-m", "fedmq.node.worker.process", str(talk)])
+        importlib.import_module("fedmq.node.worker.process").serve(socket.socket(fileno=talk))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _end(pid: int) -> int:
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _leave(children: set[int]) -> NoReturn:
+    for pid in children:
+        _end(pid)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,111 @@
+"""A worker's life: take its briefing, lock itself in, then answer jobs until the consumer hangs up."""
+
+import errno
+import os
+import re
+import resource
+import socket
+import sys
+import tempfile
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+from fedmq.node.worker import channel, confinement
+from fedmq.shared.errors import FedmqError
+from fedmq.shared.plans.loading import FILE_PREFIX
+from fedmq.shared.serde.messages import Briefing, Failure, Job, Progress, Reply, Result, Statistic, Ticket, Visit
+
+_ANY_TICKET = Ticket("worker", 0, "reply")  # The consumer knows what it asked.
+_OUTPUTS = ("result", "next_state")
+_HINTS = {
+    PermissionError: "A plan has no network, reads only its dataset and assets, and writes only to its own folder.",
+    MemoryError: "It ran out of memory, or reached the node's max_memory_mib.",
+    ModuleNotFoundError: "`cohort.submit(plan)` lists the packages that each node lacks.",
+}
+
+
+def serve(consumer: socket.socket) -> NoReturn:
+    confinement.die_with_parent()
+    session: Any = None
+    with suppress(EOFError, ConnectionError):
+        briefing, _ = channel.receive(consumer)
+        assert isinstance(briefing, Briefing)
+        _settle_in(briefing)
+        while True:
+            job, descriptors = channel.receive(consumer)
+            assert isinstance(job, Job | Visit)
+            result: Result
+            try:
+                with ExitStack() as stack:
+                    files = {
+                        label: stack.enter_context(open(descriptor, "wb" if label in _OUTPUTS else "rb"))
+                        for label, descriptor in zip(job.files, descriptors, strict=True)
+                    }
+                    session = session or _session(briefing, job, files)
+                    result = session.run(job, files, lambda *steps: channel.send(consumer, Progress(*steps)))
+            except BaseException as error:  # A plan may call sys.exit().
+                result = _failure(error)
+            with suppress(Exception):
+                sys.stdout.flush()
+            channel.send(consumer, Reply(_ANY_TICKET, 0, result))
+    os._exit(0)
+
+
+def _session(briefing: Briefing, job: Job | Visit, files: dict[str, BinaryIO]) -> object:
+    # Only now, because NumPy starts threads as it loads, and a fresh worker must be confined before it has any.
+    if isinstance(job, Visit):
+        from fedmq.node.objects.session import ObjectSession
+
+        return ObjectSession(briefing)
+    if isinstance(job.request.command, Statistic):
+        from fedmq.node.statistics.session import StatisticsSession
+
+        return StatisticsSession(files)
+    from fedmq.node.worker.session import Session
+
+    return Session(briefing, job, files)
+
+
+def _settle_in(briefing: Briefing) -> None:
+    os.chdir(briefing.scratch)
+    tempfile.tempdir = briefing.scratch
+    os.environ.update(HOME=briefing.scratch, TMPDIR=briefing.scratch, USER="fedmq")
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(briefing.threads)))
+    sys.dont_write_bytecode = True
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: briefing.max_file}  # A core file would hold data.
+    if briefing.max_memory and sys.platform == "linux":
+        [imports] = re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
+        limits[resource.RLIMIT_DATA] = (int(imports) << 10) + briefing.max_memory
+    for kind, limit in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+    if briefing.confine:
+        readable = [Path(path) for path in (briefing.path, *briefing.folders) if path]
+        confinement.confine(readable, Path(briefing.scratch), gpu=briefing.device != "cpu")
+
+
+def _failure(error: BaseException) -> Failure:
+    """An error's own words may quote patients' data, so only those that fedmq itself wrote are public."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    in_plan = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(FILE_PREFIX)]
+    ours = frames[-1][0].f_globals.get("__name__", "").startswith("fedmq.")
+    if isinstance(error, FedmqError) and ours:
+        return Failure.of(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not in_plan:
+        return Failure("OSError", os.strerror(error.errno))
+    kind = MemoryError if "can't allocate memory" in str(error) else type(error)
+    if in_plan:
+        where = f"The plan raised {kind.__name__} at its line {in_plan[-1].lineno}, in {in_plan[-1].name}:"
+        where += f"\n    {in_plan[-1].line}"
+    else:
+        own = [frame for frame, _ in frames if frame.f_globals.get("__name__", "").startswith("fedmq.")]
+        where = f"{kind.__name__} was raised outside the plan's own lines, in fedmq's {own[-1].f_code.co_name}."
+    hints = [hint for cause, hint in _HINTS.items() if issubclass(kind, cause)]
+    return Failure("PlanError", "\n".join([where, *hints]), "".join(traceback.format_exception(error))[-20_000:])
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

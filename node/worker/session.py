@@ -1,0 +1,215 @@
+"""A worker's plan and data, which last from job to job, and the commands that it carries out on them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sized
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import threadpoolctl
+
+from fedmq.node.worker import updates
+from fedmq.node.worker.trainer import Trainer
+from fedmq.node.worker.training import LocalRound, State
+from fedmq.shared import metrics, seeds, selection, weights
+from fedmq.shared.errors import DataError, PlanError, PolicyError, ProtocolError, RoundError
+from fedmq.shared.optim import scaffold
+from fedmq.shared.plans import assets, loading
+from fedmq.shared.plans.plan import Plan, set_context
+from fedmq.shared.plans.source import Source
+from fedmq.shared.plans.split import split
+from fedmq.shared.privacy import summands
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.messages import (
+    AuxVariable,
+    Briefing,
+    Computed,
+    Evaluate,
+    Gradients,
+    Inspect,
+    Job,
+    Labels,
+    Result,
+    Setup,
+    Train,
+    Withheld,
+)
+from fedmq.shared.spelling import Spelled
+from fedmq.shared.table import TEXT, Table
+
+Files = Mapping[str, BinaryIO]
+TRAINING, HELD_OUT, EVERY = "training", "held-out", "evaluation"
+
+
+class Session:
+    def __init__(self, briefing: Briefing, job: Job, files: Files) -> None:
+        assert job.request.setup
+        self._briefing, self._setup = briefing, job.request.setup
+        self._seed = seeds.derive(self._setup.seed, briefing.node)
+        self._table = Table.from_tree(bundle.read(files["dataset"]))
+        sides = split(self._table, self._setup.holdout, self._setup.group or self._table.identifier, job.min_rows)
+        kept = selection.included(self._table, job.assignment.where, job.min_rows)
+        self._rows = {
+            TRAINING: sides[0][kept[sides[0]]],
+            HELD_OUT: sides[1][kept[sides[1]]],
+            EVERY: np.flatnonzero(kept),
+        }
+        self._datasets: dict[str, tuple[Source, Sized]] = {}
+        self._plan = loading.load(self._setup.source, self._setup.fields)
+        folder = Path(briefing.scratch) / "assets"
+        set_context(self._plan, assets=assets.unpack(_arrays(files, "assets", {}), self._setup.assets, folder))
+        threadpoolctl.threadpool_limits(briefing.threads)
+        self._trainer = _trainer(self._plan, self._setup, briefing)
+
+    def run(self, job: Job, files: Files, progress: Callable[[int, int], None]) -> Result:
+        request = job.request
+        assert request.setup
+        self._update(request.setup)
+        if isinstance(command := request.command, Inspect):
+            return self._inspect(job)
+        side = (HELD_OUT if command.held_out else EVERY) if isinstance(command, Evaluate) else TRAINING
+        try:
+            dataset = self._dataset(side, job.min_rows)
+        except PolicyError as error:
+            if side == HELD_OUT:
+                return Withheld(str(error))
+            raise
+        state, shared = self._state(files), _arrays(files, "weights")
+        self._trainer.load(self._setup.labels or Labels(), shared, _arrays(files, "fixed", {}), state.local)
+        round = command.round if isinstance(command, Evaluate) else request.ticket.round
+        set_context(self._plan, round=round)
+        self._trainer.seed(seeds.derive(self._seed, round))
+        result: Mapping[str, Any]
+        if isinstance(command, Train):
+            computed, result = self._train(
+                job, files, LocalRound(self._trainer, dataset, job, self._seed, state), shared, progress
+            )
+        elif isinstance(command, Gradients):
+            if len(dataset) < job.min_update_rows:
+                raise PolicyError(f"A gradient needs at least {job.min_update_rows} rows here (min_update_rows).")
+            result, loss = self._trainer.gradients(dataset)
+            computed = Computed(len(dataset), loss=loss)
+        else:
+            assert isinstance(command, Evaluate)
+            tally, computed = dict(self._trainer.tally(dataset, command.metrics)), Computed(len(dataset))
+            result = summands.exact(metrics.as_sums(tally)) if request.secrecy else tally
+        bundle.write(files["result"], result)
+        return computed
+
+    def _train(
+        self, job: Job, files: Files, local: LocalRound, old: weights.Weights, progress: Callable[[int, int], None]
+    ) -> tuple[Computed, Mapping[str, Any]]:
+        assert isinstance(job.request.command, Train)
+        if job.mechanism and len(self._datasets[TRAINING][1]) > len(self._rows[TRAINING]):
+            raise PlanError("With `dp`, `data` must not return more rows than it was given: each would count twice.")
+        computed, variate = local.run(_control(files), progress)
+        new, local.state.local = self._trainer.weights()
+        _require_sound(new, old)
+        if job.mechanism and (
+            moved := [n for n in old.keys() - self._trainer.trainable() if new[n].tobytes() != old[n].tobytes()]
+        ):
+            raise PlanError(f"With `dp`, only gradients may change the model, but the buffer {min(moved)} has changed.")
+        if job.request.secrecy:
+            result = updates.as_summand(
+                new, old, variate, computed.loss, 1 if job.request.secrecy.weighted else computed.rows
+            )
+        else:
+            lossy = job.request.command.compression
+            result = updates.in_clear(new, old, variate, lossy, self._trainer.trainable(), local.state.residual)
+        bundle.write(files["next_state"], vars(local.state))
+        return computed, result
+
+    def _state(self, files: Files) -> State:
+        state = State(**bundle.read(files["state"])) if "state" in files else State(self._setup.plan_hash)
+        if state.plan != self._setup.plan_hash:  # Another plan could release the layers that this one keeps local.
+            raise ProtocolError("This run began with another plan.")
+        return state
+
+    def _update(self, setup: Setup) -> None:
+        """The labels are agreed after a run's first job. Nothing else may change under a worker."""
+        if dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
+            raise ProtocolError("The settings of this run have changed between its requests.")
+        if setup.labels != self._setup.labels:
+            self._datasets = {
+                side: pair for side, pair in self._datasets.items() if TEXT not in pair[0]._targets.values()
+            }
+        self._setup = setup
+
+    def _dataset(self, side: str, min_rows: int) -> Sized:
+        too_few = PolicyError(
+            f"It has fewer {side} rows than its min_rows, {min_rows}. Change `holdout`, or leave it out."
+        )
+        if len(self._rows[side]) < min_rows:
+            raise too_few
+        if side not in self._datasets:
+            source = Source(self._table, self._rows[side], side == TRAINING, self._setup, self._briefing.path)
+            set_context(self._plan, round=0)  # When it is called depends on restarts, and what it gives must not.
+            self._trainer.seed(seeds.derive(self._seed, side))
+            self._datasets[side] = source, self._trainer.dataset(source)
+        dataset = self._datasets[side][1]
+        if not len(dataset) and side != HELD_OUT:
+            raise DataError(f"The plan's `data` returned no {side} rows. Leave this node out, with `cohort.without`.")
+        if len(dataset) < min_rows:
+            raise too_few
+        return dataset
+
+    def _inspect(self, job: Job) -> Labels:
+        datasets = [self._dataset(TRAINING, job.min_rows)]
+        if self._setup.framework == "sklearn" and len(self._rows[HELD_OUT]) >= job.min_rows:
+            datasets.append(self._dataset(HELD_OUT, 1))
+        targets = self._datasets[TRAINING][0]._targets
+        texts = sorted(name for name, kind in targets.items() if kind == TEXT)
+        if job.budgeted:
+            classes = self._declared(next(iter(targets), "")) if self._trainer.has_classes else ()
+            return Labels({name: self._declared(name) for name in texts}, classes, self._trainer.features(datasets[0]))
+        categories = {}
+        for name in texts:
+            series = self._table.columns[name]
+            counts = np.bincount(series.values[self._rows[EVERY]] + 1, minlength=len(series.categories) + 1)[1:]
+            categories[name] = tuple(
+                c for c, count in zip(series.categories, counts, strict=True) if count >= job.min_cell
+            )
+        classes = self._trainer.classes(datasets, job.min_cell) if self._trainer.has_classes else ()
+        return Labels(categories, classes, self._trainer.features(datasets[0]))
+
+    def _declared(self, name: str) -> tuple[Any, ...]:
+        if name not in (declared := Spelled(self._table.declared)):
+            raise PolicyError(
+                "This dataset has a privacy budget, so its classes cannot be discovered. The plan must name its target "
+                "column, and the owner declare its values: `fedmq node dataset update NAME --categories COLUMN=A,B`."
+            )
+        return declared[name]
+
+
+def _trainer(plan: Any, setup: Setup, briefing: Briefing) -> Trainer:
+    assert isinstance(plan, Plan)
+    if plan.framework == "torch":
+        from fedmq.node.worker.torch_trainer import TorchTrainer
+
+        return TorchTrainer(plan, setup, briefing)  # type: ignore[arg-type]
+    from fedmq.node.worker.sklearn_trainer import SklearnTrainer
+
+    return SklearnTrainer(plan, setup)  # type: ignore[arg-type]
+
+
+def _arrays(files: Files, label: str, default: weights.Weights | None = None) -> weights.Weights:
+    arrays = bundle.read(files[label], allow_torch=False) if label in files else default
+    if not isinstance(arrays, dict) or weights.mismatch(arrays, arrays):
+        raise ProtocolError(f"The request's {label} are missing or malformed.")
+    return arrays
+
+
+def _control(files: Files) -> weights.Weights | None:
+    match bundle.read(files["aux"], allow_torch=False) if "aux" in files else []:
+        case []:
+            return None
+        case [AuxVariable(scaffold.NAME, "state", dict() as control)]:
+            return control
+    raise ProtocolError("The request has aux variables that this node does not know. Upgrade fedmq.")
+
+
+def _require_sound(updated: weights.Weights, before: weights.Weights) -> None:
+    if problem := weights.mismatch(updated, before):
+        raise PlanError(f"The weights no longer fit the model after training: {problem}.")
+    if name := weights.poisoned(updated, before):
+        raise RoundError(f"Training made {name} NaN or infinite. Lower the rate, or scale the features.")

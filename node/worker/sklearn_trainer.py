@@ -1,0 +1,138 @@
+"""Training and measuring a `SklearnPlan`."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.special import log_expit
+
+from fedmq.node.worker.trainer import Batch, Trainer, index_batches
+from fedmq.shared import metrics, weights
+from fedmq.shared.errors import DataError, PlanError
+from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
+from fedmq.shared.plans import sklearn_weights
+from fedmq.shared.plans.sklearn_plan import SklearnPlan
+from fedmq.shared.plans.source import UNKNOWN_LABEL, Source
+from fedmq.shared.serde.messages import Labels, Setup
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.weights import Weights
+
+_MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class _Rows:
+    X: Any
+    y: Array
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+
+class SklearnTrainer(Trainer):
+    def __init__(self, plan: SklearnPlan, setup: Setup) -> None:
+        self._plan, self._batch_size = plan, setup.batch_size
+        self._model = sklearn_weights.wrap(plan)
+        self.has_classes = self._model.is_classifier
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+
+    def to_array(self, value: Any) -> Array:
+        return value
+
+    def dataset(self, source: Source) -> _Rows:
+        pair = self._plan.data(source)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise PlanError(f"`data` must return (X, y), not {type(pair).__name__}.")
+        X = sparse.csr_array(pair[0], dtype=np.float64) if sparse.issparse(pair[0]) else np.asarray(pair[0], np.float64)
+        y = np.asarray(pair[1])
+        if X.ndim != 2 or not y.size == len(y) == X.shape[0]:
+            raise PlanError("`data` must return an X with two axes, and a y with one value for each of its rows.")
+        y = np.array(y.ravel().tolist()) if y.dtype == object else y.ravel()
+        if y.dtype.kind not in ("biufU" if self._model.is_classifier else "biuf"):
+            raise DataError("The targets must all be numbers, or for a classifier all text, with none missing.")
+        if not np.isfinite(X.data if sparse.issparse(X) else X).all() or (
+            y.dtype.kind == "f" and not np.isfinite(y).all()
+        ):
+            raise DataError("X or y has missing or infinite values. Impute them, or drop those rows.")
+        return _Rows(X, y)
+
+    def features(self, dataset: _Rows) -> int:
+        return dataset.X.shape[1]
+
+    def classes(self, datasets: Sequence[_Rows], min_cell: int) -> tuple[Any, ...]:
+        classes, counts = np.unique(np.concatenate([dataset.y for dataset in datasets]), return_counts=True)
+        if len(classes) > _MAX_CLASSES or (classes.dtype.kind == "f" and (classes % 1).any()):
+            raise DataError("The target looks continuous, but the model is a classifier. Use an SGDRegressor.")
+        released = classes[counts >= min_cell] if classes.dtype.kind == "U" else classes
+        return tuple(released.tolist())
+
+    def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
+        self._model = sklearn_weights.sized(self._plan, labels)
+        if problem := weights.mismatch(shared, self._model.get_weights()):
+            raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
+        self._model.set_weights(shared)
+
+    def weights(self) -> tuple[Weights, Weights]:
+        return self._model.get_weights(), {}
+
+    def batches(self, dataset: _Rows, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+        self._check(dataset)
+        for indices in index_batches(len(dataset), self._batch_size, seed)[skip:]:
+            yield Batch((dataset.X[indices], dataset.y[indices]), len(indices), indices)
+
+    def optimizers(self) -> dict[str, BaseOptimizer]:
+        return {"": build_optimizer(self._model, self._plan.optimizer(self._model.model))}
+
+    def training(self, optimizers: dict[str, BaseOptimizer]) -> AbstractContextManager[None]:
+        return optimizers[""].optimizer_processing()
+
+    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float:
+        with np.errstate(all="ignore"):  # Divergence is reported by name, not as warnings.
+            loss = self._model.train(*batch.content)
+            optimizers[""].step()
+        return loss
+
+    def trainable(self) -> set[str]:
+        return set(self._model.get_weights(trainable=True))
+
+    def clipped_gradients(self, dataset: _Rows, indices: Array, clip: float) -> tuple[Weights, float]:
+        if not len(indices):
+            return {name: 0 * value for name, value in self._model.get_weights(trainable=True).items()}, 0.0
+        with np.errstate(all="ignore"):
+            return self._model._summed_gradients(dataset.X[indices], dataset.y[indices], clip)
+
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+        self._model._take_gradients(gradients, rows)
+        optimizer.step()
+
+    def gradients(self, dataset: _Rows) -> tuple[Weights, float]:
+        self._check(dataset)
+        with self.training(self.optimizers()):
+            loss = self._model.train(dataset.X, dataset.y)
+        return self._model.get_gradients(), loss
+
+    def tally(self, dataset: _Rows, names: Sequence[str]) -> metrics.Tally:
+        self._check(dataset)
+        scores, targets = self._model._scores(dataset.X), dataset.y
+        if self._model.is_classifier:
+            targets = np.searchsorted(self._model.model.classes_, dataset.y)
+            if scores.shape[1] > 1 and self._model.model.loss == "log_loss":
+                scores = log_expit(scores)  # Their softmax is then the estimator's predict_proba.
+        tally = dict(metrics.of_scores([name for name in names if name != "loss"], scores, targets))
+        if "loss" in names:
+            tally |= metrics.of_mean("loss", self._model.train(dataset.X, dataset.y) * len(dataset), len(dataset))
+        return tally
+
+    def _check(self, dataset: _Rows) -> None:
+        model = self._model.model
+        if dataset.X.shape[1] != model.n_features_in_:
+            raise DataError(f"X has {dataset.X.shape[1]} features here, and the model has {model.n_features_in_}.")
+        if self._model.is_classifier and not np.isin(dataset.y, model.classes_).all():
+            raise DataError(UNKNOWN_LABEL.format("y"))

@@ -1,0 +1,237 @@
+"""Training and measuring a `TorchPlan`."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+
+from fedmq.node.worker.trainer import Batch, Trainer, index_batches
+from fedmq.shared import metrics, weights
+from fedmq.shared.errors import PlanError, PolicyError
+from fedmq.shared.optim.torch_model import TorchModel
+from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer, build_optimizer
+from fedmq.shared.plans import torch_weights
+from fedmq.shared.plans.plan import overrides
+from fedmq.shared.plans.source import Source
+from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.serde.messages import Briefing, Labels, Setup
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
+from fedmq.shared.weights import Weights
+
+_SOLE = ""  # the name of a plan's only optimizer
+
+
+class TorchTrainer(Trainer):
+    def __init__(self, plan: TorchPlan, setup: Setup, briefing: Briefing) -> None:
+        self._plan, self._batch_size, self._device = plan, setup.batch_size, _available(briefing.device)
+        self._own_step = overrides(plan, "step")
+        torch.set_num_threads(briefing.threads)
+        self._model = torch_weights.build(plan, setup.seed).to(self._device)
+        self._frozen_versions: dict[str, int] | None = None
+        self._per_row: Any = None
+        self._outline: Weights = {}
+
+    def seed(self, seed: int) -> None:
+        torch_weights.seed_everything(seed, self._device.type)
+
+    def to_array(self, value: Any) -> Array:
+        return torch_weights.to_array(value)
+
+    def dataset(self, source: Source) -> Sized:
+        dataset = self._plan.data(source)
+        if isinstance(dataset, IterableDataset | tuple) or not (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        ):
+            raise PlanError(f"`data` must return a map-style Dataset, with a length, not {type(dataset).__name__}.")
+        return dataset
+
+    def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
+        parts = torch_weights.partition(self._model, self._plan)
+        self._outline = self._outline or torch_weights.outline(parts.all)
+        if problem := weights.mismatch(shared | fixed, self._outline):
+            raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
+        if self._frozen_versions is None:
+            torch_weights.assign(parts.all, fixed)
+            self._frozen_versions = {name: tensor._version for name, tensor in parts.frozen.items()}
+        torch_weights.assign(parts.all, shared | {name: fixed[name] for name in parts.local} | local)
+        self._parts = parts
+
+    def weights(self) -> tuple[Weights, Weights]:
+        # A plan may have put new tensors in the place of buffers, so they are looked up again.
+        now, versions = self._model.state_dict(keep_vars=True), self._frozen_versions or {}
+        if thawed := [name for name, version in versions.items() if now[name]._version != version]:
+            raise PlanError(f"{listed(thawed, 3)} changed in training, but was frozen when `model` built it.")
+        shared, local = ({name: now[name] for name in part} for part in (self._parts.shared, self._parts.local))
+        return torch_weights.to_arrays(shared), torch_weights.to_arrays(local)
+
+    def batches(self, dataset: Any, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+        if overrides(self._plan, "loader"):
+            yield from self._from_own_loader(dataset, seed, skip)
+            return
+        for indices in index_batches(len(dataset), self._batch_size, seed)[skip:]:
+            yield Batch(self._collated(dataset, indices), len(indices), indices)
+
+    def _collated(self, dataset: Any, indices: Array) -> Any:
+        if type(dataset) is TensorDataset:  # One gather for each tensor is many times faster than collating rows.
+            return self._moved([tensor.index_select(0, torch.from_numpy(indices)) for tensor in dataset.tensors])
+        return self._moved(default_collate([dataset[index] for index in indices.tolist()]))
+
+    def _from_own_loader(self, dataset: Any, seed: int | None, skip: int) -> Iterator[Batch]:
+        watched = _Watched(dataset)
+
+        def watch() -> Iterator[Batch]:
+            for content in self._plan.loader(watched, self._batch_size or len(dataset), seed is not None):
+                indices, watched.fetched = np.array(watched.fetched, np.int64), []
+                yield Batch(self._moved(content), len(indices) or _rows(content), indices if len(indices) else None)
+
+        # Samplers draw their order with the first batch. With a seed of its own, a pass can be taken up again.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed or 0)
+            rest = watch()
+            head = list(itertools.islice(rest, skip, skip + 1))
+        yield from itertools.chain(head, rest)
+
+    def optimizers(self) -> dict[str, BaseOptimizer]:
+        made = self._plan.optimizer(self._model)
+        named = made if isinstance(made, dict) else {_SOLE: made}
+        return {name: build_optimizer(TorchModel(self._model), optimizer) for name, optimizer in named.items()}
+
+    @contextmanager
+    def training(self, optimizers: dict[str, BaseOptimizer]) -> Iterator[None]:
+        self._model.train()
+        for layer in torch_weights.frozen_layers(self._model):
+            if next(layer.buffers(recurse=False), None) is not None:
+                layer.training = False
+        yield
+        self._model.zero_grad()
+
+    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float:
+        given: Any = optimizers
+        if self._own_step:  # It gets its torch optimizers as it made them.
+            given = {name: o.optimizer if isinstance(o, NativeTorchOptimizer) else o for name, o in optimizers.items()}
+        return _number(self._plan.step(self._model, batch.content, given.get(_SOLE, given)), "step")
+
+    def trainable(self) -> set[str]:
+        return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
+
+    def clipped_gradients(self, dataset: Any, indices: Array, clip: float) -> tuple[Weights, float]:
+        from fedmq.shared.privacy.per_row import PerRow
+
+        self._per_row = self._per_row or PerRow(self._plan, self._model)
+        batches = (indices[span] for span in weights.spans(len(indices), self._per_row.most_rows))
+        sums, total = self._per_row.clipped_sum(((self._collated(dataset, one), len(one)) for one in batches), clip)
+        return torch_weights.to_arrays(sums), total / max(1, len(indices))
+
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+        optimizer.model.set_gradients(gradients)
+        optimizer.step()
+
+    def gradients(self, dataset: Any) -> tuple[Weights, float]:
+        self._model.eval()
+        wanted = {name: tensor for name, tensor in self._parts.shared.items() if tensor.requires_grad}
+        sums = {n: torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for n, t in wanted.items()}
+        total, rows = 0.0, 0
+        for batch in self.batches(dataset, None):
+            loss = self._plan.loss(self._model, batch.content)
+            total, rows = total + _number(loss, "loss") * batch.rows, rows + batch.rows
+            for name, gradient in zip(
+                wanted, torch.autograd.grad(loss, list(wanted.values()), allow_unused=True), strict=True
+            ):
+                if gradient is not None:
+                    sums[name].add_(gradient, alpha=batch.rows)
+        return torch_weights.to_arrays({name: summed.div_(rows) for name, summed in sums.items()}), total / rows
+
+    @torch.no_grad()
+    def tally(self, dataset: Any, names: Sequence[str]) -> metrics.Tally:
+        self._model.eval()
+        from_scores = [name for name in names if name in metrics.FROM_SCORES]
+        tally: dict[str, Array] = {}
+        total, rows, predictions = 0.0, 0, []
+        for batch in self.batches(dataset, None) if from_scores or "loss" in names else ():
+            if "loss" in names:
+                total += _number(self._plan.loss(self._model, batch.content), "loss") * batch.rows
+                rows += batch.rows
+            if from_scores:
+                scores, targets = self._plan.predict(self._model, batch.content)
+                predictions.append(
+                    [np.atleast_1d(self.to_array(torch.as_tensor(t).cpu().double())) for t in (scores, targets)]
+                )
+        if "loss" in names:
+            tally |= metrics.of_mean("loss", total, rows)
+        if from_scores:
+            tally |= metrics.of_scores(from_scores, *map(np.concatenate, zip(*predictions, strict=True)))
+        return tally | self._own_metrics(dataset, [name for name in names if name not in metrics.BUILT_IN])
+
+    def _own_metrics(self, dataset: Any, names: Sequence[str]) -> dict[str, Array]:
+        made = (
+            self._plan.metrics(self._model, (batch.content for batch in self.batches(dataset, None))) if names else {}
+        )
+        tally: dict[str, Array] = {}
+        for name in names:
+            if name not in made:
+                raise PlanError(f"{name!r} is neither a built-in metric nor one that the plan's `metrics` returns.")
+            if not isinstance(made[name], tuple | list) or len(made[name]) != 2:
+                raise PlanError(f"The plan's metric {name!r} must be a pair, (sum, weight).")
+            tally |= metrics.of_mean(name, *(_number(part, "metrics") for part in made[name]))
+        return tally
+
+    def _moved(self, content: Any) -> Any:
+        return content if self._device.type == "cpu" else moved(content, self._device)
+
+
+def moved(content: Any, device: torch.device) -> Any:
+    if hasattr(content, "to"):
+        return content.to(device)
+    if isinstance(content, Mapping):
+        return {key: moved(item, device) for key, item in content.items()}
+    if isinstance(content, list | tuple):
+        items = [moved(item, device) for item in content]
+        return type(content)(*items) if hasattr(content, "_fields") else type(content)(items)
+    return content
+
+
+class _Watched(Dataset[Any]):
+    """A dataset that notes which rows are fetched, so that the node can count those behind an update."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.fetched = dataset, list[int]()
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        self.fetched.extend(range(len(self))[index] if isinstance(index, slice) else np.ravel(index).tolist())
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # `__getitems__` above all, which would fetch unseen
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+
+def _rows(content: Any) -> int:
+    if hasattr(content, "shape"):
+        return content.shape[0] if content.shape else 1
+    inner = list(content.values()) if isinstance(content, Mapping) else content
+    return _rows(inner[0]) if isinstance(inner, list | tuple) and inner else 1
+
+
+def _number(value: Any, hook: str) -> float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    if not isinstance(value, int | float | np.number):
+        raise PlanError(f"`{hook}` must give a single number, not {type(value).__name__}.")
+    return float(value)
+
+
+def _available(name: str) -> torch.device:
+    device = torch.device(name)
+    found = torch.cuda.device_count() if device.type == "cuda" else name == "cpu" or torch.backends.mps.is_available()
+    if (device.index or 0) >= found:
+        raise PolicyError(f"This node's policy names the device {name!r}, but its torch finds no such device.")
+    return device
