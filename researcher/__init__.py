@@ -1,0 +1,1 @@
+"""The researcher's side: federations, cohorts and experiments."""

@@ -1,0 +1,1 @@
+"""Statistics of a cohort, put together from the sums that its nodes make."""

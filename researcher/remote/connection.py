@@ -1,0 +1,63 @@
+"""A node of a federation, reached through the courier."""
+
+import dataclasses
+import itertools
+import secrets
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedmq.broker.parcels import MAX_PARCEL, Outgoing
+from fedmq.researcher.asker import Question
+from fedmq.researcher.collection import Patience
+from fedmq.researcher.progress import Notices
+from fedmq.researcher.remote.node import Node
+from fedmq.shared.errors import FedmqError
+from fedmq.shared.objects import trees
+from fedmq.shared.processes import scratch_folder
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.messages import Failure, Remote, Request, Returned, Role, Ticket
+
+if TYPE_CHECKING:
+    from fedmq.researcher.federation import Federation
+
+_FAREWELL_SECONDS = 2.0
+
+
+class RemoteNode(Node):
+    """Made by `federation[name]`."""
+
+    def __init__(self, federation: "Federation", name: str) -> None:
+        super().__init__(name, federation._home.name)
+        self._federation, self._client = federation, f"client-{secrets.token_hex(8)}"
+        self._numbers, self._patience = itertools.count(1), Patience()
+        self._cleanup = ExitStack()
+        self._spool: Path | None = None
+
+    def _peer(self, name: str) -> Node | str:
+        return self._federation[name] if name in self._federation._membership.names(Role.NODE) else name
+
+    def _close(self) -> None:
+        """Free what was dropped since the last command. What a pointer still holds stays until its lease ends."""
+        with self._cleanup, suppress(FedmqError):
+            if self._dropped and self._lock.acquire(timeout=_FAREWELL_SECONDS):
+                self._cleanup.callback(self._lock.release)
+                self._patience = Patience(timeout=_FAREWELL_SECONDS)
+                self.search(secrets.token_hex(8))
+
+    def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
+        asker, attached = self._federation._asker_for(self._client), []
+        self._spool = self._spool or self._cleanup.enter_context(scratch_folder())
+        if (inline := trees.inline(payload)) is None:
+            path = self._spool / "payload"
+            with path.open("wb") as file:
+                bundle.write(file, payload)
+            attached.append(Outgoing("payload", path, shared=False))
+            path.unlink()
+        ticket = Ticket(self._client, next(self._numbers), "objects")
+        request = Request(ticket, time.time_ns(), dataclasses.replace(remote, payload=inline))
+        question = Question(request, [self.name], attached, self._spool, MAX_PARCEL)
+        answer = asker.ask(question, self._patience, Notices().watch)[self.name]
+        failure = answer.expect(Returned).failure
+        return answer.tree(), failure
