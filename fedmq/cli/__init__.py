@@ -1,0 +1,53 @@
+"""The `fedmq` command. Each command imports what it needs as it runs, so that `--help` is quick."""
+
+import enum
+import sys
+from typing import Annotated
+
+import typer
+
+from fedmq.cli import administrator, member, node, runs
+from fedmq.cli.common import group
+from fedmq.shared import VERSION
+from fedmq.shared.errors import FedmqError
+from fedmq.shared.text import visible
+
+app = group("Federated learning for hospitals and other data holders, over RabbitMQ.")
+
+
+class Broker(enum.StrEnum):
+    RABBITMQ = "rabbitmq"
+    MEMORY = "memory"
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"fedmq {VERSION}")
+        raise typer.Exit
+
+
+@app.command()
+def demo(
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds of training.")] = 10,
+    broker: Annotated[Broker, typer.Option(help="What the nodes talk through.")] = Broker.RABBITMQ,
+) -> None:
+    """Train across four simulated hospitals, and compare with each alone."""
+    from fedmq import demo
+
+    demo.run(rounds, broker.value)
+
+
+app.add_typer(member.app)
+app.add_typer(administrator.federation, name="federation")
+app.add_typer(administrator.broker, name="broker")
+app.add_typer(node.app, name="node")
+app.add_typer(runs.app, name="run")
+
+
+def main() -> None:
+    try:
+        app(prog_name="fedmq")
+    except (FedmqError, OSError) as error:
+        print("error:", visible(str(error), keep="\n"), file=sys.stderr)
+        sys.exit(1)

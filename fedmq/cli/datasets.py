@@ -1,0 +1,168 @@
+"""`fedmq node dataset`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedmq.cli import common
+from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
+from fedmq.shared.text import listed, visible
+
+if TYPE_CHECKING:
+    from fedmq.node.datasets.catalog import Dataset
+    from fedmq.node.site import Site
+
+app = common.group("The data that this node offers.")
+
+
+Id = Annotated[
+    str | None,
+    typer.Option("--id", metavar="COLUMN", help="The patient's identifier. Rows that share one are held out together."),
+]
+Hide = Annotated[
+    list[str] | None, typer.Option("--hide", metavar="COLUMN", help="Keep a column from every researcher.")
+]
+Rename = Annotated[
+    list[str] | None, typer.Option("--rename", metavar="OLD=NEW", help="Offer a column by another name.")
+]
+Sep = Annotated[
+    str | None, typer.Option("--sep", metavar="CHAR", help="What separates the cells: a character, tab or space.")
+]
+Decimal = Annotated[str | None, typer.Option("--decimal", metavar=".|,", help="The decimal mark.")]
+Encoding = Annotated[str | None, typer.Option("--encoding", metavar="NAME", help="Such as utf-8, cp1252 or cp1250.")]
+Na = Annotated[
+    list[str] | None, typer.Option("--na", metavar="TEXT", help="Another way in which a missing value is written.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--columns", metavar="A,B,...", help="The names of the columns, or which arrays to take."),
+]
+Header = Annotated[int | None, typer.Option("--header", metavar="LINE", help="The line with the names of the columns.")]
+Skip = Annotated[
+    list[str] | None, typer.Option("--skip", metavar="LINE,...", help="Lines that are no part of the table.")
+]
+Sheet = Annotated[str | None, typer.Option("--sheet", metavar="NAME", help="The sheet of a workbook.")]
+Dates = Annotated[
+    str | None, typer.Option("--dates", metavar="dmy|mdy", help="Whether 01/02/2024 has the day or the month first.")
+]
+Text = Annotated[
+    list[str] | None, typer.Option("--text", metavar="COLUMN", help="Keep a column as the text that it is written as.")
+]
+Categories = Annotated[
+    list[str] | None,
+    typer.Option("--categories", metavar="COLUMN=A,B", help="Declare a column's classes, as a privacy budget needs."),
+]
+Epsilon = Annotated[
+    float | None,
+    typer.Option("--epsilon", metavar="E", help="A privacy budget, for all researchers together and for good."),
+]
+Delta = Annotated[float | None, typer.Option("--delta", metavar="D", help="The budget's delta, well below 1 / rows.")]
+
+
+@app.command()
+def add(
+    path: Annotated[Path, typer.Argument(help="A table, a file of arrays, or a folder of images or scans.")],
+    name: Annotated[str, typer.Option(help="What researchers know it by. It is also a tag.")],
+    allow: Annotated[list[str], typer.Option(metavar="USE,...", help="train, evaluate, stats or pointers.")],
+    researcher: Annotated[list[str], typer.Option(metavar="NAME|all", help="Who may use it.")],
+    tag: Annotated[list[str] | None, typer.Option(help="A word that finds it. Repeatable.")] = None,
+    identifier: Id = None,
+    hide: Hide = None,
+    rename: Rename = None,
+    sep: Sep = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    na: Na = None,
+    columns: Columns = None,
+    header: Header = None,
+    skip: Skip = None,
+    sheet: Sheet = None,
+    dates: Dates = None,
+    text: Text = None,
+    categories: Categories = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    home: HomeOption = None,
+) -> None:
+    """Register data, say who may do what with it, and see how it was read."""
+    given = locals()
+    from fedmq.node.datasets import registration
+    from fedmq.node.datasets.reading import Reading, from_flags
+    from fedmq.node.ledger import Budget
+
+    site, access = open_site(home), {"allow": common.split(allow), "researchers": common.split(researcher)}
+    reading, budget = Reading(**from_flags(given)), Budget.of(epsilon, delta)
+    _print(site, registration.add(site, path, name, access, tag or [], reading, budget))
+
+
+@app.command()
+def update(
+    name: str,
+    identifier: Id = None,
+    hide: Hide = None,
+    rename: Rename = None,
+    sep: Sep = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    na: Na = None,
+    columns: Columns = None,
+    header: Header = None,
+    skip: Skip = None,
+    sheet: Sheet = None,
+    dates: Dates = None,
+    text: Text = None,
+    categories: Categories = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    home: HomeOption = None,
+) -> None:
+    """Accept that the file has changed, and drop every copy of what it held. Earlier flags still apply."""
+    given = locals()
+    from fedmq.node.datasets import registration
+    from fedmq.node.datasets.reading import from_flags
+    from fedmq.node.ledger import Budget
+
+    site = open_site(home)
+    _print(site, registration.update(site, name, from_flags(given), Budget.of(epsilon, delta)))
+
+
+@app.command("list")
+def list_datasets(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """List the datasets."""
+    site = open_site(home)
+    rows = [site.about(dataset) for dataset in site.catalog.all()]
+    columns = ["name", "data_type", "rows", "tags", "allow", "researchers", "file"]
+    common.show(rows, as_json, "No datasets. Add one with `fedmq node dataset add`.", columns)
+
+
+@app.command()
+def show(name: str, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Show how a dataset was read, and who may use it."""
+    site = open_site(home)
+    dataset = site.catalog.get(name)
+    common.print_json(site.about(dataset)) if as_json else _print(site, dataset)
+
+
+@app.command()
+def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
+    """Stop offering a dataset. Your file stays where it is."""
+    from fedmq.node.datasets import registration
+
+    site = open_site(home)
+    common.confirm(f"Remove {site.catalog.get(name).name}, and the approvals for it?", yes)
+    registration.remove(site, name)
+    print(f"Removed {name}.")
+
+
+def _print(site: "Site", dataset: "Dataset") -> None:
+    from fedmq.node.datasets import registration
+
+    facts = site.about(dataset)
+    print(visible(f"{dataset.name}: {dataset.rows:,} rows from {facts['path']} ({facts['file']})"))
+    for key in ("tags", "allow", "researchers", "hidden"):
+        print(f"{key}: {listed(facts[key], 100)}")
+    if budget := facts["budget"]:
+        print(f"budget: epsilon {budget['spent']:.4g} of {budget['epsilon']:g} is spent, at delta {budget['delta']:g}")
+    print("", *map(visible, dataset.notes), *[""] * bool(dataset.notes), sep="\n")
+    common.show(registration.preview(registration.stored(site, dataset)), False, "It has no columns.")

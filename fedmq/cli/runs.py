@@ -1,0 +1,80 @@
+"""`fedmq run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmq.cli import common
+from fedmq.cli.common import JsonOption
+from fedmq.shared.text import listed, visible
+
+app = common.group("For the researcher: look at a run, report on it, or stop it.")
+
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run's directory.")]
+
+
+@app.command()
+def show(directory: Directory, as_json: JsonOption = False) -> None:
+    """Show a run's settings and rounds. It may be running."""
+    from fedmq.researcher.run_directory import RunDirectory
+
+    stored = RunDirectory(directory)
+    manifest = stored.manifest()
+    stored.refresh()
+    experiment, nodes = manifest["experiment"], [entry["node"] for entry in manifest["cohort"]]
+    reports = [record.report for record in stored.records]
+    if as_json:
+        return common.print_json(
+            {"id": manifest["id"], **experiment, "nodes": nodes, "rounds": list(map(vars, reports))}
+        )
+    print(f"Run {manifest['id']} of the plan {experiment['plan'][:12]}, on {listed(nodes)}")
+    for key, value in (experiment["fields"] | experiment["settings"]).items():
+        if value:
+            print(visible(f"  {key} = {value}"))
+    rows = [
+        {
+            "round": r.round,
+            "loss": r.loss,
+            **r._validation,
+            "nodes": len(r.nodes),
+            "missing": r.missing,
+            "seconds": r.seconds,
+        }
+        for r in reports
+    ]
+    print()
+    return common.show(rows, False, "No round is done yet.")
+
+
+@app.command()
+def report(
+    directory: Directory, out: Annotated[Path | None, typer.Option(help="Default: report.html in DIR.")] = None
+) -> None:
+    """Write a run's curves, evaluation, privacy and settings as one HTML page."""
+    from fedmq.researcher import page
+    from fedmq.researcher.run_directory import RunDirectory
+
+    html, out = page.render(stored := RunDirectory(directory)), out or stored.path / "report.html"
+    out.write_text(html, encoding="utf-8")
+    print(f"Wrote {out}")
+
+
+@app.command()
+def cancel(
+    directory: Directory,
+    home: Annotated[Path | None, typer.Option(help="The researcher's home. Default: the one that ran it.")] = None,
+) -> None:
+    """Stop a run's work, here and on every node. The run can be continued later."""
+    from fedmq.researcher import requests
+    from fedmq.researcher.federation import connect
+    from fedmq.researcher.run_directory import RunDirectory
+
+    stored = RunDirectory(directory)
+    home = home or Path(stored.manifest()["home"])
+    stored.mark_cancelled()
+    if stored.manifest()["simulated"]:
+        return print("Cancelled. The simulation that runs it stops its own nodes.")
+    with connect(home) as federation:
+        offline = requests.cancel(federation, stored)
+    return print("Cancelled." + f" {listed(offline)} will drop the work when back online." * bool(offline))

@@ -1,0 +1,67 @@
+"""Four hospitals with too little data each, and what they gain by training together.
+
+The data is scikit-learn's copy of the Wisconsin Diagnostic Breast Cancer set (Wolberg, Street and Mangasarian).
+"""
+
+import sys
+from typing import Any
+
+import pandas as pd
+from sklearn.datasets import load_breast_cancer
+from sklearn.linear_model import LogisticRegression, SGDClassifier
+from sklearn.metrics import accuracy_score, roc_auc_score
+from sklearn.model_selection import train_test_split
+
+import fedmq
+from fedmq.shared.text import text_table
+
+# Each hospital's benign and malignant training cases: they differ in size, and in whom they see.
+_CASES = {"north": (150, 30), "east": (25, 95), "south": (70, 3), "west": (5, 20)}
+
+
+class Screening(fedmq.SklearnPlan):
+    def model(self) -> SGDClassifier:
+        return SGDClassifier(loss="log_loss", learning_rate="constant", eta0=0.1)
+
+    def data(self, source: Any) -> Any:
+        return source.arrays(target="malignant")
+
+
+def run(rounds: int, broker: str) -> None:
+    train, test = _tables()
+    benign, malignant = (train[train.malignant == label] for label in (0, 1))
+    hospitals = {}
+    for position, (name, counts) in enumerate(_CASES.items()):
+        own = pd.concat([benign[: counts[0]], malignant[: counts[1]]])
+        benign, malignant = benign[counts[0] :], malignant[counts[1] :]
+        hospitals[name] = {"train": own, "test": test[position :: len(_CASES)]}
+    where = "a private RabbitMQ and a process for each" if broker == "rabbitmq" else "them in this process"
+    print(f"Four hospitals share out {len(train)} patients. Starting {where}.", file=sys.stderr)
+
+    rows = [["trained on", "patients", "malignant", "accuracy", "auc"]]
+
+    def report(label: str, table: pd.DataFrame, accuracy: float, auc: float) -> None:
+        rows.append([label, str(len(table)), f"{table.malignant.mean():.0%}", f"{accuracy:.3f}", f"{auc:.3f}"])
+
+    with fedmq.simulate(hospitals, broker=broker) as federation:
+        cohort, unseen = federation.search("train"), federation.search("test")
+        studies = [("federated", cohort, train)]
+        studies += [(f"{name} alone", cohort.only(name), tables["train"]) for name, tables in hospitals.items()]
+        for label, members, table in studies:
+            experiment = fedmq.Experiment(Screening(), members, batch_size=16)
+            experiment.run(rounds, progress=members is cohort)
+            report(label, table, **experiment.evaluate("accuracy", "auc", on=unseen).overall)
+
+    pooled = LogisticRegression().fit(train.drop(columns="malignant"), train.malignant)
+    scores = pooled.decision_function(test.drop(columns="malignant"))
+    report(
+        "pooled in one place", train, accuracy_score(test.malignant, scores > 0), roc_auc_score(test.malignant, scores)
+    )
+    print(f"\nEach model, measured on the same {len(test)} unseen patients:\n\n{text_table(rows)}")
+
+
+def _tables() -> tuple[pd.DataFrame, pd.DataFrame]:
+    features, benign = load_breast_cancer(return_X_y=True, as_frame=True)
+    train, test = train_test_split(features, test_size=0.3, stratify=benign, random_state=0)
+    mean, deviation = train.mean(), train.std()
+    return tuple(((part - mean) / deviation).assign(malignant=1 - benign) for part in (train, test))

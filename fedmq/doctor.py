@@ -1,0 +1,155 @@
+"""Each step between a member's home and a working federation, checked in turn, with the remedy for each failure."""
+
+import re
+import secrets
+import shutil
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from fedmq.broker import probe
+from fedmq.broker.endpoint import Address, Certificate, Endpoint, explain
+from fedmq.node import gate
+from fedmq.node.site import Site
+from fedmq.node.worker import confinement
+from fedmq.shared.errors import BrokerError, FedmqError
+from fedmq.shared.serde.messages import Role
+from fedmq.shared.text import listed
+from fedmq.shared.trust import certificates
+from fedmq.shared.trust.home import Home
+from fedmq.shared.versions import versions
+
+OK, WARNING, FAILED = "ok", "warning", "failed"
+_OLDEST_BROKER = (3, 10)
+_MAX_SKEW = 120  # seconds
+_LOW_DISK, _NO_DISK = 2 << 30, 100 << 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str
+    detail: str
+
+
+def examine(home: Home) -> Iterator[Finding]:
+    yield _keys(home)
+    try:
+        membership, endpoint = home.membership(), Endpoint.of(home)
+    except FedmqError as error:
+        yield Finding("membership", FAILED, str(error))
+    else:
+        if membership.member(home.name) == membership.card:
+            yield Finding("membership", OK, f"{home.name}, in roster version {membership.roster.version}")
+        else:
+            yield Finding("membership", FAILED, f"{home.name} is revoked. Make a new home with `fedmq init`.")
+        yield _expiry("certificate", certificates.expiry(home.certificate_path.read_text()), "Run `fedmq renew`.")
+        for address in endpoint.addresses:
+            yield from _broker(home, endpoint, address)
+    yield Finding("versions", OK, ", ".join(f"{name} {version}" for name, version in versions().items()))
+    yield _disk(home)
+    if home.role == Role.NODE:
+        with closing(Site(home)) as site:
+            yield from _node(site)
+
+
+def _keys(home: Home) -> Finding:
+    if loose := [path.name for path in (home.path / "keys").iterdir() if path.stat().st_mode & 0o077]:
+        return Finding("keys", FAILED, f"Others can read {listed(loose)}. Run `chmod 600` on {home.path / 'keys'}/*.")
+    return Finding("keys", OK, "only this account can read them")
+
+
+def _expiry(check: str, when: datetime, remedy: str) -> Finding:
+    left = when - datetime.now(UTC)
+    if left.total_seconds() <= 0:
+        return Finding(check, FAILED, f"It expired on {when:%Y-%m-%d}. {remedy}")
+    if left < certificates.WARNING:
+        return Finding(check, WARNING, f"It expires in {left.days} days, on {when:%Y-%m-%d}. {remedy}")
+    return Finding(check, OK, f"valid until {when:%Y-%m-%d}")
+
+
+def _broker(home: Home, endpoint: Endpoint, address: Address) -> Iterator[Finding]:
+    """Each step needs the one before, so the first failure is the last finding."""
+    assert isinstance(endpoint.login, Certificate)
+    step = "address"
+    try:
+        with socket.create_connection((address.host, address.port), timeout=10) as plain:
+            yield Finding(step, OK, f"{address} answers")
+            step = "tls"
+            with endpoint.login.context().wrap_socket(plain, server_hostname=address.host) as secure:
+                ends = ssl.cert_time_to_seconds(str((secure.getpeercert() or {})["notAfter"]))
+        yield _expiry(step, datetime.fromtimestamp(ends, UTC), "Its administrator must run `fedmq federation renew`.")
+        step = "login"
+        with closing(probe.Probe(endpoint, address, home.name)) as broker:
+            recent = tuple(map(int, re.findall(r"\d+", broker.version)[:2])) >= _OLDEST_BROKER
+            yield Finding(step, OK, "the broker accepts our certificate")
+            advice = "" if recent else ". Ask its administrator to upgrade to 3.10 or later."
+            yield Finding("broker", OK if recent else FAILED, f"RabbitMQ {broker.version}{advice}")
+            step = "permissions"
+            stamp = broker.round_trip(f"doctor-{secrets.token_hex(4)}")
+            skew = None if stamp is None else time.time() - stamp
+            if broker.overreaches():
+                yield Finding(step, WARNING, "This login may use others' queues. Have the definitions imported again.")
+            else:
+                yield Finding(step, OK, "we can use our own mailboxes, and no others")
+        yield _clock(skew)
+    except (OSError, BrokerError) as error:
+        yield Finding(step, FAILED, str(error) if isinstance(error, BrokerError) else explain(error, address))
+
+
+def _clock(skew: float | None) -> Finding:
+    if skew is None:
+        return Finding("clock", OK, "within both certificates' dates (this broker does not tell its time)")
+    if abs(skew) > _MAX_SKEW:
+        side = "ahead of" if skew > 0 else "behind"
+        return Finding("clock", WARNING, f"It is {abs(skew):,.0f} s {side} the broker's. Turn on time synchronisation.")
+    return Finding("clock", OK, f"within {abs(skew) + 1:.0f} s of the broker's")
+
+
+def _disk(home: Home) -> Finding:
+    free = shutil.disk_usage(home.path).free
+    status = FAILED if free < _NO_DISK else WARNING if free < _LOW_DISK else OK
+    advice = "" if status == OK else ". Make room: a run needs several times the size of its model."
+    return Finding("disk", status, f"{free / 2**30:,.1f} GiB free{advice}")
+
+
+def _node(site: Site) -> Iterator[Finding]:
+    try:
+        policy = site.policy.read()
+        for dataset in site.catalog.all():
+            dataset.require_unchanged()
+    except FedmqError as error:
+        yield Finding("policy and data", FAILED, str(error))
+        return
+    yield Finding("policy and data", OK, f"datasets: {listed(dataset.name for dataset in site.catalog.all())}")
+    opt_out = "Or accept the risk, with `confine = false` in policy.toml."
+    if not policy.confine:
+        yield Finding(
+            "sandbox", WARNING, "policy.toml turns it off: an approved plan can use the network and read your keys."
+        )
+    elif problem := confinement.unavailable():
+        yield Finding("sandbox", FAILED, f"This host cannot confine plans: {problem}. Use one that can. {opt_out}")
+    elif exposed := gate.exposed(site):
+        yield Finding(
+            "sandbox",
+            FAILED,
+            f"Plans could read {listed(exposed)}, as it lies among Python's libraries. Move it. {opt_out}",
+        )
+    else:
+        command = [sys.executable, "-P", "-m", confinement.__name__, str(site.home.tls_key_path)]
+        trial = subprocess.run(command, capture_output=True, text=True)
+        if trial.returncode:
+            cause = (trial.stderr.strip().splitlines() or ["it was killed"])[-1]
+            yield Finding(
+                "sandbox",
+                FAILED,
+                f"A trial failed ({cause}). A container or unit must allow Landlock and seccomp. {opt_out}",
+            )
+        else:
+            yield Finding("sandbox", OK, "a trial worker could neither open a socket nor read our key")

@@ -1,0 +1,148 @@
+"""A throwaway federation on this machine, made of the real nodes, keys, journals and workers."""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedmq.broker import topology
+from fedmq.broker.admin import Authority
+from fedmq.broker.amqp import AmqpLink
+from fedmq.broker.delay import delayed
+from fedmq.broker.endpoint import Address, Endpoint, declare_routes
+from fedmq.broker.link import Link
+from fedmq.broker.memory import MemoryBroker
+from fedmq.broker.server import private_broker
+from fedmq.node import consumer, simulated
+from fedmq.node.journal import RunFolder
+from fedmq.node.policy import USES, Policy
+from fedmq.node.site import Site
+from fedmq.node.worker.forking import ForkServer
+from fedmq.researcher.federation import Federation
+from fedmq.shared import checks
+from fedmq.shared.errors import BrokerError, ConfigError, DataError
+from fedmq.shared.processes import scratch_folder
+from fedmq.shared.serde.messages import Role
+from fedmq.shared.trust.home import Home
+
+Nodes = Mapping[str, Any] | Sequence[str]
+_RESEARCHER = "simulated-researcher"
+_START_SECONDS = 300
+
+
+def simulate(nodes: Nodes, *, broker: str = "memory", policy: Policy | None = None, latency: float = 0.0) -> Federation:
+    """A federation of throwaway nodes that approve every plan.
+
+    `nodes` maps a name to a path or a DataFrame, which becomes a dataset named "data", or to a dict of those by
+    dataset name. With `broker="rabbitmq"`, a private RabbitMQ starts, and a process for each node. `latency` is
+    the seconds that each message takes.
+    """
+    if broker not in ("memory", "rabbitmq"):
+        raise ConfigError(f'broker must be "memory" or "rabbitmq", not {broker!r}.')
+    checks.number("latency", latency, lambda seconds: 0 <= seconds < 3600, "a number of seconds")
+    with ExitStack() as stack:
+        researcher, homes = enrol(stack.enter_context(scratch_folder()), nodes, policy)
+        if broker == "memory":
+            return in_memory(stack, researcher, homes, stack.enter_context(closing(ForkServer())), latency)
+        return over_rabbitmq(stack, researcher, homes, stack.enter_context(private_broker()), latency)
+
+
+def enrol(folder: Path, nodes: Nodes, policy: Policy | None) -> tuple[Home, list[Home]]:
+    """Make the federation and its members' homes, and register their data."""
+    from fedmq.node.datasets import registration
+
+    if not isinstance(policy, Policy | None):
+        raise ConfigError(f"policy must be a fedmq.Policy, not {type(policy).__name__}.")
+    authority, homes = Authority.create(folder / "federation", [Address("localhost", 5671)]), list[Home]()
+    for name, datasets in _datasets(nodes).items():
+        homes.append(authority.add(folder / "nodes" / str(len(homes)), name, Role.NODE))
+        with closing(Site(homes[-1])) as site:
+            site.policy.write(replace(policy or Policy(), approval=False, objects=True, datasets={}))
+            for dataset, data in datasets.items():
+                try:
+                    registration.add(site, data, dataset, {"allow": USES, "researchers": [_RESEARCHER]}, revision=0)
+                except DataError as error:
+                    raise DataError(str(error), node=name) from None
+    researcher = authority.add(folder / "researcher", _RESEARCHER, Role.RESEARCHER)
+    return researcher, homes
+
+
+def in_memory(
+    stack: ExitStack, researcher: Home, homes: Sequence[Home], forks: ForkServer, latency: float
+) -> Federation:
+    """Run the nodes on threads. The federation takes over `stack`."""
+    if "torch" in sys.modules:  # Probably the plan is a torch one, and the import can overlap with the user's set-up.
+        threading.Thread(target=forks.preload, args=[["torch"]], daemon=True).start()
+    broker = MemoryBroker()
+    for home in homes:
+        site = stack.enter_context(closing(Site(home)))
+        connect = partial(delayed, broker.link(home.name), latency)
+        stack.enter_context(consumer.serving(site, connect, forks, simulated=True))
+    return Simulation(researcher, delayed(broker.link(researcher.name), latency), homes, stack)
+
+
+def over_rabbitmq(stack: ExitStack, researcher: Home, homes: Sequence[Home], url: str, latency: float) -> Federation:
+    """Run each node in a process of its own. The federation takes over `stack`."""
+    endpoint = Endpoint.from_url(url)
+    declare_routes(endpoint, [home.name for home in (researcher, *homes)])
+    processes = {home.name: simulated.start(home, url, latency) for home in homes}
+    for process in processes.values():
+        stack.callback(process.stop)
+    for process in processes.values():
+        stack.callback(process.ask_to_stop)  # All at once, before waiting for each.
+    link = AmqpLink(endpoint, researcher.name)
+    link.require_connection()
+    federation = Simulation(researcher, delayed(link, latency), homes, stack)
+    with ExitStack() as on_failure:
+        on_failure.callback(federation.close)
+        for _ in range(_START_SECONDS):
+            if dead := [name for name, process in processes.items() if not process.running]:
+                raise BrokerError("Its process ended as it started. Its own words are above.", node=dead[0])
+            if all(node.online for node in federation.nodes(timeout=1 + 4 * latency)):
+                on_failure.pop_all()
+                return federation
+    raise BrokerError("The simulated nodes did not come online.")
+
+
+class Simulation(Federation):
+    _simulated = True
+
+    def __init__(self, researcher: Home, link: Link, homes: Sequence[Home], stack: ExitStack) -> None:
+        super().__init__(researcher, link)
+        self._homes = homes
+        self._stop_nodes = weakref.finalize(self, stack.pop_all().close)  # also when a script ends without closing
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._stop_nodes()
+
+    def _host(self, run: str, directory: Path) -> None:
+        for home in self._homes:
+            folder = RunFolder(home.path, topology.login(self._membership.card), run)
+            if not folder.states.is_symlink():
+                (kept := directory / "simulated" / home.name).mkdir(parents=True, exist_ok=True)
+                folder.path.mkdir(parents=True, exist_ok=True)
+                folder.states.symlink_to(kept)
+
+
+def _datasets(nodes: Nodes) -> dict[str, dict[str, Any]]:
+    import pandas as pd
+
+    if isinstance(nodes, str) or not isinstance(nodes, Mapping | Sequence) or not nodes:
+        raise ConfigError('nodes must map each name to its data, as in {"lyon": "lyon.csv"}, or be a list of names.')
+    found = {}
+    for name in nodes:
+        given = nodes[name] if isinstance(nodes, Mapping) else {}
+        named = given if isinstance(given, Mapping) else {"data": given}
+        if not all(isinstance(data, str | os.PathLike | pd.DataFrame) for data in named.values()):
+            raise ConfigError(f"The data of {name} must be a path or a DataFrame, or a dict of those.")
+        found[name] = {key: data if isinstance(data, pd.DataFrame) else Path(data) for key, data in named.items()}
+    return found
