@@ -1,0 +1,120 @@
+"""Evaluation, holdout and validation, against scikit-learn on the pooled rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn import metrics
+
+import fedmq
+from fedmq import ConfigError, Experiment, PlanError, PolicyError
+from support import FEATURES, bits, hospitals, table
+from support.plans import Linear, Logistic, Net
+
+
+def test_metrics_on_sites_that_did_not_train(cohort):
+    experiment = Experiment(Net(), cohort.only("lyon"))
+    experiment.run(3)
+    result = experiment.evaluate("loss", "accuracy", "f1", "auc", on=cohort.without("lyon"))
+
+    def expected(frame):
+        logits = experiment.model()(torch.tensor(frame[FEATURES].to_numpy()).float()).detach()
+        chance = logits.softmax(1)[:, 1].numpy()
+        return {
+            "loss": pytest.approx(metrics.log_loss(frame.y, chance), abs=1e-6),
+            "accuracy": pytest.approx(metrics.accuracy_score(frame.y, chance > 0.5)),
+            "f1": pytest.approx(metrics.f1_score(frame.y, chance > 0.5)),
+            "auc": pytest.approx(metrics.roc_auc_score(frame.y, chance), abs=0.002),
+        }
+
+    frames = {node: hospitals()[node] for node in ("nice", "oslo")}
+    assert result.overall == expected(pd.concat(frames.values()))
+    assert result.by_node == {node: expected(frame) for node, frame in frames.items()}
+    assert "overall   180" in repr(result)
+
+
+def test_a_multiclass_estimator_is_measured_as_scikit_learn_would(simulate):
+    frames = {name: frame.assign(grade=np.digitize(frame.value, [-1, 1]) * 10) for name, frame in hospitals().items()}
+    cohort, pooled = simulate(frames).search(), pd.concat(frames.values())
+    experiment = Experiment(Logistic(target="grade"), cohort)
+    experiment.run(3)
+    model, x = experiment.model(), pooled[FEATURES].to_numpy()
+    assert experiment.evaluate("recall", "auc", on=cohort).overall == {
+        "recall": pytest.approx(metrics.recall_score(pooled.grade, model.predict(x), average="macro")),
+        "auc": pytest.approx(metrics.roc_auc_score(pooled.grade, model.predict_proba(x), multi_class="ovr"), abs=0.002),
+    }
+
+
+class Fingerprints(Linear):
+    """Its metrics tell which rows were held out, and it fails if `data` is called more than once for them."""
+
+    def data(self, source):
+        self.calls = [*getattr(self, "calls", []), source.training]
+        assert self.calls.count(source.training) == 1
+        return super().data(source)
+
+    def metrics(self, model, batches):
+        values = torch.cat([y for _, y in batches])
+        return {"sum": (values.sum(), 1), "rows": (len(values), 1), "round": (self.round, 1)}
+
+
+def test_the_same_rows_are_held_out_whatever_the_round_the_seed_or_the_restart(simulate):
+    seen = []
+    for seed in (0, 1):
+        experiment = Experiment(Fingerprints(), simulate(hospitals()).search(), holdout=0.25, seed=seed, validate="sum")
+        seen += [report.metrics["sum"] for report in experiment.rounds(2)]
+        result = experiment.evaluate("rows", "round")
+        assert (result.rows, result.overall["round"]) == ({"lyon": 15, "nice": 25, "oslo": 20}, 2)
+    assert len(set(seen)) == 1
+
+
+def test_a_group_is_never_on_both_sides(simulate, capsys):
+    class Patients(Linear):
+        def data(self, source):
+            print(source.training, *source.frame()["patient"].unique(), flush=True)
+            return super().data(source)
+
+    frame = table(120, 0).assign(patient=[f"p{row % 30}" for row in range(120)])
+    experiment = Experiment(Patients(), simulate({"lyon": frame}).search(), holdout=0.2, group="patient")
+    experiment.run(1)
+    assert experiment.evaluate().rows == {"lyon": 24}
+    training, held_out = (set(line.split()[2:]) for line in capsys.readouterr().out.splitlines())
+    assert (len(training), len(held_out), training & held_out) == (24, 6, set())
+
+
+def test_keep_best_keeps_the_best_round(cohort):
+    class Overshoots(Linear):
+        def optimizer(self, model):
+            return torch.optim.SGD(model.parameters(), lr=0.5 if self.round <= 3 else 4.0)
+
+    settings = {"holdout": 0.2, "batch_size": None, "validate": ["loss"], "keep_best": "mse"}
+    experiment, stopped = Experiment(Overshoots(), cohort, **settings), Experiment(Overshoots(), cohort, **settings)
+    experiment.run(6)
+    stopped.run(3)
+    history = experiment.history
+    assert history["round"][history["mse"].idxmin()] == 3
+    assert history["validation_loss"].tolist() == pytest.approx((history["mse"] / 2).tolist())
+    assert bits(experiment.model("best")) == bits(stopped.model()) != bits(experiment.model())
+    assert experiment.evaluate("mse", round="best").overall["mse"] == history["mse"].min()
+
+
+def test_too_few_held_out_rows_leave_a_node_out_with_a_warning(simulate):
+    cohort = simulate({"large": table(100, 0), "small": table(30, 1)}).search()
+    with pytest.warns(UserWarning, match="small is left out.*min_rows"):
+        result = Experiment(Linear(), cohort, holdout=0.2).evaluate("mse")
+    assert (list(result.by_node), list(result.missing)) == (["large"], ["small"])
+    with pytest.raises(PolicyError, match="small: .*min_rows"):
+        Experiment(Linear(), cohort.only("small"), holdout=0.2).evaluate("mse")
+
+
+def test_what_cannot_be_evaluated_says_why(cohort):
+    with pytest.raises(ConfigError, match="no rows to evaluate on"):
+        Experiment(Linear(), cohort).evaluate("mse")
+    with pytest.raises(ConfigError, match="acuracy is not a metric"):
+        Experiment(Linear(), cohort).evaluate("acuracy", on=cohort)
+    with pytest.raises(PlanError, match="'dice' is neither"):
+        Experiment(Fingerprints(), cohort).evaluate("dice", on=cohort)
+    with pytest.raises(fedmq.DataError, match="at most two labels"):
+        Experiment(Linear(), cohort).evaluate("accuracy", on=cohort)
+    with pytest.raises(ConfigError, match="needs `keep_best`"):
+        Experiment(Linear(), cohort).model("best")

@@ -1,0 +1,180 @@
+"""One contract, for the in-memory link and for RabbitMQ, and the courier over both."""
+
+import os
+import queue
+import secrets
+import threading
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+
+from fedmq.broker.amqp import AmqpLink
+from fedmq.broker.courier import Courier
+from fedmq.broker.endpoint import Endpoint, declare_routes
+from fedmq.broker.link import MAIN, Lane, Mailbox, Post
+from fedmq.broker.memory import MemoryBroker
+from fedmq.broker.parcels import CHUNK, Outgoing
+from fedmq.shared.serde import codec
+from fedmq.shared.serde.messages import Chunk, Frame, Phase, Status, Ticket
+from support import until
+from support.post import Desk, Meddler, federation, with_body
+
+NOTE = Status(Ticket("run", 1, "step"), Phase.QUEUED, "hello")
+
+
+@pytest.fixture
+def names():
+    """Fresh ones, since the real broker keeps each member's standing mailbox."""
+    return [f"{name}-{secrets.token_hex(4)}" for name in ("ann", "lyon", "nice")]
+
+
+@pytest.fixture(params=["memory", pytest.param("rabbitmq", marks=pytest.mark.rabbitmq)])
+def connect(request, names):
+    with ExitStack() as stack:
+        if request.param == "memory":
+            broker = MemoryBroker()
+            for name in names:
+                broker.admit(name)
+            yield lambda name: stack.enter_context(closing(broker.link(name)))
+        else:
+            endpoint = Endpoint.from_url(request.getfixturevalue("broker_url"))
+            declare_routes(endpoint, names)
+
+            def link(name):
+                opened = stack.enter_context(closing(AmqpLink(endpoint, name)))
+                opened.require_connection()
+                return opened
+
+            yield link
+
+
+def listening(link, mailbox=Mailbox()):  # noqa: B008
+    bodies = queue.Queue()
+    link.listen(mailbox, bodies.put)
+    return lambda count=1: [bodies.get(timeout=60) for _ in range(count)]
+
+
+def test_a_post_reaches_its_recipients_in_order_and_nobody_else(connect, names):
+    ann, lyon, nice = names
+    sender, inboxes = connect(ann), {name: listening(connect(name)) for name in (lyon, nice)}
+    bodies = [b"%d" % number for number in range(300)]
+    for body in bodies:
+        sender.publish(Post((lyon,), MAIN, Lane.BULK, body))
+    sender.publish(Post((lyon, nice, "stranger"), MAIN, Lane.BULK, b"both"))
+    assert inboxes[lyon](301) == [*bodies, b"both"]
+    assert inboxes[nice]() == [b"both"]
+
+
+def test_a_mailbox_keeps_mail_until_it_is_deleted_or_the_mail_expires(connect, names):
+    ann, lyon, _ = names
+    sender, receiver, run = connect(ann), connect(lyon), Mailbox("run", 60)
+    echo = listening(sender)
+
+    def send(body, mailbox, ttl=None):
+        sender.publish(Post((lyon,), mailbox, Lane.COMMAND, body, ttl))
+        sender.publish(Post((ann,), MAIN, Lane.COMMAND, b"routed"))
+        echo()
+
+    send(b"stale", MAIN, ttl=0.01)
+    send(b"waited", MAIN)
+    time.sleep(0.05)
+    assert listening(receiver)() == [b"waited"]
+    for delete, expected in ((False, b"while away"), (True, b"after")):
+        listening(receiver, run)
+        receiver.leave(run, delete)
+        send(b"while away", "run")
+        inbox = listening(receiver, run)
+        send(b"after", "run")
+        assert inbox() == [expected]
+        receiver.leave(run, delete=True)
+
+
+def test_a_command_does_not_wait_behind_bulk_and_a_failing_handler_stops_nothing(connect, names):
+    ann, lyon, _ = names
+    release, received = threading.Event(), queue.Queue()
+
+    def receive(body):
+        received.put(body)
+        if body == b"weights":
+            release.wait(60)
+        raise RuntimeError
+
+    connect(lyon).listen(Mailbox(), receive)
+    sender = connect(ann)
+    sender.publish(Post((lyon,), MAIN, Lane.BULK, b"weights"))
+    assert received.get(timeout=60) == b"weights"
+    for body in (b"cancel", b"another"):
+        sender.publish(Post((lyon,), MAIN, Lane.COMMAND, body))
+        assert received.get(timeout=60) == body
+    release.set()
+
+
+@pytest.fixture
+def couriers(connect, names, tmp_path):
+    """The first member's courier and its link, and the others' desks."""
+    _, homes = federation(tmp_path, names[:1], names[1:])
+    links = {name: Meddler(connect(name)) for name in names}
+    desks = {name: Desk(homes[name].path) for name in names}
+    made = [Courier(links[name], homes[name].membership(), Mailbox(), desks[name]) for name in names]
+    for courier in made:
+        courier.open()
+    yield made[0], links[names[0]], [desks[name] for name in names[1:]]
+    for courier in made:
+        courier.close()
+
+
+def offer(tmp_path, size):
+    content = os.urandom(size)
+    (tmp_path / "file").write_bytes(content)
+    return content, Outgoing("weights", tmp_path / "file", shared=True)
+
+
+def chunk_of(post):
+    body = codec.decode(Frame, post.body).body
+    return body if isinstance(body, Chunk) else None
+
+
+@pytest.mark.parametrize(("size", "messages"), [(0, 1), (1000, 1), (CHUNK, 2), (20 * CHUNK + 1, 22)])
+def test_a_file_of_any_size_is_published_once_for_everyone(couriers, names, tmp_path, size, messages):
+    (courier, link, desks), (content, outgoing) = couriers, offer(tmp_path, size)
+    for repeats in (0, 1):  # The second letter only describes the file.
+        courier.send(names[1:], MAIN, NOTE, [outgoing])
+        for desk in desks:
+            mail, files = desk.next()
+            assert (mail.sender.name, mail.message, files) == (names[0], NOTE, {"weights": content})
+        assert len(link.posts) == messages + repeats
+
+
+def test_only_missing_chunks_travel_again_and_as_the_same_ciphertext(couriers, names, tmp_path):
+    (courier, link, desks), (content, outgoing) = couriers, offer(tmp_path, 6 * CHUNK)
+    link.meddle = lambda post: [] if chunk_of(post) and chunk_of(post).index in (1, 4) else [post]
+    courier.send(names[1:2], MAIN, NOTE, [outgoing])
+    until(lambda: not courier.busy)
+    link.meddle = lambda post: [post]
+    for _ in range(3):  # Reminders that pile up must not multiply the chunks.
+        courier.send(names[1:2], MAIN, NOTE, [outgoing])
+    assert desks[0].next()[1] == {"weights": content}
+    chunks = list(filter(None, map(chunk_of, link.posts)))
+    assert chunks[6:] == [chunks[1], chunks[4]]
+
+
+def test_a_recipient_cannot_forge_a_chunk_for_another(couriers, names, tmp_path):
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    (courier, link, desks), (content, outgoing) = couriers, offer(tmp_path, CHUNK)
+    parcel = outgoing.parcel  # Every recipient learns this key.
+    forged = Chunk(parcel.id, 0, AESGCM(parcel.key).encrypt(bytes(12), bytes(CHUNK), parcel.id))
+    link.meddle = lambda post: [with_body(post, codec.encode(Frame(1, forged))), post] if chunk_of(post) else [post]
+    courier.send(names[1:], MAIN, NOTE, [outgoing])
+    assert desks[0].next()[1] == {"weights": content}
+    assert "not the one that its letter describes" in desks[0].reasons.get_nowait()
+
+
+def test_garbage_never_stops_a_consumer(couriers, names):
+    courier, link, desks = couriers
+    for body in (b"", b"\xff" * 100, os.urandom(1000), codec.encode(Frame(1, Chunk(b"?", 2**31, b""))), b"\x08\x63"):
+        link.publish(Post((names[1],), MAIN, Lane.COMMAND, body))
+    courier.send(names[1:], MAIN, NOTE)
+    assert desks[0].next()[0].message == NOTE
+    assert desks[0].reasons.qsize() == 4

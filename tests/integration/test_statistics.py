@@ -1,0 +1,238 @@
+"""Each statistic against pandas, statsmodels or lifelines on the pooled rows, in the clear and as a secure sum."""
+
+from contextlib import ExitStack
+
+import lifelines
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from lifelines.statistics import multivariate_logrank_test
+from numpy.testing import assert_allclose
+
+import fedmq
+from fedmq import ConfigError, DataError, Policy, PolicyError, simulation
+from support.clinics import clinic, clinics, pooled
+
+POOLED = pooled()
+OPEN = Policy(min_cell=1)
+
+
+@pytest.fixture(scope="module")
+def cohort(forks, tmp_path_factory):
+    members = simulation.enrol(tmp_path_factory.mktemp("clinics"), clinics(), None)
+    with simulation.in_memory(ExitStack(), *members, forks, 0) as federation:
+        yield federation.search("data")
+
+
+@pytest.fixture(params=[False, True], ids=["clear", "secure"])
+def secure(request):
+    return request.param
+
+
+def test_describe_also_with_large_values_and_a_small_spread(cohort, secure):
+    numeric = POOLED.select_dtypes("number")
+    expected = pd.DataFrame({"count": numeric.count(), "missing": numeric.isna().sum(), "mean": numeric.mean()})
+    expected["std"] = (numeric - numeric.iloc[1].fillna(0)).std()
+    pd.testing.assert_frame_equal(cohort.describe(secure=secure), expected.T, rtol=1e-11)
+
+
+def test_histogram_and_crosstab(cohort, secure):
+    edges = [0, 50, 60, 70, 120]
+    assert cohort.histogram("age", edges, secure=secure).tolist() == np.histogram(POOLED.age, edges)[0].tolist()
+    around = cohort.histogram("age", 4, secure=secure)
+    assert around.tolist() == pd.cut(POOLED.age, around.index).value_counts(sort=False).tolist()
+    assert cohort.histogram("stage", secure=secure).to_dict() == POOLED.stage.value_counts().to_dict()
+    table = cohort.crosstab("stage", "died", secure=secure)
+    pd.testing.assert_frame_equal(table, pd.crosstab(POOLED.stage, POOLED.died))
+
+
+def test_where_selects_rows(cohort, secure):
+    narrow = cohort.where("age", ">", 50).where("stage", "in", ["i", "III"]).where("dose", "!=", 0)
+    rows = POOLED[(POOLED.age > 50) & (POOLED.stage != "II") & POOLED.dose.notna()]
+    assert_allclose(narrow.describe("age", secure=secure)["age"], [len(rows), 0, rows.age.mean(), rows.age.std()])
+    assert "where age > 50 and stage in ('III', 'i')" in repr(narrow) and "where" not in repr(cohort)
+
+
+def same_curve(curve, rows):
+    oracle = lifelines.KaplanMeierFitter().fit(rows.months, rows.died)
+    times = curve.table.index
+    assert_allclose(curve.survival([0, 7.5, *times]), oracle.predict([0, 7.5, *times]), atol=1e-12)
+    assert_allclose(curve.table[["lower", "upper"]], oracle.confidence_interval_.loc[times], atol=1e-9)
+    assert curve.median == oracle.median_survival_time_
+    assert curve.table["at_risk"].tolist() == oracle.event_table.loc[times, "at_risk"].tolist()
+
+
+def test_an_exact_curve_needs_a_secure_sum_or_an_open_policy(cohort, simulate):
+    with pytest.raises(PolicyError, match="Give `bins`, or pass secure=True"):
+        cohort.kaplan_meier("months", "died")
+    same_curve(simulate(clinics(), OPEN).search().kaplan_meier("months", "died"), POOLED)
+    curves = cohort.kaplan_meier("months", "died", by="stage", secure=True)
+    for stage, rows in POOLED.groupby("stage"):
+        same_curve(curves[stage], rows)
+    oracle = multivariate_logrank_test(POOLED.months, POOLED.stage, POOLED.died)
+    assert_allclose([curves.logrank.statistic, curves.logrank.p_value], [oracle.test_statistic, oracle.p_value])
+
+
+def test_a_binned_curve(cohort, secure):
+    ends = pd.cut(POOLED.months, [0, 12, 24, np.inf], labels=[12, 24, 24.5]).astype(float)
+    binned = POOLED.assign(months=ends.clip(upper=24), died=POOLED.died * (ends <= 24))
+    curves = cohort.kaplan_meier("months", "died", "arm", bins=[0, 12, 24], secure=secure)
+    same_curve(curves["drug"], binned[binned.arm == "drug"])
+    assert "log-rank" in repr(curves) and "<table" in curves._repr_html_()
+    assert len(cohort.kaplan_meier("months", "died", bins=2, secure=secure).table) == 2
+
+
+FEATURES = ["age", "dose", "arm", "stage"]
+
+
+def design(rows):
+    return pd.get_dummies(rows[FEATURES], drop_first=True, dtype=float)
+
+
+@pytest.mark.parametrize(("target", "family"), [("died", "Binomial"), ("months", "Gaussian"), ("visits", "Poisson")])
+def test_glm(cohort, secure, target, family):
+    rows, fit = POOLED.dropna(), cohort.glm(target, FEATURES, family.lower(), secure=secure)
+    oracle = sm.GLM(rows[target], sm.add_constant(design(rows)), getattr(sm.families, family)()).fit(tol=1e-13)
+    pd.testing.assert_series_equal(fit.params, oracle.params, rtol=1e-8)
+    pd.testing.assert_series_equal(fit.bse, oracle.bse, rtol=1e-7)
+    assert_allclose(fit.summary()[["lower", "upper"]], oracle.conf_int(), rtol=1e-6)
+    assert (fit.rows, fit.dropped) == (len(rows), len(POOLED) - len(rows))
+
+
+def test_a_feature_with_large_values_and_a_small_spread_loses_nothing(cohort):
+    oracle = sm.Logit(POOLED.died, sm.add_constant(POOLED.stamp - 1.7e9)).fit(disp=0)
+    fit = cohort.glm("died", "stamp")
+    assert_allclose([fit.params["stamp"], fit.bse["stamp"]], [oracle.params["stamp"], oracle.bse["stamp"]], rtol=1e-7)
+
+
+@pytest.mark.parametrize("penalizer", [0.0, 0.1])
+def test_cox(cohort, secure, penalizer):
+    rows, fit = POOLED.dropna(), cohort.cox("months", "died", FEATURES, penalizer, secure=secure)
+    oracle = lifelines.CoxPHFitter(penalizer=penalizer)
+    frame = design(rows).join(rows[["months", "died", "site"]])
+    oracle.fit(frame, "months", "died", strata=["site"], fit_options={"precision": 1e-13, "r_precision": 1e-15})
+    assert_allclose(fit.params, oracle.params_, rtol=1e-6)
+    assert_allclose(fit.bse, oracle.standard_errors_, rtol=1e-6)
+
+
+def test_separation_and_collinearity_are_named(simulate):
+    def spoilt(frame):
+        sure = (frame.died == 1) & (frame.index % 3 == 0)
+        return frame.assign(twice=2 * frame.age + 1, same=1, sure=sure, oracle=frame.died + frame.dose.fillna(0) / 99)
+
+    frames = {name: spoilt(frame).assign(site=len(frame)) for name, frame in clinics().items()}
+    cohort = simulate(frames).search()
+    for features, problem in (
+        (["age", "twice", "dose"], "age, twice: these are collinear"),
+        (["same"], "same has one"),
+    ):
+        with pytest.raises(DataError, match=problem):
+            cohort.glm("died", features)
+    with pytest.raises(DataError, match="site: .*constant within"):
+        cohort.cox("months", "died", ["age", "site"])
+    with pytest.raises(DataError, match="coefficient of sure grows.*separation"):
+        cohort.glm("died", ["age", "sure"])
+    with pytest.raises(fedmq.FedmqError, match="separat"):
+        cohort.glm("died", ["oracle"])
+
+
+def test_labels_and_names_are_one_across_sites_whatever_their_case(simulate, secure):
+    frames = clinics()
+    frames["nice"] = frames["nice"].assign(arm=frames["nice"].arm.str.upper()).rename(columns=str.title)
+    cohort = simulate(frames).search()
+    assert cohort.histogram("arm", secure=secure).tolist() == POOLED.arm.value_counts().sort_index().tolist()
+    assert list(cohort.describe(secure=secure)) == list(POOLED.select_dtypes("number"))
+    assert len(cohort.glm("died", ["age", "arm"], secure=secure).params) == 3
+
+
+def test_nodes_keep_small_cells_to_themselves(simulate):
+    frames = clinics()
+    frames["lyon"].loc[:1, "stage"], frames["lyon"].loc[3:, "dose"] = "a rare disease", np.nan
+    frames = {name: frame.assign(flag=frame.index < (1 if name == "lyon" else 50)) for name, frame in frames.items()}
+    cohort = simulate(frames | {"tiny": clinic(11, 3)}).search()
+    big = cohort.without("tiny")
+    refusals = [
+        (lambda: big.crosstab("stage", "died"), "min_cell, 5. Use broader categories"),
+        (lambda: big.glm("died", ["stage"]), "A category of 'stage'"),
+        (lambda: big.glm("died", ["flag"]), "rarer side of 'flag'"),
+        (lambda: big.histogram("age", range(0, 120, 2)), "Use wider `bins`"),
+        (lambda: big.only("lyon").histogram("age", [0, 84]), "outside"),
+        (lambda: big.kaplan_meier("months", "died", bins=range(60)), "Use wider `bins`"),
+        (lambda: big.describe(), "have a value in 'dose'"),
+        (lambda: big.where("flag", "==", False).describe("age"), "leave out none or as many"),
+        (lambda: big.where("age", ">", 200).describe("age"), "must keep at least 10"),
+        (lambda: cohort.glm("months", ["age", "stamp", "visits"], "gaussian"), "^tiny: .*too many parameters"),
+    ]
+    for ask, words in refusals:
+        with pytest.raises(PolicyError, match=words) as raised:
+            ask()
+        assert "rare disease" not in str(raised.value)
+    encoded = fedmq.Preprocessor(one_hot="stage").fit(big).transform(frames["lyon"])
+    assert "rare" not in "".join(encoded) and not encoded.filter(like="stage_").iloc[0].any()
+    assert big.histogram("stage", secure=True)["a rare disease"] == 2
+    with pytest.raises(PolicyError, match="min_cell"):
+        simulate(frames, Policy(secure_thresholds=True)).search().histogram("stage", secure=True)
+
+
+@pytest.mark.parametrize(("statistic", "beta"), [("glm", [-9000, 4000]), ("cox", [60])])
+def test_coefficients_that_would_single_out_a_row_are_refused(cohort, statistic, beta):
+    model = {"outcomes": ["died"], "family": "binomial"} if statistic == "glm" else {"outcomes": ["months", "died"]}
+    with pytest.raises(PolicyError, match="single out"):
+        cohort._pool(False).sum(statistic, **model, beta=beta, features=["dose"], levels={}, centres=[2], scales=[1])
+
+
+def test_mistakes_are_named(cohort):
+    for mistake, kind, words in [
+        (lambda: cohort.describe(["agee"]), DataError, "^lyon: .*no column 'agee'"),
+        (lambda: cohort.describe(["arm"]), DataError, "'arm' is text"),
+        (lambda: cohort.glm("visits", ["age"]), DataError, "only 0 and 1"),
+        (lambda: cohort.glm("died", ["age"], "gamma"), ConfigError, "family"),
+        (lambda: cohort.histogram("age", [3, 2]), ConfigError, "rising order"),
+        (lambda: cohort.where("age", "~", 2), ConfigError, "`where` takes"),
+        (lambda: cohort.where("age", ">", "old").describe(), DataError, "cannot be compared"),
+        (lambda: cohort.only("lyon", "nice").describe(secure=True), PolicyError, "min_secure_nodes"),
+        (lambda: cohort[:0].describe(), DataError, "empty"),
+    ]:
+        with pytest.raises(kind, match=words):
+            mistake()
+
+
+def test_statistics_need_their_use_but_no_approval(open_lab):
+    lab = open_lab()
+    cohort = lab.cohort()
+    assert cohort.describe("a").loc["count", "a"] == 60 and not lab.listing("lyon", "plan", "list")
+    assert {event["command"] for event in lab.events("lyon", "release")} == {"statistic moments"}
+    for name, options, words in (
+        ("x", ["train"], "does not allow 'stats'"),
+        ("y", ["stats", "--id", "a"], "identifies"),
+    ):
+        lab.owner(
+            "lyon",
+            "dataset",
+            "add",
+            lab.folder / "lyon.csv",
+            "--name",
+            name,
+            "--researcher",
+            "all",
+            "--allow",
+            *options,
+        )
+        with pytest.raises(PolicyError, match=words):
+            lab.connect().search(name).describe("a")
+
+
+def test_labels_in_pictures_and_pages_stay_text(simulate, tmp_path):
+    frame = clinic(400, 0).replace({"drug": "$\\oops{<b>$"})
+    cohort = simulate({"a": frame}, OPEN).search()
+    for result in (cohort.kaplan_meier("months", "died", "arm"), cohort.cox("months", "died", ["arm", "age"])):
+        result.plot().figure.savefig(tmp_path / "picture.png")
+        assert "<b>" not in result._repr_html_()
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(1.7e9, 1.0), (0.0, 1e-11)])
+def test_a_gaussian_outcome_may_be_on_any_scale(simulate, offset, scale):
+    frame = clinic(400, 0)
+    fit = simulate({"a": frame.assign(y=offset + scale * frame.months)}).search().glm("y", "age", "gaussian")
+    assert fit.params["age"] == pytest.approx(scale * np.polyfit(frame.age, frame.months, 1)[0], rel=1e-6)

@@ -1,0 +1,32 @@
+"""A survival study at three sites that differ in size and in their patients."""
+
+import numpy as np
+import pandas as pd
+
+
+def clinic(rows, seed):
+    rng = np.random.default_rng(seed)
+    age, dose = rng.normal(55 + 4 * seed, 10, rows).round(), rng.gamma(2, 1, rows)
+    arm, stage = rng.choice(["placebo", "drug"], rows), rng.choice(["I", "II", "III"], rows)
+    risk = 0.03 * (age - 60) - 0.6 * (arm == "drug") + 0.5 * (stage == "III") + 0.1 * dose
+    survives, followed = rng.exponential(20 * np.exp(-risk)), rng.uniform(1, 60, rows)
+    return pd.DataFrame(
+        {
+            "age": age.astype(int),
+            "dose": np.where(rng.random(rows) < 0.1, np.nan, dose),
+            "stamp": 1.7e9 + rng.normal(0, 0.5, rows),
+            "arm": arm,
+            "stage": stage,
+            "months": np.ceil(np.minimum(survives, followed)),
+            "died": (survives <= followed).astype(int),
+            "visits": rng.poisson(np.exp(0.5 + risk)),
+        }
+    )
+
+
+def clinics():
+    return {"lyon": clinic(400, 0), "nice": clinic(650, 1), "oslo": clinic(500, 2)}
+
+
+def pooled():
+    return pd.concat([frame.assign(site=name) for name, frame in clinics().items()], ignore_index=True)

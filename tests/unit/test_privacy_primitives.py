@@ -1,0 +1,116 @@
+"""Sharing, masks, encodings, noise and accounting, each against an oracle or its defining property."""
+
+import random
+from collections import Counter
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from opacus.accountants import RDPAccountant
+from scipy import stats
+
+import fedmq
+from fedmq.shared import compression
+from fedmq.shared.privacy import accounting, shamir, summands
+from fedmq.shared.privacy.randomness import Stream
+from fedmq.shared.serde.messages import Compression, Mechanism, Train
+
+
+@given(st.binary(min_size=32, max_size=32), st.integers(2, 12), st.randoms())
+def test_any_threshold_of_shares_gives_the_secret_and_one_fewer_does_not(secret, count, rng):
+    threshold = count // 2 + 1
+    shares = rng.sample(list(enumerate(shamir.split(secret, count, threshold))), threshold)
+    assert shamir.combine(dict(shares)) == secret != shamir.combine(dict(shares[1:]))
+
+
+def test_the_field_is_one():
+    assert all(pow(base, shamir.PRIME - 1, shamir.PRIME) == 1 for base in (2, 3, 5, 7, 11))
+
+
+LABELS = st.one_of(st.text(max_size=40), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False))
+TABLES = st.dictionaries(st.tuples(LABELS, st.booleans()), st.integers(1, 10**9), max_size=30).map(Counter)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(TABLES, st.lists(st.floats(-1e60, 1e60), min_size=3, max_size=3)), min_size=2, max_size=5))
+def test_exact_summands_add_up(parts):
+    made = [summands.exact({"cells": cells, "numbers": np.array(numbers)}) for cells, numbers in parts]
+    agreed = summands.encoding(made[0]["layout"], np.sum(list(map(summands.outline, made)), 0, np.uint32), 32)
+    packed = [summands.packed(one, agreed) for one in made]
+    total = sum(int.from_bytes(one, "little") for one in packed).to_bytes(len(packed[0]), "little")
+    sums = summands.unpacked(total, made[0]["layout"], agreed, len(parts))
+    assert sums["cells"] == sum((cells for cells, _ in parts), Counter())
+    for at, number in enumerate(sums["numbers"]):
+        assert abs(number - sum(Fraction(numbers[at]) for _, numbers in parts)) < Fraction(1, 2**190)
+
+
+def test_a_table_of_many_cells_is_read_back():
+    cells = Counter({(random.Random(n).random(),): 1 + n % 3 for n in range(20_000)})
+    made = summands.exact({"cells": cells})
+    agreed = summands.encoding(made["layout"], summands.outline(made), 32)
+    assert summands.unpacked(summands.packed(made, agreed), made["layout"], agreed, 1)["cells"] == cells
+
+
+@given(st.integers(-70, 70), st.lists(st.integers(1, 10**6), min_size=2, max_size=10), st.sampled_from([32, 64]))
+def test_dense_summands_never_overflow_and_keep_their_precision(magnitude, rows, bits):
+    rng = np.random.default_rng(len(rows))
+    updates = [np.append(rng.uniform(-1, 1, 50), [1, -1]) * 10.0**magnitude for _ in rows]
+    made = [summands.dense({"w": update}) for update in updates]
+    agreed = summands.encoding(made[0]["layout"], np.sum(list(map(summands.outline, made)), 0, np.uint32), bits)
+    blocks = [next(summands.quantised(one, 0, n / sum(rows), agreed)) for one, n in zip(made, rows, strict=True)]
+    mean = summands.dequantised(np.sum(blocks, 0, blocks[0].dtype), agreed["exponents"][0], 1)
+    np.testing.assert_allclose(mean, np.average(updates, 0, rows), atol=1e-7 * 10.0**magnitude, rtol=0)
+
+
+def test_what_cannot_be_encoded_is_reported():
+    pytest.raises(fedmq.RoundError, summands.dense, {"w": np.array([1e80])})
+    pytest.raises(fedmq.DataError, summands.exact, {"x": np.array([np.inf])})
+    with pytest.raises(fedmq.ProtocolError, match="overflow"):
+        next(summands.quantised(summands.dense({"w": np.array([9.0])}), 0, 1, {"exponents": [2], "bits": 32}))
+
+
+def test_noise_is_normal_and_streams_differ():
+    assert stats.kstest(Stream(bytes(32)).normal(200_001), "norm").pvalue > 0.01
+    draws = [Stream(*given).uniform(4).tolist() for given in ([bytes(32)], [bytes(32)], [bytes(32), 1], [], [])]
+    assert draws[0] == draws[1] and len(set(map(tuple, draws))) == 4
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order")
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.tuples(st.floats(0.4, 30), st.floats(1e-4, 1) | st.just(1.0), st.integers(1, 10**4)), min_size=1, max_size=3
+    )
+)
+def test_epsilon_equals_opacus(history):
+    oracle = RDPAccountant()
+    oracle.history = history
+    spent = sum(accounting.cost(Mechanism(noise, rate, steps, 1.0, 100)) for noise, rate, steps in history)
+    assert accounting.epsilon(spent, 1e-5) == pytest.approx(oracle.get_epsilon(1e-5), rel=1e-6)
+
+
+@pytest.mark.parametrize("target", [0.3, 1, 8])
+def test_calibration_spends_the_budget_and_no_more(target):
+    mechanism = accounting.mechanism(
+        Train(epochs=2, privacy=fedmq.DP(epsilon=target, delta=1e-5, rounds=10)._message), 32, 500
+    )
+    assert (mechanism.steps, mechanism.rate) == (32, 0.064)
+    assert 0.999 * target < accounting.epsilon(10 * accounting.cost(mechanism), 1e-5) <= target
+
+
+@given(arrays.arrays(np.float32, st.integers(1, 70_000), elements=st.floats(-1e6, 1e6, width=32)))
+@settings(max_examples=40)
+def test_compression_is_within_its_error(change):
+    def restored(*kind):
+        return compression.decode(compression.encode(change, Compression(*kind)), change.size)
+
+    np.testing.assert_allclose(restored("bf16"), change, rtol=2**-8, atol=1e-37)
+    np.testing.assert_allclose(restored("int8"), change, atol=abs(change).max() / 253 + 1e-35)
+    kept = restored("top", 0.1) != 0
+    np.testing.assert_allclose(restored("top", 0.1)[kept], change[kept], rtol=2**-8, atol=1e-37)
+    assert kept.sum() <= np.ceil(change.size / 10) and abs(change[~kept]).max(initial=0) <= max(
+        abs(change[kept]).min(initial=np.inf), 1e-37
+    )

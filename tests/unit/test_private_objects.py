@@ -1,0 +1,239 @@
+"""Nothing that a researcher can see depends on a private value. Each attempt is compared across secrets."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, tensor
+from torch.nn import functional
+
+import fedmq
+from fedmq import GetNotPermittedError, Pointer, PolicyError
+from fedmq.shared.objects import operators
+
+
+def holding(secret):
+    node = fedmq.VirtualNode("bob")
+    node.set_obj(secret.clone(), id=1, private=True)
+    return node, Pointer(node, 1, shape=secret.shape, dtype=secret.dtype, garbage_collect_data=False)
+
+
+def through_a_view(node, x):
+    whole = node.torch.zeros(2, 4)
+    whole[0].copy_(x)
+    return whole.t()[0]
+
+
+def through_an_earlier_view(node, x):
+    whole = node.torch.zeros(4)
+    part = whole[:2]
+    whole += x
+    return part
+
+
+def through_setitem(node, x):
+    public = node.put(np.zeros(4, np.float32))
+    public[x > 0] = 1.0
+    return public
+
+
+def through_out(node, x):
+    torch.add(x, 1, out=(public := node.torch.zeros(0)))
+    return public
+
+
+def through_a_gradient(node, x):
+    w = node.put(torch.ones(4, requires_grad=True))
+    (w * x).sum().backward()
+    assert w.get().tolist() == [1] * 4
+    return w.grad
+
+
+def through_the_seed_of_a_gradient(node, x):
+    w = node.put(torch.ones(4, requires_grad=True))
+    (w * 2).backward(x)
+    return w.grad
+
+
+def through_running_statistics(node, x):
+    mean, variance = node.torch.zeros(1), node.torch.ones(1)
+    functional.batch_norm(x[:, None], mean, variance, training=True)
+    return mean
+
+
+def through_instance_statistics(node, x):
+    mean, variance = node.torch.zeros(1), node.torch.ones(1)
+    functional.instance_norm(x[None, None], mean, variance)
+    return mean
+
+
+def through_a_modules_buffers(node, x):
+    model = node.put(nn.BatchNorm1d(1))
+    model(x[:, None])
+    return model
+
+
+LEAKS = [
+    *(through_a_view, through_an_earlier_view, through_setitem, through_out, through_a_gradient),
+    *(through_the_seed_of_a_gradient, through_running_statistics, through_instance_statistics),
+    through_a_modules_buffers,
+    lambda node, x: x.data.detach().clone().double().T,
+    lambda node, x: node.put([x, 1]),
+    lambda node, x: node.put(x),
+    lambda node, x: node.put(lambda v: v.sum() * 2)(x),
+    lambda node, x: node.torch.arange(100)[x.long().abs()],
+    lambda node, x: node.torch.zeros(4).index_put_((x.long(),), node.torch.ones(1)),
+    lambda node, x: torch.broadcast_tensors(x, node.torch.zeros(2, 4))[0],
+]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("leak", LEAKS)
+def test_what_is_computed_from_private_data_is_private(leak):
+    pointer = leak(*holding(tensor([1.0, -2.0, 3.0, 0.0])))
+    with pytest.raises(GetNotPermittedError):
+        pointer.get()
+
+
+def seen(attempt, secret):
+    """All that the researcher can observe, with the next public random number."""
+    torch.manual_seed(0)
+    node, x = holding(secret)
+    try:
+        result = attempt(node, x)
+        results = result if isinstance(result, tuple) else [result]
+        outcome = [(p.shape, p.dtype, p.requires_grad) if isinstance(p, Pointer) else p for p in results]
+        for pointer in (one for one in results if isinstance(one, Pointer)):
+            pytest.raises(GetNotPermittedError, pointer.get)
+    except (fedmq.FedmqError, TypeError) as error:
+        outcome = type(error).__name__, str(error)
+    return outcome, node.torch.rand(1).get().item()
+
+
+SECRETS = [tensor(values) for values in ([1.0, 0, 2, 1], [0.0] * 4, [-7.0, 1e9, 0.5, 3], [torch.nan, torch.inf, 1, 1])]
+
+
+def failing_loss(node, x):
+    w = node.put(torch.ones(4, 3, requires_grad=True))
+    functional.cross_entropy(w, x.long()).backward()
+    return w.grad
+
+
+MAY_FAIL = [
+    lambda node, x: node.torch.zeros(3)[x.long()] + 1,
+    lambda node, x: 6 // x.long(),
+    lambda node, x: torch.linalg.cholesky(x.view(2, 2)).t().view(-1),
+    lambda node, x: torch.linalg.inv(x.view(2, 2)),
+    lambda node, x: torch.multinomial(x, 2),
+    lambda node, x: torch.bernoulli(x),
+    lambda node, x: functional.one_hot(x.long(), 3),
+    lambda node, x: functional.embedding(x.long(), node.torch.ones(3, 2)),
+    lambda node, x: functional.binary_cross_entropy(x, node.torch.ones(4)),
+    lambda node, x: torch.index_select(node.torch.ones(3), 0, x.long(), out=node.torch.zeros(0)),
+    lambda node, x: torch.div(node.put(tensor(-(2**63))), 1 - 2 * (x > 0).long(), rounding_mode="trunc"),
+    lambda node, x: torch.fmod(node.put(tensor([-(2**31)], dtype=torch.int32)), 1 - 2 * (x > 0).int()),
+    failing_loss,
+]
+NEED_VALUES = [
+    lambda node, x: x.nonzero(),
+    lambda node, x: x.unique(),
+    lambda node, x: x[x > 0],
+    lambda node, x: torch.where(x > 0),
+    lambda node, x: x.long().bincount(),
+    lambda node, x: functional.one_hot(x.long()),
+    lambda node, x: x.repeat_interleave(x.long()),
+    lambda node, x: node.torch.zeros(x.long()[0]),
+    lambda node, x: node.torch.tensor([x[0], x[1]]),
+    lambda node, x: node.torch.zeros(3)[[x.long()[0]]],
+    lambda node, x: node.torch.zeros(3)[node.put([x.long()[0]])],
+    lambda node, x: node.torch.zeros(9).narrow(0, x.long()[0], 1),
+    lambda node, x: node.put([1, 2, 3])[x.long()[0]],
+    lambda node, x: node.put([1, 2, 3]) * x.long()[0],
+    lambda node, x: node.put([x[0]]) == node.put([1.0]),
+]
+
+
+@pytest.mark.parametrize("attempt", MAY_FAIL)
+def test_a_failure_on_the_real_values_looks_like_success(attempt):
+    first, *others = (seen(attempt, secret) for secret in SECRETS)
+    assert all(other == first for other in others)
+    assert isinstance(first[0], list) or "view" in first[0][1]
+
+
+@pytest.mark.parametrize("attempt", NEED_VALUES)
+def test_what_needs_the_values_for_a_shape_or_a_number_is_refused(attempt):
+    first, *others = (seen(attempt, secret) for secret in SECRETS)
+    assert all(other == first for other in others) and first[0][0] in ("PolicyError", "OperationError")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_no_listed_operator_shows_a_difference():
+    shapes = [
+        lambda node, x: (x,),
+        lambda node, x: (x.view(2, 2), x.view(2, 2).long()),
+        lambda node, x: (node.torch.ones(4), x.long()[0]),
+        lambda node, x: (node.torch.ones(4), x[0]),
+        lambda node, x: (node.torch.ones(4), 0, x.long()),
+        lambda node, x: (node.torch.ones(4), [x.long()[0]]),
+    ]
+    for name in {name.partition(".")[2]: name for name in operators.public()}.values():
+        for operands in shapes:
+
+            def attempt(node, x, name=name, operands=operands):
+                result = node._call(fedmq.Operation(name, operands(node, x)))
+                results = result if isinstance(result, tuple | list) else [result]
+                return tuple(observed(one) for one in results)
+
+            first, *others = (seen(attempt, secret) for secret in SECRETS[0:3:2])
+            assert all(other == first for other in others), name
+
+
+def observed(pointer):
+    try:
+        return pointer if pointer is None else repr((pointer.shape, pointer.get()))
+    except GetNotPermittedError:
+        return repr(pointer.shape)
+
+
+def test_only_the_owner_learns_of_poison_and_it_cannot_be_released():
+    node, x = holding(tensor([1.0, 9.0]))
+    number = (node.torch.zeros(3)[x.long()].sum() + 1).request("a sum")
+    assert node.releases[number].poisoned and "out of bounds" in node.releases[number].value
+    with pytest.raises(fedmq.ConfigError):
+        node.release(number)
+    assert node.releases[torch.linalg.cholesky(-x.diag()).request("a factor")].poisoned
+
+
+def test_a_release_cannot_be_stretched_to_another_value():
+    node, x = holding(tensor([1.0, 2.0]))
+    mean, box = x.mean(), node.put({"mean": x.mean()})
+    for pointer in (mean, box):
+        node.release(pointer.request("a mean"))
+    pytest.raises(GetNotPermittedError, node.put([mean, x], id=mean.id_at_location).get)
+    for key, value in (("mean", x), (x, 1)):
+        with pytest.raises(fedmq.OperationError, match="Only a tensor"):
+            box[key] = value
+    assert box.get() == {"mean": 1.5}
+
+
+def test_a_release_covers_one_value_as_it_was_and_shows_how_it_was_made():
+    node, x = holding(tensor([1.0, 2.0, 6.0]))
+    picked = (x[1:] * tensor([0.0, 1.0])).sum()
+    number = picked.request("calibration")
+    shown = node.releases[number]
+    assert "6." in shown.value and len(shown.operations) == 4
+    assert "slice(1, None, None)" in shown.operations[1] and "public [0.0, 1.0]" in shown.operations[2]
+    node.release(number)
+    assert picked.get() == 6
+    picked += x[0]
+    for pointer in (picked, picked * 1, x):
+        pytest.raises(GetNotPermittedError, pointer.get)
+
+
+def test_mistakes_that_do_not_depend_on_values_are_still_reported():
+    node, x = holding(tensor([1.0, 2.0]))
+    for mistake in (lambda: x + node.torch.zeros(3), lambda: x @ x.double(), lambda: x[tensor([5])]):
+        pytest.raises(fedmq.OperationError, mistake)
+    assert x[tensor([True, False])].shape == (1,)
+    with pytest.raises(PolicyError, match="depends on the values"):
+        x[x > 1]

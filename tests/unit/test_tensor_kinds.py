@@ -1,0 +1,124 @@
+"""Each kind against plain torch, or against Python's own exact numbers."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from torch.nn import functional
+from torch.testing import assert_close
+
+import fedmq
+from fedmq import AdditiveShares, Autograd, FixedPrecision, LargePrecision, Logged, OperationError, share
+
+A, B, C, PROVIDER = (fedmq.VirtualNode(name) for name in ("a", "b", "c", "provider"))
+KINDS = {
+    "fixed": FixedPrecision,
+    "fixed on a node": lambda x: FixedPrecision(A.put(x)),
+    "large": lambda x: LargePrecision(x, 96, 32),
+    "two shares": lambda x: share(x, A, B, provider=PROVIDER),
+    "three shares": lambda x: share(x, A, B, C, provider=PROVIDER),
+    "logged shares": lambda x: Logged(share(x, A, B, provider=PROVIDER)),
+}
+EXPRESSIONS = [
+    lambda x, y: x + y - 1.5,
+    lambda x, y: 2 - x * y[0],
+    lambda x, y: x @ y.t(),
+    lambda x, y: (x * 0.001 + y / 3).sum(0),
+    lambda x, y: torch.ones(3).double() * x**2 + torch.ones(2, 3).double(),
+    lambda x, y: functional.linear(x, y, y[:, 0]).mean(),
+    lambda x, y: torch.cat([x, -y]).reshape(3, 4)[1:],
+]
+
+
+def matrices(seed):
+    return torch.randn(2, 2, 3, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * 5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.sampled_from(EXPRESSIONS))
+def test_arithmetic_is_within_its_stated_error(kind, seed, expression):
+    x, y = matrices(seed)
+    # Each factor is off by up to 2**-17, and each product by 2**-16 more.
+    bound = 2**-16 * (4 + 6 * float(max(x.abs().max(), y.abs().max())))
+    assert_close(expression(KINDS[kind](x), KINDS[kind](y)).get(), expression(x, y), atol=bound, rtol=0)
+
+
+@given(*[st.integers(-(2**63), 2**63 - 1)] * 2)
+@settings(max_examples=50)
+def test_shares_of_integers_are_exact_in_their_ring(a, b):
+    x, y = (AdditiveShares(torch.tensor([value]), A, B, provider=PROVIDER) for value in (a, b))
+    assert (x * y - x).get().item() % 2**64 == (a * b - a) % 2**64
+    small = AdditiveShares(torch.tensor([a >> 2]), A, B, C, provider=PROVIDER)
+    assert (small >> 20).get().item() - (a >> 22) in (0, 1)
+
+
+@given(*[st.integers(-(2**110), 2**110)] * 2)
+def test_large_precision_is_exact_far_beyond_64_bits(a, b):
+    x, y = (LargePrecision([Fraction(value, 2**32)]) for value in (a, b))
+    assert (x * y - x).exact() == [Fraction(a * b, 2**64) - Fraction(a, 2**32)]
+
+
+def test_large_precision_stacks_on_a_pointer():
+    local = LargePrecision([10**20, -3], bits=160, fraction=16)
+    remote = local.wrap(A.put(local.child))
+    assert (remote * remote + 1).exact() == [10**40 + 1, 10]
+
+
+def test_a_share_alone_is_uniform_and_no_seed_repeats_it():
+    def first_share():
+        torch.manual_seed(0)
+        return AdditiveShares(torch.zeros(20_000, dtype=torch.int64), A, B).child.get()[1]
+
+    assert stats.chisquare(np.bincount(first_share().numpy().view(np.uint8))).pvalue > 1e-9
+    assert not torch.equal(first_share(), first_share())
+
+
+@pytest.mark.parametrize("kind", ["fixed", "two shares"])
+@settings(max_examples=25)
+@given(st.integers(0, 2**32), st.sampled_from([*EXPRESSIONS[:1], *EXPRESSIONS[2:5], lambda x, y: (x * y).mean(1) @ y]))
+def test_gradients_equal_torchs(kind, seed, expression):
+    plain = [one.clone().requires_grad_() for one in matrices(seed)]
+    ours = [Autograd(KINDS[kind](one.detach())) for one in plain]
+    for operands in (plain, ours):
+        (expression(*operands).sum() + operands[1].sum()).backward()
+    assert_close([one.grad.get() for one in ours], [one.grad for one in plain], atol=0.005, rtol=0)
+
+
+def test_a_linear_model_is_fitted_on_shares():
+    x = torch.randn(40, 2, generator=torch.Generator().manual_seed(0))
+    inputs, targets = (share(t, A, B, provider=PROVIDER) for t in (x, x @ torch.tensor([2.0, -1.0]) + 0.5))
+    w, b = (share(torch.zeros(size, requires_grad=True), A, B, provider=PROVIDER) for size in (2, 1))
+    for _ in range(25):
+        functional.mse_loss(inputs @ w + b, targets).backward()
+        with torch.no_grad():
+            for parameter in (w, b):
+                parameter -= 0.3 * parameter.grad
+                parameter.grad = None
+    assert_close(torch.cat([w.get(), b.get()]), torch.tensor([2.0, -1.0, 0.5]), atol=0.01, rtol=0)
+
+
+def test_what_a_kind_cannot_do_is_refused():
+    x = share(torch.ones(2), A, B)
+    for misuse in (x.exp, lambda: x > 0, lambda: 1 / x, lambda: x + share(torch.ones(2), A, C), lambda: bool(x)):
+        pytest.raises(OperationError, misuse)
+    pytest.raises(OperationError, FixedPrecision, torch.tensor([1e30]))
+    for misuse in (lambda: x * x, lambda: share(torch.ones(1), A), lambda: share(torch.ones(1), A, B, provider=A)):
+        pytest.raises(fedmq.ConfigError, misuse)
+
+
+def test_a_users_own_kind_stacks_with_the_others():
+    class Clipped(fedmq.TensorKind):
+        pass
+
+    @Clipped.implements("add")
+    def add(a, b):
+        return Clipped((a.child + getattr(b, "child", b)).clamp(max=3))
+
+    x = Logged(Clipped(fedmq.MultiPointer([A.put(torch.tensor([1, 5])), B.put(torch.tensor([0, 2]))])))
+    result = torch.add(x, 1).mul(2) + x
+    assert [one.tolist() for one in result.get()] == [[3, 3], [2, 3]] and x.log == ["add", "mul", "add"]
