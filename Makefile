@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . fedmq/shared/serde/wire.proto
 
-.PHONY: install demo test test-faults test-others quick lint format proto bench
+.PHONY: install demo test quick lint format proto bench
 
 install: .venv/installed
 
@@ -16,15 +16,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/fedmq demo
 
-# The fault tests mostly wait, so they run beside the others.
+# Many tests mostly wait. A file stays in one process, since its tests share a broker and nodes.
 test: install
-	$(MAKE) --no-print-directory --keep-going --jobs=2 test-faults test-others
-
-test-faults:
-	$(BIN)/pytest -p no:cacheprovider tests/faults
-
-test-others:
-	$(BIN)/pytest --ignore tests/faults
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: install
 	$(BIN)/pytest -m 'not rabbitmq and not slow'
