@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -47,10 +46,15 @@ def simulate(nodes: Nodes, *, broker: str = "memory", policy: Policy | None = No
         raise ConfigError(f'broker must be "memory" or "rabbitmq", not {broker!r}.')
     checks.number("latency", latency, lambda seconds: 0 <= seconds < 3600, "a number of seconds")
     with ExitStack() as stack:
-        researcher, homes = enrol(stack.enter_context(scratch_folder()), nodes, policy)
-        if broker == "memory":
-            return in_memory(stack, researcher, homes, stack.enter_context(closing(ForkServer())), latency)
-        return over_rabbitmq(stack, researcher, homes, stack.enter_context(private_broker()), latency)
+        folder = stack.enter_context(scratch_folder())
+        if broker == "rabbitmq":
+            return over_rabbitmq(stack, *enrol(folder, nodes, policy), stack.enter_context(private_broker()), latency)
+        forks = stack.enter_context(closing(ForkServer()))
+        if (
+            "torch" in sys.modules
+        ):  # Probably the plan is a torch one, and the import can overlap with all that follows.
+            forks.preload(["torch"])
+        return in_memory(stack, *enrol(folder, nodes, policy), forks, latency)
 
 
 def enrol(folder: Path, nodes: Nodes, policy: Policy | None) -> tuple[Home, list[Home]]:
@@ -77,8 +81,6 @@ def in_memory(
     stack: ExitStack, researcher: Home, homes: Sequence[Home], forks: ForkServer, latency: float
 ) -> Federation:
     """Run the nodes on threads. The federation takes over `stack`."""
-    if "torch" in sys.modules:  # Probably the plan is a torch one, and the import can overlap with the user's set-up.
-        threading.Thread(target=forks.preload, args=[["torch"]], daemon=True).start()
     broker = MemoryBroker()
     for home in homes:
         site = stack.enter_context(closing(Site(home)))

@@ -7,9 +7,8 @@ import numpy as np
 
 from fedmq.shared.errors import ProtocolError, require
 from fedmq.shared.serde.messages import Compression
-from fedmq.shared.serde.tensors import NARROW, Array
+from fedmq.shared.serde.tensors import Array, narrow
 
-_BF16 = NARROW["bfloat16"]
 _GROUP = 4096  # values that share one scale in int8
 _PAGE = 1 << 16  # values within which a position takes two bytes
 
@@ -17,7 +16,7 @@ _PAGE = 1 << 16  # values within which a position takes two bytes
 def encode(change: Array, compression: Compression) -> tuple[Array, ...]:
     """`change` is flat."""
     if compression.kind == "bf16":
-        return (change.astype(_BF16),)
+        return (_bf16(change),)
     if compression.kind == "int8":
         starts = np.arange(0, change.size, _GROUP)
         scales = (np.maximum.reduceat(np.abs(change), starts) / 127).astype(np.float32)
@@ -25,7 +24,11 @@ def encode(change: Array, compression: Compression) -> tuple[Array, ...]:
         return np.rint(ratios).clip(-127, 127).astype(np.int8), scales
     cut = change.size - math.ceil(compression.fraction * change.size)
     kept = np.sort(np.argpartition(np.abs(change), cut)[cut:])
-    return change[kept].astype(_BF16), (kept % _PAGE).astype(np.uint16), np.bincount(kept // _PAGE).astype(np.uint32)
+    return _bf16(change[kept]), (kept % _PAGE).astype(np.uint16), np.bincount(kept // _PAGE).astype(np.uint32)
+
+
+def _bf16(values: Array) -> Array:
+    return values.astype(narrow("bfloat16"))
 
 
 def decode(parts: Any, size: int) -> Array:

@@ -5,6 +5,7 @@ no memory with the consumer and does not import anyone's `__main__`. It only eve
 torch has computed on several threads would hang.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -43,8 +44,9 @@ class ForkServer:
         self._closed = False
 
     def preload(self, libraries: Sequence[str]) -> None:
-        with suppress(OSError, EOFError):
-            self._call({"preload": libraries})
+        """Have the server import them now. It returns at once, and the next call waits for the imports."""
+        with self._lock, suppress(OSError):
+            self._send({"preload": libraries})
 
     def fork(self, libraries: Sequence[str], fresh: bool, descriptors: Sequence[int]) -> int:
         """Start a worker on a channel and an output pipe. A `fresh` one inherits no imports, as a GPU needs."""
@@ -65,12 +67,15 @@ class ForkServer:
 
     def _call(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> Any:
         with self._lock:
-            if self._closed:
-                raise EOFError
-            if not self._process or self._process.poll() is not None:
-                self._start()
-            channel.send_bytes(self._channel, json.dumps(request).encode(), descriptors)
+            self._send(request, descriptors)
             return json.loads(channel.receive_bytes(self._channel)[0])
+
+    def _send(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
+        if self._closed:
+            raise EOFError
+        if not self._process or self._process.poll() is not None:
+            self._start()
+        channel.send_bytes(self._channel, json.dumps(request).encode(), descriptors)
 
     def _start(self) -> None:
         self._channel, theirs = socket.socketpair()
@@ -95,17 +100,26 @@ def _serve(control: socket.socket) -> None:
     with suppress(EOFError, OSError):
         while True:
             body, descriptors = channel.receive_bytes(control)
-            request, answer = json.loads(body), None
-            for module in [name for library in request.get("preload", ()) for name in _ALWAYS + _PRELOADS[library]]:
-                with suppress(Exception):  # The worker meets the same error, and reports it.
-                    importlib.import_module(module)
-            if request.get("fork"):
-                children.add(answer := _fork(control, descriptors, request["fresh"]))
-            elif request.get("end") in children:
-                children.remove(request["end"])
-                answer = _end(request["end"])
-            channel.send_bytes(control, json.dumps(answer).encode())
+            request = json.loads(body)
+            _import(request.get("preload", ()))
+            if "fork" in request:
+                children.add(pid := _fork(control, descriptors, request["fresh"]))
+                channel.send_bytes(control, json.dumps(pid).encode())
+            elif "end" in request:
+                code = _end(request["end"]) if request["end"] in children else None
+                children.discard(request["end"])
+                channel.send_bytes(control, json.dumps(code).encode())
     _leave(children)
+
+
+def _import(libraries: Sequence[str]) -> None:
+    """What imports make lasts, so collecting among it is wasted time, and in a worker would copy the shared pages."""
+    gc.disable()
+    for module in [name for library in libraries for name in _ALWAYS + _PRELOADS[library]]:
+        with suppress(Exception):  # The worker meets the same error, and reports it.
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
 def _fork(control: socket.socket, descriptors: list[int], fresh: bool) -> int:

@@ -15,14 +15,12 @@ from fedmq.shared import weights
 from fedmq.shared.errors import ConfigError, PlanError
 from fedmq.shared.plans.torch_plan import TorchPlan
 from fedmq.shared.serde.messages import Labels
-from fedmq.shared.serde.tensors import NARROW, Array
+from fedmq.shared.serde.tensors import Array, narrow
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Parts, Weights
 
 Tensors = dict[str, torch.Tensor]
 # The floats that NumPy itself lacks cross as integers of their size.
-_NARROW = {getattr(torch, name): dtype for name, dtype in NARROW.items() if hasattr(torch, name)}
-_FROM_NARROW = {array: tensor for tensor, array in _NARROW.items()}
 _CARRIERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
@@ -40,14 +38,14 @@ class Partition:
 def to_array(tensor: torch.Tensor) -> Array:
     """Without a copy, if the tensor is contiguous and on the CPU."""
     tensor = tensor.detach().to_dense().cpu().contiguous()
-    if tensor.dtype in _NARROW:
-        return tensor.view(_CARRIERS[tensor.element_size()][0]).numpy().view(_NARROW[tensor.dtype])
+    if (dtype := narrow(str(tensor.dtype).removeprefix("torch."))) is not None:
+        return tensor.view(_CARRIERS[dtype.itemsize][0]).numpy().view(dtype)
     return tensor.numpy()
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    if array.dtype in _FROM_NARROW:
-        return torch.from_numpy(array.view(_CARRIERS[array.itemsize][1])).view(_FROM_NARROW[array.dtype])
+    if narrow(name := array.dtype.type.__name__) is not None:
+        return torch.from_numpy(array.view(_CARRIERS[array.itemsize][1])).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,8 +21,7 @@ Array = NDArray[Any]
 MAX_AXES = 32
 
 _NUMPY = [np.dtype(code).newbyteorder(order) for code in "?bBhHiIqQefdgFDG" for order in ("<", ">")]
-NARROW = {name: np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith(("bfloat", "float8"))}
-_DTYPES = {dtype.str: dtype for dtype in _NUMPY} | NARROW
+_DTYPES = {dtype.str: dtype for dtype in _NUMPY}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -34,6 +32,15 @@ class Blocks:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     blocks: Iterable[Array]
+
+
+def narrow(name: str) -> np.dtype[Any] | None:
+    """bfloat16 or a float8, which NumPy lacks. Their library takes most of a second to load, so it waits until then."""
+    if not name.startswith(("bfloat", "float8")):
+        return None
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
 
 
 def memory_order(strides: Sequence[int], shape: Sequence[int]) -> list[int]:
@@ -95,9 +102,8 @@ class Unpacker(ABC):
         if tensor.kind not in (tensor.ARRAY, tensor.SCALAR):
             raise ProtocolError("A tensor is not of a kind that is expected here.")
         [dense] = tensor.parts
-        if dense.dtype not in _DTYPES:
+        if (dtype := _DTYPES.get(dense.dtype, narrow(dense.dtype))) is None:
             raise ProtocolError(f"An array has the unknown dtype {dense.dtype[:40]!r}.")
-        dtype = _DTYPES[dense.dtype]
         data, stored_shape, axes = self.unpack(dense, dtype.itemsize, boolean=dtype.kind == "b")
         array = np.ndarray(stored_shape, dtype, data).transpose(axes)
         return array if tensor.kind == tensor.ARRAY else array.reshape(())[()]
@@ -118,6 +124,8 @@ class Unpacker(ABC):
 
 
 def _name(dtype: np.dtype[Any]) -> str:
-    if dtype not in _NAMES:
+    if dtype in _NAMES:
+        return _NAMES[dtype]
+    if narrow(dtype.name) is None or not dtype.isnative:
         raise ProtocolError(f"An array of dtype {dtype} cannot be sent: only numbers and booleans can.")
-    return _NAMES[dtype]
+    return dtype.name
