@@ -5,7 +5,7 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -42,6 +42,7 @@ class Entry:
     identifier: str | None = None
     data_type: str = "table"
     where: tuple[Criterion, ...] = ()
+    _whole: Sequence[str] = field(default=(), repr=False, compare=False)
 
     def _assignment(self, base: int = 0, keep: tuple[int, ...] = ()) -> Assignment:
         return Assignment(self.dataset, base, keep, self.where)
@@ -56,7 +57,7 @@ class Entry:
     @classmethod
     def _of(cls, node: str, listing: Listing) -> Self:
         columns = {column.name: column.type for column in listing.columns}
-        return cls(node, listing.name, listing.rows, columns, listing.identifier, listing.data_type)
+        return cls(node, listing.name, listing.rows, columns, listing.identifier, listing.data_type, (), listing.whole)
 
 
 @dataclass(frozen=True)
@@ -190,14 +191,21 @@ def common_columns(entries: Sequence[Entry]) -> tuple[Column, ...]:
     """The first dataset's columns in its order, each with the type that it has on every node.
 
     A column that the first lacks is added if half of the nodes have it, so that the error is about the right node.
+    Where one site writes 1 and another 1.0, it is a column of integers.
     """
     spelled = spelling.agreed(entry.columns for entry in entries)
     sites = [{spelled[name]: kind for name, kind in entry.columns.items()} for entry in entries]
+    inexact = {
+        spelled[name]
+        for entry in entries
+        for name in entry.columns.keys() - set(entry._whole)
+        if entry.columns[name] not in (INTEGER, BOOLEAN)
+    }
     identifiers = {spelled.get(entry.identifier) for entry in entries}
     columns = []
     for name, count in Counter(name for site in sites for name in site if name not in identifiers).items():
         if name in sites[0] or 2 * count >= len(entries):
             types = {site[name] for site in sites if name in site}
-            mixed = INTEGER if types == {INTEGER, BOOLEAN} else FLOAT
+            mixed = INTEGER if INTEGER in types and name not in inexact else FLOAT
             columns.append(Column(name, types.pop() if len(types) == 1 else mixed))
     return tuple(columns)

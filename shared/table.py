@@ -33,6 +33,14 @@ class Series:
     def categories(self) -> list[str]:
         return json.loads(self.labels)
 
+    @property
+    def whole(self) -> bool:
+        """Whether it is a column of floats that might as well be integers."""
+        if self.type != FLOAT or self.values.ndim > 1:
+            return False
+        present = self.values[~np.isnan(self.values)]
+        return bool(len(present) and np.abs(present).max() < np.float64(2**31) and not (present % 1).any())
+
     def plain(self, rows: Array) -> Array:
         """These rows, as pandas would hold them."""
         values = self.values[rows]

@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -81,12 +82,13 @@ class Dataset:
     data_type: str
     notes: list[str]
     revision: int
+    whole: Sequence[str] = ()
 
     @property
     def listing(self) -> Listing:
         """What researchers may know of it."""
         columns = tuple(Column(*pair) for pair in self.columns.items())
-        return Listing(self.name, self.rows, columns, self.identifier, self.data_type)
+        return Listing(self.name, self.rows, columns, self.identifier, self.data_type, tuple(self.whole))
 
     @property
     def folders(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ import pandas as pd
 from fedmq.node.datasets import cells, delimited, folders, frames, grid, spreadsheets
 from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared.errors import DataError
-from fedmq.shared.table import FLOAT, INTEGER, Series, Table
+from fedmq.shared.table import INTEGER, Series, Table
 
 _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
 
@@ -36,11 +36,7 @@ def _with_integers(table: Table) -> Table:
     """One gap makes pandas hold, and save, a column of integers as floats."""
 
     def retyped(series: Series) -> Series:
-        if series.type != FLOAT or series.values.ndim > 1 or not (gaps := np.isnan(series.values)).any():
-            return series
-        present = series.values[~gaps]
-        whole = len(present) and np.abs(present).max() < 2.0**31 and not (present % 1).any()
-        return replace(series, type=INTEGER) if whole else series
+        return replace(series, type=INTEGER) if series.whole and np.isnan(series.values).any() else series
 
     return replace(table, columns={name: retyped(series) for name, series in table.columns.items()})
 

@@ -104,9 +104,21 @@ def _snapshot(
     site.catalog.folder.mkdir(exist_ok=True)
     bundle.save(site.catalog.folder / snapshot, table.tree())
     types = {column: series.type for column, series in table.columns.items()}
+    whole = [column for column, series in table.columns.items() if series.whole]
     revision = int(time.time()) if revision is None else revision
     return Dataset(
-        name, tags, table.rows, types, table.identifier, snapshot, reading, origin, table.data_type, notes, revision
+        name,
+        tags,
+        table.rows,
+        types,
+        table.identifier,
+        snapshot,
+        reading,
+        origin,
+        table.data_type,
+        notes,
+        revision,
+        whole,
     )
 
 

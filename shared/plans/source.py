@@ -122,7 +122,7 @@ class Source:
         if series.type == TEXT:
             return self._labelled(name, numbered)
         values = series.values[self._rows]
-        if series.type == INTEGER == kind:
+        if kind == INTEGER and (series.type == INTEGER or series.whole):
             return values.astype(np.int64)
         return values if values.dtype == bool else values.astype(np.float64)
 

@@ -732,18 +732,20 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
     DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     identifier: str
     data_type: str
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ...) -> None: ...
+    whole: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")

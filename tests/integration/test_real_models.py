@@ -158,6 +158,28 @@ def without_value():
     return {name: frame.drop(columns="value") for name, frame in hospitals().items()}
 
 
+@pytest.mark.parametrize("plan", [Net, Logistic])
+def test_a_site_that_writes_its_classes_with_a_point_gives_the_same_result(simulate, tmp_path, plan):
+    def trained(kind):
+        table(40, 0).astype({"y": kind}).to_csv(tmp_path / f"{kind}.csv", index=False)
+        cohort = simulate({"lyon": tmp_path / f"{kind}.csv", "nice": table(40, 1)}).search()
+        experiment = Experiment(plan(), cohort)
+        experiment.run(2)
+        return bits(experiment.model()), experiment.evaluate("accuracy", on=cohort).overall
+
+    assert trained("float") == trained("int")
+
+
+def test_a_target_with_fractions_on_one_site_is_float_on_all(simulate):
+    class Floats(Net):
+        def loss(self, model, batch):
+            return 0 * model(batch[0]).sum() + batch[1].is_floating_point()
+
+    sites = {"lyon": table(40, 0).astype({"y": float}), "nice": table(40, 1), "metz": table(40, 2).assign(y=0.5)}
+    [report] = Experiment(Floats(), simulate(sites).search()).rounds(1)
+    assert report.loss == 1
+
+
 def test_columns_in_another_order_give_the_same_result(simulate):
     def train(frames):
         experiment = Experiment(AllColumns(), simulate(frames).search(), holdout=0.2)

@@ -44,11 +44,14 @@ class Found:
 
 @dataclass(frozen=True)
 class Listing:
+    """`whole` names the float columns that hold only whole numbers."""
+
     name: str
     rows: int
     columns: tuple[Column, ...]
     identifier: str | None = None
     data_type: str = "table"
+    whole: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
