@@ -34,7 +34,7 @@ class Origin:
     @classmethod
     def of(cls, path: Path) -> "Origin":
         if path.is_dir():
-            listing = [(str(file.relative_to(path)), *_stamp(file)) for file in visible_files(path)]
+            listing = [(name, *_stamp(f"{path}/{name}")) for name in _visible_names(path)]
             return cls(str(path.resolve()), 0, 0, hashlib.sha256(json.dumps(listing).encode()).hexdigest())
         return cls(str(path), *_stamp(path), _hash(path, *_stamp(path), path.stat().st_ctime_ns))
 
@@ -49,16 +49,22 @@ class Origin:
 
 def visible_files(folder: Path) -> list[Path]:
     """Without what operating systems and editors leave lying about."""
+    return [folder / name for name in _visible_names(folder)]
+
+
+def _visible_names(folder: Path) -> list[str]:
+    """Relative, and as plain text: every job lists its folder again, and a Path costs more than the file's status."""
     found = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         kept = (name for name in names if not name.startswith((".", "~$")) and name.lower() not in _LITTER)
-        found += [Path(parent, name) for name in kept]
-    return sorted(found)
+        within = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        found += [within + name for name in kept]
+    return sorted(found, key=lambda name: name.split("/"))
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def _stamp(path: Path | str) -> tuple[int, int]:
+    status = os.stat(path)  # noqa: PTH116
     return status.st_size, status.st_mtime_ns
 
 
