@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fedmq.researcher.remote.kind import Operation
-from fedmq.researcher.remote.pointer import Pointer
+from fedmq.researcher.remote.pointer import Pointer, checked_node
 from fedmq.researcher.remote.tracing import trace
 from fedmq.shared.errors import OperationError
 from fedmq.shared.objects import trees
@@ -67,6 +67,8 @@ class RemoteFunction(Pointer):
         return self.train(False)
 
     def move(self, to: "Node") -> Self:
+        if checked_node(to) is self.location:
+            return self
         for pointer in self._weights.values():
             pointer.move(to)
         self.delete()
@@ -88,13 +90,18 @@ class RemoteFunction(Pointer):
             self._graphs[key] = Context().run(self._traced, args, kwargs)
         return self.dispatch(Operation("graph.run", (self._graphs[key], [*self._weights.values(), *inputs], self)))
 
+    @torch.inference_mode(False)
     def _traced(self, args: Any, kwargs: Any) -> Graph:
         given = Operation("", args, kwargs).map(lambda x: _example(x) if isinstance(x, Pointer | torch.Tensor) else x)
-        return trace(
-            partial(self._code, *given.args, **given.kwargs), [*self._own.values(), *given.operands(torch.Tensor)]
-        )
+        run = partial(self._code, *given.args, **given.kwargs)
+        graph = trace(run, list(self._own.values()), given.operands(torch.Tensor))
+        for name, tensor in _tensors(self._code).items():
+            if tensor is not self._own.get(name):
+                raise OperationError(f"The module assigns a new tensor to {name}. Change it in place, with `copy_`.")
+        return graph
 
 
+@torch.inference_mode(False)
 def _copy(code: Any) -> Any:
     """TorchScript is saved and loaded: once it has run, it keeps fused kernels whose gradients a trace cannot see."""
     if isinstance(code, torch.jit.ScriptModule | torch.jit.ScriptFunction):

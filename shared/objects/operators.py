@@ -56,8 +56,10 @@ _TRACED = _MATH - {"backward", "requires_grad", "to"} | _words("""
     constant_pad_nd convolution elu embedding eye full gelu glu hardsigmoid hardswish hardtanh huber_loss index
     leaky_relu linalg_vector_norm log_sigmoid_forward max_pool2d_with_indices max_pool3d_with_indices mish mse_loss
     native_batch_norm native_dropout native_group_norm native_layer_norm nll_loss2d_forward nll_loss_forward ones rand
-    randn reflection_pad2d scalar_tensor silu slice smooth_l1_loss softplus split_with_sizes unsafe_split
-    upsample_bilinear2d upsample_nearest2d zeros
+    randn scalar_tensor silu slice smooth_l1_loss softplus split_with_sizes unsafe_split zeros
+    _cdist_forward _euclidean_dist linspace randint randperm reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """)
 BINARY = _words("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 COMPARISONS = _words("eq ne lt le gt ge")
@@ -107,6 +109,10 @@ def find(name: str) -> Callable[..., Any]:
     if found := _table().get(name) or _traced(name):
         return found
     raise PolicyError(f"{visible(name[:80])} is not among the operators that nodes allow.")
+
+
+def is_allowed(name: str) -> bool:
+    return bool(_table().get(name) or _traced(name))
 
 
 def _traced(name: str) -> Any:
