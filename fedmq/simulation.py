@@ -19,6 +19,7 @@ from fedmq.broker.link import Link
 from fedmq.broker.memory import MemoryBroker
 from fedmq.broker.server import private_broker
 from fedmq.node import consumer, simulated
+from fedmq.node.approvals import APPROVED
 from fedmq.node.journal import RunFolder
 from fedmq.node.policy import USES, Policy
 from fedmq.node.site import Site
@@ -50,9 +51,7 @@ def simulate(nodes: Nodes, *, broker: str = "memory", policy: Policy | None = No
         if broker == "rabbitmq":
             return over_rabbitmq(stack, *enrol(folder, nodes, policy), stack.enter_context(private_broker()), latency)
         forks = stack.enter_context(closing(ForkServer()))
-        if (
-            "torch" in sys.modules
-        ):  # Probably the plan is a torch one, and the import can overlap with all that follows.
+        if "torch" in sys.modules:  # Probably the plan is a torch one, and this import can overlap with the rest.
             forks.preload(["torch"])
         return in_memory(stack, *enrol(folder, nodes, policy), forks, latency)
 
@@ -125,6 +124,10 @@ class Simulation(Federation):
             super().close()
         finally:
             self._stop_nodes()
+
+    def _release(self, node: str, number: int) -> None:
+        with closing(Site(next(home for home in self._homes if home.name == node))) as site:
+            site.releases.decide(number, APPROVED, "the simulation")
 
     def _host(self, run: str, directory: Path) -> None:
         for home in self._homes:

@@ -56,6 +56,8 @@ class VirtualNode(Node):
     ) -> None:
         super().__init__(checked_name(name, "node"), _RESEARCHER)
         checks.number("latency", latency, lambda seconds: 0 <= seconds < 3600, "a number of seconds")
+        if not isinstance(datasets, Mapping | None):
+            raise ConfigError('datasets must map each name to its data, as in {"ward": "ward.csv"}.')
         self.latency, self._policy = latency, policy or Policy()
         self._workspace = Workspace(name, _RESEARCHER, self._policy.device)
         self._datasets = {key: _rows(key, data) for key, data in (datasets or {}).items()}

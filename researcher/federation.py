@@ -22,7 +22,7 @@ from fedmq.researcher.collection import Patience
 from fedmq.researcher.options import Secure
 from fedmq.researcher.progress import Notices
 from fedmq.shared import checks
-from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.errors import ConfigError, DataError, PolicyError
 from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde.messages import (
     BUILT_IN,
@@ -230,6 +230,9 @@ class Federation:
 
     def _asker_of(self, run: str) -> Asker:
         return self._asker(Mailbox(f"run-{run}", _RUN_LIFETIME))
+
+    def _release(self, node: str, number: int) -> None:
+        raise PolicyError(f"Only its owner can do that, with `fedmq node release approve {number}`.", node=node)
 
     def _host(self, run: str, directory: Path) -> None:
         """Real nodes keep their own state. A simulation's need a place that outlasts them."""

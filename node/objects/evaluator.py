@@ -9,13 +9,14 @@ import torch
 from fedmq.node.objects.secrecy import DEPENDS_ON_VALUES, Secrecy, Taint
 from fedmq.shared.errors import OperationError, PolicyError, require
 from fedmq.shared.objects import operators, trees
-from fedmq.shared.serde.messages import Graph, Symbol
+from fedmq.shared.serde.messages import Call, Graph, Symbol
 from fedmq.shared.text import visible
 
 _MAX_STEPS = 200_000
 _INDEXING = ("operator.getitem", "operator.setitem", "aten.index.Tensor")
 _NO_PASS = ("Tensor.backward", "get.", "set.")  # These read no values, and need the real tensor's graph or gradient.
 _SHOWN = 32  # elements of a public operand that the owner sees
+_LINE = 2000  # characters of one step
 
 
 class Evaluator:
@@ -26,7 +27,7 @@ class Evaluator:
     def step(self, text: str) -> int:
         """Note a step, and return its bit."""
         bit = self.next_bit()
-        self.log.append(visible(text[:2000]))
+        self.log.append(visible(text[:_LINE]) + f" ... and {len(text) - _LINE:,} more characters" * (len(text) > _LINE))
         return bit
 
     def next_bit(self) -> int:
@@ -40,11 +41,19 @@ class Evaluator:
     def spell(self, operand: Any, names: Mapping[int, str]) -> str:
         """An operand for the owner. A public one is shown, since it could be a mask that picks one patient."""
         if isinstance(operand, list | tuple):
-            return f"[{', '.join(self.spell(item, names) for item in operand[:_SHOWN])}]"
+            rest = [f"... and {len(operand) - _SHOWN:,} more"] * (len(operand) > _SHOWN)
+            return f"[{', '.join([*(self.spell(item, names) for item in operand[:_SHOWN]), *rest])}]"
+        if isinstance(operand, Symbol):
+            return f"${operand.value}" if operand.kind == "slot" else self.spell(operand.value, names)
+        if isinstance(operand, Call):
+            return f"{operand.operator}{self.spell([*operand.args, *operand.kwargs.values()], names)}"
         if not isinstance(operand, torch.Tensor):
             return repr(operand)
-        if self.secrecy.of([operand]) or operand.numel() > _SHOWN or operand.is_meta:
-            return f"{names.get(id(operand), 'tensor')}{list(operand.shape)}"
+        outline = f"{names.get(id(operand), 'tensor')}{list(operand.shape)}"
+        if self.secrecy.of([operand]) or operand.is_meta:
+            return outline
+        if operand.numel() > _SHOWN:
+            return f"public {outline} with {int((operand.detach() != 0).sum()):,} not 0"
         return f"public {(operand.double().round(decimals=4) if operand.is_floating_point() else operand).tolist()}"
 
     def require_device(self, value: Any) -> None:

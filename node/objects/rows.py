@@ -41,6 +41,8 @@ class Rows:
         names = [name for name in self._table.columns if name not in (target, self.listing.identifier)]
         if self.listing.data_type == TABLE:
             numeric = [name for name in names if self._table.columns[name].type not in (TEXT, DATE)]
+            if not numeric:
+                raise DataError("The table has no numeric column to make a row of. Index it by a column's name.")
             parts = [torch.stack([self._column(name, rows).float() for name in numeric], -1)]
         else:
             parts = [self._column(name, rows) for name in names]

@@ -180,7 +180,7 @@ class Workspace:
         names = {id(entry.value): entry.name for entry in self._entries((call.args, call.kwargs))}
         match args:
             case (Graph() as graph, list(rest), _):
-                words = [" > ".join(step.operator.split(".")[1] for step in graph.calls if "." in step.operator)]
+                words, rest = [], [*rest, *graph.calls]
             case (DatasetHandle() as handle, *rest):
                 words = [f"dataset {handle.name}", *["shuffled"] * (len(rest) > 1)]
                 rest = rest[:1]

@@ -1,5 +1,6 @@
 """The base of kinds that can only add and multiply. Everything else that they offer is made of those two."""
 
+import math
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _sub(a: Any, b: Any) -> Any:
 def _div(a: Any, b: Any) -> Any:
     if isinstance(b, TensorKind):
         raise (b if isinstance(b, Arithmetic) else a)._refusal("division by anything but a plain number")
-    return a * (1 / b)
+    return a * (1 / (b.double() if isinstance(b, torch.Tensor) else b))
 
 
 @Arithmetic.implements("square")
@@ -64,7 +65,7 @@ def _square(a: Any) -> Any:
 def _pow(a: Any, exponent: Any) -> Any:
     if not isinstance(exponent, int) or exponent < 1:
         raise OperationError("Only whole powers of 1 or more can be had by multiplying.")
-    return a if exponent == 1 else _pow(a, exponent - 1) * a
+    return math.prod([a] * (exponent - 1), start=a) if exponent > 1 else a.clone()
 
 
 @Arithmetic.implements("dot")
@@ -75,7 +76,7 @@ def _dot(a: Any, b: Any) -> Any:
 @Arithmetic.implements("mean")
 def _mean(a: Any, *args: Any, **kwargs: Any) -> Any:
     total = a.sum(*args, **kwargs)
-    return total * (total.numel() / a.numel())
+    return total / (a.numel() // total.numel())
 
 
 @Arithmetic.implements("linear")
@@ -84,6 +85,8 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 
 @Arithmetic.implements("mse_loss")
-def _mse_loss(input: Any, target: Any, reduction: str = "mean", **_: Any) -> Any:
+def _mse_loss(input: Any, target: Any, reduction: str = "mean", **others: Any) -> Any:
+    if given := [name for name, value in others.items() if value is not None]:
+        raise OperationError(f"On these kinds, mse_loss takes no {given[0]}.")
     squares = (input - target) ** 2
     return squares if reduction == "none" else squares.sum() if reduction == "sum" else squares.mean()

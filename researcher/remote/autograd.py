@@ -15,6 +15,8 @@ Rule = Callable[[Any], Any]  # from the gradient of a result to that of one oper
 class Autograd(Arithmetic):
     """Reverse-mode differentiation, in the arithmetic of `child`. `grad` is of the same kind as that."""
 
+    _keeps = frozenset({"grad", "requires_grad"})
+
     def __init__(self, child: Any, requires_grad: bool = True) -> None:
         super().__init__(child)
         self.requires_grad = requires_grad
@@ -37,7 +39,7 @@ class Autograd(Arithmetic):
         for node in reversed(order):
             own = pending.pop(node)
             if not node._sources:
-                node.grad = own if node.grad is None else node.grad + own
+                node.grad = own + (0 if node.grad is None else node.grad)  # never one that another parameter has too
             for source, rule in node._sources:
                 part = _summed_to(rule(own), source.shape)
                 pending[source] = pending[source] + part if source in pending else part
@@ -59,15 +61,9 @@ class Autograd(Arithmetic):
             raise self._refusal(name)
         return _result(operation.map(_bare)(), (self, rules.get(name, _bare)))
 
-    def __isub__(self, other: Any) -> "Autograd":  # type: ignore[misc]
-        return self.__iadd__(-other)
-
-    def __iadd__(self, other: Any) -> "Autograd":  # type: ignore[misc]
+    def _become(self, result: Any) -> Any:
         """Under torch.no_grad(), a step of gradient descent leaves this the same parameter."""
-        if torch.is_grad_enabled() and self.requires_grad:
-            return self + other
-        self.child = self.child + _bare(other)
-        return self
+        return result if result.requires_grad else super()._become(result)
 
 
 def _bare(operand: Any) -> Any:

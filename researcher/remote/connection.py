@@ -35,6 +35,10 @@ class RemoteNode(Node):
         self._cleanup = ExitStack()
         self._spool: Path | None = None
 
+    def release(self, number: int) -> None:
+        """In a simulation, approve as the owner what `pointer.request` asked for."""
+        self._federation._release(self.name, number)
+
     def _peer(self, name: str) -> Node | str:
         return self._federation[name] if name in self._federation._membership.names(Role.NODE) else name
 

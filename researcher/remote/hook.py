@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fedmq.researcher.remote.pointer import MultiPointer, checked_id
+from fedmq.researcher.remote.pointer import MultiPointer, checked_id, checked_node
 from fedmq.shared import checks
 from fedmq.shared.objects import trees
 from fedmq.shared.serde.messages import ObjectMessage
@@ -47,7 +47,7 @@ def _set_id(tensor: torch.Tensor, id: int) -> None:
 
 
 def _send(tensor: torch.Tensor, node: "Node", *others: "Node") -> Any:
-    pointers = [one.put(tensor, id=_id(tensor)) for one in (node, *others)]
+    pointers = [checked_node(one).put(tensor, id=_id(tensor)) for one in (node, *others)]
     return MultiPointer(pointers) if others else pointers[0]
 
 

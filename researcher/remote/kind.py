@@ -4,6 +4,7 @@
 of children handles it: by the handler that its class has registered for that name, or else by `dispatch`.
 """
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -49,14 +50,24 @@ class Operation:
         top = max(kinds, key=lambda kind: kind._depth)
         for owner in type(top).__mro__:
             if handler := vars(owner).get("_handlers", {}).get(self.name):
-                return handler(*self.args, **self.kwargs)
+                return self._handled(handler, top)
         return top.dispatch(self)
+
+    def _handled(self, handler: Callable[..., Any], top: "TensorKind") -> Any:
+        try:
+            inspect.signature(handler).bind(*self.args, **self.kwargs)
+        except TypeError as error:
+            raise OperationError(f"{type(top).__name__} cannot do {self.name} so: {error}.") from None
+        result = handler(*self.args, **self.kwargs)
+        in_place = operators.writes_first(self.operator) and self.args[0] is top and top.child is not None
+        return top._become(result) if in_place and type(result) is type(top) else result
 
 
 class TensorKind:
     """Wraps a `child`: a tensor, or another kind. Unless a subclass says otherwise, operations pass through to it."""
 
     _handlers: ClassVar[dict[str, Callable[..., Any]]]
+    _keeps: ClassVar[frozenset[str]] = frozenset()  # those of a tensor's attributes that are its own, not its child's
     __array_ufunc__ = None  # so that an array on the left leaves the operation to us
 
     def __init__(self, child: Any) -> None:
@@ -89,6 +100,11 @@ class TensorKind:
         """The plain value, here."""
         return self.child.get() if isinstance(self.child, TensorKind) else self.child
 
+    def _become(self, result: Any) -> Any:
+        """The end of `x += y`, when a handler has made `result` of `x + y`."""
+        self.child = result.child
+        return self
+
     @property
     def _depth(self) -> int:
         return 1 + (self.child._depth if isinstance(self.child, TensorKind) else 0)
@@ -112,7 +128,7 @@ class TensorKind:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("A tensor without axes has no length.")
+            raise TypeError("This has no axes, and so no length. If its values are needed, call `get()` first.")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -130,11 +146,25 @@ class TensorKind:
     def __getattr__(self, name: str) -> Any:
         if name in operators.ATTRIBUTES:
             return Operation(f"get.{name}", (self,))()
+        if name == "dtype":
+            return self.child.dtype
         if name in NEEDS_VALUES:
             return partial(self._with_values, name)
         if f"Tensor.{name}" not in operators.public():
             raise AttributeError(f"{type(self).__name__} has no {name!r}: it is not among the operators allowed.")
         return lambda *args, **kwargs: Operation(f"Tensor.{name}", (self, *args), kwargs)()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in operators.ATTRIBUTES or name in self._keeps:
+            object.__setattr__(self, name, value)
+        elif name in operators.SETTABLE:
+            Operation(f"set.{name}", (self, value))()
+        elif name == "data" and (value.shape, value.dtype) == (self.shape, self.dtype):
+            self.data.copy_(value.detach())
+        else:
+            raise OperationError(
+                f"Only grad, requires_grad, and data of the same shape and dtype can be set: not {name}."
+            )
 
     def _with_values(self, name: str, *args: Any, **kwargs: Any) -> Any:
         raise OperationError(f"`{name}` needs plain values. Call `get()` first.")
@@ -147,7 +177,7 @@ class TensorKind:
         own = getattr(function, "__name__", "")
         if name := _names().get(function):
             return Operation(name, tuple(args), dict(kwargs or {}))()
-        if python := _python_operator(own, tuple(args)):
+        if python := _python_operator("__pow__" if own == "pow" else own, tuple(args)):
             return python()
         if own in NEEDS_VALUES:
             return Operation("", tuple(args)).operands(TensorKind)[0]._with_values(own)
@@ -177,7 +207,12 @@ def _python_operator(dunder: str, args: tuple[Any, ...]) -> Operation | None:
 
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
-    return lambda *operands: Operation(f"operator.{name}", operands[::-1] if reflected else operands)()
+    def method(*operands: Any) -> Any:
+        if operands[-1] is None:
+            return NotImplemented
+        return Operation(f"operator.{name}", operands[::-1] if reflected else operands)()
+
+    return method
 
 
 for _name in operators.BINARY | operators.COMPARISONS | operators.UNARY:

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmq.researcher.remote import hook
+from fedmq.researcher.remote import hook, tracing
 from fedmq.researcher.remote.data import RemoteDataLoader, RemoteDataset
 from fedmq.researcher.remote.functions import RemoteFunction
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.researcher.remote.pointer import Pointer, checked_id, name_of
 from fedmq.shared import checks, scopes
-from fedmq.shared.errors import FedmqError, OperationError, require
+from fedmq.shared.errors import ConfigError, FedmqError, OperationError, require
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
     Action,
@@ -63,6 +63,7 @@ class _Batch:
 
     items: list[tuple[Call | ObjectMessage, Pointer | None, object]] = field(default_factory=list)
     error: FedmqError | None = None
+    ended: bool = False  # An asyncio task that began inside the block may outlive it.
 
     def checked(self, outcome: Any) -> Any:
         if self.error:  # A copy, or its traceback would hold this batch, and with it the operands, until a collection.
@@ -117,7 +118,7 @@ class Node(ABC):
         for other in trees.leaves(message.object):
             if isinstance(other, Pointer) and not isinstance(other.location, str):
                 self._meet(other.location)
-        batched = self in _batches.get({})  # It travels later, and must be what it is now.
+        batched = self._batch is not None  # It travels later, and must be what it is now.
         content = trees.mapped(lambda x: _copy(x) if batched else x, message.object)
         self._enqueue(ObjectMessage(**vars(message) | {"object": content}), pointer._label(message), message.object)
         if (device := scopes.current_scope().device) and trees.tensors(content):
@@ -139,6 +140,8 @@ class Node(ABC):
 
     def dataset(self, name: str, target: str | None = None) -> RemoteDataset:
         """A registered dataset that allows pointers. With a `target`, each item ends with that column."""
+        if not isinstance(name, str) or not isinstance(target, str | None):
+            raise ConfigError("A dataset and its target are each given by one name.")
         rows, data_type, _ = self._call(Operation("dataset.describe", (DatasetHandle(self.name, name),)))
         return RemoteDataset(self, DatasetHandle(self.name, name, rows, data_type, target))
 
@@ -150,19 +153,25 @@ class Node(ABC):
     @contextmanager
     def batch(self) -> Iterator[None]:
         """Commands travel together, and the first error is raised at the end. Nothing after that error is done."""
-        if self in _batches.get({}):
+        if self._batch:
             yield
             return
-        token = _batches.set(_batches.get({}) | {self: _Batch()})
+        token = _batches.set(_batches.get({}) | {self: (batch := _Batch())})
         try:
             yield
             self._flush()
         finally:
+            batch.ended = True
             _batches.reset(token)
+
+    @property
+    def _batch(self) -> _Batch | None:
+        batch = _batches.get({}).get(self)
+        return batch if batch and not batch.ended else None
 
     def _flush(self) -> Any:
         """Send what this thread's batch holds so far. Returns the outcome of the last item."""
-        if not (batch := _batches.get({}).get(self)):
+        if not (batch := self._batch):
             return None
         return batch.checked(self._send(batch))
 
@@ -180,7 +189,7 @@ class Node(ABC):
     def _call(self, operation: Operation) -> Any:
         name, current, out = operation.operator, scopes.current_scope(), operation.kwargs.get("out")
         target = operation.args[0] if operators.writes_first(name) else out if isinstance(out, Pointer) else None
-        spelled = operation.map(partial(_spelled, self in _batches.get({})))
+        spelled = operation.map(partial(_spelled, self._batch is not None))
         label = ObjectMessage(
             None, name="" if target is not None else current.name(operation.name), attrs=dict(current.attrs)
         )
@@ -194,7 +203,8 @@ class Node(ABC):
             self._enqueue(call, pointer, operation)
             return pointer
         outcome = self._enqueue(call, None, operation, now=True)
-        return trees.mapped(lambda x: self._revive(x, True)._label(label) if isinstance(x, Reference) else x, outcome)
+        made = trees.mapped(lambda x: self._revive(x, True)._label(label) if isinstance(x, Reference) else x, outcome)
+        return _with_names(name, made)
 
     def _claim(self, id: int) -> Claim:
         with self._lock:
@@ -210,7 +220,8 @@ class Node(ABC):
         """Nodes in this process have no roster, so they know only those that they have been shown."""
 
     def _enqueue(self, item: Call | ObjectMessage, result: Pointer | None, operands: object, now: bool = False) -> Any:
-        shared = _batches.get({}).get(self)
+        tracing.require_not_tracing()
+        shared = self._batch
         batch = shared or _Batch()
         batch.items.append((item, result, operands))
         if result is not None:
@@ -297,13 +308,16 @@ def _gives_nothing(name: str) -> bool:
 def _gives_one(operation: Operation) -> bool:
     """Whether the result is sure to be one tensor, so that a batch need not wait for it."""
     home, _, name = operation.operator.partition(".")
-    if name == "getitem":
-        return (
-            not isinstance(operation.args[0], Pointer)
-            or operation.args[0]._awaited
-            or operation.args[0]._shape is not None
-        )
-    return home in ("torch", "Tensor", "functional", "linalg", "operator", "random") and name not in operators.SEVERAL
+    if home == "operator":
+        return all(one._awaited or one._shape is not None for one in operation.args if isinstance(one, Pointer))
+    return home in ("torch", "Tensor", "functional", "linalg", "random") and name not in operators.SEVERAL
+
+
+def _with_names(operator: str, result: Any) -> Any:
+    """Such as `values` and `indices`, which do not travel."""
+    home, _, name = operator.partition(".")
+    kind = getattr(torch.return_types, f"linalg_{name}" if home == "linalg" else name, None)
+    return kind(result) if kind and isinstance(result, tuple) and len(result) == kind.n_fields else result
 
 
 def _spelled(batched: bool, operand: Any) -> Any:

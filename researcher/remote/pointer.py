@@ -82,7 +82,7 @@ class Pointer(TensorKind):
 
     def move(self, to: "Node") -> Self:
         """Send the object straight from its node to another. It keeps its id, and this pointer follows it."""
-        if to is not self.location:
+        if checked_node(to) is not self.location:
             self.allow(to)
             collects, arrived = self._collects, to.fetch(self, "move")
             self.delete()
@@ -97,11 +97,13 @@ class Pointer(TensorKind):
         self._node._command("object.allow", self.id_at_location, name_of(member))
         return self
 
-    def request(self, reason: str) -> int:
-        """Ask the node's owner to release this private object, as it is now. Returns the number of the request."""
+    def request(self, reason: str) -> "Requested":
+        """Ask the node's owner to release this private object, as it is now."""
         if not isinstance(reason, str) or not reason.strip():
             raise ConfigError("Say why you need the value: the owner decides by that.")
-        return self._node._request(self.id_at_location, reason)
+        requested = Requested(self._node._request(self.id_at_location, reason))
+        requested.pointer = self
+        return requested
 
     def tag(self, *tags: str | Sequence[str]) -> Self:
         self.tags = checks.tags([*self.tags, *tags])
@@ -142,15 +144,6 @@ class Pointer(TensorKind):
                 pointer._stranded = True
         return result
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in operators.SETTABLE:
-            Operation(f"set.{name}", (self, value))()
-        elif name in operators.ATTRIBUTES:  # The end of `p.data -= x`, which has already changed it in place.
-            if not isinstance(value, Pointer) or value.name.rpartition("/")[2].partition("_")[0] != name:
-                raise AttributeError(f"{name} cannot be set through a pointer. Use `copy_` under torch.no_grad().")
-        else:
-            object.__setattr__(self, name, value)
-
     def _with_values(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
         where = name_of(self.location)
         raise RemoteObjectFoundError(f"{name} needs the values, which are on {where}. Call `get()` first.", self)
@@ -169,6 +162,9 @@ class Pointer(TensorKind):
 
     def __array__(self, *_: object, **__: object) -> Any:
         self._with_values("NumPy")
+
+    def __format__(self, specification: str) -> str:
+        return self._with_values("Formatting") if specification else repr(self)
 
     def __repr__(self) -> str:
         described = f" {list(self._shape)} {self._dtype}" if self._shape is not None else ""
@@ -220,6 +216,15 @@ class Pointer(TensorKind):
         return self
 
 
+class Requested(int):
+    """The number of a request for a release. It holds on to the pointer, and so keeps the object."""
+
+    pointer: Pointer
+
+    def get(self) -> Any:
+        return self.pointer.get()
+
+
 class MultiPointer(TensorKind):
     """A pointer on each of several nodes. `child` maps the node's name to it, and each command goes to all."""
 
@@ -236,6 +241,14 @@ class MultiPointer(TensorKind):
     @property
     def shape(self) -> torch.Size:
         return next(iter(self.child.values())).shape
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return next(iter(self.child.values())).dtype
+
+    def delete(self) -> None:
+        for pointer in self.child.values():
+            pointer.delete()
 
     def get(self) -> list[Any]:
         """Each node's value, in the order of `child`."""
@@ -256,12 +269,18 @@ class MultiPointer(TensorKind):
 
 def _joined(results: list[Any]) -> Any:
     if isinstance(results[0], tuple):
-        return tuple(_joined(list(parts)) for parts in zip(*results, strict=True))
+        return trees.tuple_like(results[0], [_joined(list(parts)) for parts in zip(*results, strict=True)])
     return MultiPointer(results) if isinstance(results[0], Pointer) else results[0]
 
 
 def name_of(member: "Node | str") -> str:
     return member if isinstance(member, str) else member.name
+
+
+def checked_node(node: "Node") -> "Node":
+    if not hasattr(node, "fetch"):
+        raise ConfigError(f'A node is needed here, such as federation["lyon"], not {node!r}.')
+    return node
 
 
 def checked_id(id: int) -> int:

@@ -9,7 +9,6 @@ import torch
 
 from fedmq.researcher.remote.arithmetic import Arithmetic, pair
 from fedmq.researcher.remote.kind import Operation, TensorKind
-from fedmq.researcher.remote.pointer import MultiPointer, Pointer
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, OperationError
 
@@ -59,12 +58,20 @@ def _add(a: Any, b: Any) -> Any:
 def _mul(a: Any, b: Any) -> Any:
     own = pair(FixedPrecision, a, b)
     other = b if own is a else a
-    if isinstance(other, int | float | np.number) and math.isfinite(other):
-        if other == int(other):
-            return own.wrap(own.child * int(other))
-        shift = min(own.bits - min(0, math.frexp(other)[1]), 61)  # A small factor keeps its significant bits.
-        return own.wrap((own.child * round(float(other) * 2**shift)) >> shift)
-    return own.wrap((own._encoded(a) * own._encoded(b)) >> own.bits)
+    if isinstance(other, TensorKind):
+        return own.wrap((own._encoded(a) * own._encoded(b)) >> own.bits)
+    own._encoded(other)  # only to refuse what is out of range
+    return own.wrap(_scaled(own.child, torch.as_tensor(other, dtype=torch.float64).detach()))
+
+
+def _scaled(integers: Any, factor: torch.Tensor) -> Any:
+    """Times a plain factor, to 30 significant bits. Each half is multiplied by itself, so only the result must fit."""
+    if not factor.frac().any():
+        return integers * factor.long()
+    shift = min(max(30 - math.frexp(factor.abs().max())[1], 0), 62)
+    digits, high = (factor * 2**shift).round().long(), integers >> 31
+    upper = high * (digits << 31 - shift) if shift <= 31 else (high * digits) >> shift - 31
+    return upper + (((integers - high * 2**31) * digits) >> shift)
 
 
 @FixedPrecision.implements("matmul")
@@ -79,6 +86,8 @@ class LargePrecision(Arithmetic):
     `child` has one more axis, with 16 bits of the number in each place, lowest first and signed only in the last.
     The value may be a tensor, or nested lists of ints, floats, Fractions or Decimals.
     """
+
+    dtype = torch.float64
 
     def __init__(self, value: Any, bits: int = 256, fraction: int = 64) -> None:
         whole = isinstance(bits, int) and isinstance(fraction, int) and not bits % _LIMB and not fraction % _LIMB
@@ -177,12 +186,7 @@ LargePrecision.implements("matmul")(lambda a, b: pair(LargePrecision, a, b)._pro
 
 
 def _real_dtype(value: Any) -> torch.dtype:
-    sample = next(iter(value.child.values())) if isinstance(value, MultiPointer) else value
-    dtype = (
-        sample.dtype
-        if isinstance(sample, torch.Tensor | Pointer)
-        else torch.float64
-        if isinstance(sample, np.ndarray)
-        else None
-    )
+    if isinstance(value, np.ndarray):
+        return torch.float64
+    dtype = value.dtype if isinstance(value, torch.Tensor | TensorKind) else None
     return dtype if dtype and dtype.is_floating_point else torch.float32

@@ -25,10 +25,11 @@ from fedmq.shared.errors import ConfigError, OperationError
 class AdditiveShares(Arithmetic):
     """`child` is a MultiPointer to the shares. A `value` that is a pointer is split on its node, unseen."""
 
-    def __init__(self, value: torch.Tensor | Pointer, *nodes: Node, provider: Node | None = None) -> None:
+    def __init__(self, value: Any, *nodes: Node, provider: Node | None = None) -> None:
         everyone = [*nodes, *([provider] if provider else [])]
         if not all(isinstance(node, Node) for node in everyone) or len(nodes) < 2 or len(set(everyone)) < len(everyone):
             raise ConfigError("Shares need two different nodes or more, and a provider that is none of them.")
+        value = value if isinstance(value, Pointer) else torch.as_tensor(value)
         if value.dtype is None or value.dtype.is_floating_point or value.dtype.is_complex:
             raise ConfigError("AdditiveShares hold integers. `fedmq.share` also takes floats.")
         self.nodes, self.provider = nodes, provider
@@ -138,5 +139,7 @@ def _unsigned_shift(value: Any, bits: int) -> Any:
 def _integers(public: Any) -> torch.Tensor:
     tensor = None if isinstance(public, TensorKind) else torch.as_tensor(public)
     if tensor is None or tensor.is_floating_point():
-        raise OperationError("Shares of integers go with other shares and with plain integers. Use `fedmq.share`.")
+        raise OperationError(
+            "Shares of integers go with other shares and with plain integers. For fractions, share floats."
+        )
     return tensor.long()

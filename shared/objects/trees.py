@@ -22,14 +22,18 @@ def new_id() -> int:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `function` applied to each leaf. A named tuple becomes a plain one."""
+    """`tree` with `function` applied to each leaf. Of named tuples, only torch's own keep their names."""
     if isinstance(tree, list):
         return [mapped(function, item) for item in tree]
     if isinstance(tree, tuple):
-        return tuple([mapped(function, item) for item in tree])
+        return tuple_like(tree, [mapped(function, item) for item in tree])
     if isinstance(tree, dict):
         return {key: mapped(function, item) for key, item in tree.items()}
     return function(tree)
+
+
+def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return (type(model) if type(model).__module__ == "torch.return_types" else tuple)(items)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

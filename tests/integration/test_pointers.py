@@ -1,5 +1,6 @@
 """One suite for remote objects, against a VirtualNode, the in-memory link and RabbitMQ."""
 
+import contextvars
 import gc
 import threading
 from contextlib import ExitStack
@@ -112,6 +113,7 @@ EXPRESSIONS = [
     lambda a, b: functional.cross_entropy(functional.gelu(a), b.argmax(1), reduction="none"),
     lambda a, b: (torch.where(a > 0, a, b), a[a > 0], a[[0, 2]], torch.einsum("ij,kj->ik", a, b)),
     lambda a, b: (a.clone().add_(b).mul_(2), torch.add(a, b, alpha=2, out=a * 0), a.to(torch.int64), a.cpu().half()),
+    lambda a, b: (a.max(1).values, a.sort(0).indices, torch.linalg.svd(a).S, torch.full((4,), 2.0) ** b),
     lambda a, b: (torch.linalg.norm(a), functional.one_hot(a.argmax(1), 4), *list(a)),
 ]
 
@@ -145,6 +147,11 @@ def test_autograd_works_on_the_node(lyon):
     w.data -= 1
     w.grad = None
     assert w.get().tolist() == [-9, -31] and w.grad is None
+    w.data = (w + 1).data
+    w.data = w * 2
+    assert w.get().tolist() == [-16, -60] and w.is_leaf
+    with pytest.raises(OperationError, match="same shape"):
+        w.data = x[0]
 
 
 def test_misuse_gets_an_error_that_names_it(nodes):
@@ -155,7 +162,9 @@ def test_misuse_gets_an_error_that_names_it(nodes):
     with pytest.raises(OperationError, match="^lyon: .*size"):
         lyon.torch.zeros(2) + lyon.torch.zeros(3)
     uses = [float, int, bool, np.asarray, lambda p: p.item(), lambda p: p.tolist(), lambda p: torch.equal(p, p)]
-    for use in (*uses, torch.zeros(1).add_):
+    with pytest.raises(fedmq.ConfigError, match="A node is needed"):
+        x.move("nice")
+    for use in (*uses, torch.zeros(1).add_, "{:.2f}".format):
         with pytest.raises(RemoteObjectFoundError) as raised:
             use(x)
         assert raised.value.pointer is x
@@ -259,6 +268,27 @@ def test_a_dataset_yields_pointers_that_cannot_be_got(lyon):
         dataset["z"]
     with pytest.raises(PolicyError, match="no dataset '"):
         lyon.dataset("other")
+
+
+def test_a_request_keeps_its_object_until_it_is_released(lyon):
+    asked = lyon.dataset("data")["a"].mean().request("to choose a threshold")
+    gc.collect()
+    pytest.raises(GetNotPermittedError, asked.get)
+    lyon.release(asked)
+    assert_close(asked.get(), X[:, 0].mean())
+
+
+def test_operators_on_what_is_no_tensor_give_plain_values(lyon):
+    assert (lyon.put([1.0]) * 2, lyon.put(3) + 1) == ([1.0, 1.0], 4)
+    assert None not in [lyon.put(X)]
+
+
+def test_a_task_that_outlives_a_batch_loses_no_command(lyon):
+    x = lyon.put(torch.zeros(1))
+    with lyon.batch():
+        inherited = contextvars.copy_context()
+    inherited.run(x.add_, 1)
+    assert x.get() == 1
 
 
 def test_private_data_does_not_move(nodes):

@@ -230,6 +230,19 @@ def test_a_release_covers_one_value_as_it_was_and_shows_how_it_was_made():
         pytest.raises(GetNotPermittedError, pointer.get)
 
 
+@pytest.mark.parametrize(
+    ("pick", "shown"),
+    [
+        (lambda node, x: x[[0] * 35 + [7]].sum(), "... and 4 more"),
+        (lambda node, x: x @ torch.eye(40)[7], "public tensor[40] with 1 not 0"),
+        (lambda node, x: node.put(lambda v: v[7] * 1)(x), "aten.select.int[$1, 0, 7]"),
+    ],
+)
+def test_the_owner_is_shown_what_could_pick_one_patient(pick, shown):
+    node, x = holding(torch.arange(40.0))
+    assert shown in " ".join(node.releases[pick(node, x).request("a total")].operations)
+
+
 def test_mistakes_that_do_not_depend_on_values_are_still_reported():
     node, x = holding(tensor([1.0, 2.0]))
     for mistake in (lambda: x + node.torch.zeros(3), lambda: x @ x.double(), lambda: x[tensor([5])]):

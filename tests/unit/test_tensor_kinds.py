@@ -48,6 +48,52 @@ def test_arithmetic_is_within_its_stated_error(kind, seed, expression):
     assert_close(expression(KINDS[kind](x), KINDS[kind](y)).get(), expression(x, y), atol=bound, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["fixed", "two shares"])
+@settings(max_examples=60)
+@given(st.integers(-(2**44), 2**44), st.floats(1e-12, 1.9), st.sampled_from([float, torch.tensor]))
+def test_with_a_plain_factor_only_the_result_must_fit(kind, value, factor, wrapped):
+    x, factor = torch.tensor([value, -value / 2], dtype=torch.float64), wrapped(factor)
+    assert_close((KINDS[kind](x) * factor).get(), x * factor, atol=2**-14 + abs(value) * 2**-62, rtol=2**-29)
+
+
+@pytest.mark.parametrize("kind", ["fixed", "two shares"])
+def test_a_mean_may_have_a_large_sum(kind):
+    x = KINDS[kind](torch.full((100_000,), 50_000.0))
+    assert_close(
+        [x.mean().get(), (x[0] / torch.tensor(1e6)).get()],
+        [torch.tensor(5e4), torch.tensor(0.05)],
+        atol=1e-4,
+        rtol=1e-7,
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_operator_in_place_changes_the_object(kind):
+    kept = [KINDS[kind](torch.ones(2)), Autograd(KINDS[kind](torch.ones(2)))]
+    with torch.no_grad():
+        for one in kept:
+            one -= 0.5
+            one *= 3
+    assert [one.get().tolist() for one in kept] == [[1.5, 1.5]] * 2 and kept[1].requires_grad
+
+
+def test_a_running_total_passes_gradients_on_and_each_parameter_has_its_own():
+    w, v, total = (Autograd(FixedPrecision(torch.ones(1)), tracked) for tracked in (True, True, False))
+    total += w + v
+    total.backward()
+    w.grad *= 4
+    assert (w.grad.get(), v.grad.get()) == (4, 1)
+
+
+def test_attributes_and_names_pass_through_a_stack():
+    x = Logged(fedmq.MultiPointer([node.put(torch.ones(2)) for node in (A, B)]))
+    x.requires_grad = True
+    for _ in range(2):
+        x.grad = None
+        x.max(0).values.backward()
+    assert [one.tolist() for one in x.grad.get()] == [[1, 0]] * 2 and x.dtype == torch.float32
+
+
 @given(*[st.integers(-(2**63), 2**63 - 1)] * 2)
 @settings(max_examples=50)
 def test_shares_of_integers_are_exact_in_their_ring(a, b):
@@ -106,6 +152,8 @@ def test_what_a_kind_cannot_do_is_refused():
     x = share(torch.ones(2), A, B)
     for misuse in (x.exp, lambda: x > 0, lambda: 1 / x, lambda: x + share(torch.ones(2), A, C), lambda: bool(x)):
         pytest.raises(OperationError, misuse)
+    pytest.raises(OperationError, torch.add, x, x, alpha=2)
+    pytest.raises(OperationError, functional.mse_loss, x, x, weight=torch.ones(2))
     pytest.raises(OperationError, FixedPrecision, torch.tensor([1e30]))
     for misuse in (lambda: x * x, lambda: share(torch.ones(1), A), lambda: share(torch.ones(1), A, B, provider=A)):
         pytest.raises(fedmq.ConfigError, misuse)

@@ -31,6 +31,11 @@ class ObjectMessage:
     name: str = ""
     attrs: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name in ("tags", "readers"):
+            if isinstance(one := getattr(self, name), str):
+                object.__setattr__(self, name, (one,))
+
 
 @dataclass(frozen=True)
 class ObjectRequestMessage:
