@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from fedmq.researcher.collection import Patience
 from fedmq.researcher.options import Secure, as_secure
-from fedmq.shared import spelling
+from fedmq.shared import checks, spelling
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.plan import Plan, variable_values
@@ -90,15 +90,18 @@ class Cohort(Tabular, Sequence[Entry]):
     @overload
     def __getitem__(self, index: slice) -> "Cohort": ...
     def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, str):
+            raise ConfigError(f"A cohort is indexed by position. For one node, use `cohort.only({index!r})`.")
         return Cohort(self._federation, self._entries[index]) if isinstance(index, slice) else self._entries[index]
 
-    def only(self, *nodes: str) -> "Cohort":
-        return self.without(*self._check(nodes) - set(nodes))
+    def only(self, *nodes: Names) -> "Cohort":
+        named = self._named(nodes)
+        return self.without([node for node in (*(entry.node for entry in self), *self._absent) if node not in named])
 
-    def without(self, *nodes: str) -> "Cohort":
-        self._check(nodes)
-        absent = (node for node in self._absent if node not in nodes)
-        return Cohort(self._federation, (entry for entry in self if entry.node not in nodes), absent)
+    def without(self, *nodes: Names) -> "Cohort":
+        named = self._named(nodes)
+        absent = (node for node in self._absent if node not in named)
+        return Cohort(self._federation, (entry for entry in self if entry.node not in named), absent)
 
     def where(self, column: str, op: str, value: Any) -> "Cohort":
         """Only the rows that meet this criterion, for statistics and training alike. A missing value meets none."""
@@ -153,11 +156,12 @@ class Cohort(Tabular, Sequence[Entry]):
             raise DataError(EMPTY)
         return _analytics("pool").Pool(self._entries, partial(self._federation._sum, self._entries, as_secure(secure)))
 
-    def _check(self, nodes: Sequence[str]) -> set[str]:
+    def _named(self, given: Sequence[Names]) -> tuple[str, ...]:
+        nodes = checks.words(given, "Nodes are given by name")
         known = [*(entry.node for entry in self), *self._absent]
         if unknown := [node for node in nodes if node not in known]:
             raise ConfigError(f"{listed(unknown)} is not in this cohort. Its nodes: {listed(known)}.")
-        return set(known)
+        return nodes
 
     def _table(self) -> list[list[str]]:
         rows = [[e.node, e.dataset, f"{e.rows:,}", str(len(e.columns))] for e in self]

@@ -20,9 +20,13 @@ def count(name: str, value: Any, least: int = 1, optional: bool = False) -> None
 
 
 def tags(given: Any) -> tuple[str, ...]:
-    """One tag, several, or lists of them."""
+    return words(given, 'Tags are text, as in "heart" or ["heart", "2024"]')
+
+
+def words(given: Any, wanted: str) -> tuple[str, ...]:
+    """One, several, or lists of them."""
     groups = given if isinstance(given, list | tuple | set) else [given]
     found = [tag for group in groups for tag in (group if isinstance(group, list | tuple | set) else [group])]
     if not all(isinstance(tag, str) for tag in found):
-        raise ConfigError(f'Tags are text, as in "heart" or ["heart", "2024"], not {given!r}.')
+        raise ConfigError(f"{wanted}, not {given!r}.")
     return tuple(dict.fromkeys(found))

@@ -42,7 +42,12 @@ class Recipe:
         fill, scale, categories = (Spelled(part) for part in (self.fill, self.scale, self.categories))
         if name in categories:
             numbers = Spelled({label: number for number, label in enumerate(categories[name])})
-            labels = [fill.get(name) if label is None or label != label else label for label in values.tolist()]
+            given = [None if label != label else label for label in values.tolist()]
+            known = {isinstance(label, str) for label in categories[name]}
+            if known and {isinstance(label, str) for label in set(given) - {None}} - known:
+                kind = "text" if True in known else "numbers"
+                raise DataError(f"The column {name!r} must hold {kind} to be one-hot encoded, as it did in the fit.")
+            labels = [fill.get(name) if label is None else label for label in given]
             found = {label: numbers.get(label, -1) for label in set(labels)}
             codes = np.array([found[label] for label in labels], np.int64)
             for number, dummy in enumerate(self._dummies(categories.own(name))):

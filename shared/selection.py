@@ -42,7 +42,12 @@ def _meets(table: Table, criterion: Criterion) -> Array:
         numbers = Spelled({label: number for number, label in enumerate(series.categories)})
         given = [numbers.get(label, -2) for label in given]
     elif series.type == DATE:
-        given = list(np.array(given, "datetime64[us]").view(np.int64))
+        try:
+            given = list(np.array(given, "datetime64[us]").view(np.int64))
+        except ValueError:
+            raise DataError(
+                f"{criterion.column!r} is a date. Write one as 2024-12-31, not {criterion.value!r}."
+            ) from None
     meets = (
         _ORDER[op](series.values, given[0]) if op in _ORDER else np.isin(series.values, given) == (op in ("==", "in"))
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,14 +70,23 @@ class Pool:
 
     def categories(self, columns: Sequence[str], complete: Sequence[str] = ()) -> dict[str, list[Any]]:
         cells = self.sum("categories", columns=list(columns), complete=list(complete))["cells"] if columns else ()
-        return {name: in_order(label for column, label in cells if column == name) for name in columns}
+        return {name: self.labels(name, (label for column, label in cells if column == name)) for name in columns}
 
-
-def in_order(labels: Any) -> list[Any]:
-    return sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    def labels(self, column: str, found: Iterable[Any]) -> list[Any]:
+        """Distinct and in order. One site's 1 and another's "1" would pass for two, so such a mix is refused."""
+        distinct = set(found)
+        if len({isinstance(label, str) for label in distinct}) > 1:
+            kinds = listed(f"{spelling.Spelled(entry.columns)[column]} on {entry.node}" for entry in self.entries)
+            raise DataError(
+                f"{column!r} is {kinds}, so its labels do not match. The sites must write them alike, and an owner "
+                f"keeps numbers as text with `fedmq node dataset update NAME --text {column}`."
+            )
+        return sorted(distinct)
 
 
 def names(given: str | Sequence[str] | None) -> list[str]:
+    if not isinstance(given, Iterable | None):
+        raise ConfigError(f"Columns are given by a name or a list of names, not as {given!r}.")
     return [given] if isinstance(given, str) else list(dict.fromkeys(given if given is not None else ()))
 
 

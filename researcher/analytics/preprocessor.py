@@ -1,19 +1,17 @@
 """Standardising, one-hot encoding and imputing alike on every node, and at home."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from fedmq.researcher.analytics.pool import Pool, names
+from fedmq.researcher.cohort import Cohort
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.preprocessing import Recipe
 from fedmq.shared.spelling import Spelled, plain
 from fedmq.shared.text import listed
-
-if TYPE_CHECKING:
-    from fedmq.researcher.cohort import Cohort
 
 
 class Preprocessor:
@@ -31,7 +29,8 @@ class Preprocessor:
         self.standardize, self.one_hot = names(standardize), names(one_hot)
         if both := set(self.standardize) & set(self.one_hot):
             raise ConfigError(f"{listed(both)} cannot be both standardised and one-hot encoded.")
-        if not (impute is None or impute == "mean" or isinstance(impute, Mapping)):
+        impute = impute.to_dict() if isinstance(impute, pd.Series) else impute
+        if not (isinstance(impute, Mapping | None) or (isinstance(impute, str) and impute == "mean")):
             raise ConfigError(
                 f'impute must be "mean", or a dict from a column to a value or to "mean", not {impute!r}.'
             )
@@ -44,13 +43,17 @@ class Preprocessor:
         state = "" if self._recipe else ", not fitted"
         return f"<Preprocessor(standardize={self.standardize}, one_hot={self.one_hot}, impute={self.impute!r}){state}>"
 
-    def fit(self, cohort: "Cohort", secure: Any = False) -> Self:
+    def fit(self, cohort: Cohort, secure: Any = False) -> Self:
+        if not isinstance(cohort, Cohort):
+            raise ConfigError(f"A Preprocessor is fitted on a cohort, not on a {type(cohort).__name__}.")
         return self._fit(cohort._pool(secure))
 
     def transform(self, frame: pd.DataFrame) -> pd.DataFrame:
         """With the columns in the order in which the nodes have them. An unseen category is all zeros."""
         if not self._recipe:
             raise ConfigError("This Preprocessor is not fitted. Call `fit(cohort)`, or use `experiment.preprocess`.")
+        if not isinstance(frame, pd.DataFrame):
+            raise ConfigError(f"`transform` takes a DataFrame, with its columns' names, not a {type(frame).__name__}.")
         given = Spelled({plain(str(name)): frame[name] for name in frame})
         if absent := [name for name in (*self._recipe.scale, *self._recipe.categories) if name not in given]:
             raise DataError(f"The table has no column {listed(map(repr, absent))}.")
@@ -69,7 +72,9 @@ class Preprocessor:
         if wrong := [
             name for name, value in fill.items() if isinstance(value, str) and value != "mean" and name not in encoded
         ]:
-            raise ConfigError(f"{listed(wrong)} can be imputed with text only if it is also in one_hot.")
+            raise ConfigError(
+                f'{listed(wrong)} can be imputed with a number or "mean", and with a label only in one_hot.'
+            )
         numeric = list(dict.fromkeys([*self.standardize, *(name for name, value in fill.items() if value == "mean")]))
         count, _, mean, squares = (dict(zip(numeric, part.tolist(), strict=True)) for part in pool.moments(numeric))
         if empty := [name for name in numeric if not count[name]]:

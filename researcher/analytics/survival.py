@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from fedmq.researcher.analytics import plots
-from fedmq.researcher.analytics.pool import Pool, in_order
+from fedmq.researcher.analytics.pool import Pool
 from fedmq.researcher.analytics.tables import Bins, time_edges
 from fedmq.shared.errors import DataError
 from fedmq.shared.text import Tabular, listed
@@ -101,7 +101,8 @@ def kaplan_meier(pool: Pool, time: str, event: str, by: str | None, bins: Bins |
     cells = pd.DataFrame(
         [(*key, count) for key, count in sums["cells"].items()], columns=["group", "time", "event", "n"]
     )
-    tables = {group: _table(cells[cells["group"] == group], time) for group in in_order(k[0] for k in sums["cells"])}
+    groups = pool.labels(by, (key[0] for key in sums["cells"])) if by else [""]
+    tables = {group: _table(cells[cells["group"] == group], time) for group in groups}
     dropped = round(sums["dropped"][0])
     return Curves(by, {group: Curve(t) for group, t in tables.items()}, dropped) if by else Curve(tables[""], dropped)
 

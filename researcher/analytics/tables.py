@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedmq.researcher.analytics.pool import Pool, in_order, names
+from fedmq.researcher.analytics.pool import Pool, names
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, DataError
 
@@ -38,7 +38,7 @@ def histogram(pool: Pool, column: str, bins: Bins | None) -> pd.Series:
 def crosstab(pool: Pool, a: str, b: str) -> pd.DataFrame:
     cells = _cells(pool, [a, b])
     table = cells.unstack(1, fill_value=0) if len(cells) else pd.DataFrame()
-    return table.loc[in_order(table.index), in_order(table.columns)]
+    return table.reindex(index=sorted(table.index), columns=sorted(table.columns))
 
 
 def usual_range(pool: Pool, column: str) -> tuple[float, float]:
@@ -84,6 +84,8 @@ def _cells(pool: Pool, columns: list[str]) -> pd.Series:
     for column in columns:
         pool.types(column)
     cells = pool.sum("crosstab", columns=columns)["cells"]
-    keys = sorted(cells, key=lambda key: [(isinstance(label, str), label) for label in key])
+    for at, column in enumerate(columns):
+        pool.labels(column, (key[at] for key in cells))
+    keys = sorted(cells)
     index = pd.MultiIndex.from_tuples(keys, names=columns)
     return pd.Series([cells[key] for key in keys], index if len(columns) > 1 else index.get_level_values(0), np.int64)

@@ -47,6 +47,31 @@ def test_histogram_and_crosstab(cohort, secure):
     pd.testing.assert_frame_equal(table, pd.crosstab(POOLED.stage, POOLED.died))
 
 
+def test_a_crosstab_of_booleans_has_both_values(simulate):
+    frame = pd.DataFrame({"treated": [True, False] * 20, "died": [True] * 30 + [False] * 10})
+    table = simulate({"lyon": frame}).search().crosstab("treated", "died")
+    pd.testing.assert_frame_equal(table, pd.crosstab(frame.treated, frame.died))
+
+
+def test_labels_that_are_numbers_at_one_site_and_text_at_another_are_refused(simulate):
+    frame = pd.DataFrame({"died": [0, 1, 1] * 20, "months": 5, "day": pd.Timestamp("2024-01-02")})
+    lyon, oslo = frame.assign(stage=[1, 2] * 30), frame.assign(stage=["1", "2a"] * 30)
+    cohort = simulate({"lyon": lyon, "oslo": oslo}).search()
+    for statistic in (
+        lambda: cohort.histogram("stage"),
+        lambda: cohort.crosstab("died", "stage"),
+        lambda: cohort.kaplan_meier("months", "died", by="stage", bins=[10]),
+        lambda: cohort.glm("died", ["stage"]),
+        lambda: fedmq.Preprocessor(one_hot="stage").fit(cohort),
+    ):
+        with pytest.raises(DataError, match="'stage' is integer on lyon.* text on oslo"):
+            statistic()
+    with pytest.raises(DataError, match="'stage' must hold text"):
+        fedmq.Preprocessor(one_hot="stage").fit(cohort.only(["oslo"])).transform(lyon)
+    with pytest.raises(DataError, match="Write one as 2024-12-31"):
+        cohort.where("day", ">", "01/02/2021").describe()
+
+
 def test_where_selects_rows(cohort, secure):
     narrow = cohort.where("age", ">", 50).where("stage", "in", ["i", "III"]).where("dose", "!=", 0)
     rows = POOLED[(POOLED.age > 50) & (POOLED.stage != "II") & POOLED.dose.notna()]
