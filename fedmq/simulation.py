@@ -69,7 +69,7 @@ def enrol(folder: Path, nodes: Nodes, policy: Policy | None) -> tuple[Home, list
             site.policy.write(replace(policy or Policy(), approval=False, objects=True, datasets={}))
             for dataset, data in datasets.items():
                 try:
-                    registration.add(site, data, dataset, {"allow": USES, "researchers": [_RESEARCHER]}, revision=0)
+                    registration.add(site, data, dataset, {"allow": USES, "researchers": [_RESEARCHER]}, simulated=True)
                 except DataError as error:
                     raise DataError(str(error), node=name) from None
     researcher = authority.add(folder / "researcher", _RESEARCHER, Role.RESEARCHER)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from fedmq.researcher.analytics.preprocessor import Preprocessor
 
 Logger = Callable[[Report], object]
+_METRICS = 'Metrics are given by name, as in "auc" or ["auc", "f1"]'
 
 
 class Experiment:
@@ -86,7 +88,7 @@ class Experiment:
             schedule=schedule,
             holdout=holdout,
             group=group,
-            validate=(validate,) if isinstance(validate, str) else tuple(validate or ()),
+            validate=checks.words(validate or (), _METRICS),
             keep_best=keep_best,
             seed=seed,
             preprocess=preprocess,
@@ -99,7 +101,8 @@ class Experiment:
             raise ConfigError(
                 "Buffered cannot be used with local_parameters: a node's layers have no one round to be of."
             )
-        run = Run(RunDirectory(directory), plan, plan.source(), settings)
+        _warn_of_preprocessing(settings, source := plan.source())
+        run = Run(RunDirectory(directory), plan, source, settings)
         with _disk_errors(run.directory.path):
             run.open(cohort, weights, asset_files.gather(assets or {}))
             self._attach(run, cohort._federation)
@@ -202,9 +205,11 @@ class Experiment:
         return self._run.model(self._run.resolve(round))
 
     def save(self, path: PathLike, round: int | str = "last") -> None:
-        """Write the model in a form that loads without fedmq: safetensors, or for an estimator joblib."""
+        """Write the model in a form that loads without fedmq: safetensors or .pt, or for an estimator joblib."""
+        if (file := Path(path).expanduser()).is_dir():
+            raise ConfigError(f"{file} is a folder. Give the path of the file to write.")
         model = self.model(round)
-        (file := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         self._run.framework.export(model, file)
 
     def plot(self) -> Any:
@@ -214,15 +219,17 @@ class Experiment:
         self._run.directory.refresh()
         return curves.progress([record.report for record in self._run.directory.records])
 
-    def evaluate(self, *metrics: str, on: Cohort | None = None, round: int | str = "last") -> Evaluation:
+    def evaluate(
+        self, *metrics: str | Sequence[str], on: Cohort | None = None, round: int | str = "last"
+    ) -> Evaluation:
         """Measure the model on every row of the cohort `on`, else on the held-out rows. By default, its loss."""
-        check_metrics(metrics, self._run.plan)
+        check_metrics(names := checks.words(metrics or "loss", _METRICS), self._run.plan)
         if on is None and not self._run.settings.holdout:
             raise ConfigError("There are no rows to evaluate on. Give the experiment a `holdout`, or pass `on=cohort`.")
         if on is not None and not (isinstance(on, Cohort) and on and on._federation is self._federation):
             raise ConfigError("`on` must be a cohort of this experiment's federation, with at least one dataset.")
         with self._working(Notices()):
-            names, entries = tuple(dict.fromkeys(metrics or ["loss"])), self._run.entries if on is None else on
+            entries = self._run.entries if on is None else on
             result = self._requests.evaluation(names, entries, number := self._run.resolve(round), held_out=on is None)
             rows = {" where ".join([entry.dataset, *map(str, entry.where)]) for entry in on or ()}
             about = {"round": number, "on": listed(sorted(rows)) if rows else "the held-out rows"}
@@ -273,6 +280,18 @@ def _check_subjects(plan: Plan, cohort: Cohort) -> None:
         raise PlanError(f"{type(plan).__name__} must define {' and '.join(lacking)}.")
     if not isinstance(cohort, Cohort):
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
+
+
+def _warn_of_preprocessing(settings: Settings, source: str) -> None:
+    if not (preprocess := settings.preprocess):
+        return
+    if preprocess.impute == "mean" and ".frame(" in source:
+        advice = 'Name the features, as in impute={"age": "mean"}.'
+        warnings.warn(f'impute="mean" also fills an outcome that the plan takes from frame(). {advice}', stacklevel=3)
+    if settings.dp and not preprocess._recipe:
+        warnings.warn(
+            "The Preprocessor is fitted without noise, which `dp` and its epsilon do not cover.", stacklevel=3
+        )
 
 
 @contextmanager

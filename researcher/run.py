@@ -127,7 +127,7 @@ class Run:
             self._source,
             self.plan.framework,
             variable_values(self.plan),
-            seed=int(settings.seed),
+            seed=settings.seed,
             batch_size=settings.batch_size and int(settings.batch_size),
             holdout=float(settings.holdout),
             group=settings.group,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Settings:
         for name in ("epochs", "steps", "batch_size"):
             checks.count(name, getattr(self, name), optional=True)
         checks.count("seed", self.seed, least=0)
+        object.__setattr__(self, "seed", int(self.seed))
         checks.number("holdout", self.holdout, lambda share: 0 <= share < 1, "a share: at least 0 and below 1")
         if self.epochs and self.steps:
             raise ConfigError("Give epochs or steps, not both.")
@@ -109,11 +111,14 @@ class Settings:
         """As JSON would give it back."""
         described = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         for name in ("aggregator", "schedule"):
-            own = {key: value for key, value in vars(described[name]).items() if _is_plain(value)}
+            arguments = inspect.signature(type(described[name]).__init__).parameters  # and not what it keeps count of
+            own = {
+                key: value
+                for key, value in vars(described[name]).items()
+                if key.lstrip("_") in arguments and _is_plain(value)
+            }
             builtin = type(described[name]) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
-            described[name] = {"kind": "own " * (not builtin) + type(described[name]).__name__} | (
-                own if dataclasses.is_dataclass(described[name]) else {}
-            )
+            described[name] = {"kind": "own " * (not builtin) + type(described[name]).__name__} | own
         described["server_optimizer"] = self.server_optimizer and self.server_optimizer._config()
         described["preprocess"] = self.preprocess and self.preprocess._state()
         described |= {name: vars(described[name]) for name in _OPTIONS if dataclasses.is_dataclass(described[name])}
@@ -144,9 +149,7 @@ class Settings:
 
 def check_metrics(names: tuple[str, ...], plan: Plan) -> None:
     own = [name for name in names if name not in metrics.BUILT_IN]
-    if not all(isinstance(name, str) for name in own) or (
-        own and not (plan.framework == "torch" and overrides(plan, "metrics"))
-    ):
+    if own and not (plan.framework == "torch" and overrides(plan, "metrics")):
         raise ConfigError(
             f"{listed(own)} is not a metric, and the plan has none of its own. Choose from {listed(metrics.BUILT_IN)}."
         )

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 _V = TypeVar("_V")
@@ -49,6 +49,14 @@ def agreed(sites: Iterable[Iterable[Any]]) -> dict[Any, Any]:
     chosen: dict[Hashable, Any] = {}
     ranked = Counter(label for labels in groups for label in labels).most_common()
     return {x: x if key(x) in distinct else chosen.setdefault(key(x), x) for x, _ in ranked}
+
+
+def like(labels: Sequence[str], models: Iterable[str]) -> list[str]:
+    """Each label in the spelling that `models` have for it, unless either side has two that could be meant."""
+    known, keys = list(dict.fromkeys(models)), list(map(key, labels))
+    unclear = {*_repeated(map(key, known)), *_repeated(keys)}
+    spelled = {key(model): model for model in known if key(model) not in unclear}
+    return [spelled.get(one, label) for one, label in zip(keys, labels, strict=True)]
 
 
 def _repeated(keys: Iterable[Hashable]) -> list[Hashable]:

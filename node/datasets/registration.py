@@ -51,13 +51,16 @@ def add(
     tags: Sequence[str] = (),
     reading: Reading | None = None,
     budget: Budget | None = None,
-    revision: int | None = None,
+    simulated: bool = False,
 ) -> Dataset:
     check_access(checked_name(name, "dataset"), access)
     site.policy.read()
     if site.catalog.find(name):
         raise ConfigError(f"The dataset {name!r} exists. Update it, remove it first, or choose another name.")
-    dataset = _snapshot(site, data, name, list(tags), reading or Reading(), revision)
+    dataset = _snapshot(site, data, name, list(tags), reading or Reading())
+    if simulated:  # Each simulation registers its data anew. A real node's hash would say too much of its content.
+        content = Origin.of(site.catalog.folder / dataset.snapshot).sha256
+        dataset = dataclasses.replace(dataset, revision=int(content[:12], 16))
     with site.change("dataset added", dataset=name, rows=dataset.rows, **access, **vars(budget) if budget else {}):
         site.catalog.put(dataset)
         site.ledger.open(dataset, budget)
@@ -70,7 +73,7 @@ def update(site: Site, name: str, changes: Mapping[str, Any] | None = None, budg
     old = site.catalog.get(name)
     assert old.origin
     reading = dataclasses.replace(old.reading, **changes or {})
-    dataset = _snapshot(site, Path(old.origin.path), name, old.tags, reading, max(old.revision + 1, int(time.time())))
+    dataset = _snapshot(site, Path(old.origin.path), name, old.tags, reading, old.revision)
     for column in dict.fromkeys([*old.columns, *dataset.columns]):
         if (before := old.columns.get(column, "absent")) != (now := dataset.columns.get(column, "absent")):
             dataset.notes.append(f"The column {column!r} was {before}, and is now {now}.")
@@ -95,7 +98,7 @@ def stored(site: Site, dataset: Dataset) -> Table:
 
 
 def _snapshot(
-    site: Site, data: Path | pd.DataFrame, name: str, tags: list[str], reading: Reading, revision: int | None
+    site: Site, data: Path | pd.DataFrame, name: str, tags: list[str], reading: Reading, last_revision: int = 0
 ) -> Dataset:
     data = _located(data) if isinstance(data, Path) else data
     origin = Origin.of(data) if isinstance(data, Path) and (data.is_file() or data.is_dir()) else None
@@ -105,7 +108,7 @@ def _snapshot(
     bundle.save(site.catalog.folder / snapshot, table.tree())
     types = {column: series.type for column, series in table.columns.items()}
     whole = [column for column, series in table.columns.items() if series.whole]
-    revision = int(time.time()) if revision is None else revision
+    revision = max(last_revision + 1, int(time.time()))
     return Dataset(
         name,
         tags,

@@ -130,9 +130,8 @@ class Session:
         if dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
             raise ProtocolError("The settings of this run have changed between its requests.")
         if setup.labels != self._setup.labels:
-            self._datasets = {
-                side: pair for side, pair in self._datasets.items() if TEXT not in pair[0]._targets.values()
-            }
+            named = setup.labels and (setup.labels.categories or any(isinstance(c, str) for c in setup.labels.classes))
+            self._datasets = {} if named else self._datasets
         self._setup = setup
 
     def _dataset(self, side: str, min_rows: int) -> Sized:

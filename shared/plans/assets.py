@@ -18,6 +18,8 @@ _MAX_FILES = 10_000
 
 def gather(assets: Mapping[str, str | os.PathLike[str]]) -> dict[str, Array]:
     """Each file's bytes, under `NAME/file` or `NAME/folder/...`. Hidden files in a folder stay behind."""
+    if not isinstance(assets, Mapping):
+        raise ConfigError('assets must map each name to a path, as in {"tokenizer": "models/tokenizer"}.')
     files: dict[str, Path] = {}
     for name, given in sorted(assets.items()):
         path, prefix = Path(given).expanduser().absolute(), checked_name(name, "asset")

@@ -36,9 +36,16 @@ def sized(plan: SklearnPlan, labels: Labels) -> SklearnModel:
 
 
 def starting_weights(start: Any) -> Weights:
+    if isinstance(start, str | Path):
+        try:
+            start = joblib.load(Path(start).expanduser())
+        except Exception as error:
+            raise ConfigError(f"Cannot read an estimator from {start}: {error!r}") from error
     given = start if isinstance(start, Mapping) else getattr(start, "__dict__", {})
     if not {"coef_", "intercept_"} <= given.keys():
-        raise ConfigError("`weights` must be a fitted estimator, or a dict of its coef_ and intercept_.")
+        raise ConfigError(
+            "`weights` must be a fitted estimator, its joblib file, or a dict of its coef_ and intercept_."
+        )
     return {name: np.array(given[name], np.float64, ndmin=1) for name in ("coef_", "intercept_")}
 
 

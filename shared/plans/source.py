@@ -1,18 +1,20 @@
 """What a plan's `data` hook is given: one side of the split, read alike on every node."""
 
 import ast
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedmq.shared import spelling
 from fedmq.shared.errors import DataError
 from fedmq.shared.preprocessing import Recipe
 from fedmq.shared.serde.messages import Setup
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.spelling import Spelled
-from fedmq.shared.table import DATE, IMAGES, INTEGER, TEXT, Table
+from fedmq.shared.table import DATE, IMAGES, INTEGER, TEXT, Series, Table
 from fedmq.shared.text import listed
 
 if TYPE_CHECKING:
@@ -46,13 +48,18 @@ class Source:
         return Path(self._path)
 
     def frame(self) -> "pd.DataFrame":
-        """The table, with its columns in the cohort's order and spelling. For scans, it has a path for each."""
+        """The table, with its columns in the cohort's order and spelling. For scans, it has a path for each.
+
+        A label is spelled as the plan spells it, so that `frame.outcome == "yes"` holds where a site wrote YES.
+        """
         import pandas as pd
 
         columns = self._table.columns
         agreed = {columns.own(name): name for name in self._types if name in columns}
         names = agreed | {name: name for name in columns if name not in agreed}
-        values = {name: columns[own].plain(self._rows) for own, name in names.items()}
+        setup = self._setup
+        written = [*_quoted(setup.source), *setup.fields.values(), *(setup.labels.classes if setup.labels else ())]
+        values = {name: _respelled(columns[own], written).plain(self._rows) for own, name in names.items()}
         return pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
 
     def arrays(self, target: Names, features: Names | None = None) -> tuple[Array, Array]:
@@ -118,7 +125,7 @@ class Source:
             raise DataError(f"The target {name!r} is {series.type} here. It must be numbers on every node, or text.")
         self._targets[self._types.own(name)] = series.type
         if self._raw.columns.get(name, series).missing(self._rows).any():  # An outcome is never imputed.
-            raise DataError(f"The target {name!r} has missing values. Drop those rows from source.frame().")
+            raise DataError(f"The target {name!r} has missing values. Leave those rows out with `cohort.where`.")
         if series.type == TEXT:
             return self._labelled(name, numbered)
         values = series.values[self._rows]
@@ -147,6 +154,13 @@ _REMEDY = "Leave it out with `features=[...]`, or give the experiment a fedmq.Pr
 
 def _quoted(source: str) -> set[object]:
     return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+
+
+def _respelled(series: Series, written: list[Any]) -> Series:
+    if series.type != TEXT:
+        return series
+    labels = spelling.like(series.categories, (word for word in written if isinstance(word, str)))
+    return series if labels == series.categories else Series(TEXT, series.values, json.dumps(labels))
 
 
 def _names(names: Names) -> list[str]:

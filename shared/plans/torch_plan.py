@@ -56,6 +56,8 @@ class TorchPlan(Plan):
         """One step of training, which returns its loss. `optimizer` is what the `optimizer` hook made."""
         optimizer.zero_grad()
         loss = self.loss(model, batch)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise PlanError("`loss` must return a tensor with a single number, and not its item().")
         loss.backward()
         optimizer.step()
         return loss

@@ -154,7 +154,9 @@ def starting_weights(start: Any) -> Weights:
         try:
             from safetensors.torch import load_file
 
-            start = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            with path.open("rb") as file:
+                is_safetensors = file.read(9)[8:] == b"{"  # its header's length, and then that JSON
+            start = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
         except Exception as error:
             raise ConfigError(f"Cannot read a state dict from {path}: {error}") from error
     state = start.state_dict() if isinstance(start, torch.nn.Module) else start
@@ -171,4 +173,5 @@ def export(model: torch.nn.Module, path: Path) -> None:
     """A tied tensor is written under each of its names, so that `load_state_dict` takes the file as it is."""
     from safetensors.torch import save_file
 
-    save_file({name: tensor.detach().contiguous().clone() for name, tensor in model.state_dict().items()}, path)
+    write = torch.save if path.suffix.lower() in (".pt", ".pth") else save_file
+    write({name: tensor.detach().contiguous().clone() for name, tensor in model.state_dict().items()}, path)

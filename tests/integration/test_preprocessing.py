@@ -106,6 +106,37 @@ def test_names_and_text_labels_may_differ_in_case_between_sites(simulate):
     assert models[1].classes_.tolist() == ["DRUG", "PLACEBO"]  # as most sites spell them
 
 
+@pytest.mark.parametrize("compared", [True, False])
+def test_a_frame_spells_labels_alike_on_every_site(simulate, compared):
+    class AsItIs(Deaths):
+        def data(self, source):
+            frame = source.frame()
+            return frame[["age"]], frame.arm
+
+    class Compared(Deaths):
+        def data(self, source):
+            frame = source.frame()
+            return frame[["age"]], frame.arm == "drug"
+
+    models = []
+    for nodes in (frames(), frames() | {"oslo": frames()["oslo"].assign(arm=lambda f: f.arm.str.upper())}):
+        (experiment := Experiment(Compared() if compared else AsItIs(), simulate(nodes).search())).run(1)
+        models.append(bits(experiment.model()))
+    assert models[0] == models[1]
+
+
+def test_preprocessing_that_may_do_more_than_was_meant_is_warned_of(simulate):
+    class Framed(Deaths):
+        def data(self, source):
+            return source.frame()[["age"]], source.frame().died
+
+    cohort = simulate(frames()).search()
+    with pytest.warns(match="also fills an outcome"):
+        Experiment(Framed(), cohort, preprocess=recipe())
+    with pytest.warns(match="fitted without noise"):
+        Experiment(Deaths(), cohort, preprocess=recipe(), dp=fedmq.DP(epsilon=3, delta=1e-5, rounds=2))
+
+
 def test_an_updated_file_never_changes_a_run_silently(open_lab):
     lab = open_lab(approval=False)
     (experiment := Experiment(Linear(), lab.cohort())).run(1)

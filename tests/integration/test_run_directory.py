@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import fedmq
@@ -71,6 +72,36 @@ def test_another_experiment_is_refused_by_name(cohort, tmp_path, change, named):
     assert len(Experiment(Linear(), cohort, tmp_path, schedule=fedmq.Sync(2, 60)).history) == 1
 
 
+def test_an_own_aggregator_is_known_by_its_arguments(cohort, tmp_path):
+    class Capped(fedmq.Aggregator):
+        def __init__(self, cap):
+            self.cap, self.calls = cap, 0
+
+        def weigh(self, updates):
+            self.calls += 1
+            return [min(update.rows, self.cap) for update in updates]
+
+    capped = Capped(10)
+    for rounds in (1, 2):
+        Experiment(Net(), cohort, tmp_path, aggregator=capped, seed=np.int64(1)).run(rounds)
+    with pytest.raises(ConfigError, match="aggregator.cap was 10 and is now 99"):
+        Experiment(Net(), cohort, tmp_path, aggregator=Capped(99), seed=1)
+
+
+def test_a_simulation_on_other_values_warns_as_it_continues(simulate, tmp_path):
+    Experiment(Linear(), simulate(hospitals()).search(), tmp_path).run(1)
+    with pytest.warns(UserWarning) as warned:
+        Experiment(Linear(), simulate(hospitals() | {"nice": table(100, 9)}).search(), tmp_path).run(2)
+    assert [str(one.message).partition(".")[0] for one in warned] == ["nice has updated its dataset"]
+
+
+@pytest.mark.parametrize(("plan", "name"), [(Net, "model.pt"), (Net, "model.bin"), (Logistic, "model.joblib")])
+def test_a_saved_model_starts_another_run(cohort, tmp_path, plan, name):
+    (experiment := Experiment(plan(), cohort)).run(1)
+    experiment.save(tmp_path / name)
+    assert bits(Experiment(plan(), cohort, weights=tmp_path / name).model()) == bits(experiment.model())
+
+
 def test_a_corrected_plan_may_take_a_directory_without_rounds(cohort, tmp_path):
     with pytest.raises(fedmq.DataError):
         Experiment(Logistic(target="wrong"), cohort, tmp_path).run(1)
@@ -127,6 +158,8 @@ def test_directories_that_cannot_be_used(cohort, tmp_path):
         ({"aggregator": "median"}, "aggregator must be"),
         ({"schedule": fedmq.Sync(quorum=4)}, "more nodes"),
         ({"assets": {"words": "no/such/file"}}, "does not exist"),
+        ({"assets": "file"}, "must map each name"),
+        ({"validate": True}, "Metrics are given by name"),
         ({"weights": {"weight": 1}}, "must be a module"),
         ({"weights": Net().model()}, "do not fit"),
     ],
