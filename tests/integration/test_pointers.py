@@ -118,6 +118,7 @@ EXPRESSIONS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")  # torch's own, for a local tensor times an array
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_an_expression_on_pointers_equals_the_same_on_tensors(lyon, expression):
     a, b = X[:3], X[3:6]
