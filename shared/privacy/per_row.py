@@ -25,6 +25,10 @@ def require_suitable(plan: TorchPlan, model: torch.nn.Module) -> None:
             f"With `dp`, the node draws the batches and takes the steps, so a plan cannot define `{own[0]}`."
         )
     for name, layer in model.named_modules():
+        if getattr(layer, "max_norm", None) is not None:
+            raise PlanError(
+                f"With `dp`, the layer {name or 'model'!r} cannot have max_norm: it shows which rows were used."
+            )
         frozen = (own_weights := list(layer.parameters())) and not any(p.requires_grad for p in own_weights)
         # Frozen, a layer runs as in evaluation, unless it has no statistics to go by.
         harmless = frozen and getattr(layer, "track_running_stats", True)
@@ -42,6 +46,9 @@ class PerRow:
     def __init__(self, plan: TorchPlan, model: torch.nn.Module) -> None:
         require_suitable(plan, model)
         self._plan, self._model = plan, model
+        for layer in model.modules():  # Opacus needs each layer's output as it was.
+            if getattr(layer, "inplace", False):
+                layer.inplace = False  # type: ignore[assignment]
         self._hooks = require_extra("opacus", "torch", "`dp` with a TorchPlan").GradSampleModule(model, strict=False)
         self._hooks.disable_hooks()
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
@@ -53,7 +60,7 @@ class PerRow:
             n: torch.zeros(t.shape, dtype=torch.promote_types(t.dtype, torch.float32), device=t.device)
             for n, t in self._parameters.items()
         }
-        total = 0.0
+        total, before = 0.0, {name: tensor.detach().clone() for name, tensor in self._parameters.items()}
         for batch, rows in batches:
             each, loss = self._gradients(batch, rows)
             norms = torch.stack([one.reshape(rows, -1).to(sums[n].dtype).norm(dim=1) for n, one in each.items()]).norm(
@@ -65,15 +72,23 @@ class PerRow:
                     factors.to(sums[name].dtype), one.to(sums[name].dtype).nan_to_num(0, 0, 0), 1
                 )
             total += loss * rows
+        for name, tensor in self._parameters.items():
+            if (tensor != before[name]).logical_and(tensor == tensor).any():
+                raise PlanError(f"With `dp`, only gradients may change the model, but `loss` has changed {name}.")
         return sums, total
 
     def _gradients(self, batch: Any, rows: int) -> tuple[dict[str, torch.Tensor], float]:
+        self._hooks.zero_grad(set_to_none=True)
         self._hooks.enable_hooks()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Full backward hook")
                 loss = self._plan.loss(self._model, batch)
                 loss.backward()
+            for layer in self._model.modules():  # Opacus would train the padding.
+                padding = layer.padding_idx if isinstance(layer, torch.nn.Embedding) else None
+                if padding is not None and (own := getattr(layer.weight, "grad_sample", None)) is not None:
+                    own[:, padding] = 0
             each = {name: getattr(tensor, "grad_sample", None) for name, tensor in self._parameters.items()}
             for name, tensor in self._parameters.items():
                 if tensor.grad is not None and getattr(each[name], "shape", None) != (rows, *tensor.shape):
@@ -81,7 +96,28 @@ class PerRow:
                         f"With `dp`, {name} needs a gradient for each row. It must be used by its layer's `forward`, "
                         "on inputs whose first axis is the batch."
                     )
-            return {name: one for name, one in each.items() if one is not None}, loss.item()
+            found = {name: one for name, one in each.items() if one is not None}
+            self._require_whole(found)
+            return found, loss.item()
+        except RuntimeError as error:
+            if "modified inplace" not in str(error):
+                raise
+            raise PlanError("With `dp`, a layer's output cannot change in place. Write h = h + x for h += x.") from None
         finally:
             self._hooks.disable_hooks()
             self._hooks.zero_grad(set_to_none=True)
+
+    def _require_whole(self, each: dict[str, torch.Tensor]) -> None:
+        """Opacus sees a weight only where its own layer uses it. The rest of its gradient would be dropped."""
+        lost, size, rough = {}, 0.0, False
+        for name, rows in each.items():
+            if (whole := self._parameters[name].grad) is not None:
+                lost[name] = float((rows.mean(dim=0) - whole.to_dense()).norm())
+                size += float(rows.norm()) / len(rows) ** 0.5
+                rough |= rows.element_size() < 4 or not rows.is_cpu
+        for name, amount in lost.items():
+            if amount > (0.05 if rough else 1e-4) * size + 1e-12:
+                raise PlanError(
+                    f"With `dp`, {name} may be used only by its layer's `forward`, but `loss` uses it otherwise too. "
+                    "For a penalty, give the optimizer a weight_decay or a regularizer."
+                )

@@ -138,6 +138,23 @@ def test_empty_batches_and_a_fixed_noise(cohort):
     )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ordinary_layers_train_privately(cohort, dtype):
+    class Words(Net):
+        precision: str = "float32"
+
+        def model(self):
+            convolution = [nn.Conv1d(3, 4, 3), nn.GroupNorm(4, 4), nn.ReLU(inplace=True), nn.Flatten()]
+            layers = [nn.Embedding(9, 6, padding_idx=0), *convolution, nn.Linear(16, 8), nn.ReLU(inplace=True)]
+            return nn.Sequential(*layers, nn.LayerNorm(8), nn.Linear(8, 2)).to(getattr(torch, self.precision))
+
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch[0].abs().long()), batch[1])
+
+    experiment = Experiment(Words(precision=dtype), cohort, dp=DP(noise=1, delta=1e-5))
+    assert all(0.3 < report.loss < 2 for report in experiment.rounds(3))
+
+
 def test_what_would_break_the_guarantee_is_refused_with_its_remedy(cohort):
     class Oversampling(Linear):
         def data(self, source):
@@ -156,7 +173,28 @@ def test_what_would_break_the_guarantee_is_refused_with_its_remedy(cohort):
             model.last.copy_(batch[0][0])
             return super().loss(model, batch)
 
+    class Renormalising(Linear):
+        def model(self):
+            return nn.Embedding(5, 2, max_norm=1)
+
+    class Nudging(Linear):
+        def loss(self, model, batch):
+            model.bias.data += batch[1].mean()
+            return super().loss(model, batch)
+
+    class Penalised(Linear):
+        def loss(self, model, batch):
+            return super().loss(model, batch) + 0.01 * model.weight.square().sum()
+
+    class Residual(Linear):
+        def loss(self, model, batch):
+            return model(batch[0]).add_(1).mean()
+
     for plan, words in (
+        (Renormalising(), "max_norm"),
+        (Nudging(), "has changed bias"),
+        (Penalised(), "weight_decay"),
+        (Residual(), "in place"),
         (Net(), "BatchNorm1d.*GroupNorm"),
         (Oversampling(), "more rows"),
         (Bypassing(), "each row"),
@@ -205,15 +243,13 @@ def test_one_ledger_composes_across_runs_researchers_restarts_and_registrations(
     with pytest.raises(BudgetExceededError, match=r"^lyon: .* and 0.01 is left"):
         experiment.run(2)
     assert spent(lab, "again") == pytest.approx(opacus(*[ROUND] * 3), rel=1e-6)
-    lab.owner("lyon", "dataset", "update", "again", "--epsilon", 9, "--delta", 1e-5)
+    lab.owner("lyon", "dataset", "update", "again", "--epsilon", 9)
     experiment.run(2)
 
 
 class Slow(Linear):
-    def optimizer(self, model):
-        if self.round:
-            time.sleep(3600)
-        return super().optimizer(model)
+    def loss(self, model, batch):
+        time.sleep(3600)
 
 
 def test_jobs_that_are_running_hold_their_share_until_they_end(lab):
