@@ -51,7 +51,7 @@ class Definition:
 def underlying(value: Any, name: str | None) -> Any:
     """The class or function that was written as `name`, under whatever decorators made of it. None if neither."""
     if isinstance(value, type):
-        return value
+        return None if is_made_by_namedtuple(value) else value
     target = inspect.unwrap(value) if callable(value) else None
     if not isinstance(target, FunctionType):
         return None
@@ -68,6 +68,12 @@ def underlying(value: Any, name: str | None) -> Any:
                         return inner
                     waiting.append(inner)
     return target
+
+
+def is_made_by_namedtuple(value: Any) -> bool:
+    """Such a class has no text, unlike one that derives from it or from `typing.NamedTuple`."""
+    own = vars(value) if isinstance(value, type) else {}
+    return "_fields" in own and "_field_defaults" in own and not own.get("__annotations__")
 
 
 def locate(value: Any, target: Any) -> Definition:

@@ -22,8 +22,7 @@ TRAILER = ("PLAN", "FIXED", "VARIABLE")
 
 def load(source: str, fields: Mapping[str, Any]) -> Plan:
     """Run the text. On a node, only a confined worker calls this, and only after approval."""
-    short = plan_hash(source)[:12]
-    filename, module = f"{FILE_PREFIX}{short}>", types.ModuleType(f"fedmq_plan_{short}")
+    filename, module = f"{FILE_PREFIX}{plan_hash(source)[:12]}>", types.ModuleType(module_name(source))
     linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
     sys.modules[module.__name__] = module  # Dataclasses and type hints look their module up by name.
     exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
@@ -33,6 +32,10 @@ def load(source: str, fields: Mapping[str, Any]) -> Plan:
     if not isinstance(plan, Plan) or not fields.keys() <= variable_values(plan).keys():
         raise PlanError("The request sets a field to something other than numbers and listed choices.")
     return plan
+
+
+def module_name(source: str) -> str:
+    return f"fedmq_plan_{plan_hash(source)[:12]}"
 
 
 def summary(source: str) -> dict[str, str]:

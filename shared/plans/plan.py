@@ -40,7 +40,10 @@ class Plan:
                 f"{name} has no field {listed(unknown)}. Its fields: {listed(declared)}. "
                 "A field is a class attribute with an annotation."
             )
+        ours = [vars(cls) for cls in type(self).__mro__ if cls.__module__.startswith(f"{__package__}.")]
         for field, hint in declared.items():
+            if any(callable(members.get(field)) for members in ours):
+                raise PlanError(f"{name} has a field {field}, which would hide the method of that name. Rename it.")
             if field not in values and not hasattr(self, field):
                 raise PlanError(f"{name} needs a value for its field {field}.")
             value = values[field] if field in values else getattr(type(self), field)

@@ -194,9 +194,12 @@ def test_fedbn_keeps_each_nodes_own_statistics(simulate):
     experiment = Experiment(OwnNorm(), simulate({"a": table(300, 0), "b": shifted}).search(), holdout=0.2, epochs=4)
     experiment.run(3)
     assert all(node["accuracy"] > 0.75 for node in experiment.evaluate("accuracy").by_node.values())
+
+    class Misnamed(OwnNorm):
+        local_parameters = ["norm.*"]
+
     with pytest.raises(fedmq.PlanError, match="matches nothing"):
-        OwnNorm.local_parameters = ["norm.*"]
-        Experiment(OwnNorm(), simulate({"a": table(20, 0)}).search())
+        Experiment(Misnamed(), simulate({"a": table(20, 0)}).search())
 
 
 @pytest.mark.slow

@@ -181,12 +181,32 @@ def test_a_plan_made_inside_a_function_keeps_its_closure_and_its_strings():
         ("exec('def hidden(): pass')", "hidden", "source of hidden cannot be found"),
         ("import functools\ndef slow(): pass\nfast = functools.cache(slow)", "fast", "as a @decorator"),
         ("WORDS = list(range(10**5))", "WORDS", "too long for anyone to review"),
+        ("class Config: decay = 0\nConfig.decay = 5", "Config", "Config.decay is not what the text"),
+        ("W = 1\nclass Config: width = W\nW = 2", "Config", "Config.width is not"),
+        ("W = 1\ndef scaled(x, w=W): pass\nW = 5", "scaled", "A default argument of scaled"),
+        ("class Net:\n    def run(self): pass\nNet.run = lambda self: 1", "Net", "Net.run is not"),
         ("LOOP = []; LOOP.append(LOOP)", "LOOP", "contains itself"),
     ],
 )
 def test_what_cannot_be_captured_says_what_to_change(captured, setup, use, advice):
     with pytest.raises(PlanError, match=advice):
         captured(f"{setup}\nclass Plan(fedmq.SklearnPlan):\n    def model(self): return {use}", helpers="")
+
+
+def test_types_that_expressions_make(captured):
+    _, plan = captured("""
+        import collections, enum, typing
+        T, Batch = typing.TypeVar("T"), tuple[list[int] | None, ...]
+        Pair = collections.namedtuple("Pair", "x y", defaults=[2])
+        class Side(enum.Flag):
+            LEFT, RIGHT = 1, 2
+        BOTH = Side.LEFT | Side.RIGHT
+
+        class Plan(fedmq.SklearnPlan):
+            def model(self, unused: T = None):
+                return Batch, Pair(1)._asdict(), BOTH.value
+    """)
+    assert plan.model() == (tuple[list[int] | None, ...], {"x": 1, "y": 2}, 3)
 
 
 class Fields(fedmq.TorchPlan):
@@ -219,5 +239,10 @@ def test_mistakes_with_fields():
         Fields(hiden=3)
     with pytest.raises(PlanError, match="Fields.lr must be float, not '0.1'"):
         Fields(lr="0.1")
+    with pytest.raises(PlanError, match="would hide the method"):
+        type("Named", (fedmq.TorchPlan,), {"__annotations__": {"optimizer": str}, "optimizer": "adam"})()
+    (plan := Fields()).local_parameters = ["2.*"]
+    with pytest.raises(PlanError, match="attribute local_parameters of this Fields"):
+        plan.source()
     with pytest.raises(PlanError, match="Declare them as fields"):
         type("Stateful", (fedmq.TorchPlan,), {"__init__": lambda self: None})
