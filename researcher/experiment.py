@@ -278,6 +278,8 @@ def _check_subjects(plan: Plan, cohort: Cohort) -> None:
     needed = ["model", "data", *["loss"] * (plan.framework == "torch" and not overrides(plan, "step"))]
     if lacking := [hook for hook in needed if not overrides(plan, hook)]:
         raise PlanError(f"{type(plan).__name__} must define {' and '.join(lacking)}.")
+    if callable(getattr(plan, "optimiser", None)) and not overrides(plan, "optimizer"):
+        raise PlanError(f"{type(plan).__name__}.optimiser would never be called. The hook is spelled `optimizer`.")
     if not isinstance(cohort, Cohort):
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
 

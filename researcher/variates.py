@@ -6,6 +6,7 @@ from a file for each node, never kept as a running total. That keeps it exact wh
 leaves: a member that has not trained yet counts as zero, and one that has left does not count.
 """
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from fedmq.researcher.secure import Total
 from fedmq.shared.errors import ConfigError, OptimizerError, RoundError
 from fedmq.shared.optim.scaffold import NAME
 from fedmq.shared.optim.wrappers import is_pipeline
-from fedmq.shared.plans.plan import overrides
+from fedmq.shared.plans.plan import overrides, set_context
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import AuxVariable
 from fedmq.shared.text import listed
@@ -27,8 +28,11 @@ from fedmq.shared.weights import Weights, flat
 
 def uses_scaffold(run: Run) -> bool:
     """Whether the run uses Scaffold. Raises if its modules are not one on each side."""
-    plan, server = run.plan, run.settings.server_optimizer
-    made = plan.optimizer(run.framework.build(plan, run.settings.seed)) if overrides(plan, "optimizer") else None  # type: ignore[attr-defined]
+    plan, server, made = copy.copy(run.plan), run.settings.server_optimizer, None
+    if overrides(plan, "optimizer"):
+        model = run.framework.build(plan, run.settings.seed)
+        set_context(plan, round=1)
+        made = plan.optimizer(model)  # type: ignore[attr-defined]
     on_nodes = [side for one in (made.values() if isinstance(made, dict) else [made]) for side in _sides(one)]
     on_server = _sides(server)
     for found, own, where in ((on_nodes, "client", "The plan's optimizer"), (on_server, "server", "server_optimizer")):

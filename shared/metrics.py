@@ -13,7 +13,7 @@ A bin is the top 16 bits of the score as a float32, so a node releases neither e
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,11 +21,13 @@ from fedmq.shared.errors import DataError, PlanError
 from fedmq.shared.serde.tensors import Array
 
 Tally = Mapping[str, Array]
+Scores = Literal["logits", "chances", "margins"]
 
+OF_REGRESSION = ("mse", "mae", "r2")
 _TABLES = {
     **dict.fromkeys(("accuracy", "precision", "recall", "specificity", "f1"), "confusion"),
     **dict.fromkeys(("auc", "average_precision"), "ranks"),
-    **dict.fromkeys(("mse", "mae", "r2"), "errors"),
+    **dict.fromkeys(OF_REGRESSION, "errors"),
 }
 FROM_SCORES = tuple(_TABLES)
 BUILT_IN = ("loss", *FROM_SCORES)
@@ -37,8 +39,11 @@ def of_mean(name: str, total: float, weight: float) -> Tally:
     return {f"mean {name}": np.array([[total, weight]], np.float64)}
 
 
-def of_scores(names: Iterable[str], scores: Array, targets: Array) -> Tally:
-    """One score for each row is a binary logit or a regression value, and several are class logits."""
+def of_scores(names: Iterable[str], scores: Array, targets: Array, kind: Scores = "logits") -> Tally:
+    """One score for each row is a binary logit or a regression value, and several are class logits.
+
+    "chances" have passed a sigmoid, and "margins" each set one class against the rest.
+    """
     tables, tally = {_TABLES[name] for name in names}, {}
     if len(scores) != len(targets):
         raise PlanError(f"`predict` gave {len(scores)} scores for {len(targets)} targets.")
@@ -47,7 +52,7 @@ def of_scores(names: Iterable[str], scores: Array, targets: Array) -> Tally:
     if "errors" in tables:
         tally["errors"] = _errors(scores.reshape(len(scores), -1), targets.reshape(len(targets), -1))
     if tables - {"errors"}:
-        logits, labels = _as_classes(scores, targets)
+        logits, labels = _as_classes(_logits(scores) if kind == "chances" else scores, targets)
         binary = logits.shape[1] == 1
         predicted = logits[:, 0] > 0 if binary else logits.argmax(axis=1)
         if "confusion" in tables:
@@ -56,7 +61,7 @@ def of_scores(names: Iterable[str], scores: Array, targets: Array) -> Tally:
             tally["ranks"] = (
                 _counted(np.full(len(labels), _BINARY), labels, _bins(logits[:, 0]))
                 if binary
-                else _ranks(logits, labels)
+                else _ranks(logits, labels, kind == "margins")
             )
     return tally
 
@@ -119,6 +124,11 @@ def _as_classes(scores: Array, targets: Array) -> tuple[Array, Array]:
     return logits[:, 1:] - logits[:, :1] if logits.shape[1] == 2 else logits, labels
 
 
+def _logits(chances: Array) -> Array:
+    inside = chances.astype(np.float64).clip(1e-300, 1 - 1e-16)
+    return np.log(inside) - np.log1p(-inside)
+
+
 def _positive(labels: Array) -> float:
     distinct = np.unique(labels)
     if len(distinct) > 2:
@@ -137,11 +147,11 @@ def _bins(scores: Array) -> Array:
     return np.where(top & 0x8000, 0xFFFF - top, top + 0x8000)
 
 
-def _ranks(logits: Array, labels: Array) -> Array:
-    """Each class against the rest, by the logit of its softmax probability."""
+def _ranks(logits: Array, labels: Array, margins: bool) -> Array:
+    """Each class against the rest, by its margin or by the logit of its softmax probability."""
     tables = []
     for k in range(logits.shape[1]):
-        others = np.logaddexp.reduce(np.delete(logits, k, axis=1), axis=1)
+        others = 0 if margins else np.logaddexp.reduce(np.delete(logits, k, axis=1), axis=1)
         tables.append(_counted(np.full(len(labels), k), labels == k, _bins(logits[:, k] - others)))
     return np.concatenate(tables)
 

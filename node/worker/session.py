@@ -60,6 +60,7 @@ class Session:
         set_context(self._plan, assets=assets.unpack(_arrays(files, "assets", {}), self._setup.assets, folder))
         threadpoolctl.threadpool_limits(briefing.threads)
         self._trainer = _trainer(self._plan, self._setup, briefing)
+        self._side, self._attributes = TRAINING, dict[str, dict[str, Any]]()
 
     def run(self, job: Job, files: Files, progress: Callable[[int, int], None]) -> Result:
         request = job.request
@@ -140,6 +141,9 @@ class Session:
         )
         if len(self._rows[side]) < min_rows:
             raise too_few
+        if side == HELD_OUT and TRAINING not in self._datasets and len(self._rows[TRAINING]) >= min_rows:
+            self._dataset(TRAINING, min_rows)  # as it would have been, had this worker not restarted
+        self._turn_to(side)
         if side not in self._datasets:
             source = Source(self._table, self._rows[side], side == TRAINING, self._setup, self._briefing.path)
             set_context(self._plan, round=0)  # When it is called depends on restarts, and what it gives must not.
@@ -151,6 +155,13 @@ class Session:
         if len(dataset) < min_rows:
             raise too_few
         return dataset
+
+    def _turn_to(self, side: str) -> None:
+        """An evaluation starts from what training kept on the plan's `self`, but training never sees what it adds."""
+        own = vars(self._plan)
+        self._attributes[self._side], self._side = dict(own), side
+        own.clear()
+        own.update(self._attributes[side if side in self._datasets else TRAINING])
 
     def _inspect(self, job: Job) -> Labels:
         datasets = [self._dataset(TRAINING, job.min_rows)]

@@ -120,12 +120,15 @@ class SklearnTrainer(Trainer):
 
     def tally(self, dataset: _Rows, names: Sequence[str]) -> metrics.Tally:
         self._check(dataset)
-        scores, targets = self._model._scores(dataset.X), dataset.y
+        scores, targets, calibrated = self._model._scores(dataset.X), dataset.y, self._model.model.loss == "log_loss"
         if self._model.is_classifier:
+            if misfit := [name for name in names if name in metrics.OF_REGRESSION]:
+                raise PlanError(f"{misfit[0]} measures a regression, and this model is a classifier.")
             targets = np.searchsorted(self._model.model.classes_, dataset.y)
-            if scores.shape[1] > 1 and self._model.model.loss == "log_loss":
+            if scores.shape[1] > 1 and calibrated:
                 scores = log_expit(scores)  # Their softmax is then the estimator's predict_proba.
-        tally = dict(metrics.of_scores([name for name in names if name != "loss"], scores, targets))
+        from_scores = [name for name in names if name != "loss"]
+        tally = dict(metrics.of_scores(from_scores, scores, targets, "logits" if calibrated else "margins"))
         if "loss" in names:
             tally |= metrics.of_mean("loss", self._model.train(dataset.X, dataset.y) * len(dataset), len(dataset))
         return tally

@@ -1,8 +1,9 @@
 """Training and measuring a `TorchPlan`."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
 
 _SOLE = ""  # the name of a plan's only optimizer
+_RESHAPING = ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice", "ToCopy")
 
 
 class TorchTrainer(Trainer):
@@ -99,7 +101,13 @@ class TorchTrainer(Trainer):
     def optimizers(self) -> dict[str, BaseOptimizer]:
         made = self._plan.optimizer(self._model)
         named = made if isinstance(made, dict) else {_SOLE: made}
-        return {name: build_optimizer(TorchModel(self._model), optimizer) for name, optimizer in named.items()}
+        built = {name: build_optimizer(TorchModel(self._model), optimizer) for name, optimizer in named.items()}
+        own = set(map(id, self._model.parameters()))
+        for one in built.values():
+            groups = one.optimizer.param_groups if isinstance(one, NativeTorchOptimizer) else ()
+            if groups and own.isdisjoint(id(tensor) for group in groups for tensor in group["params"]):
+                raise PlanError("`optimizer` must optimize the parameters of the model that it is given.")
+        return built
 
     @contextmanager
     def training(self, optimizers: dict[str, BaseOptimizer]) -> Iterator[None]:
@@ -157,20 +165,33 @@ class TorchTrainer(Trainer):
                 total += _number(self._plan.loss(self._model, batch.content), "loss") * batch.rows
                 rows += batch.rows
             if from_scores:
-                scores, targets = self._plan.predict(self._model, batch.content)
-                predictions.append(
-                    [np.atleast_1d(self.to_array(torch.as_tensor(t).cpu().double())) for t in (scores, targets)]
-                )
+                pair = self._predicted(batch)
+                predictions.append([np.atleast_1d(self.to_array(torch.as_tensor(t).cpu().double())) for t in pair])
         if "loss" in names:
             tally |= metrics.of_mean("loss", total, rows)
         if from_scores:
-            tally |= metrics.of_scores(from_scores, *map(np.concatenate, zip(*predictions, strict=True)))
+            scores, targets = map(np.concatenate, zip(*predictions, strict=True))
+            chances = scores.min() >= 0 and scores.max() <= 1 and self._ends_in_sigmoid(batch)
+            tally |= metrics.of_scores(from_scores, scores, targets, "chances" if chances else "logits")
         return tally | self._own_metrics(dataset, [name for name in names if name not in metrics.BUILT_IN])
 
+    def _predicted(self, batch: Batch) -> Sequence[Any]:
+        pair = self._plan.predict(self._model, batch.content)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise PlanError("`predict` must return a pair, (scores, targets).")
+        return pair
+
+    @torch.enable_grad()
+    def _ends_in_sigmoid(self, batch: Batch) -> bool:
+        """Taken for logits, such scores would all mean the positive class."""
+        step = getattr(self._predicted(batch)[0], "grad_fn", None)
+        while step and step.name().startswith(_RESHAPING):
+            step = step.next_functions[0][0]
+        return bool(step and step.name().startswith("Sigmoid"))
+
     def _own_metrics(self, dataset: Any, names: Sequence[str]) -> dict[str, Array]:
-        made = (
-            self._plan.metrics(self._model, (batch.content for batch in self.batches(dataset, None))) if names else {}
-        )
+        batches = _Repeatable(lambda: (batch.content for batch in self.batches(dataset, None)))
+        made = self._plan.metrics(self._model, batches) if names else {}
         tally: dict[str, Array] = {}
         for name in names:
             if name not in made:
@@ -193,6 +214,14 @@ def moved(content: Any, device: torch.device) -> Any:
         items = [moved(item, device) for item in content]
         return type(content)(*items) if hasattr(content, "_fields") else type(content)(items)
     return content
+
+
+@dataclass(frozen=True)
+class _Repeatable:
+    start: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
 
 
 class _Watched(Dataset[Any]):

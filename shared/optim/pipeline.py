@@ -100,7 +100,10 @@ class Optimizer:
                 }
             if not all(entry is None or (entry and entry[1] > 0) for entry in given.values()):
                 raise OptimizerError("Each node needs a state, and its weight must be above 0.")
-            self._variates = {node: entry for node, entry in (self._variates | given).items() if entry}
+            variates = {node: entry for node, entry in (self._variates | given).items() if entry}
+            if len({frozenset(state.coefs) for state, _ in variates.values() if hasattr(state, "coefs")}) > 1:
+                raise OptimizerError("The nodes' states do not name the same parameters.")
+            self._variates = variates
 
     def _config(self) -> dict[str, Any]:
         return {

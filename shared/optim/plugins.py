@@ -30,7 +30,9 @@ class AdaptiveModule(modules.OptiModule, register=False):  # type: ignore[misc, 
     name = "fedmq-adaptive"
 
     def __init__(self, rule: str, beta_1: float, beta_2: float, tau: float) -> None:
-        if not (0 <= beta_1 < 1 and 0 <= beta_2 < 1 and tau > 0):
+        if not all(isinstance(x, Real) for x in (beta_1, beta_2, tau)) or not (
+            0 <= beta_1 < 1 and 0 <= beta_2 < 1 and tau > 0
+        ):
             raise OptimizerError("Each beta must be at least 0 and below 1, and tau above 0.")
         self.rule, self.beta_1, self.beta_2, self.tau = rule, float(beta_1), float(beta_2), float(tau)
         self.first: Any = 0.0

@@ -22,14 +22,14 @@ class FedAdam(Optimizer):
     """Reddi et al. 2021. Unlike Adam, it does not correct for bias."""
 
     def __init__(self, lr: float, betas: tuple[float, float] = (0.9, 0.999), tau: float = 1e-8) -> None:
-        super().__init__(lr, modules=[AdaptiveModule("adam", *betas, tau)])
+        super().__init__(lr, modules=[AdaptiveModule("adam", *_pair(betas), tau)])
 
 
 class FedYogi(Optimizer):
     """Reddi et al. 2021."""
 
     def __init__(self, lr: float, betas: tuple[float, float] = (0.9, 0.999), tau: float = 1e-8) -> None:
-        super().__init__(lr, modules=[AdaptiveModule("yogi", *betas, tau)])
+        super().__init__(lr, modules=[AdaptiveModule("yogi", *_pair(betas), tau)])
 
 
 class FedAdagrad(Optimizer):
@@ -37,3 +37,9 @@ class FedAdagrad(Optimizer):
 
     def __init__(self, lr: float, beta: float = 0.9, tau: float = 1e-8) -> None:
         super().__init__(lr, modules=[AdaptiveModule("adagrad", beta, 0.0, tau)])
+
+
+def _pair(betas: tuple[float, float]) -> tuple[float, float]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise OptimizerError(f"betas must be two numbers, not {betas!r}.")
+    return betas

@@ -15,6 +15,7 @@ from fedmq.shared.errors import OptimizerError
 from fedmq.shared.optim import sklearn_losses
 from fedmq.shared.optim.model import Model, Values, check_fit
 from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
 
 _NAMES = ("coef_", "intercept_")
 _RATES = ("constant", "adaptive", "invscaling", "optimal")
@@ -41,13 +42,14 @@ class SklearnModel(Model):
         try:
             self.model.set_params(**params)
             self._validate()
-        except (ValueError, OptimizerError) as error:
+        except (ValueError, TypeError, OptimizerError) as error:
             self.model.set_params(**before)
             raise OptimizerError(str(error)) from None
         return params
 
     def set_init_params(self, sizes: Mapping[str, Any]) -> None:
         """Start from zero weights, given `n_features`, and for a classifier `n_classes` or the `classes` themselves."""
+        sizes = sizes if isinstance(sizes, Mapping) else {}
         features, count = sizes.get("n_features"), sizes.get("n_classes", len(sizes.get("classes", ())))
         if not _at_least(features, 1) or (self.is_classifier and not _at_least(count, 2)):
             raise OptimizerError(
@@ -55,7 +57,12 @@ class SklearnModel(Model):
             )
         outputs = count if self.is_classifier and count > 2 else 1
         if self.is_classifier:
-            self.model.classes_ = np.array(sizes.get("classes") or range(count))
+            self.model.classes_ = np.array(sizes.get("classes", range(count)))
+            weighted, classes = set(self.model.class_weight or ()), set(self.model.classes_.tolist())
+            if weighted - classes and classes - weighted:
+                raise OptimizerError(
+                    f"class_weight names {listed(sorted(map(repr, weighted - classes)))}, which is no class."
+                )
         self.model.coef_ = np.zeros((outputs, features) if self.is_classifier else features)
         self.model.intercept_, self.model.n_features_in_, self.model.t_ = np.zeros(outputs), features, 1.0
         self._gradients = None
@@ -110,11 +117,15 @@ class SklearnModel(Model):
 
     def _summed_gradients(self, X: Any, y: Any, clip: float | None = None) -> tuple[Values, float]:
         """Without the penalty, and with each row's cut to the norm `clip`. Also the mean loss."""
-        X, y = X if sparse.issparse(X) else np.asarray(X, np.float64), np.ravel(y)
+        try:
+            X = X if sparse.issparse(X) else np.asarray(X, np.float64)
+            y = np.ravel(y) if self.is_classifier else np.ravel(y).astype(np.float64)
+        except (ValueError, TypeError):
+            raise OptimizerError("X must hold numbers, and so must the y of a regression.") from None
         scores = self._scores(X)
         if len(y) != len(scores) or not len(y):
             raise OptimizerError(f"A batch needs rows, and one target for each: there are {len(y)} for {len(scores)}.")
-        targets, weights = self._one_against_rest(y) if self.is_classifier else (y[:, None].astype(np.float64), 1.0)
+        targets, weights = self._one_against_rest(y) if self.is_classifier else (y[:, None], 1.0)
         losses, slopes = sklearn_losses.ALL[self.model.loss](scores, targets, self.model.epsilon)
         slopes = slopes * weights
         if clip:  # A row's gradient is an outer product, so its norm is a product of two.
@@ -164,7 +175,7 @@ class SklearnModel(Model):
 
     def _validate(self) -> None:
         """scikit-learn checks only in `fit`, which is never called."""
-        model = self.model
+        model, weights = self.model, getattr(self.model, "class_weight", None)
         rules = {
             "loss is unknown": model.loss in (sklearn_losses.ALL if self.is_classifier else sklearn_losses.REGRESSION),
             "penalty is unknown": model.penalty in (None, "l1", "l2", "elasticnet"),
@@ -173,8 +184,7 @@ class SklearnModel(Model):
             "alpha must be above 0": model.alpha > 0 or (model.alpha == 0 and model.learning_rate != "optimal"),
             "l1_ratio must be from 0 to 1": model.penalty != "elasticnet" or 0 <= model.l1_ratio <= 1,
             "average=True would ignore the weights of each round": not model.average,
-            'class_weight="balanced" would differ between nodes; give a dict': getattr(model, "class_weight", 0)
-            != "balanced",
+            'class_weight must be a dict, as "balanced" would differ between nodes': isinstance(weights, dict | None),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise OptimizerError(f"In {model!r}, {broken[0]}.")

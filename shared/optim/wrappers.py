@@ -143,6 +143,9 @@ class NativeTorchOptimizer(BaseOptimizer):
         _require(is_a(optimizer, "torch.optim", "Optimizer"), self, "a torch optimizer", optimizer)
         _require(getattr(scheduler, "optimizer", None) is optimizer or not scheduler, self, "its scheduler", scheduler)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self._built = [
+            {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+        ]
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
@@ -159,16 +162,25 @@ class NativeTorchOptimizer(BaseOptimizer):
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def save_state(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler and self.scheduler.state_dict()}
+        scheduler = self.scheduler and self.scheduler.state_dict()
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "built": self._built}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        built_with = [group.get("lr") for group in self.optimizer.param_groups]
-        self.optimizer.load_state_dict(state["optimizer"])
-        if self.scheduler:
-            self.scheduler.load_state_dict(state["scheduler"])
-        else:  # The plan may compute its rate from `self.round`.
-            for group, rate in zip(self.optimizer.param_groups, built_with, strict=True):
-                group["lr"] = rate
+        """A setting that this one was built with anew holds, since a plan may compute it from `self.round`."""
+        try:
+            self.optimizer.load_state_dict(state["optimizer"])
+            if self.scheduler:
+                self.scheduler.load_state_dict(state["scheduler"])
+            for group, now, then in zip(
+                self.optimizer.param_groups, self._built, state.get("built", self._built), strict=True
+            ):
+                changed = {key: value for key, value in now.items() if repr(value) != repr(then[key])}
+                group.update(changed | ({} if self.scheduler or "lr" not in now else {"lr": now["lr"]}))
+        except (KeyError, ValueError, TypeError, AttributeError):
+            raise OptimizerError(
+                "The saved state is not that of such an optimizer. Its kind, its scheduler and the parameters in "
+                "its groups must stay the same from round to round; a rate of 0 holds a group still."
+            ) from None
 
 
 class NativeSklearnOptimizer(BaseOptimizer):
@@ -189,9 +201,10 @@ class NativeSklearnOptimizer(BaseOptimizer):
         model.model.t_ += model.batch_rows
 
     def save_state(self) -> dict[str, Any]:
-        return {"samples": self.model.model.t_}
+        return {"samples": getattr(self.model.model, "t_", 1.0)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        _require(isinstance(state, Mapping) and "samples" in state, self, "the result of its own save_state", state)
         self.model.model.t_ = state["samples"]
 
 

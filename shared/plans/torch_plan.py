@@ -39,6 +39,8 @@ class TorchPlan(Plan):
 
     def predict(self, model: torch.nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Scores and targets for the built-in metrics. Scores are logits, or the values of a regression."""
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise PlanError("A batch is no pair of inputs and targets, so the built-in metrics need a `predict`.")
         inputs, weight = batch[0], next(model.parameters())
         if isinstance(inputs, torch.Tensor) and inputs.is_floating_point() and weight.is_floating_point():
             inputs = inputs.to(weight.dtype)

@@ -45,6 +45,58 @@ def test_a_multiclass_estimator_is_measured_as_scikit_learn_would(simulate):
     }
 
 
+def test_margins_are_ranked_as_they_are(simulate):
+    class Hinge(Logistic):
+        def model(self):
+            return super().model().set_params(loss="hinge")
+
+    frame = table(300, 0).assign(grade=lambda f: np.digitize(f.value, [-1, 1]))
+    (experiment := Experiment(Hinge(target="grade"), cohort := simulate({"a": frame}).search())).run(3)
+    margins = experiment.model().decision_function(frame[FEATURES].to_numpy())
+    expected = metrics.roc_auc_score(np.eye(3)[frame.grade], margins)
+    assert experiment.evaluate("auc", on=cohort).overall["auc"] == pytest.approx(expected, abs=0.002)
+    with pytest.raises(PlanError, match="mse measures a regression"):
+        experiment.evaluate("mse", on=cohort)
+
+
+def test_a_model_that_ends_in_a_sigmoid_and_metrics_in_two_passes(cohort):
+    class Chance(Net):
+        def model(self):
+            return torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Sigmoid(), torch.nn.Flatten(0))
+
+        def loss(self, model, batch):
+            return torch.nn.functional.binary_cross_entropy(model(batch[0]), batch[1].float())
+
+        def metrics(self, model, batches):
+            return {"prevalence": (sum(y.sum() for _, y in batches), sum(len(y) for _, y in batches))}
+
+    (experiment := Experiment(Chance(), cohort)).run(3)
+    frame = pd.concat(hospitals().values())
+    chance = experiment.model()(torch.tensor(frame[FEATURES].to_numpy()).float()).detach().numpy()
+    assert experiment.evaluate(["accuracy", "mse", "prevalence"], on=cohort).overall == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(frame.y, chance > 0.5),
+            "mse": metrics.brier_score_loss(frame.y, chance),
+            "prevalence": frame.y.mean(),
+        }
+    )
+
+
+def test_what_data_keeps_on_self_for_the_evaluation_never_reaches_training(cohort):
+    class Balanced(Net):
+        def data(self, source):
+            dataset = super().data(source)
+            self.weight = len(source) / torch.bincount(dataset.tensors[1])
+            return dataset
+
+        def loss(self, model, batch):
+            return torch.nn.functional.cross_entropy(model(batch[0]), batch[1], self.weight)
+
+    plain, validated = (Experiment(Balanced(), cohort, holdout=0.3, validate=names) for names in ((), "loss"))
+    plain.run(3), validated.run(3)
+    assert bits(plain.model()) == bits(validated.model())
+
+
 class Fingerprints(Linear):
     """Its metrics tell which rows were held out, and it fails if `data` is called more than once for them."""
 

@@ -11,7 +11,7 @@ from torch import nn
 import fedmq
 from fedmq import DataError, Experiment, PlanError, RoundError
 from support import FEATURES, bits, hospitals, table
-from support.plans import Linear, Logistic, Net
+from support.plans import Linear, Logistic, Net, flat, gradient
 
 
 def test_batchnorm_statistics_are_averaged_and_its_counter_stays_an_integer(cohort):
@@ -121,6 +121,33 @@ def graded():
         for name, frame in hospitals().items()
     }
     return frames | {"lyon": frames["lyon"].query("grade != 'high'")}
+
+
+def test_an_optimizers_settings_may_follow_the_round(simulate):
+    class Late(Linear):
+        def optimizer(self, model):
+            return torch.optim.SGD(model.parameters(), self.lr / self.round, weight_decay=0.5 * (self.round > 1))
+
+    experiment = Experiment(Late(), simulate({"a": (frame := table(40, 0))}).search(), batch_size=None)
+    w = flat(experiment.model())
+    for round in (1, 2, 3):
+        w = w - 0.1 / round * (gradient(frame, w) + 0.5 * (round > 1) * w)
+    experiment.run(3)
+    np.testing.assert_allclose(flat(experiment.model()), w, atol=1e-12)
+
+
+def test_an_optimizer_that_could_not_work_is_refused(cohort):
+    class Elsewhere(Linear):
+        def optimizer(self, model):
+            return torch.optim.SGD(self.model().parameters(), self.lr)
+
+    class Switching(Linear):
+        def optimizer(self, model):
+            return (torch.optim.Adam if self.round == 1 else torch.optim.SGD)(model.parameters(), self.lr)
+
+    for plan, words in ((Elsewhere(), "model that it is given"), (Switching(), "must stay the same")):
+        with pytest.raises(fedmq.FedmqError, match=words):
+            Experiment(plan, cohort).run(2)
 
 
 def test_a_class_that_one_node_lacks(simulate):

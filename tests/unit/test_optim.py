@@ -270,7 +270,17 @@ def sgd():
         lambda: Optimizer(1, decay=0.1).step({"w": np.ones(1)}),
         lambda: Optimizer(1).set_aux({"scaffold": {"delta": 1.0}}),
         lambda: FedAdam(0.1, betas=(0.9, 1)),
+        lambda: FedAdam(0.1, betas=0.9),
+        lambda: FedAdam(0.1, tau=None),
         lambda: FedAvgM(momentum=2),
+        lambda: NativeTorchOptimizer(fresh("torch"), sgd()).set_state({}),
+        lambda: NativeSklearnOptimizer(fresh("regressor")).set_state({}),
+        lambda: SklearnModel(SGDRegressor).set_params(alpha="x"),
+        lambda: SklearnModel(SGDRegressor).set_init_params(None),
+        lambda: SklearnModel(SGDClassifier(class_weight={1: 9})).set_init_params(
+            {"n_features": 1, "classes": np.array(["no", "yes"])}
+        ),
+        lambda: fresh("regressor").train(X, ["x"] * len(X)),
         lambda: TorchModel(SGDClassifier()),
         lambda: SklearnModel(LogisticRegression),
         lambda: SklearnModel(SGDClassifier(average=True)),
