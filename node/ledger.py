@@ -11,7 +11,7 @@ from typing import Any
 from fedmq.node.datasets.catalog import Dataset
 from fedmq.node.store import Store
 from fedmq.shared import checks
-from fedmq.shared.errors import BudgetExceededError
+from fedmq.shared.errors import BudgetExceededError, ConfigError
 from fedmq.shared.serde.messages import Mechanism
 
 
@@ -21,7 +21,9 @@ class Budget:
     delta: float
 
     def __post_init__(self) -> None:
-        checks.number("--epsilon", self.epsilon, lambda value: 0 < value < 1e6, "a number above 0")
+        checks.number("--epsilon", self.epsilon, lambda value: 0 <= value < 1e6, "a number, 0 or more")
+        if self.delta is None:
+            raise ConfigError("A budget needs a --delta beside its --epsilon, such as 1e-5.")
         checks.number("--delta", self.delta, lambda value: 0 < value < 1, "above 0 and below 1, such as 1e-5")
 
     @staticmethod

@@ -7,6 +7,7 @@ import typer
 
 from fedmq.cli import common
 from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
+from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
 if TYPE_CHECKING:
@@ -92,8 +93,10 @@ def add(
     from fedmq.node.ledger import Budget
 
     site, access = open_site(home), {"allow": common.split(allow), "researchers": common.split(researcher)}
+    if not all(access.values()):
+        raise ConfigError("Say who may use the dataset, with --researcher, and for what, with --allow.")
     reading, budget = Reading(**from_flags(given)), Budget.of(epsilon, delta)
-    _print(site, registration.add(site, path, name, access, tag or [], reading, budget))
+    _print(site, registration.add(site, path, name, access, common.split(tag), reading, budget))
 
 
 @app.command()
@@ -124,6 +127,8 @@ def update(
     from fedmq.node.ledger import Budget
 
     site = open_site(home)
+    if epsilon is not None and delta is None and (balance := site.ledger.balance(site.catalog.get(name))):
+        delta = balance.delta
     _print(site, registration.update(site, name, from_flags(given), Budget.of(epsilon, delta)))
 
 
@@ -157,11 +162,15 @@ def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
 
 def _print(site: "Site", dataset: "Dataset") -> None:
     from fedmq.node.datasets import registration
+    from fedmq.shared.serde.messages import EVERYONE, Role
 
     facts = site.about(dataset)
     print(visible(f"{dataset.name}: {dataset.rows:,} rows from {facts['path']} ({facts['file']})"))
     for key in ("tags", "allow", "researchers", "hidden"):
         print(f"{key}: {listed(facts[key], 100)}")
+    known = {EVERYONE, *site.home.membership().names(Role.RESEARCHER)} if site.home.joined else facts["researchers"]
+    if strangers := [name for name in facts["researchers"] if name not in known]:
+        print(f"This node knows no researcher named {listed(strangers)} yet. Names are case-sensitive.")
     if budget := facts["budget"]:
         print(f"budget: epsilon {budget['spent']:.4g} of {budget['epsilon']:g} is spent, at delta {budget['delta']:g}")
     print("", *map(visible, dataset.notes), *[""] * bool(dataset.notes), sep="\n")

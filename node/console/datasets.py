@@ -41,7 +41,7 @@ def add() -> Any:
         if not (path := form.get("path", "").strip().strip("\"'")):
             raise ConfigError("Give the path of a file or a folder on this machine.")
         if form.get("action") != "add":
-            table, notes = registration.read(Path(path).expanduser(), reading)
+            table, notes = registration.read(Path(path), reading)
             return flask.render_template("add.html", rows=table.rows, notes=notes, columns=registration.preview(table))
         access = {"allow": form.getlist("allow"), "researchers": _words("researchers")}
         if not all(access.values()):

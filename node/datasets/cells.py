@@ -18,6 +18,7 @@ from fedmq.shared.serde.tensors import Array
 from fedmq.shared.table import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, Series
 from fedmq.shared.text import listed
 
+Row = tuple[int, list[str]]  # its line number, and its cells
 BLANKS = " \0\t\r\n\u00a0\u202f\u200b\ufeff"
 _ALWAYS_MISSING = {"", "na", "n/a", "#n/a", "n.a.", "nan", "null", "?", ".", "-", "--", "–", "—", "<na>", "\\n", "nat"}
 # These could be labels, so they are missing only among numbers, booleans and dates.
@@ -33,6 +34,13 @@ _DECORATION = re.compile(r"(?<=\d)[ '’\u00a0\u202f\u2009](?=\d{3}(?!\d))|\s*[%
 _LOOKALIKES = str.maketrans("−–－，．０１２３４５６７８９", "---,.0123456789")
 _ACCOUNTING = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 _AS_TEXT = re.compile(r'="(.*)"|\'(\d+)')  # how Excel is kept from dropping leading zeros
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    stripped = [cell.strip(BLANKS) for cell in cells]
+    while stripped and not stripped[-1]:
+        stripped.pop()
+    return stripped
 
 
 def _bare(cell: str) -> str:
@@ -67,7 +75,7 @@ class Conventions:
 class Column:
     def __init__(self, name: str, cells: pa.ChunkedArray, lines: Array, reading: Reading, notes: Notes) -> None:
         self._name, self._cells, self._lines, self._reading, self._notes = name, cells, lines, reading, notes
-        self._own_missing = {word.strip().lower() for word in reading.na}
+        self._own_missing = {word.lower() for word in reading.missing_spellings}
         self._verbatim = spelling.key(name) in map(spelling.key, [reading.identifier, *reading.text])
 
     def typed(self, conventions: Conventions) -> Series:
@@ -79,22 +87,33 @@ class Column:
             _AS_TEXT.sub(r"\1\2", c) if _AS_TEXT.fullmatch(c) else c for c in encoded.dictionary.to_pylist()
         ]
         present = [cell for cell in self._distinct if not self._is_missing(cell, MISSING)]
-        if self._verbatim or any(re.fullmatch(r"0\d+", cell) for cell in present):
-            return self._text()  # Leading zeros mark a code, not a quantity.
+        if self._verbatim:
+            return self._text()
+        if code := next((cell for cell in present if re.fullmatch(r"0\d+", cell)), None):
+            self._notes.append(f"{self._name!r} has leading zeros, as in {code[:40]}, so it is text.")
+            return self._text()
         if not present and all(self._is_missing(cell, _ALWAYS_MISSING) for cell in self._distinct):
             return Series(FLOAT, np.full(len(self._codes), np.nan))
         if present and all(cell.lower() in _BOOLEANS for cell in present):
             return self._series(BOOLEAN, {cell: _BOOLEANS[cell.lower()] for cell in present}, bool)
         if self._mostly(present, dates.is_date, "a date"):
             return self._dates(present, conventions)
-        return self._numbers(present, conventions) if self._mostly(present, is_number, "a number") else self._text()
+        if self._mostly(present, is_number, "a number"):
+            return self._numbers(present, conventions)
+        others = {cell for cell in present if not is_number(cell)}
+        if len(others) < len(present) and all(
+            cell[0] in "<>≤≥" and is_number(cell.lstrip("<>≤≥= ")) for cell in others
+        ):
+            self._refuse(others, "is a limit among numbers. Replace it, name it with --na, or say --text")
+        return self._text()
 
     def _is_missing(self, cell: str, words: set[str]) -> bool:
         return cell.lower() in words or cell.lower() in self._own_missing
 
     def _plain_numbers(self, conventions: Conventions) -> Series | None:
         """The usual column, without a Python object for each cell. None leaves it to the careful way."""
-        absent = pc.is_in(self._cells, pa.array(["", "NA", "NaN", "nan", "?", "NULL", "N/A", *self._reading.na]))
+        own = self._reading.missing_spellings
+        absent = pc.is_in(self._cells, pa.array(["", "NA", "NaN", "nan", "?", "NULL", "N/A", *own]))
         cells = pc.if_else(absent, None, self._cells)
         if (
             cells.null_count == len(cells)
@@ -155,7 +174,7 @@ class Column:
                 set(filter(dates.is_ambiguous, present)),
                 "could have the day or the month first. Say which with --dates dmy or --dates mdy",
             )
-        values = {cell: dates.microseconds(cell, order) for cell in present}
+        values = {cell: dates.microseconds(cell, order, dotted=self._reading.dates or "dmy") for cell in present}
         self._refuse(
             {cell for cell, value in values.items() if value is None},
             "is no day of the calendar, read as the rest of its column is",
@@ -171,6 +190,7 @@ class Column:
 
     def _text(self) -> Series:
         missing = {""} if self._name in self._reading.text else _ALWAYS_MISSING
+        missing = missing - {"-", "--", "–"} if "+" in self._distinct else missing  # A test came out negative.
         labels = [None if self._is_missing(cell, missing) else cell for cell in self._distinct]
         return text_series(self._name, labels, self._codes, self._verbatim, self._notes)
 

@@ -42,10 +42,12 @@ def orders(cells: Iterable[str]) -> set[str]:
     return {order for order, at in (("dmy", 0), ("mdy", 1)) if any(int(pair[at]) > 12 for pair in pairs)}
 
 
-def microseconds(cell: str, order: str | None) -> int | None:
+def microseconds(cell: str, order: str | None, dotted: str) -> int | None:
     """Since 1970, or None if there is no such day. A year of two digits is the latest that is not in the future."""
     form, (first, second, third, hour, minute, seconds, fraction, half) = _parts(cell)  # type: ignore[misc]
-    fields = dict(zip({"either": order or "dmy", "dotted": "dmy"}.get(form, form), (first, second, third), strict=True))
+    fields = dict(
+        zip({"either": order or "dmy", "dotted": dotted}.get(form, form), (first, second, third), strict=True)
+    )
     year, month = int(fields["y"]), _MONTHS.get(fields["m"][:3].lower()) or int(fields["m"])
     if len(fields["y"]) == 2:
         year += 2000 if 2000 + year <= datetime.now().year else 1900

@@ -13,7 +13,7 @@ from typing import IO
 
 import charset_normalizer
 
-from fedmq.node.datasets.grid import Row
+from fedmq.node.datasets.cells import Row
 from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared.errors import DataError
 

@@ -24,12 +24,15 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", 
 _NIFTI = (".nii", ".nii.gz")
 _TABLES = (".tsv", ".csv", ".xlsx", ".xls", ".parquet")
 _BIDS = ("anat", "func", "dwi", "perf", "pet", "fmap")
+_SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([ _-]?(set|data))?", re.IGNORECASE)
 ReadTable = Callable[[Path, Reading, Notes], Table]
 
 
 def read_folder(folder: Path, reading: Reading, notes: Notes, read_table: ReadTable) -> Table:
     found = visible_files(folder)
     inside = [path for path in found if path.parent != folder]
+    if linked := [path for path in folder.iterdir() if path.is_symlink() and path.is_dir()]:
+        raise DataError(f"{linked[0]} is a link to a folder, which a plan could not read. Copy it in.")
     if escaping := [path for path in inside if not path.resolve().is_relative_to(folder.resolve())]:
         raise DataError(f"{escaping[0]} is a link to outside the folder, which a plan could not read. Copy it in.")
     if scans := [path for path in inside if path.name.lower().endswith(_NIFTI)]:
@@ -45,6 +48,11 @@ def read_folder(folder: Path, reading: Reading, notes: Notes, read_table: ReadTa
 
 
 def _images(folder: Path, pictures: list[Path], notes: Notes) -> Table:
+    places = [path.relative_to(folder).parts for path in pictures]
+    if all(len(parts) > 2 and _SPLIT.fullmatch(parts[0]) for parts in places):
+        raise DataError(
+            f"Its folders are parts of a split, and not classes. Register one, such as {folder / places[0][0]}."
+        )
     outlines = set()
     for path in pictures:
         try:
@@ -55,7 +63,7 @@ def _images(folder: Path, pictures: list[Path], notes: Notes) -> Table:
     shape = (channels, *(sizes.pop() if len(sizes) == 1 else ()))
     size = f"{shape[2]} × {shape[1]}" if shape[1:] else "of several sizes"
     notes.append(f"The images are {'grey' if channels == 1 else 'in colour'}, and {size}.")
-    labels = [path.relative_to(folder).parts[0] for path in pictures]
+    labels = [parts[0] for parts in places]
     frame = pd.DataFrame({images.COLUMN: list(map(str, pictures)), images.LABEL: labels})
     return Table(from_frame(frame, Reading(text=[images.COLUMN]), notes).columns, IMAGES, shape, (images.COLUMN,))
 

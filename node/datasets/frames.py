@@ -88,19 +88,33 @@ def _from_arrays(stored: Mapping[str, Any], reading: Reading, notes: Notes) -> T
 
 
 def _series(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Series:
+    if spelling.key(name) in map(spelling.key, reading.hide) and spelling.key(name) != spelling.key(reading.identifier):
+        return Series(FLOAT, np.full(len(column), np.nan))  # so it need not be of a type that we can read
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
+    if reading.na:
+        named = column.astype(str).str.strip().str.lower().isin([word.lower() for word in reading.missing_spellings])
+        column = column.mask(named) if named.any() else column
+    if name in reading.text and column.dtype.kind in "iuf":
+        column = column.convert_dtypes().astype(object).map(str, na_action="ignore").astype(object)
     if column.dtype == object:
         sample = next(iter(column.dropna()), None)
         column = column.astype(np.float64) if isinstance(sample, Decimal) else column
-        column = (
-            pd.to_datetime(column) if isinstance(sample, datetime.date) else column.convert_dtypes(convert_string=False)
-        )
+        column = _moments(column) if isinstance(sample, datetime.date) else column.convert_dtypes(convert_string=False)
     if kind := _NUMERIC.get(column.dtype.kind):
         return Series(kind, column.to_numpy(np.float64, na_value=np.nan) if column.hasnans else column.to_numpy())
     if column.dtype.kind == "M":
         return Series(DATE, column.dt.tz_localize(None).to_numpy("datetime64[us]").view(np.int64))
     if column.dtype.kind not in "OU" or pd.api.types.infer_dtype(column) == "mixed":
-        raise DataError(f"The column {name!r} holds something other than numbers, booleans, dates or text.")
+        raise DataError(f"The column {name!r} holds something other than numbers, booleans, dates or text. --hide it.")
     codes, labels = pd.factorize(column.map(str, na_action="ignore"))
     return text_series(name, list(labels), codes, name in (reading.identifier, *reading.text), notes)
+
+
+def _moments(column: pd.Series) -> pd.Series:
+    """In microseconds, since pandas' nanoseconds end before 9999-12-31, which stands for "not yet"."""
+    naive = (
+        value.replace(tzinfo=None) if isinstance(value, datetime.datetime) else value
+        for value in column.where(column.notna(), None)
+    )
+    return pd.Series(np.array(list(naive), "datetime64[us]"))

@@ -10,20 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedmq.node.datasets.cells import BLANKS, MISSING, is_number
+from fedmq.node.datasets import footers
+from fedmq.node.datasets.cells import BLANKS, MISSING, Row, is_number, trimmed
 from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared import spelling
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
 
-Row = tuple[int, list[str]]  # its line number, and its cells
 MAX_COLUMNS = 200_000
-_SAMPLE, _FOOTER = 200, 20  # rows
+_SAMPLE = 200  # rows
 _BLOCK = 500_000  # cells that exist as Python strings at one time
-_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|totale|totaal|mean|average)\s*:?", re.IGNORECASE)
-_REMARK = re.compile(
-    r"[#*]|(sources?|notes?|quelle|exported|generated|created|page)\b|\(?\d+ (rows?|records?)\b", re.IGNORECASE
-)
 _UNIT = re.compile(r"[(\[]\D.*[)\]]|[-–—]?|(?i:[ymd]{2,4}[-/.]mm[-/.][ymd]{2,4})")
 
 
@@ -36,17 +32,19 @@ class Grid:
 
 def gather(given: Iterator[Row], reading: Reading, notes: Notes) -> Grid:
     rows = _with_content(given, set(reading.skip), reading.header or 1)
-    sample = [(line, _trimmed(cells)) for line, cells in itertools.islice(rows, _SAMPLE)]
+    sample = [(line, trimmed(cells)) for line, cells in itertools.islice(rows, _SAMPLE)]
     if not sample:
-        raise DataError("The file is empty.")
+        raise DataError(
+            f"The file has nothing from line {reading.header} on." if reading.header else "The file is empty."
+        )
     header, body = _split(sample, reading, notes)
     if len(header) > MAX_COLUMNS:
         raise DataError(f"The header has {len(header):,} names, and the limit is {MAX_COLUMNS:,}.")
     blocks, lines = [], []
-    kept = _without_footer(itertools.chain(body, rows), len(header), notes)
+    kept = footers.without(itertools.chain(body, rows), len(header), notes)
     while block := list(itertools.islice(kept, max(1, _BLOCK // len(header)))):
         fitted = [(line, _fitted(line, cells, header)) for line, cells in block]
-        fitted = [row for row in fitted if row[1][0].strip(BLANKS) != header[0] or _trimmed(row[1]) != header]
+        fitted = [row for row in fitted if row[1][0].strip(BLANKS) != header[0] or trimmed(row[1]) != header]
         flat = pc.utf8_trim(pa.array(list(itertools.chain.from_iterable(c for _, c in fitted)), pa.string()), BLANKS)
         by_column = flat.take(np.arange(len(flat)).reshape(-1, len(header)).T.ravel())
         blocks.append([by_column.slice(at * len(fitted), len(fitted)) for at in range(len(header))])
@@ -65,13 +63,6 @@ def _with_content(rows: Iterator[Row], skip: set[int], first: int) -> Iterator[R
         )
         if lead and not is_rule and line >= first and line not in skip:
             yield line, cells
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    stripped = [cell.strip(BLANKS) for cell in cells]
-    while stripped and not stripped[-1]:
-        stripped.pop()
-    return stripped
 
 
 def _split(sample: list[Row], reading: Reading, notes: Notes) -> tuple[list[str], list[Row]]:
@@ -134,28 +125,8 @@ def _is_data(first: list[str], others: list[list[str]], names_given: bool) -> bo
     return bool(numbers) and all(numbers) and not (counting and heads[0] != heads[1] and not names_given)
 
 
-def _without_footer(rows: Iterator[Row], width: int, notes: Notes) -> Iterator[Row]:
-    tail = list(itertools.islice(rows, _FOOTER))
-    for row in rows:
-        tail.append(row)
-        yield tail.pop(0)
-    while tail and width > 1:
-        (line, cells), earlier = (tail[-1][0], _trimmed(tail[-1][1])), tail[:-1]
-        lead = next(filter(None, cells))
-        is_total = _TOTAL.fullmatch(lead) and not any(lead in other for _, other in earlier)
-        alone = list(itertools.takewhile(lambda row: len(_trimmed(row[1])) == 1, reversed(tail)))
-        set_off = 0 < len(alone) < len(tail) and alone[-1][0] - tail[-len(alone) - 1][0] > 1 + (
-            len(tail) > len(alone) + 1 and tail[1][0] - tail[0][0] > 1
-        )
-        if not is_total and not (alone and not is_number(lead) and (_REMARK.match(lead) or set_off)):
-            break
-        notes.append(f"Line {line} is {'a total' if is_total else 'a remark'}, and is left out.")
-        tail.pop()
-    yield from tail
-
-
 def _fitted(line: int, cells: list[str], header: list[str]) -> list[str]:
-    if len(cells) > len(header) and len(cells := _trimmed(cells)) > len(header):
+    if len(cells) > len(header) and len(cells := trimmed(cells)) > len(header):
         raise DataError(
             f"Line {line} has {len(cells)} values, and there are {len(header)} names of columns. A value that holds "
             f"the separator needs quotes. Otherwise see --sep, --header and --skip {line}."

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedmq.node.datasets import cells, delimited, folders, frames, grid, spreadsheets
+from fedmq.node.datasets import cells, delimited, folders, footers, frames, grid, spreadsheets
 from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared.errors import DataError
 from fedmq.shared.table import INTEGER, Series, Table
@@ -63,4 +63,4 @@ def _file(path: Path, reading: Reading, notes: Notes) -> Table:
         cells.Column(n, c, found.lines, reading, notes).typed(conventions)
         for n, c in zip(found.names, found.columns, strict=True)
     )
-    return Table(dict(zip(found.names, typed, strict=True)))
+    return footers.without_bare_total(Table(dict(zip(found.names, typed, strict=True))), found.lines, notes)

@@ -1,8 +1,9 @@
 """What an owner can say about how a file is to be read. Whatever is left unsaid is worked out from the file."""
 
 import codecs
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from fedmq.shared.errors import ConfigError
@@ -44,13 +45,28 @@ class Reading:
         except LookupError:
             raise ConfigError(f"{self.encoding!r} is not an encoding. Try utf-8, cp1252, cp1250 or utf-16.") from None
 
+    def plus(self, changes: Mapping[str, Any]) -> "Reading":
+        """A flag that may be repeated adds to what was said, so that hiding one column never shows another."""
+        added = {
+            name: list(dict.fromkeys([*vars(self)[name], *changes.get(name, ())])) for name in ("hide", "na", "text")
+        }
+        merged = {name: vars(self)[name] | changes.get(name, {}) for name in ("rename", "categories")}
+        return replace(self, **{**changes, **added, **merged})
+
+    @property
+    def missing_spellings(self) -> list[str]:
+        """--na -99 also means -99.0, as a column of floats has it. Three zeros could be thousands."""
+        words = [re.sub(r"(?<=\d)[.,]00?$", "", word.strip()) for word in self.na]
+        endings = ["", *(mark + "0" * count for mark in ".," for count in (1, 2, *range(4, 17)))]
+        return [word + end for word in words for end in (endings if re.fullmatch(r"-?\d+", word) else [""])]
+
 
 def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Reading` that were given, from their text on a command line or in a form."""
     given = {one.name: flags[one.name] for one in fields(Reading) if flags.get(one.name)}
     for name, shape in (("rename", "OLD=NEW"), ("categories", "COLUMN=A,B")):
         pairs = [text.partition("=") for text in given.get(name, ())]
-        if not all(key and value for key, _, value in pairs):
+        if not all(key and value.strip() for key, _, value in pairs):
             raise ConfigError(f"--{name} takes {shape}.")
         given |= (
             {name: {key: value if name == "rename" else _parts([value]) for key, _, value in pairs}} if pairs else {}

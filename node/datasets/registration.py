@@ -4,6 +4,7 @@ import dataclasses
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,15 @@ from fedmq.shared.text import checked_name, listed
 def read(data: Path | pd.DataFrame, reading: Reading) -> tuple[Table, Notes]:
     """The table as researchers would get it, and what the reader decided on the way."""
     notes: Notes = []
-    return _as_offered(readers.read(data, reading, notes), reading), notes
+    table = _as_offered(readers.read(_located(data) if isinstance(data, Path) else data, reading, notes), reading)
+    every = np.arange(table.rows)
+    if empty := [
+        name
+        for name, one in table.columns.items()
+        if table.rows and one.missing(every[:1]).all() and one.missing(every).all()
+    ]:
+        notes.append(f"No row has a value in {listed(map(repr, empty))}.")
+    return table, notes + ["It has no rows."] * (not table.rows)
 
 
 def preview(table: Table) -> list[dict[str, Any]]:
@@ -61,7 +70,7 @@ def add(
     if simulated:  # Each simulation registers its data anew. A real node's hash would say too much of its content.
         content = Origin.of(site.catalog.folder / dataset.snapshot).sha256
         dataset = dataclasses.replace(dataset, revision=int(content[:12], 16))
-    with site.change("dataset added", dataset=name, rows=dataset.rows, **access, **vars(budget) if budget else {}):
+    with site.change("dataset added", **_for_audit(dataset, budget), **access):
         site.catalog.put(dataset)
         site.ledger.open(dataset, budget)
         site.policy.set_access(name, access)
@@ -72,12 +81,12 @@ def update(site: Site, name: str, changes: Mapping[str, Any] | None = None, budg
     """Read the file again, as it was read the first time but for `changes`."""
     old = site.catalog.get(name)
     assert old.origin
-    reading = dataclasses.replace(old.reading, **changes or {})
+    reading = old.reading.plus(changes or {})
     dataset = _snapshot(site, Path(old.origin.path), name, old.tags, reading, old.revision)
     for column in dict.fromkeys([*old.columns, *dataset.columns]):
         if (before := old.columns.get(column, "absent")) != (now := dataset.columns.get(column, "absent")):
             dataset.notes.append(f"The column {column!r} was {before}, and is now {now}.")
-    with site.change("dataset updated", dataset=name, rows=dataset.rows, **vars(budget) if budget else {}):
+    with site.change("dataset updated", **_for_audit(dataset, budget)):
         site.catalog.put(dataset)
         site.ledger.open(dataset, budget)
     (site.catalog.folder / old.snapshot).unlink(missing_ok=True)
@@ -95,6 +104,11 @@ def remove(site: Site, name: str) -> None:
 
 def stored(site: Site, dataset: Dataset) -> Table:
     return Table.from_tree(bundle.load(site.catalog.folder / dataset.snapshot))
+
+
+def _for_audit(dataset: Dataset, budget: Budget | None) -> dict[str, Any]:
+    hidden = {"hidden": dataset.reading.hide} if dataset.reading.hide else {}
+    return {"dataset": dataset.name, "rows": dataset.rows, **hidden, **(vars(budget) if budget else {})}
 
 
 def _snapshot(
@@ -127,7 +141,9 @@ def _snapshot(
 
 def _located(path: Path) -> Path:
     """A link to a file stays one, so that it can be pointed at each new export."""
-    return path.expanduser().resolve() if path.expanduser().is_dir() else path.expanduser().absolute()
+    with suppress(RuntimeError):  # There is no such user.
+        path = path.expanduser()
+    return path.resolve() if path.is_dir() else path.absolute()
 
 
 def _as_offered(table: Table, reading: Reading) -> Table:
@@ -144,6 +160,8 @@ def _as_offered(table: Table, reading: Reading) -> Table:
     declared = {own(name): _declared(name, table, values) for name, values in reading.categories.items()}
     new = {name: name for name in columns if name not in hidden or name == identifier}
     new |= {own(old): spelling.plain(name) for old, name in reading.rename.items() if own(old) in new}
+    if not new:
+        raise ConfigError("--hide leaves no column.")
     if len(set(new.values())) < len(new):
         twice = {name for name in new.values() if list(new.values()).count(name) > 1}
         raise DataError(f"After renaming, several columns would be named {listed(map(repr, sorted(twice)))}.")

@@ -1,6 +1,7 @@
 """Excel workbooks, as the same numbered rows of text that a CSV file gives."""
 
 import datetime
+import io
 import itertools
 import re
 import warnings
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedmq.node.datasets.grid import Row
+from fedmq.node.datasets.cells import Row
 from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared.errors import DataError
 from fedmq.shared.extras import require_extra
@@ -51,7 +52,10 @@ def _xlsx(file: Any) -> dict[str, Sheet]:
 
 def _xls(content: bytes) -> dict[str, Sheet]:
     xlrd = require_extra("xlrd", "excel", "An Excel file")
-    book = xlrd.open_workbook(file_contents=content, formatting_info=True)
+    try:
+        book = xlrd.open_workbook(file_contents=content, formatting_info=True, logfile=io.StringIO())
+    except Exception as error:  # xlrd's errors share no base class.
+        raise DataError(f"This workbook is damaged, or has a password ({error}). Save it again without one.") from None
 
     def text(cell: Any) -> str:
         if cell.ctype == xlrd.XL_CELL_DATE:

@@ -1,7 +1,7 @@
 import gzip
 import subprocess
 import sys
-from datetime import datetime
+from datetime import date, datetime
 
 import numpy as np
 import openpyxl
@@ -168,6 +168,18 @@ def test_the_raw_heart_files(site, rows):
         ("a,b\n01/02/2024,x\n", {"dates": "mdy"}, ("date", ["2024-01-02 00:00:00"])),
         ("a,b\n01/02/2024,13/02/2024\n", {}, ("date", ["2024-02-01 00:00:00"])),
         ("a,b\n-99,x\n3,y\n", {"na": ["-99"]}, ("integer", ["nan", "3.0"])),
+        ("a,b\n-99.0,x\n3.5,y\n", {"na": ["-99"]}, ("float", ["nan", "3.5"])),
+        ("a,b\n-99,x\n3,y\n", {"na": ["-99.0"]}, ("integer", ["nan", "3.0"])),
+        (pd.DataFrame({"a": [-99, 3.5]}).to_parquet(), {"na": ["-99"]}, ("float", ["nan", "3.5"])),
+        (pd.DataFrame({"a": ["x", "Void"]}).to_parquet(), {"na": ["void"]}, ("text", ["x", "None"])),
+        (pd.DataFrame({"a": [1, None]}).to_parquet(), {"text": ["a"]}, ("text", ["1", "None"])),
+        (
+            pd.DataFrame({"a": [date.max, None], "b": [[1], []]}).to_parquet(),
+            {"hide": ["b"]},
+            ("date", ["9999-12-31 00:00:00", "None"]),
+        ),
+        ("a,b\n01.02.2024,x\n", {"dates": "mdy"}, ("date", ["2024-01-02 00:00:00"])),
+        ("a,b\n+,1\n-,2\n,3\n", {}, ("text", ["+", "-", "None"])),
         ("a,b\n1,x\n3a,y\n", {"text": ["A"]}, ("text", ["1", "3a"])),
         ("a,b\nMale,1\n male ,1\nMale,1\nAa,1\naa,1\n", {}, ("text", ["Male"] * 3 + ["Aa", "aa"])),
         ("a,b\nŁódź,1\n".encode("cp1250"), {"encoding": "cp1250"}, ("text", ["Łódź"])),
@@ -176,9 +188,42 @@ def test_the_raw_heart_files(site, rows):
         ("a\n1,5\n2,25\n", {}, ("float", ["1.5", "2.25"])),
         ("a,b\n12%,x\n(3.5),y\n", {}, ("float", ["12.0", "-3.5"])),
     ],
+    ids=lambda value: "parquet" if isinstance(value, bytes) and value.startswith(b"PAR1") else None,
 )
 def test_a_flag_or_the_rest_of_the_file_settles_a_doubt(read, raw, flags, expected):
     assert read(raw, **flags)["a"] == expected
+
+
+@pytest.mark.parametrize(
+    ("footer", "rows"),
+    [
+        ("Mean,49.5,129.5\nSD,5.9,5.9\nMax,59,139", 20),
+        ("Total (n=20),990,2590", 20),
+        (",990,2590", 20),
+        ("Moyenne,49.5,129.5", 20),
+        ("Confidential - do not distribute", 20),
+        ("Max,59,139", 21),
+        (",59,139", 21),
+        ("P20", 21),
+    ],
+)
+def test_a_footer_is_no_patient_and_a_patient_no_footer(read, footer, rows):
+    body = "".join(f"P{number},{40 + number},{120 + number}\n" for number in range(20))
+    assert len(read(f"id,age,sbp\n{body}{footer}\n")["age"][1]) == rows
+
+
+def test_limits_among_numbers_and_a_damaged_workbook_are_named(read):
+    pytest.raises(DataError, read, "a,b\n" + "<5,x\n" * 9 + "7,y\n").match("Line 2.*a limit among numbers")
+    pytest.raises(DataError, read, b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(2000)).match("workbook is damaged")
+
+
+def test_folders_that_are_no_classes_are_refused(tmp_path):
+    for name in ("train/benign", "test/benign"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "0.png").touch()
+    pytest.raises(DataError, readers.read, tmp_path).match("parts of a split")
+    (tmp_path / "train" / "malignant").symlink_to(tmp_path / "test" / "benign")
+    pytest.raises(DataError, readers.read, tmp_path / "train").match("link to a folder")
 
 
 ROWS = [
@@ -234,6 +279,10 @@ def test_add_shows_its_reading_and_update_remembers_it(open_lab, tmp_path):
     assert "2.345" in lab.owner("lyon", "dataset", "update", "export")
     facts = cli_json("node", "dataset", "show", "export", "--home", lab.homes["lyon"].path)
     assert (facts["rows"], facts["columns"]) == (2, {"Nr": "text", "weight": "float"})
+    lab.owner("lyon", "dataset", "update", "export", "--hide", "gewicht")
+    [entry] = lab.listing("lyon", "audit", "show", "--event", "dataset updated", "--last", 1)
+    assert entry["hidden"] == ["name", "gewicht"]
+    assert len(lab.listing("lyon", "audit", "show", "--event", "dataset added", "--last", 1)) == 1
 
 
 def test_a_gap_does_not_turn_integers_into_floats(tmp_path):

@@ -1,0 +1,63 @@
+"""What stands below a table and is no patient: totals, other summaries, and remarks."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fedmq.node.datasets.cells import Row, is_number, trimmed
+from fedmq.node.datasets.reading import Notes
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.table import FLOAT, INTEGER, Table
+
+_TAIL = 20  # rows that are looked at
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|summe|somme|suma|gesamt|totale|totaal|mean|average|median|moyenne|mittelwert|promedio)"
+    r"\s*(\(.*\))?\s*:?",
+    re.IGNORECASE,
+)
+# These could be names or codes, so they count only below one of those.
+_FURTHER = re.compile(r"(s\.?d\.?|std\.?( ?dev\.?)?|sem?|iqr|min(imum)?|max(imum)?|n|count|range)\s*:?", re.IGNORECASE)
+_REMARK = re.compile(
+    r"[#*]|(sources?|notes?|quelle|exported|generated|created|page)\b|\(?\d+ (rows?|records?)\b", re.IGNORECASE
+)
+
+
+def without(rows: Iterator[Row], width: int, notes: Notes) -> Iterator[Row]:
+    tail = list(itertools.islice(rows, _TAIL))
+    for row in rows:
+        tail.append(row)
+        yield tail.pop(0)
+    while tail and width > 1 and (kind := _kind_of_last([(line, trimmed(cells)) for line, cells in tail])):
+        notes.append(f"Line {tail.pop()[0]} is {kind}, and is left out.")
+    yield from tail
+
+
+def without_bare_total(table: Table, lines: Array, notes: Notes) -> Table:
+    """A total that has no label is known by its sums."""
+    first, *others = table.columns.values()
+    if table.rows < 10 or first.missing(np.arange(table.rows)).nonzero()[0].tolist() != [table.rows - 1]:
+        return table
+    numbers = [one.values for one in others if one.type in (INTEGER, FLOAT) and not np.isnan(one.values[-1])]
+    if not any((values > 0).sum() > 5 and np.isclose(np.nansum(values[:-1]), values[-1]) for values in numbers):
+        return table
+    notes.append(f"Line {lines[-1]} is a total, and is left out.")
+    return replace(table, columns={name: replace(one, values=one.values[:-1]) for name, one in table.columns.items()})
+
+
+def _kind_of_last(tail: list[Row]) -> str | None:
+    *leads, lead = (next(filter(None, cells)) for _, cells in tail)
+    above = next(itertools.dropwhile(_FURTHER.fullmatch, reversed(leads)), "")
+    summarises = _SUMMARY.fullmatch(lead) or (_FURTHER.fullmatch(lead) and _SUMMARY.fullmatch(above))
+    if summarises and not any(lead in cells for _, cells in tail[:-1]):
+        return "a total"
+    alone = len(list(itertools.takewhile(lambda row: len(row[1]) == 1, reversed(tail))))
+    if not alone or is_number(lead):
+        return None
+    body = tail[:-alone]
+    double_spaced = len(body) > 1 and tail[1][0] - tail[0][0] > 1
+    set_off = body and tail[-alone][0] - body[-1][0] > 1 + double_spaced
+    is_sentence = body and len(lead.split()) > 1 + max(len(cells[0].split()) for _, cells in body)
+    return "a remark" if _REMARK.match(lead) or set_off or is_sentence else None
