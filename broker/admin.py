@@ -9,6 +9,7 @@ broker/            everything that a RabbitMQ needs, and the data of one that `f
 import dataclasses
 import json
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -96,6 +97,8 @@ class Authority:
             tls_key = certificates.public_key(to_bytes(application.tls_key))
         except ValueError:
             raise ConfigError(f"The request of {application.name} holds an invalid key. Ask for it again.") from None
+        if grant_path.is_dir():
+            raise ConfigError(f"{grant_path} is a folder. Give the path of the grant's file.")
         with files.locked(self.folder / "lock"), files.replacing(grant_path) as out:
             roster = self.roster()
             card = _card_for(application, roster)
@@ -142,7 +145,8 @@ class Authority:
         return (self.broker_folder / "ca.pem").read_text()
 
     def _publish(self, changed: Roster) -> None:
-        roster = dataclasses.replace(changed, version=changed.version + 1)
+        # By the clock, so that a folder restored from a backup does not issue a version that members have had already.
+        roster = dataclasses.replace(changed, version=max(changed.version + 1, int(time.time())))
         files.write(self.folder / "roster.bin", codec.encode(signed_roster(roster, self._key)))
         self.write_definitions()
 

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Role, Signed
+from fedmq.shared.serde.messages import EVERYONE, Role, Signed
 from fedmq.shared.text import checked_name
 from fedmq.shared.trust import certificates, keys
 from fedmq.shared.trust.keys import Keys
@@ -41,6 +41,8 @@ class Home:
     @classmethod
     def create(cls, path: PathLike | None, name: str, role: Role) -> Self:
         home = cls(locate(path), checked_name(name, role.name.lower()), role)
+        if name.lower() == EVERYONE:
+            raise ConfigError(f"A member cannot be named {name!r}, which in a policy means everyone.")
         if len(name) > _MAX_NAME:
             raise ConfigError(f"A member's name has at most {_MAX_NAME} characters.")
         files.claim_folder(home.path, "a new home")

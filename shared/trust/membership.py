@@ -41,7 +41,7 @@ class Membership:
 
     def __init__(self, name: str, keys: Keys, authority: bytes, roster_path: Path) -> None:
         self.name, self._keys, self._authority, self._path = name, keys, authority, roster_path
-        self._lock = threading.Lock()
+        self._lock, self._forgotten_path = threading.Lock(), roster_path.with_suffix(".revoked")
         self._load()
         everyone = (*self.roster.members, *self.roster.revoked)
         self.card = next(card for card in everyone if card.signing_key == keys.public[0])
@@ -49,8 +49,13 @@ class Membership:
     def _load(self) -> None:
         signed = codec.decode(Signed, self._path.read_bytes())
         roster = verified_roster(signed, self._authority)
-        self._cards = {card.name: card for card in roster.members}
+        forgotten = self._forgotten()
+        self._cards = {card.name: card for card in roster.members if card.signing_key.hex() not in forgotten}
         self.signed, self.roster = signed, roster
+
+    def _forgotten(self) -> list[str]:
+        """Revoked keys that a later roster no longer lists as such, since its authority was restored from a backup."""
+        return self._forgotten_path.read_text().split() if self._forgotten_path.exists() else []
 
     def refresh(self) -> None:
         """Take up what another process of this member has learnt."""
@@ -61,12 +66,14 @@ class Membership:
         """Keep `signed` if the authority signed it and it is newer. Returns whether it was."""
         if signed == self.signed:
             return False
-        version = verified_roster(signed, self._authority).version
-        if version <= self.roster.version:
+        roster = verified_roster(signed, self._authority)
+        if roster.version <= self.roster.version:
             return False
         with self._lock, files.locked(self._path.with_suffix(".lock")):
             self._load()
-            if version > self.roster.version:
+            if roster.version > self.roster.version:
+                if lost := [card.signing_key.hex() for card in set(self.roster.revoked) - set(roster.revoked)]:
+                    files.write(self._forgotten_path, "\n".join([*self._forgotten(), *sorted(lost)]))
                 files.write(self._path, codec.encode(signed))
                 self._load()
         return True
@@ -75,7 +82,7 @@ class Membership:
         return self._cards.get(name)
 
     def names(self, role: Role) -> list[str]:
-        return sorted(card.name for card in self.roster.members if card.role == role)
+        return sorted(card.name for card in self._cards.values() if card.role == role)
 
     def seal(self, content: bytes, to: Sequence[str], mailbox: str, reply_to: str, sent: int) -> Letter:
         """A letter for those of `to` who are still members."""

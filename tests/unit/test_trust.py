@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from fedmq.shared.serde.messages import Header, Letter, Role
 from fedmq.shared.trust import keys
 from fedmq.shared.trust.home import Home
 from fedmq.shared.trust.papers import Application
+from support import until
 from support.commands import cli, cli_json
 from support.post import federation
 
@@ -68,6 +70,18 @@ def test_rosters_only_move_forward_and_only_under_the_authoritys_key(tmp_path):
         homes["lyon"].membership().open(letter, "main")
     with pytest.raises(ConfigError, match="other keys"):
         authority.admit(Application.read(homes["ann"].request_path), tmp_path / "grant")
+
+
+def test_a_restored_authority_brings_no_revoked_key_back(tmp_path):
+    authority, homes = federation(tmp_path, ("ann", "bob"))
+    backup, lyon = (authority.folder / "roster.bin").read_bytes(), homes["lyon"].membership()
+    authority.revoke("bob")
+    assert lyon.adopt(authority.signed_roster())
+    (authority.folder / "roster.bin").write_bytes(backup)
+    until(lambda: time.time() >= lyon.roster.version + 1)
+    authority.revoke("ann")
+    assert lyon.adopt(authority.signed_roster())
+    assert homes["lyon"].membership().names(Role.RESEARCHER) == []
 
 
 def test_keys_are_private_and_a_grant_holds_none(tmp_path):
