@@ -40,7 +40,9 @@ distribution.listener.interface = 127.0.0.1
 """
 
 # From 4.2 on, the broker then stamps messages with its time, against which `fedmq doctor` checks a member's clock.
-_ADVANCED = "[{rabbit, [{message_interceptors, [{rabbit_msg_interceptor_timestamp, #{overwrite => true}}]}]}].\n"
+_ADVANCED = """\
+[{rabbit, [{message_interceptors, [{rabbit_msg_interceptor_timestamp, #{incoming => true, overwrite => true}}]}]}].
+"""
 
 
 def default_listener(authority: Authority) -> Address:

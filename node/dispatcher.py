@@ -58,6 +58,7 @@ class Dispatcher:
         for execution in self._running.values():
             execution.join()
         os.close(self._bell)
+        self._site.bell_path.unlink(missing_ok=True)  # Many tools cannot back up a pipe.
 
     def threads(self) -> int:
         with suppress(ConfigError):

@@ -41,6 +41,15 @@ def problem(status: dict[str, Any] | None) -> str | None:
     return status["trouble"] if status else "The node is not running, or does not respond."
 
 
+def broken_policy(site: Site) -> str | None:
+    """Without the error's own words, since /health needs no login."""
+    try:
+        site.policy.read()
+    except ConfigError:
+        return "Nothing runs, since policy.toml has an error. `fedmq node policy check` shows it."
+    return None
+
+
 class _Collector:
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -95,7 +104,7 @@ def endpoint(site: Site, address: Address) -> Iterator[None]:
             if (path := self.path.partition("?")[0]) == "/metrics":
                 code, body = 200, prometheus.generate_latest(registry)
             elif path == "/health":
-                trouble = problem(site.status())
+                trouble = problem(site.status()) or broken_policy(site)
                 code, body = 503 if trouble else 200, f"{trouble or 'ok'}\n".encode()
             self.send_response(code)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")

@@ -63,16 +63,21 @@ def name_of(site: Site, approval: Approval) -> str:
     return summary(site.approvals.source(approval.hash)).get("PLAN", "unknown")[:40]
 
 
-def select(site: Site, prefix: str, decision: str, researcher: str | None, dataset: str | None) -> list[Approval]:
+def select(
+    site: Site, prefix: str, decision: str, researcher: str | None, dataset: str | None, until: str | None = None
+) -> list[Approval]:
     requests = [
         request
         for request in site.approvals.of(prefix)
         if researcher in (None, request.name) and dataset in (None, request.dataset)
     ]
-    for states in _APPLIES_TO[decision]:
-        if chosen := [request for request in requests if request.status in states]:
-            return chosen
     found = listed(f"{request.status} for {request.name} on {request.dataset}" for request in requests)
+    for states in _APPLIES_TO[decision]:
+        chosen = [request for request in requests if request.status in states]
+        if decision == APPROVED and APPROVED in states and not until and 0 < len(chosen) < len(requests):
+            raise ConfigError(f"This plan is {found}. Say whom you mean, with --researcher or --dataset.")
+        if chosen:
+            return chosen
     raise ConfigError(f"No request for this plan can be {decision}. Those that match: {found}.")
 
 

@@ -86,7 +86,7 @@ class Run:
         else:
             self._manifest = stored | {"experiment": experiment}
         self._manifest |= {"home": str(cohort._federation._home.path), "simulated": cohort._federation._simulated}
-        self._manifest["versions"] = versions()
+        self._manifest |= {"researcher": cohort._federation._home.name, "versions": versions()}
         self._manifest |= {"cohort": [entry._stored() for entry in self._continued(cohort)]}
         self.directory.write_manifest(self._manifest)
         self._load()

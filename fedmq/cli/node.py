@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import sys
+from collections import deque
 from typing import Annotated
 
 import typer
@@ -56,7 +57,7 @@ def status(home: HomeOption = None) -> None:
     from fedmq.node import monitoring
 
     site = open_site(home)
-    if problem := monitoring.problem(site.status()):
+    if problem := monitoring.problem(site.status()) or monitoring.broken_policy(site):
         raise ConfigError(problem)
     print(f"{site.home.name} is connected" + (", and paused." if site.paused else "."))
 
@@ -139,7 +140,8 @@ def show_audit(
     """Print the audit log."""
     from fedmq.node.audit import as_csv, matching
 
-    entries = matching(open_site(home).audit.entries(last), event, text)
+    found = matching(open_site(home).audit.entries(None if event or text else last), event, text)
+    entries = deque(found, last) if last else found
     if csv:
         sys.stdout.writelines(as_csv(entries))
     elif as_json:

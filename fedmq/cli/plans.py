@@ -107,7 +107,7 @@ def _decide(
     from fedmq.node import review
 
     site = open_site(home)
-    requests = review.select(site, prefix, decision, researcher, dataset)
+    requests = review.select(site, prefix, decision, researcher, dataset, terms.get("until"))
     subject = f"{requests[0].hash[:12]} for {', '.join(f'{r.name} on {r.dataset}' for r in requests)}"
     common.confirm(f"Approve {subject}?", yes)
     review.decide(site, requests, decision, **terms)

@@ -58,6 +58,6 @@ def _facts(release: "Release") -> dict[str, Any]:
 
 
 def _print(release: "Release") -> None:
-    print(visible(f"\nRelease {release.id}, for {release.name}: {release.reason}"), "Made by:", sep="\n")
+    print("", visible(f"Release {release.id}, for {release.name}: {release.reason}"), "Made by:", sep="\n")
     print(*(f"  {visible(step)}" for step in release.operations), "Value:", sep="\n")
     print(*(f"  {visible(line)}" for line in release.value.split("\n")), sep="\n")

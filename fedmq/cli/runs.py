@@ -7,6 +7,7 @@ import typer
 
 from fedmq.cli import common
 from fedmq.cli.common import JsonOption
+from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
 app = common.group("For the researcher: look at a run, report on it, or stop it.")
@@ -69,9 +70,14 @@ def cancel(
     from fedmq.researcher import requests
     from fedmq.researcher.federation import connect
     from fedmq.researcher.run_directory import RunDirectory
+    from fedmq.shared.serde.messages import Role
+    from fedmq.shared.trust.home import Home
 
     stored = RunDirectory(directory)
     home = home or Path(stored.manifest()["home"])
+    owner = stored.manifest().get("researcher")
+    if owner and not stored.manifest()["simulated"] and (name := Home.open(home, Role.RESEARCHER).name) != owner:
+        raise ConfigError(f"This run is {owner}'s, and {home} is the home of {name}.")
     stored.mark_cancelled()
     if stored.manifest()["simulated"]:
         return print("Cancelled. The simulation that runs it stops its own nodes.")

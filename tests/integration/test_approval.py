@@ -169,4 +169,5 @@ def test_extending_one_approval_does_not_overturn_anothers_rejection(lab):
     lab.cohort("bob").submit(Linear())
     lab.owner("lyon", "plan", "reject", plan := lab.pending(), "--reason", "no")
     lab.owner("lyon", "plan", "approve", plan, "--until", "2999-01-01")
+    pytest.raises(ConfigError, lab.owner, "lyon", "plan", "approve", plan).match("Say whom you mean")
     assert [row["status"] for row in lab.listing("lyon", "plan", "list")] == ["approved", "rejected"]

@@ -58,6 +58,9 @@ def test_a_node_reports_to_systemd_prometheus_and_its_log(tmp_path):
             Experiment(Logistic(), federation.search("heart", nodes=["lyon"])).run(2)
         families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port}/metrics")[1])
         samples = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+        (tmp_path / "lyon" / "policy.toml").write_text("min_rows =")
+        assert fetch(f"http://127.0.0.1:{port}/health")[0] == 503
+        pytest.raises(fedmq.ConfigError, world.owner, "lyon", "status").match("policy.toml has an error")
     assert (samples["fedmq_connected",], samples["fedmq_events_total", "release"]) == (1, 3)
     assert samples["fedmq_bytes_total", "sent"] > 1000 and samples["fedmq_jobs", "running"] == 0
     lines = [json.loads(line) for line in node.output.splitlines()]

@@ -30,9 +30,12 @@ class Stateful(Net):
         return super().loss(model, batch) + model.ballast.square().mean() * batch[0].square().mean()
 
     def optimizer(self, model):
-        if self.round:
+        def begin(*_):
+            once.remove()
             print(f"training round {self.round}.")
-        time.sleep(self.pause * (self.round == self.slow_round))
+            time.sleep(self.pause * (self.round == self.slow_round))
+
+        once = model.register_forward_pre_hook(begin)  # The researcher builds an optimizer too, but never trains.
         return super().optimizer(model)
 
 
