@@ -75,8 +75,10 @@ class Conventions:
 class Column:
     def __init__(self, name: str, cells: pa.ChunkedArray, lines: Array, reading: Reading, notes: Notes) -> None:
         self._name, self._cells, self._lines, self._reading, self._notes = name, cells, lines, reading, notes
-        self._own_missing = {word.lower() for word in reading.missing_spellings}
         self._verbatim = spelling.key(name) in map(spelling.key, [reading.identifier, *reading.text])
+        self._own_missing = {
+            word.strip().lower() for word in (reading.na if self._verbatim else reading.missing_spellings)
+        }
 
     def typed(self, conventions: Conventions) -> Series:
         if not self._verbatim and (plain := self._plain_numbers(conventions)):
@@ -174,7 +176,12 @@ class Column:
                 set(filter(dates.is_ambiguous, present)),
                 "could have the day or the month first. Say which with --dates dmy or --dates mdy",
             )
-        values = {cell: dates.microseconds(cell, order, dotted=self._reading.dates or "dmy") for cell in present}
+        for dotted in dict.fromkeys(
+            [self._reading.dates or "dmy", "dmy"]
+        ):  # 25.12.2024 is that day, whatever the flag.
+            values = {cell: dates.microseconds(cell, order, dotted) for cell in present}
+            if None not in values.values():
+                break
         self._refuse(
             {cell for cell, value in values.items() if value is None},
             "is no day of the calendar, read as the rest of its column is",

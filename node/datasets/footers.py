@@ -14,12 +14,13 @@ from fedmq.shared.table import FLOAT, INTEGER, Table
 
 _TAIL = 20  # rows that are looked at
 _SUMMARY = re.compile(
-    r"((grand |sub)?totals?|sum|summe|somme|suma|gesamt|totale|totaal|mean|average|median|moyenne|mittelwert|promedio)"
-    r"\s*(\(.*\))?\s*:?",
+    r"((grand )?totals?|sum|summe|gesamt|totale|totaal|mean|average|moyenne|mittelwert|promedio)\s*(\(n ?=.*\))?\s*:?",
     re.IGNORECASE,
 )
 # These could be names or codes, so they count only below one of those.
-_FURTHER = re.compile(r"(s\.?d\.?|std\.?( ?dev\.?)?|sem?|iqr|min(imum)?|max(imum)?|n|count|range)\s*:?", re.IGNORECASE)
+_FURTHER = re.compile(
+    r"(s\.?d\.?|std\.?( ?dev\.?)?|sem?|median|iqr|min(imum)?|max(imum)?|n|count|range)\s*:?", re.IGNORECASE
+)
 _REMARK = re.compile(
     r"[#*]|(sources?|notes?|quelle|exported|generated|created|page)\b|\(?\d+ (rows?|records?)\b", re.IGNORECASE
 )
@@ -41,7 +42,8 @@ def without_bare_total(table: Table, lines: Array, notes: Notes) -> Table:
     if table.rows < 10 or first.missing(np.arange(table.rows)).nonzero()[0].tolist() != [table.rows - 1]:
         return table
     numbers = [one.values for one in others if one.type in (INTEGER, FLOAT) and not np.isnan(one.values[-1])]
-    if not any((values > 0).sum() > 5 and np.isclose(np.nansum(values[:-1]), values[-1]) for values in numbers):
+    adds_up = all(np.isclose(np.nansum(values[:-1]), values[-1], atol=0) for values in numbers)
+    if not adds_up or not any((values > 0).sum() > 9 and not (values < 0).any() for values in numbers):
         return table
     notes.append(f"Line {lines[-1]} is a total, and is left out.")
     return replace(table, columns={name: replace(one, values=one.values[:-1]) for name, one in table.columns.items()})
@@ -59,5 +61,5 @@ def _kind_of_last(tail: list[Row]) -> str | None:
     body = tail[:-alone]
     double_spaced = len(body) > 1 and tail[1][0] - tail[0][0] > 1
     set_off = body and tail[-alone][0] - body[-1][0] > 1 + double_spaced
-    is_sentence = body and len(lead.split()) > 1 + max(len(cells[0].split()) for _, cells in body)
+    is_sentence = body and len(lead.split()) > 2 and not any(" " in cells[0] for _, cells in body)
     return "a remark" if _REMARK.match(lead) or set_off or is_sentence else None

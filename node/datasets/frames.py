@@ -100,7 +100,10 @@ def _series(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Ser
     if column.dtype == object:
         sample = next(iter(column.dropna()), None)
         column = column.astype(np.float64) if isinstance(sample, Decimal) else column
-        column = _moments(column) if isinstance(sample, datetime.date) else column.convert_dtypes(convert_string=False)
+        is_dates = isinstance(sample, datetime.date)
+        if is_dates and not all(isinstance(value, datetime.date) for value in column.dropna()):
+            raise DataError(f"The column {name!r} mixes dates with other values.")
+        column = _moments(column) if is_dates else column.convert_dtypes(convert_string=False)
     if kind := _NUMERIC.get(column.dtype.kind):
         return Series(kind, column.to_numpy(np.float64, na_value=np.nan) if column.hasnans else column.to_numpy())
     if column.dtype.kind == "M":

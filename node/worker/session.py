@@ -157,11 +157,13 @@ class Session:
         return dataset
 
     def _turn_to(self, side: str) -> None:
-        """An evaluation starts from what training kept on the plan's `self`, but training never sees what it adds."""
-        own = vars(self._plan)
-        self._attributes[self._side], self._side = dict(own), side
+        """An evaluation sees what training has put on the plan's `self`, but training never sees what it adds."""
+        own, kept = vars(self._plan), self._attributes
+        inherited = {} if self._side == TRAINING else kept[TRAINING]
+        kept[self._side] = {name: v for name, v in own.items() if name not in inherited or inherited[name] is not v}
+        self._side = side
         own.clear()
-        own.update(self._attributes[side if side in self._datasets else TRAINING])
+        own.update(kept[TRAINING] | kept.get(side, {}))
 
     def _inspect(self, job: Job) -> Labels:
         datasets = [self._dataset(TRAINING, job.min_rows)]

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.special import log_expit
 
 from fedmq.node.worker.trainer import Batch, Trainer, index_batches
-from fedmq.shared import metrics, weights
+from fedmq.shared import metrics, spelling, weights
 from fedmq.shared.errors import DataError, PlanError
 from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
 from fedmq.shared.plans import sklearn_weights
@@ -61,6 +61,9 @@ class SklearnTrainer(Trainer):
             y.dtype.kind == "f" and not np.isfinite(y).all()
         ):
             raise DataError("X or y has missing or infinite values. Impute them, or drop those rows.")
+        if y.dtype.kind == "U" and (labels := source._setup.labels):
+            own, codes = np.unique(y, return_inverse=True)
+            y = np.array(spelling.like(own.tolist(), map(str, labels.classes)))[codes]
         return _Rows(X, y)
 
     def features(self, dataset: _Rows) -> int:

@@ -175,6 +175,10 @@ class NativeTorchOptimizer(BaseOptimizer):
                 self.optimizer.param_groups, self._built, state.get("built", self._built), strict=True
             ):
                 changed = {key: value for key, value in now.items() if repr(value) != repr(then[key])}
+                if self.scheduler and changed.keys() & {"lr", "initial_lr"}:
+                    raise OptimizerError(
+                        "The rate comes from a scheduler, and also changes by itself. Use one of them."
+                    )
                 group.update(changed | ({} if self.scheduler or "lr" not in now else {"lr": now["lr"]}))
         except (KeyError, ValueError, TypeError, AttributeError):
             raise OptimizerError(

@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from fedmq.shared.errors import PlanError
-from fedmq.shared.plans import constants, drift, imports, loading
+from fedmq.shared.plans import constants, drift, imports, literals, loading
 from fedmq.shared.plans.definitions import MISSING, Definition, Namespace, global_names, locate, underlying
 from fedmq.shared.plans.imports import Libraries
 from fedmq.shared.plans.plan import Plan, values_of, variable_values
@@ -39,7 +39,7 @@ def capture(plan: Plan) -> str:
             f"{type(plan).__name__} does not work apart from its surroundings: {type(error).__name__}: {error}. "
             "Move whatever it relies on into its methods."
         ) from error
-    for changed in itertools.chain(drift.of_instance(plan), module.drift(sys.modules[loading.module_name(source)])):
+    for changed in module.drift(plan, source):
         raise PlanError(
             f"{changed} is not what the text of its definition gives, which is all that nodes get. It was set "
             "afterwards, or comes from a name that has changed since. Make it an annotated field of the plan."
@@ -123,9 +123,14 @@ class _Module:
         body = [item.text for item in ordered.values() if item.kind != "import" and item.text not in plain]
         return "\n\n\n".join(filter(None, ["\n\n".join(filter(None, head)), *body, trailer]))
 
-    def drift(self, loaded: ModuleType) -> Iterator[str]:
+    def drift(self, plan: Plan, source: str) -> Iterator[str]:
+        """What differs from `source`, which has been loaded."""
+        loaded, state = sys.modules[loading.module_name(source)], literals.assigned_attributes(source)
+        yield from drift.of_instance(plan, state)
         for name, item in self._items.items():
-            yield from drift.of_definition(item.value, getattr(loaded, name)) if item.kind == "definition" else ()
+            yield from (
+                drift.of_definition(item.value, getattr(loaded, name), state) if item.kind == "definition" else ()
+            )
 
     def _define(self, item: _Item, bound: str, definition: Definition) -> None:
         tree, label = ast.parse(definition.text), definition.target.__qualname__

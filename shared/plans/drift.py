@@ -5,7 +5,7 @@ been bound to something else, would make the nodes run one thing and the researc
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from types import FunctionType
 from typing import Any
 
@@ -15,21 +15,21 @@ from fedmq.shared.plans.plan import Plan
 _ABSENT = object()
 
 
-def of_definition(live: Any, loaded: Any) -> Iterator[str]:
-    """The names of what differs."""
+def of_definition(live: Any, loaded: Any, state: Set[str]) -> Iterator[str]:
+    """The names of what differs. `state` are attributes that the text assigns as it runs, and so may."""
     if isinstance(live, type) and isinstance(loaded, type):
         travel = fields.declared(live) if issubclass(live, Plan) else {}
         for name, member in vars(live).items():
-            if name not in travel:
-                yield from _of_member(live, name, member, loaded)
+            if name not in travel and name not in state:
+                yield from _of_member(live, name, member, loaded, state)
         return
     ours, theirs = _function(live), _function(loaded)
     if ours and theirs and any(_differs(value, _defaults(theirs).get(key)) for key, value in _defaults(ours).items()):
         yield f"A default argument of {ours.__name__}"
 
 
-def of_instance(plan: Plan) -> Iterator[str]:
-    kind, exempt = type(plan), {*fields.declared(type(plan)), "round", "assets"}
+def of_instance(plan: Plan, state: Set[str]) -> Iterator[str]:
+    kind, exempt = type(plan), {*fields.declared(type(plan)), *state, "round", "assets"}
     for name, value in vars(plan).items():
         original = inspect.getattr_static(kind, name, _ABSENT)
         replaced = isinstance(original, FunctionType) or (_is_plain(original) and _differs(value, original))
@@ -37,13 +37,13 @@ def of_instance(plan: Plan) -> Iterator[str]:
             yield f"The attribute {name} of this {kind.__name__}"
 
 
-def _of_member(live: type, name: str, member: Any, loaded: type) -> Iterator[str]:
+def _of_member(live: type, name: str, member: Any, loaded: type, state: Set[str]) -> Iterator[str]:
     other = vars(loaded).get(name, _ABSENT)
     if _is_written_in(loaded, other) and _is_written_in(live, member):
-        yield from of_definition(member, other)
-    elif not name.startswith("_") and (
-        _is_written_in(loaded, other) or _differs(member, other) or (other is _ABSENT and _function(member))
-    ):
+        yield from of_definition(member, other, state)
+        return
+    added = other is _ABSENT and getattr(_function(member), "__module__", None) == live.__module__
+    if not name.startswith("_") and (added or _is_written_in(loaded, other) or _differs(member, other)):
         yield f"{live.__name__}.{name}"
 
 
@@ -63,6 +63,8 @@ def _defaults(function: FunctionType) -> Mapping[str, Any]:
 
 
 def _differs(live: Any, loaded: Any) -> bool:
+    if type(loaded) in (dict, list, set) and not loaded and type(live) is type(loaded):
+        return False  # a cache or a registry
     return _is_plain(live) and not (_is_plain(loaded) and (live == loaded or repr(live) == repr(loaded)))
 
 

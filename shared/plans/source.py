@@ -1,6 +1,5 @@
 """What a plan's `data` hook is given: one side of the split, read alike on every node."""
 
-import ast
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from fedmq.shared import spelling
 from fedmq.shared.errors import DataError
+from fedmq.shared.plans import literals
 from fedmq.shared.preprocessing import Recipe
 from fedmq.shared.serde.messages import Setup
 from fedmq.shared.serde.tensors import Array
@@ -50,15 +50,14 @@ class Source:
     def frame(self) -> "pd.DataFrame":
         """The table, with its columns in the cohort's order and spelling. For scans, it has a path for each.
 
-        A label is spelled as the plan spells it, so that `frame.outcome == "yes"` holds where a site wrote YES.
+        A label that the plan compares with has its spelling, so `frame.outcome == "yes"` holds where a site wrote YES.
         """
         import pandas as pd
 
         columns = self._table.columns
         agreed = {columns.own(name): name for name in self._types if name in columns}
         names = agreed | {name: name for name in columns if name not in agreed}
-        setup = self._setup
-        written = [*_quoted(setup.source), *setup.fields.values(), *(setup.labels.classes if setup.labels else ())]
+        written = literals.compared(self._setup.source)
         values = {name: _respelled(columns[own], written).plain(self._rows) for own, name in names.items()}
         return pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
 
@@ -92,7 +91,9 @@ class Source:
     def _require(self, names: list[str]) -> None:
         """A name that the plan computed may be a patient's value, given by mistake, so only written ones are quoted."""
         absent = [name for name in names if name not in self._table.columns]
-        written = (isinstance(n, str) and (n in self._types or n in _quoted(self._setup.source)) for n in absent)
+        written = (
+            isinstance(n, str) and (n in self._types or n in literals.quoted(self._setup.source)) for n in absent
+        )
         if not all(written):
             raise DataError("The plan asks for a column that the dataset does not have.", private=listed(absent))
         self._table.require(absent)
@@ -152,14 +153,10 @@ UNKNOWN_LABEL = (
 _REMEDY = "Leave it out with `features=[...]`, or give the experiment a fedmq.Preprocessor."
 
 
-def _quoted(source: str) -> set[object]:
-    return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
-
-
-def _respelled(series: Series, written: list[Any]) -> Series:
+def _respelled(series: Series, written: list[str]) -> Series:
     if series.type != TEXT:
         return series
-    labels = spelling.like(series.categories, (word for word in written if isinstance(word, str)))
+    labels = spelling.like(series.categories, written)
     return series if labels == series.categories else Series(TEXT, series.values, json.dumps(labels))
 
 

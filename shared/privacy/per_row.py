@@ -25,7 +25,7 @@ def require_suitable(plan: TorchPlan, model: torch.nn.Module) -> None:
             f"With `dp`, the node draws the batches and takes the steps, so a plan cannot define `{own[0]}`."
         )
     for name, layer in model.named_modules():
-        if getattr(layer, "max_norm", None) is not None:
+        if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.max_norm is not None:
             raise PlanError(
                 f"With `dp`, the layer {name or 'model'!r} cannot have max_norm: it shows which rows were used."
             )
@@ -85,10 +85,7 @@ class PerRow:
                 warnings.filterwarnings("ignore", "Full backward hook")
                 loss = self._plan.loss(self._model, batch)
                 loss.backward()
-            for layer in self._model.modules():  # Opacus would train the padding.
-                padding = layer.padding_idx if isinstance(layer, torch.nn.Embedding) else None
-                if padding is not None and (own := getattr(layer.weight, "grad_sample", None)) is not None:
-                    own[:, padding] = 0
+            self._leave_padding()
             each = {name: getattr(tensor, "grad_sample", None) for name, tensor in self._parameters.items()}
             for name, tensor in self._parameters.items():
                 if tensor.grad is not None and getattr(each[name], "shape", None) != (rows, *tensor.shape):
@@ -107,6 +104,15 @@ class PerRow:
             self._hooks.disable_hooks()
             self._hooks.zero_grad(set_to_none=True)
 
+    def _leave_padding(self) -> None:
+        """Opacus would train an embedding's padding. Under DP it is held still, also in a layer that is tied to it."""
+        for layer in self._model.modules():
+            if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None:
+                rows, whole = getattr(layer.weight, "grad_sample", None), layer.weight.grad
+                if rows is not None and whole is not None:
+                    layer.weight.grad = whole.to_dense()
+                    rows[:, layer.padding_idx] = layer.weight.grad[layer.padding_idx] = 0
+
     def _require_whole(self, each: dict[str, torch.Tensor]) -> None:
         """Opacus sees a weight only where its own layer uses it. The rest of its gradient would be dropped."""
         lost, size, rough = {}, 0.0, False
@@ -118,6 +124,7 @@ class PerRow:
         for name, amount in lost.items():
             if amount > (0.05 if rough else 1e-4) * size + 1e-12:
                 raise PlanError(
-                    f"With `dp`, {name} may be used only by its layer's `forward`, but `loss` uses it otherwise too. "
-                    "For a penalty, give the optimizer a weight_decay or a regularizer."
+                    f"With `dp`, the rows' gradients of {name} do not add up. If `loss` has a penalty on it, give the "
+                    "optimizer a weight_decay instead. Otherwise use it only through its layer, and without a "
+                    "padding_mode or scale_grad_by_freq."
                 )

@@ -97,6 +97,19 @@ def test_what_data_keeps_on_self_for_the_evaluation_never_reaches_training(cohor
     assert bits(plain.model()) == bits(validated.model())
 
 
+def test_an_evaluation_sees_what_training_has_put_on_self(cohort):
+    class Warming(Linear):
+        def optimizer(self, model):
+            self.beta = float(self.round)
+            return super().optimizer(model)
+
+        def metrics(self, model, batches):
+            return {"beta": (self.beta, 1)}
+
+    reports = Experiment(Warming(), cohort, holdout=0.3, validate="beta").rounds(3)
+    assert [report.metrics["beta"] for report in reports] == [1, 2, 3]
+
+
 class Fingerprints(Linear):
     """Its metrics tell which rows were held out, and it fails if `data` is called more than once for them."""
 

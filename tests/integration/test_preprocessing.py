@@ -21,6 +21,7 @@ from sklearn.preprocessing import StandardScaler
 import fedmq
 from fedmq import DataError, Experiment, Preprocessor
 from fedmq.node.datasets import readers
+from fedmq.shared.plans import literals
 from fedmq.shared.plans.split import split
 from support import ROOT, bits, hospitals, until
 from support.clinics import clinics
@@ -123,6 +124,17 @@ def test_a_frame_spells_labels_alike_on_every_site(simulate, compared):
         (experiment := Experiment(Compared() if compared else AsItIs(), simulate(nodes).search())).run(1)
         models.append(bits(experiment.model()))
     assert models[0] == models[1]
+
+
+def test_only_a_text_that_the_plan_compares_with_respells_a_label():
+    source = """
+KEPT = {"Kept": 1}
+def data(self, f):
+    f["female"] = f.sex.str.startswith("F") & f.arm.isin(["drug"]) & (f.stage != self.stage)
+    return f.outcome.map(KEPT)
+FIXED = {'stage': 'II'}
+"""
+    assert sorted(literals.compared(source)) == ["II", "Kept", "drug"]
 
 
 def test_preprocessing_that_may_do_more_than_was_meant_is_warned_of(simulate):

@@ -145,7 +145,12 @@ def test_an_optimizer_that_could_not_work_is_refused(cohort):
         def optimizer(self, model):
             return (torch.optim.Adam if self.round == 1 else torch.optim.SGD)(model.parameters(), self.lr)
 
-    for plan, words in ((Elsewhere(), "model that it is given"), (Switching(), "must stay the same")):
+    class Twice(Linear):
+        def optimizer(self, model):
+            optimizer = torch.optim.SGD(model.parameters(), self.lr / self.round)
+            return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    for plan, words in ((Elsewhere(), "that it is given"), (Switching(), "stay the same"), (Twice(), "one of them")):
         with pytest.raises(fedmq.FedmqError, match=words):
             Experiment(plan, cohort).run(2)
 

@@ -193,6 +193,24 @@ def test_what_cannot_be_captured_says_what_to_change(captured, setup, use, advic
         captured(f"{setup}\nclass Plan(fedmq.SklearnPlan):\n    def model(self): return {use}", helpers="")
 
 
+def test_code_that_has_been_tried_here_is_still_captured(captured):
+    _, plan = captured("""
+        import torch
+        class Own(torch.optim.SGD):
+            made, cache = 0, {}
+            def __init__(self, parameters, memo={}):
+                super().__init__(parameters, 0.1)
+                Own.made += 1
+                self.cache["a"] = memo["a"] = 1
+
+        class Plan(fedmq.SklearnPlan):
+            def model(self):
+                return Own([torch.ones(1, requires_grad=True)]).made
+        Plan().model()
+    """)
+    assert plan.model() == 1
+
+
 def test_types_that_expressions_make(captured):
     _, plan = captured("""
         import collections, enum, typing

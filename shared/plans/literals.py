@@ -1,0 +1,38 @@
+"""What a plan's text spells out, read without running it."""
+
+import ast
+from collections.abc import Iterator
+
+_MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that compare values with their argument
+
+
+def quoted(source: str) -> set[object]:
+    return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+
+
+def compared(source: str) -> list[str]:
+    """The texts that it compares something with, directly or through a constant or a field."""
+    nodes = list(ast.walk(ast.parse(source)))
+    named = dict(pair for node in nodes for pair in _bindings(node))
+    operands = [part for node in nodes if isinstance(node, ast.Compare) for part in (node.left, *node.comparators)]
+    calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MATCHING)
+    operands += [call.args[0] for call in calls if call.args]
+    return [text for operand in operands for text in _texts(named.get(ast.unparse(operand), operand))]
+
+
+def assigned_attributes(source: str) -> set[str]:
+    nodes = ast.walk(ast.parse(source))
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+
+
+def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    match node:
+        case ast.Assign([ast.Name("FIXED")], ast.Dict(keys, values)):
+            yield from ((f"self.{getattr(key, 'value', '')}", value) for key, value in zip(keys, values, strict=True))
+        case ast.Assign([ast.Name(name)], value):
+            yield from ((name, value), (f"self.{name}", value))
+
+
+def _texts(node: ast.AST) -> list[str]:
+    parts = node.keys if isinstance(node, ast.Dict) else getattr(node, "elts", [node])
+    return [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
