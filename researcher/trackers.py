@@ -1,6 +1,7 @@
 """Sending each round's report to TensorBoard or MLflow. Give one to `Experiment.run(log=...)`."""
 
 import math
+import re
 import time
 from pathlib import Path
 
@@ -42,8 +43,7 @@ class MLflow:
 
     def __call__(self, report: Report) -> None:
         now = int(1000 * time.time())
-        metrics = [
-            self._mlflow.entities.Metric(key, value, now, report.round) for key, value in _scalars(report).items()
-        ]
+        scalars = {re.sub(r"[^\w\-. /]", "_", key): value for key, value in _scalars(report).items()}
+        metrics = [self._mlflow.entities.Metric(key, value, now, report.round) for key, value in scalars.items()]
         self._client.log_batch(self._run, metrics)
         self._client.set_terminated(self._run)  # Any round may be the last, as the script may be killed.

@@ -79,18 +79,18 @@ def test_the_units_pass_systemds_own_checks(tmp_path, unit):
     assert done.returncode == 0 and "fedmq" not in done.stderr, done.stderr
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:mlflow")
 def test_trackers_get_each_round_once_across_runs_of_a_script(cohort, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient
 
-    uri = (tmp_path / "mlflow").as_uri()
     for rounds in (2, 4):
         experiment = Experiment(Logistic(), cohort, tmp_path / "run", holdout=0.3, validate="auc")
-        experiment.run(rounds, log=[fedmq.TensorBoard(tmp_path / "board"), fedmq.MLflow("study", tracking_uri=uri)])
+        experiment.run(rounds, log=[fedmq.TensorBoard(tmp_path / "board"), fedmq.MLflow("study")])
     events = EventAccumulator(str(tmp_path / "board"), {"tensors": 0}).Reload().Tensors("validation/auc")
     assert [event.tensor_proto.float_val[0] for event in events] == pytest.approx(experiment.history["auc"])
-    client = MlflowClient(uri)
+    client = MlflowClient()
     [run] = client.search_runs([client.get_experiment_by_name("fedmq").experiment_id])
     assert [one.value for one in client.get_metric_history(run.info.run_id, "loss")] == list(experiment.history["loss"])
     assert [len(ax.lines) for ax in experiment.plot().axes] == [4, 1]
