@@ -40,11 +40,15 @@ class Awaited:
 
 @dataclass(frozen=True)
 class Patience:
-    """Go on when all have answered, or `quorum` of them: at once if `eager` or without a `timeout`, else after it."""
+    """Go on when all have answered, or `quorum` of them: at once if `eager` or without a `timeout`, else after it.
+
+    Without a `timeout`, the others still get `grace` seconds.
+    """
 
     quorum: int | None = None
     timeout: float | None = None
     eager: bool = False
+    grace: float = 0.0
 
 
 class Collection:
@@ -122,7 +126,7 @@ class Collection:
         count, asked = len(self.answered), len(self.nodes)
         quorum = asked if patience.quorum is None else min(patience.quorum, asked)
         if count == asked or patience.timeout is None or (patience.eager and count >= quorum):
-            return count >= quorum
+            return count >= quorum and (count == asked or waited >= patience.grace)
         if waited >= patience.timeout and count < quorum:
             silent = listed(f"{node} ({_why(a)})" for node, a in self.nodes.items() if not a.reply)
             raise RoundError(

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -117,6 +118,8 @@ class Experiment:
         aggregator: Aggregator | None = None,
     ) -> Self:
         """Continue a run without its script, on its own cohort or on another. This runs the directory's plan.py."""
+        if not isinstance(cohort, Cohort | None):
+            raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
         stored = RunDirectory(directory)
         manifest = stored.manifest()
         if not manifest.get("complete"):
@@ -182,7 +185,7 @@ class Experiment:
         """Train until `rounds` are done in total, so running a script again is safe. `log` gets each new report."""
         checks.count("rounds", rounds, least=0)
         loggers: list[Any] = list(log) if isinstance(log, list | tuple) else [log]
-        if not all(map(callable, loggers)):
+        if not all(callable(logger) and not isinstance(logger, type) for logger in loggers):
             raise ConfigError(f"log takes fedmq.TensorBoard(...), fedmq.MLflow(...) or a function, not {log!r}.")
         self._run.refresh()
         if self._run.done < rounds:
@@ -246,9 +249,10 @@ class Experiment:
         requests.cancel(self._federation, self._run.directory)
 
     def _train(self, total: int, display: Notices, start: int) -> Iterator[Report]:
-        new_attempt = True
+        new_attempt, began = True, time.time_ns()
         for number in range(start + 1, total + 1):
             if number > self._run.done:
+                self._run.directory.require_not_cancelled(began)  # An `evaluate` in between is an attempt of its own.
                 with self._working(display, new_attempt):
                     if new_attempt:
                         self._requests.asker().forget()

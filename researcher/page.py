@@ -24,12 +24,14 @@ def render(directory: RunDirectory) -> str:
     charts = [curves.loss, *[curves.validation] * bool(reports and reports[-1].metrics)]
     charts += [curves.participation, curves.seconds, curves.traffic]
     source, entries = (directory.path / "plan.py").read_text(), [Entry._restore(one) for one in manifest["cohort"]]
+    rows = {node: count for record in directory.records for node, count in record.rows.items()}
+    gone = [Entry(node, "(has left)", rows[node], {}) for node in sorted(rows.keys() - {one.node for one in entries})]
     environment = jinja2.Environment(autoescape=True, finalize=lambda x: visible(x, "\n") if type(x) is str else x)
     return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(
         name=summary(source).get("PLAN", "Run"),
         manifest=manifest,
         source=source,
-        entries=entries,
+        entries=entries + gone,
         reports=reports,
         pictures={chart.__name__: _picture(chart, reports) for chart in charts if reports},
         evaluations=directory.evaluations(),

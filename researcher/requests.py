@@ -1,5 +1,6 @@
 """The questions that a run puts to its nodes, and their answers as plain values."""
 
+import math
 import secrets
 import time
 import warnings
@@ -21,7 +22,7 @@ from fedmq.researcher.reports import Evaluation
 from fedmq.researcher.run import Run, merged_labels
 from fedmq.researcher.run_directory import RunDirectory
 from fedmq.researcher.schedules import Buffered
-from fedmq.researcher.secure import SecureSum, Total
+from fedmq.researcher.secure import SecureSum, TooFewNodes, Total
 from fedmq.shared import metrics
 from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.serde import bundle
@@ -45,6 +46,8 @@ from fedmq.shared.weights import Weights
 
 _SLACK = 256 << 20  # bytes that a reply may have beyond a few times the model
 _CANCEL_SECONDS = 5
+_GRACE_SECONDS = 10  # for which a validation waits for more nodes than its quorum
+SILENT = "It did not answer in time."
 
 
 class Requests:
@@ -62,6 +65,7 @@ class Requests:
         self.display = display
         if new_attempt:
             self._attempt = time.time_ns()
+        if new_attempt and not self._run.directory.temporary:
             self._federation._host(self._run.id, self._run.directory.path)
 
     def asker(self, training: bool = True) -> Asker:
@@ -72,8 +76,7 @@ class Requests:
         return sum(c.sent_bytes for c in couriers), sum(c.received_bytes for c in couriers)
 
     def watch(self, nodes: Mapping[str, Awaited], trouble: str | None) -> None:
-        if self._run.directory.cancelled_at() >= self._attempt:
-            raise RoundError("The run was cancelled. Running it again continues from its last round.")
+        self._run.directory.require_not_cancelled(self._attempt)
         self.display.watch(nodes, trouble)
 
     def labels(self) -> Labels:
@@ -105,6 +108,11 @@ class Requests:
             bundle.save(record("cohort"), (federation, vars(request.secrecy)))
         secrecy = Secrecy(**bundle.load(record("cohort"))[1])
         nodes = [node for node in question.nodes if node in secrecy.cohort]
+        if len(nodes) < secrecy.threshold:
+            raise RoundError(
+                f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}, and a secure round keeps its "
+                "nodes. Finish it with them, or start a new run with `weights=experiment.model()`."
+            )
         question = replace(question, request=replace(request, secrecy=secrecy), nodes=nodes)
         summation = SecureSum(self._ask, self._federation._membership, run.settings.patience, record)
         return summation.run(question, narrow=bool(run.settings.compression))
@@ -129,20 +137,30 @@ class Requests:
         token = token if fresh and not self._run.settings.secure else secrets.token_hex(8)
         command, step = Evaluate(names, held_out, round), f"evaluate-{token}"
         question = self._question(command, self._run.done + 1, step, entries, {"weights": path}, round, fresh)
-        patience = self._run.settings.patience if fresh else self._thorough
+        patience = self._for_validation if fresh else self._thorough
+        # A round that went on without some nodes must not fail because those that are left cannot be measured.
+        unmeasured = Evaluation(dict.fromkeys(names, math.nan), {}, {}, {})
+        partial = bool(fresh) and len(entries) < len(self._run.entries)
         if question.request.secrecy:
-            total = SecureSum(self._ask, self._federation._membership, patience).run(question)
+            try:
+                total = SecureSum(self._ask, self._federation._membership, patience).run(question)
+            except TooFewNodes:
+                if partial:
+                    return unmeasured
+                raise
             rows, withheld, tallies = total.rows, total.withheld, {"": metrics.from_sums(total.sums)}
         else:
             answers = self._ask(question, patience)
             withheld = {node: a.result.reason for node, a in answers.items() if isinstance(a.result, Withheld)}
             rows = {node: answer.expect(Computed).rows for node, answer in answers.items() if node not in withheld}
             tallies = {node: answers[node].tree() for node in rows}
+        if partial and not rows:
+            return unmeasured
         for node, reason in withheld.items():
             if not rows:
                 raise PolicyError(visible(reason), node=node)
             warnings.warn(f"{node} is left out of the evaluation. {visible(reason)}", stacklevel=3)
-        silent = {e.node: "It did not answer in time." for e in entries if e.node not in (*rows, *withheld)}
+        silent = {e.node: SILENT for e in entries if e.node not in (*rows, *withheld)}
         if silent and not fresh:
             warnings.warn(f"{listed(silent)} did not answer in time, and is left out of the evaluation.", stacklevel=3)
         return _evaluation(names, tallies, rows, {node: visible(why) for node, why in {**withheld, **silent}.items()})
@@ -160,6 +178,12 @@ class Requests:
         """Outside a round, a quorum is no reason to leave the slower nodes out. Only a timeout is."""
         patience = self._run.settings.patience
         return patience if patience.timeout else Patience()
+
+    @property
+    def _for_validation(self) -> Patience:
+        patience, schedule = self._run.settings.patience, self._run.settings.schedule
+        quorum = schedule.size if isinstance(schedule, Buffered) else patience.quorum
+        return patience if patience.timeout else Patience(quorum, grace=_GRACE_SECONDS)
 
     def _id(self, training: bool) -> str:
         return self._run.id if training or not self._buffered else aside(self._run.id)

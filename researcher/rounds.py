@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from fedmq.researcher.aggregators import Update
 from fedmq.researcher.asker import Answer, Question
 from fedmq.researcher.collection import Patience
 from fedmq.researcher.reports import Report
-from fedmq.researcher.requests import Requests
+from fedmq.researcher.requests import SILENT, Requests
 from fedmq.researcher.run import Run
 from fedmq.researcher.run_directory import Record
 from fedmq.researcher.schedules import Buffered
@@ -24,6 +24,7 @@ from fedmq.shared import weights
 from fedmq.shared.errors import BudgetExceededError, RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed
+from fedmq.shared.text import listed
 from fedmq.shared.weights import OneAtATime, Weights
 
 
@@ -57,17 +58,30 @@ class Rounds:
         still_open, missing = (
             (unanswered, ()) if isinstance(run.settings.schedule, Buffered) else ({}, tuple(unanswered))
         )
-        metrics: Mapping[str, float] = {}
-        if names := run.settings.validated:
-            present = [entry for entry in run.entries if entry.node not in missing]
-            metrics = self._requests.evaluation(names, present, number, held_out=True, fresh=list(trained.rows)).overall
+        metrics, validated = self._validate(number, list(trained.rows), missing)
         sent, received = (now - before for now, before in zip(self._requests.traffic(), traffic, strict=True))
         seconds, nodes = time.monotonic() - started, tuple(trained.rows)
         report = Report(number, trained.loss, metrics, nodes, missing, seconds, sent, received, trained.losses)
         self._notice_updates(trained.revisions)
-        run.directory.commit(Record(report, trained.rows, {n: asked[n] for n in nodes}, still_open, trained.revisions))
+        counted = {node: asked[node] for node in nodes}
+        run.directory.commit(Record(report, trained.rows, counted, still_open, trained.revisions, validated))
         self._trim()
         return report
+
+    def _validate(
+        self, number: int, fresh: list[str], missing: Sequence[str]
+    ) -> tuple[Mapping[str, float], list[str] | None]:
+        if not (names := self._run.settings.validated):
+            return {}, []
+        present = [entry for entry in self._run.entries if entry.node not in missing]
+        result = self._requests.evaluation(names, present, number, held_out=True, fresh=fresh)
+        absent = sorted([*missing, *(node for node, why in result.missing.items() if why == SILENT)])
+        if absent and self._run.settings.keep_best:
+            warnings.warn(
+                f"A round was validated without {listed(absent)}. keep_best prefers any that had all nodes.",
+                stacklevel=2,
+            )
+        return result.overall, None if absent else sorted(result.rows)
 
     def _notice_updates(self, revisions: Mapping[str, int]) -> None:
         for node, revision in revisions.items():

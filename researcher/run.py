@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import importlib
+import math
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
@@ -192,12 +193,23 @@ class Run:
         return self.framework.assemble(self.plan, self.settings.seed, self.setup.labels, arrays)
 
     def best(self) -> int | None:
-        """The earliest of the best rounds. One whose metric is undefined is never the best."""
+        """The earliest of the best rounds. One whose metric is undefined is never the best.
+
+        Scores on different nodes do not compare. So a round that had all nodes beats any that lacked one, and the
+        search begins anew when the cohort changes.
+        """
         if not self.settings.best_by:
             return None
         name, sign = self.settings.best_by
-        scored = [(-sign * r.report.metrics[name], r.report.round) for r in self.directory.records]
-        return min((pair for pair in scored if pair[0] == pair[0]), default=(0, None))[1]
+        best = None
+        for record in self.directory.records:
+            if math.isnan(score := sign * record.report.metrics[name]):
+                continue
+            if best and record.validated == best.validated:
+                best = record if score > sign * best.report.metrics[name] else best
+            elif not best or record.validated is not None:
+                best = record
+        return best.report.round if best else None
 
     def resolve(self, round: int | str) -> int:
         best = self.best()

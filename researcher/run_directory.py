@@ -19,14 +19,14 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedmq.researcher.reports import Report
 from fedmq.shared import files
-from fedmq.shared.errors import ConfigError
+from fedmq.shared.errors import ConfigError, RoundError
 from fedmq.shared.text import listed
 from fedmq.shared.trust.home import PathLike
 
@@ -53,7 +53,8 @@ class Record:
 
     For each node that was counted, `rows` has its training rows, and `asked` the round in which it was asked, which
     names its state. `open` has that round for nodes that are still at work on a `Buffered` run. `revisions`
-    says which state of its dataset each node had.
+    says which state of its dataset each node had. `validated` has the nodes behind the report's metrics, or is None if
+    some were absent.
     """
 
     report: Report
@@ -61,6 +62,7 @@ class Record:
     asked: Mapping[str, int]
     open: Mapping[str, int]
     revisions: Mapping[str, int]
+    validated: Sequence[str] | None
 
 
 class RunDirectory:
@@ -68,7 +70,8 @@ class RunDirectory:
         self.path = (
             Path(path).expanduser().absolute() if path is not None else Path(tempfile.mkdtemp(prefix="fedmq-run-"))
         )
-        if path is None:
+        self.temporary = path is None
+        if self.temporary:
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
         self.spool, self.records = self.path / "spool", list[Record]()
         self._read_up_to = 0
@@ -164,9 +167,9 @@ class RunDirectory:
         files.write(self.path / "cancelled", str(now := time.time_ns()))
         return now
 
-    def cancelled_at(self) -> int:
-        path = self.path / "cancelled"
-        return int(path.read_text()) if path.exists() else 0
+    def require_not_cancelled(self, since: int) -> None:
+        if (path := self.path / "cancelled").exists() and int(path.read_text()) >= since:
+            raise RoundError("The run was cancelled. Running it again continues from its last round.")
 
     def _parse(self, line: bytes) -> Record:
         try:
@@ -175,6 +178,7 @@ class RunDirectory:
             report = Report(**{field.name: fields[field.name] for field in dataclasses.fields(Report)})
             if report.round != len(self.records) + 1:
                 raise ValueError
-            return Record(report, fields["rows"], fields["asked"], fields["open"], fields["revisions"])
+            validated = fields.get("validated", [])
+            return Record(report, fields["rows"], fields["asked"], fields["open"], fields["revisions"], validated)
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"Line {len(self.records) + 1} of {self.path / 'history.jsonl'} is damaged.") from None

@@ -30,6 +30,10 @@ Ask = Callable[[Question, Patience], Mapping[str, Answer]]
 _NARROW_COHORT = 64  # the most nodes that share a 16-bit sum
 
 
+class TooFewNodes(RoundError):
+    pass
+
+
 @dataclass(frozen=True)
 class Total:
     """`rows` has each node that was counted. Tensors are flat, weighted means; statistics are exact sums."""
@@ -169,11 +173,11 @@ class SecureSum:
         """For a stage that decides who is counted."""
         self._require(self._least, nodes)
         quorum = self._patience.quorum and max(self._patience.quorum, self._least)
-        return Patience(quorum, self._patience.timeout)
+        return dataclasses.replace(self._patience, quorum=quorum)
 
     def _require(self, count: int, nodes: Sequence[str], why: str = "") -> None:
         if len(nodes) < count:
-            raise RoundError(
+            raise TooFewNodes(
                 f"By its threshold and its nodes' min_secure_nodes, this secure sum needs {count} nodes. "
                 f"It has only: {listed(nodes)}.{why}"
             )

@@ -144,7 +144,10 @@ class Settings:
         settings |= {
             name: kind(**settings[name]) for name, kind in _OPTIONS.items() if isinstance(settings[name], dict)
         }
-        return cls(**settings)
+        restored = cls(**settings)
+        if changes := differences(described["aggregator"], restored.describe()["aggregator"], "aggregator."):
+            raise ConfigError(f"That is not this run's aggregator: {'; '.join(changes)}.")
+        return restored
 
 
 def check_metrics(names: tuple[str, ...], plan: Plan) -> None:
@@ -175,4 +178,8 @@ def _split(described: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, int | float | str) or hasattr(value, "item")
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str) or getattr(value, "shape", None) == ()

@@ -1,5 +1,7 @@
 """Evaluation, holdout and validation, against scikit-learn on the pooled rows."""
 
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -161,6 +163,38 @@ def test_keep_best_keeps_the_best_round(cohort):
     assert history["validation_loss"].tolist() == pytest.approx((history["mse"] / 2).tolist())
     assert bits(experiment.model("best")) == bits(stopped.model()) != bits(experiment.model())
     assert experiment.evaluate("mse", round="best").overall["mse"] == history["mse"].min()
+
+
+def test_keep_best_begins_anew_when_a_harder_site_joins(simulate, tmp_path):
+    cohort = simulate({"easy": table(100, 0), "hard": table(100, 1, shift=9)}).search()
+    Experiment(Linear(lr=1e-3), cohort.only("easy"), tmp_path, holdout=0.2, keep_best="mse").run(2)
+    with pytest.warns(match="hard joins"):
+        experiment = Experiment(Linear(lr=1e-3), cohort, tmp_path, holdout=0.2, keep_best="mse")
+    experiment.run(4)
+    scores = experiment.history["mse"]
+    assert scores[:2].max() < scores[2:].min() == experiment.evaluate("mse", round="best").overall["mse"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(left out|validated without)")
+def test_a_round_that_only_a_small_node_answers_has_no_score_and_is_not_the_best(simulate):
+    class Stalling(Linear):
+        def loss(self, model, batch):
+            time.sleep(3600 * (len(batch[0]) > 50 and self.round == 1))
+            return super().loss(model, batch)
+
+    cohort = simulate({"large": table(100, 0), "small": table(30, 1)}).search()
+    settings = {"holdout": 0.2, "batch_size": None, "keep_best": "mse", "schedule": fedmq.Sync(quorum=1)}
+    [report] = (experiment := Experiment(Stalling(), cohort, **settings)).rounds(1)
+    assert report.missing == ("large",) and np.isnan(report.metrics["mse"])
+    pytest.raises(ConfigError, experiment.model, "best").match("no best round")
+
+
+def test_an_evaluation_between_rounds_does_not_undo_a_cancellation(cohort):
+    rounds = (experiment := Experiment(Linear(), cohort, holdout=0.2)).rounds(3)
+    next(rounds)
+    experiment.cancel()
+    experiment.evaluate()
+    pytest.raises(fedmq.RoundError, next, rounds).match("cancelled")
 
 
 def test_too_few_held_out_rows_leave_a_node_out_with_a_warning(simulate):

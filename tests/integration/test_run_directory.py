@@ -86,6 +86,8 @@ def test_an_own_aggregator_is_known_by_its_arguments(cohort, tmp_path):
         Experiment(Net(), cohort, tmp_path, aggregator=capped, seed=np.int64(1)).run(rounds)
     with pytest.raises(ConfigError, match="aggregator.cap was 10 and is now 99"):
         Experiment(Net(), cohort, tmp_path, aggregator=Capped(99), seed=1)
+    with pytest.raises(ConfigError, match="not this run's aggregator"):
+        Experiment.resume(tmp_path, cohort._federation, aggregator=fedmq.Median())
 
 
 def test_a_simulation_on_other_values_warns_as_it_continues(simulate, tmp_path):
