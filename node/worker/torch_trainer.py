@@ -1,15 +1,15 @@
-"""Training and measuring a `TorchPlan`."""
+"""Training a `TorchPlan`."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
+from fedmq.node.worker.torch_measuring import Measuring, number
 from fedmq.node.worker.trainer import Batch, Trainer, index_batches
 from fedmq.shared import metrics, weights
 from fedmq.shared.errors import PlanError, PolicyError
@@ -25,7 +25,6 @@ from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
 
 _SOLE = ""  # the name of a plan's only optimizer
-_RESHAPING = ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice", "ToCopy")
 
 
 class TorchTrainer(Trainer):
@@ -122,7 +121,7 @@ class TorchTrainer(Trainer):
         given: Any = optimizers
         if self._own_step:  # It gets its torch optimizers as it made them.
             given = {name: o.optimizer if isinstance(o, NativeTorchOptimizer) else o for name, o in optimizers.items()}
-        return _number(self._plan.step(self._model, batch.content, given.get(_SOLE, given)), "step")
+        return number(self._plan.step(self._model, batch.content, given.get(_SOLE, given)), "step")
 
     def trainable(self) -> set[str]:
         return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
@@ -146,7 +145,7 @@ class TorchTrainer(Trainer):
         total, rows = 0.0, 0
         for batch in self.batches(dataset, None):
             loss = self._plan.loss(self._model, batch.content)
-            total, rows = total + _number(loss, "loss") * batch.rows, rows + batch.rows
+            total, rows = total + number(loss, "loss") * batch.rows, rows + batch.rows
             for name, gradient in zip(
                 wanted, torch.autograd.grad(loss, list(wanted.values()), allow_unused=True), strict=True
             ):
@@ -154,52 +153,8 @@ class TorchTrainer(Trainer):
                     sums[name].add_(gradient, alpha=batch.rows)
         return torch_weights.to_arrays({name: summed.div_(rows) for name, summed in sums.items()}), total / rows
 
-    @torch.no_grad()
     def tally(self, dataset: Any, names: Sequence[str]) -> metrics.Tally:
-        self._model.eval()
-        from_scores = [name for name in names if name in metrics.FROM_SCORES]
-        tally: dict[str, Array] = {}
-        total, rows, predictions = 0.0, 0, []
-        for batch in self.batches(dataset, None) if from_scores or "loss" in names else ():
-            if "loss" in names:
-                total += _number(self._plan.loss(self._model, batch.content), "loss") * batch.rows
-                rows += batch.rows
-            if from_scores:
-                pair = self._predicted(batch)
-                predictions.append([np.atleast_1d(self.to_array(torch.as_tensor(t).cpu().double())) for t in pair])
-        if "loss" in names:
-            tally |= metrics.of_mean("loss", total, rows)
-        if from_scores:
-            scores, targets = map(np.concatenate, zip(*predictions, strict=True))
-            chances = scores.min() >= 0 and scores.max() <= 1 and self._ends_in_sigmoid(batch)
-            tally |= metrics.of_scores(from_scores, scores, targets, "chances" if chances else "logits")
-        return tally | self._own_metrics(dataset, [name for name in names if name not in metrics.BUILT_IN])
-
-    def _predicted(self, batch: Batch) -> Sequence[Any]:
-        pair = self._plan.predict(self._model, batch.content)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise PlanError("`predict` must return a pair, (scores, targets).")
-        return pair
-
-    @torch.enable_grad()
-    def _ends_in_sigmoid(self, batch: Batch) -> bool:
-        """Taken for logits, such scores would all mean the positive class."""
-        step = getattr(self._predicted(batch)[0], "grad_fn", None)
-        while step and step.name().startswith(_RESHAPING):
-            step = step.next_functions[0][0]
-        return bool(step and step.name().startswith("Sigmoid"))
-
-    def _own_metrics(self, dataset: Any, names: Sequence[str]) -> dict[str, Array]:
-        batches = _Repeatable(lambda: (batch.content for batch in self.batches(dataset, None)))
-        made = self._plan.metrics(self._model, batches) if names else {}
-        tally: dict[str, Array] = {}
-        for name in names:
-            if name not in made:
-                raise PlanError(f"{name!r} is neither a built-in metric nor one that the plan's `metrics` returns.")
-            if not isinstance(made[name], tuple | list) or len(made[name]) != 2:
-                raise PlanError(f"The plan's metric {name!r} must be a pair, (sum, weight).")
-            tally |= metrics.of_mean(name, *(_number(part, "metrics") for part in made[name]))
-        return tally
+        return Measuring(self._plan, self._model.eval(), lambda: self.batches(dataset, None)).tally(names)
 
     def _moved(self, content: Any) -> Any:
         return content if self._device.type == "cpu" else moved(content, self._device)
@@ -214,14 +169,6 @@ def moved(content: Any, device: torch.device) -> Any:
         items = [moved(item, device) for item in content]
         return type(content)(*items) if hasattr(content, "_fields") else type(content)(items)
     return content
-
-
-@dataclass(frozen=True)
-class _Repeatable:
-    start: Callable[[], Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.start()
 
 
 class _Watched(Dataset[Any]):
@@ -248,14 +195,6 @@ def _rows(content: Any) -> int:
         return content.shape[0] if content.shape else 1
     inner = list(content.values()) if isinstance(content, Mapping) else content
     return _rows(inner[0]) if isinstance(inner, list | tuple) and inner else 1
-
-
-def _number(value: Any, hook: str) -> float:
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        return value.item()
-    if not isinstance(value, int | float | np.number):
-        raise PlanError(f"`{hook}` must give a single number, not {type(value).__name__}.")
-    return float(value)
 
 
 def _available(name: str) -> torch.device:
