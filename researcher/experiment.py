@@ -74,7 +74,8 @@ class Experiment:
         compression: str | TopK | None = None,
         seed: int = 0,
     ) -> None:
-        _check_subjects(plan, cohort)
+        _check_plan(plan)
+        _check_cohort(cohort)
         if is_pipeline(server_optimizer):
             from fedmq.shared.optim.pipeline import as_optimizer
 
@@ -118,8 +119,8 @@ class Experiment:
         aggregator: Aggregator | None = None,
     ) -> Self:
         """Continue a run without its script, on its own cohort or on another. This runs the directory's plan.py."""
-        if not isinstance(cohort, Cohort | None):
-            raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
+        if cohort is not None:
+            _check_cohort(cohort)
         stored = RunDirectory(directory)
         manifest = stored.manifest()
         if not manifest.get("complete"):
@@ -275,7 +276,7 @@ class Experiment:
             yield
 
 
-def _check_subjects(plan: Plan, cohort: Cohort) -> None:
+def _check_plan(plan: Plan) -> None:
     if not isinstance(plan, Plan):
         hint = f" Call it: {plan.__name__}()." if isinstance(plan, type) else ""
         raise PlanError(f"The plan must be an instance of a TorchPlan or a SklearnPlan, not {plan!r}.{hint}")
@@ -284,6 +285,9 @@ def _check_subjects(plan: Plan, cohort: Cohort) -> None:
         raise PlanError(f"{type(plan).__name__} must define {' and '.join(lacking)}.")
     if callable(getattr(plan, "optimiser", None)) and not overrides(plan, "optimizer"):
         raise PlanError(f"{type(plan).__name__}.optimiser would never be called. The hook is spelled `optimizer`.")
+
+
+def _check_cohort(cohort: Cohort) -> None:
     if not isinstance(cohort, Cohort):
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
 

@@ -65,8 +65,8 @@ class Requests:
         self.display = display
         if new_attempt:
             self._attempt = time.time_ns()
-        if new_attempt and not self._run.directory.temporary:
-            self._federation._host(self._run.id, self._run.directory.path)
+            if not self._run.directory.temporary:
+                self._federation._host(self._run.id, self._run.directory.path)
 
     def asker(self, training: bool = True) -> Asker:
         return self._federation._asker_of(self._id(training))

@@ -74,12 +74,12 @@ def cancel(
     from fedmq.shared.trust.home import Home
 
     stored = RunDirectory(directory)
-    home = home or Path(stored.manifest()["home"])
-    owner = stored.manifest().get("researcher")
-    if owner and not stored.manifest()["simulated"] and (name := Home.open(home, Role.RESEARCHER).name) != owner:
+    manifest = stored.manifest()
+    home, owner = home or Path(manifest["home"]), manifest.get("researcher")
+    if owner and not manifest["simulated"] and (name := Home.open(home, Role.RESEARCHER).name) != owner:
         raise ConfigError(f"This run is {owner}'s, and {home} is the home of {name}.")
     stored.mark_cancelled()
-    if stored.manifest()["simulated"]:
+    if manifest["simulated"]:
         return print("Cancelled. The simulation that runs it stops its own nodes.")
     with connect(home) as federation:
         offline = requests.cancel(federation, stored)

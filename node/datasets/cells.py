@@ -176,9 +176,8 @@ class Column:
                 set(filter(dates.is_ambiguous, present)),
                 "could have the day or the month first. Say which with --dates dmy or --dates mdy",
             )
-        for dotted in dict.fromkeys(
-            [self._reading.dates or "dmy", "dmy"]
-        ):  # 25.12.2024 is that day, whatever the flag.
+        # 25.12.2024 is that day, whatever the flag.
+        for dotted in dict.fromkeys([self._reading.dates or "dmy", "dmy"]):
             values = {cell: dates.microseconds(cell, order, dotted) for cell in present}
             if None not in values.values():
                 break

@@ -11,7 +11,7 @@ import pandas as pd
 from fedmq.node.datasets import cells, delimited, folders, footers, frames, grid, spreadsheets
 from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared.errors import DataError
-from fedmq.shared.table import INTEGER, Series, Table
+from fedmq.shared.table import FLOAT, INTEGER, Series, Table
 
 _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
 
@@ -36,7 +36,8 @@ def _with_integers(table: Table) -> Table:
     """One gap makes pandas hold, and save, a column of integers as floats."""
 
     def retyped(series: Series) -> Series:
-        return replace(series, type=INTEGER) if series.whole and np.isnan(series.values).any() else series
+        has_gaps = series.values.ndim == 1 and series.type == FLOAT and np.isnan(series.values).any()
+        return replace(series, type=INTEGER) if has_gaps and series.whole else series
 
     return replace(table, columns={name: retyped(series) for name, series in table.columns.items()})
 

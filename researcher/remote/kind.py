@@ -17,6 +17,7 @@ from fedmq.shared.errors import OperationError, PolicyError
 from fedmq.shared.objects import operators, trees
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_signature = cache(inspect.signature)
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "mv": "matmul", "view": "reshape"}
 # What torch passes on when its own tensor is on the left of an operator, or is being indexed.
 _FROM_DUNDER = {"div": "truediv", "idiv": "itruediv"}
@@ -55,7 +56,7 @@ class Operation:
 
     def _handled(self, handler: Callable[..., Any], top: "TensorKind") -> Any:
         try:
-            inspect.signature(handler).bind(*self.args, **self.kwargs)
+            _signature(handler).bind(*self.args, **self.kwargs)
         except TypeError as error:
             raise OperationError(f"{type(top).__name__} cannot do {self.name} so: {error}.") from None
         result = handler(*self.args, **self.kwargs)

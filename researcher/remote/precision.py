@@ -17,7 +17,7 @@ _MASK = (1 << _LIMB) - 1
 
 
 class FixedPrecision(Arithmetic):
-    """`child` holds round(value * 2**bits) as int64. A product must stay below 2**(62 - 2 * bits), or it wraps."""
+    """`child` holds round(value * 2**bits) as int64. A product of two such wraps from 2**(62 - 2 * bits) on."""
 
     def __init__(self, value: Any, bits: int = 16) -> None:
         checks.number("bits", bits, lambda n: isinstance(n, int) and 0 <= n <= 30, "a whole number from 0 to 30")

@@ -39,7 +39,7 @@ def capture(plan: Plan) -> str:
             f"{type(plan).__name__} does not work apart from its surroundings: {type(error).__name__}: {error}. "
             "Move whatever it relies on into its methods."
         ) from error
-    for changed in module.drift(plan, source):
+    if changed := next(module.drift(plan, source), None):
         raise PlanError(
             f"{changed} is not what the text of its definition gives, which is all that nodes get. It was set "
             "afterwards, or comes from a name that has changed since. Make it an annotated field of the plan."
@@ -128,9 +128,8 @@ class _Module:
         loaded, state = sys.modules[loading.module_name(source)], literals.assigned_attributes(source)
         yield from drift.of_instance(plan, state)
         for name, item in self._items.items():
-            yield from (
-                drift.of_definition(item.value, getattr(loaded, name), state) if item.kind == "definition" else ()
-            )
+            if item.kind == "definition":
+                yield from drift.of_definition(item.value, getattr(loaded, name), state)
 
     def _define(self, item: _Item, bound: str, definition: Definition) -> None:
         tree, label = ast.parse(definition.text), definition.target.__qualname__

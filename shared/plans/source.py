@@ -154,7 +154,7 @@ _REMEDY = "Leave it out with `features=[...]`, or give the experiment a fedmq.Pr
 
 
 def _respelled(series: Series, written: list[str]) -> Series:
-    if series.type != TEXT:
+    if series.type != TEXT or not written:
         return series
     labels = spelling.like(series.categories, written)
     return series if labels == series.categories else Series(TEXT, series.values, json.dumps(labels))
