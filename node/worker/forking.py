@@ -31,8 +31,12 @@ _PRELOADS = {
     "declearn": ["fedmq.shared.optim.pipeline"],
 }
 _ALWAYS = ["fedmq.node.worker.process", "fedmq.node.worker.session"]
-# The rest of the environment may hold the owner's passwords and tokens.
-_PASSED_ON = ("PATH", "PYTHON", "LD_LIBRARY_PATH", "LANG", "LC_", "TZ", "CUDA_", "NVIDIA_", "OPENBLAS_", "MKL_")
+# By their exact names, since any other variable may hold a password or a token of the owner's.
+_PASSED_ON = (
+    *("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUTF8", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_HOME", "CUDA_MODULE_LOADING", "NVIDIA_TF32_OVERRIDE"),
+    *("OPENBLAS_CORETYPE", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "MKL_THREADING_LAYER"),
+)
 
 
 class ForkServer:
@@ -79,7 +83,7 @@ class ForkServer:
 
     def _start(self) -> None:
         self._channel, theirs = socket.socketpair()
-        environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+        environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         environment["PYTHONHASHSEED"] = "0"  # so that a plan which loops over a set does the same everywhere
         environment["PYTHONUSERBASE"] = site.getuserbase()
         environment["PYTHONPATH"] = os.pathsep.join(python_path())

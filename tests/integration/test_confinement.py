@@ -3,12 +3,16 @@
 import os
 import socket
 import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from fedmq import DataError, Experiment, PlanError, PolicyError
 from fedmq.node.worker import confinement
+from fedmq.node.worker.forking import ForkServer
+from support import until
 from support.plans import Logistic
 
 pytestmark = pytest.mark.skipif(bool(confinement.unavailable()), reason=f"{confinement.unavailable()}")
@@ -91,3 +95,72 @@ def test_a_host_that_cannot_confine_refuses_plans_but_runs_simulations(lab, coho
         Experiment(Logistic(), cohort).run(1)
     finally:
         confinement.unavailable.cache_clear()
+
+
+def test_only_variables_that_are_known_by_name_reach_a_worker(monkeypatch):
+    secrets = ["PATHOLOGY_DB_PASSWORD", "NVIDIA_API_KEY", "PYTHON_KEYRING_TOKEN", "LANGFUSE_SECRET", "MKL_LICENSE"]
+    for name in [*secrets, "CUDA_VISIBLE_DEVICES"]:
+        monkeypatch.setenv(name, "")
+    with closing(ForkServer()) as forks:
+        forks.preload([])
+        environment = until(Path(f"/proc/{forks._process.pid}/environ").read_text)
+    names = {entry.partition("=")[0] for entry in environment.split("\0")}
+    assert "CUDA_VISIBLE_DEVICES" in names
+    assert names.isdisjoint(secrets)
+
+
+ATTEMPTS = """
+import ctypes, fcntl, os, signal, struct, sys
+from pathlib import Path
+from fedmq.node.worker import confinement
+
+abi, folder, bystander = int(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+pipe, _ = os.pipe()
+libc = ctypes.CDLL(None, use_errno=True)
+confinement.confine([folder / "readable"], folder / "scratch", gpu=False, abi=abi)
+
+def openat2(path, flags):
+    if libc.syscall(437, -100, bytes(path), struct.pack("QQQ", flags, 0, 0), 24) < 0:
+        raise OSError
+
+attempts = {
+    "owner": lambda: fcntl.fcntl(pipe, fcntl.F_SETOWN, bystander),
+    "extended owner": lambda: fcntl.fcntl(pipe, 15, struct.pack("ii", 1, bystander)),
+    "signal": lambda: fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL),
+    "async": lambda: fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC),
+    "async by ioctl": lambda: fcntl.ioctl(pipe, 0x5452, struct.pack("i", 1)),
+    "kill": lambda: os.kill(bystander, signal.SIGKILL),
+    "read": (folder / "secret").read_bytes,
+    "rename": lambda: (folder / "secret").rename(folder / "scratch" / "secret"),
+}
+for name in ("secret", "readable"):
+    for mode in range(4):
+        attempts[f"{name} {mode}"] = lambda name=name, mode=mode: os.open(folder / name, mode | os.O_TRUNC)
+    attempts[f"{name} openat2"] = lambda name=name: openat2(folder / name, os.O_TRUNC)
+    attempts[f"{name} truncate"] = lambda name=name: os.truncate(folder / name, 0)
+for name, attempt in attempts.items():
+    try:
+        attempt()
+    except OSError:
+        continue
+    print(name)
+os.set_blocking(pipe, False)
+for _ in range(2):
+    (folder / "scratch" / "note").write_text((folder / "readable").read_text())
+"""
+
+
+@pytest.mark.parametrize("abi", range(1, 8))
+def test_under_every_landlock_no_file_can_be_emptied_and_no_process_signalled(abi, tmp_path):
+    if abi > confinement.landlock_abi():
+        pytest.skip("this kernel is older")
+    (tmp_path / "scratch").mkdir()
+    for name in ("secret", "readable"):
+        (tmp_path / name).write_text("rows")
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
+        command = [sys.executable, "-c", ATTEMPTS, str(abi), tmp_path, str(bystander.pid)]
+        succeeded = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        bystander.communicate(b"\n")
+    assert succeeded == ""
+    assert bystander.returncode == 0
+    assert [(tmp_path / name).read_text() for name in ("secret", "readable", "scratch/note")] == ["rows"] * 3
