@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from fedmq.broker import envelopes
 from fedmq.broker.link import MAIN, Lane, Link, Mailbox, Post
 from fedmq.broker.outbox import Outbox
 from fedmq.broker.parcels import Incoming, Outgoing
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 _INLINE = 256 << 10  # bytes of a file that ride inside the letter
 _REMEMBERED = 10_000  # letters, to recognise one that comes twice
 _MAX_TRANSFERS = 16  # unfinished, from one member
+_MISMATCH_TTL = 60  # seconds
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class Courier:
                 parcels.append(dataclasses.replace(outgoing.parcel, follows=bool(fresh), inline=inline))
                 if fresh and inline is None:
                     chunks.append(_chunks(outgoing, range(outgoing.chunks), fresh, mailbox))
-            content = codec.encode(Content(message, tuple(parcels)))
+            content = codec.encode(Content(envelopes.wrap(message), tuple(parcels)))
             letter = self._membership.seal(content, to, mailbox, self._mailbox.name, now)
             behind = any(self._roster_versions.get(name, 0) < self._membership.roster.version for name in to)
             body = codec.encode(Frame(codec.VERSION, letter, self._membership.signed if behind else None))
@@ -158,13 +160,13 @@ class Courier:
                 if frame.roster and self._membership.adopt(frame.roster):
                     self._addressee.roster_changed()
                 if isinstance(frame.body, Letter):
-                    self._on_letter(self._open(frame.body))
+                    self._open(frame.body)
                 elif frame.body:
                     self._on_chunk(frame.body)
             except ProtocolError as error:
                 self._addressee.dropped(str(error))
 
-    def _open(self, letter: Letter) -> Mail:
+    def _open(self, letter: Letter) -> None:
         header, sender, plain = self._membership.open(letter, self._mailbox.name)
         if letter.signature in self._seen:
             raise ProtocolError(f"A letter from {sender.name} came a second time: it was replayed or redelivered.")
@@ -173,7 +175,12 @@ class Courier:
             del self._seen[next(iter(self._seen))]
         self._roster_versions[sender.name] = header.roster_version
         content = codec.decode(Content, plain)
-        return Mail(sender, header.reply_to, header.sent, content.message, content.parcels)
+        if mismatch := envelopes.mismatch(content.message):
+            self.send([sender.name], header.reply_to, mismatch, ttl=_MISMATCH_TTL)
+        else:
+            self._on_letter(
+                Mail(sender, header.reply_to, header.sent, envelopes.unwrap(content.message), content.parcels)
+            )
 
     def _on_letter(self, mail: Mail) -> None:
         if isinstance(mail.message, Want):

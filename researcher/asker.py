@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedmq.broker import envelopes
 from fedmq.broker.courier import Courier, Mail
 from fedmq.broker.link import MAIN, Link, Mailbox
 from fedmq.broker.parcels import Outgoing
@@ -15,15 +16,17 @@ from fedmq.researcher.collection import Awaited, Collection, Patience
 from fedmq.shared import errors
 from fedmq.shared.errors import ConfigError, ProtocolError, RoundError
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Reply, Request, Result, Returned, Role, Status
+from fedmq.shared.serde.messages import Phase, Ping, Pong, Reply, Request, Result, Returned, Role, Status, Ticket
 from fedmq.shared.text import visible
 from fedmq.shared.trust.membership import Membership
+from fedmq.shared.versions import PROTOCOL, UNSTATED_PROTOCOL, who_must_upgrade
 
 log = logging.getLogger(__name__)
 
 _R = TypeVar("_R")
 _TICK = 0.2  # seconds between looks at the clock and the display
 _REMINDER_TTL = 300  # so that they do not pile up for a node that is away
+_WHICH_PROTOCOL = Request(Ticket("protocol", 0, "ping"), 0, Ping())
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,7 @@ class Asker:
         self._questions: dict[str, Question] = {}
         self._files: dict[str, Path] = {}
         self._error: OSError | None = None
+        self._same_protocol: set[str] = set()
         self._changed = threading.Condition()
         self._listening = self._closed = self.interrupted = False
 
@@ -161,6 +165,19 @@ class Asker:
             due.setdefault(self._questions[node], []).append(node)
         for question, nodes in due.items():
             self.courier.send(nodes, MAIN, question.request, question.attached, question.ttl or _REMINDER_TTL)
+            # A node of an earlier protocol may be silent because it cannot read the request.
+            unknown = [node for node in nodes if node not in self._same_protocol]
+            if unknown and not envelopes.is_timeless(question.request):
+                self.courier.send(unknown, MAIN, _WHICH_PROTOCOL, ttl=_REMINDER_TTL)
+
+    def _heard_protocol(self, node: str, pong: Pong) -> None:
+        stated = pong.versions.get("protocol", "")
+        protocol = int(stated) if stated.isdecimal() and len(stated) < 10 else UNSTATED_PROTOCOL
+        if protocol == PROTOCOL:
+            self._same_protocol.add(node)
+        elif (question := self._questions.get(node)) and not envelopes.is_timeless(question.request):
+            detail = who_must_upgrade(node=protocol, researcher=PROTOCOL)
+            self._collection.receive(node, Status(question.request.ticket, Phase.BLOCKED, detail), time.monotonic())
 
     def _take(self, node: str) -> Answer:
         reply = self._collection.nodes[node].reply
@@ -174,6 +191,8 @@ class Asker:
         if mail.sender.role != Role.NODE or not isinstance(message, Reply | Status):
             raise ProtocolError(f"{node} sent something other than a node's reply.")
         with self._changed:
+            if isinstance(message, Reply) and isinstance(message.result, Pong):
+                self._heard_protocol(node, message.result)
             if not self._collection.wants(node, message):
                 return None
             spool, limit = self._questions[node].spool, self._questions[node].max_reply

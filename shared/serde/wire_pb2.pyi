@@ -363,18 +363,30 @@ class Header(_message.Message):
     def __init__(self, federation: _Optional[str] = ..., roster_version: _Optional[int] = ..., sender: _Optional[str] = ..., generation: _Optional[int] = ..., reply_to: _Optional[str] = ..., mailbox: _Optional[str] = ..., keys: _Optional[_Mapping[str, bytes]] = ..., sent: _Optional[int] = ...) -> None: ...
 
 class Content(_message.Message):
-    __slots__ = ("request", "reply", "status", "want", "parcels")
+    __slots__ = ("request", "reply", "status", "want", "envelope", "parcels")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     WANT_FIELD_NUMBER: _ClassVar[int]
+    ENVELOPE_FIELD_NUMBER: _ClassVar[int]
     PARCELS_FIELD_NUMBER: _ClassVar[int]
     request: Request
     reply: Reply
     status: Status
     want: Want
+    envelope: Envelope
     parcels: _containers.RepeatedCompositeFieldContainer[Parcel]
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., parcels: _Optional[_Iterable[_Union[Parcel, _Mapping]]] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., parcels: _Optional[_Iterable[_Union[Parcel, _Mapping]]] = ...) -> None: ...
+
+class Envelope(_message.Message):
+    __slots__ = ("ticket", "protocol", "request")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    protocol: int
+    request: bytes
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., protocol: _Optional[int] = ..., request: _Optional[bytes] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("label", "id", "size", "key", "digests", "follows", "inline")

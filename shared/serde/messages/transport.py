@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass
 
 from fedmq.shared.errors import require
-from fedmq.shared.serde.messages.commands import Request
+from fedmq.shared.serde.messages.commands import Request, Ticket
 from fedmq.shared.serde.messages.membership import Signed
 from fedmq.shared.serde.messages.replies import Reply, Status
 from fedmq.shared.text import is_name
@@ -49,8 +49,20 @@ class Header:
 
 @dataclass(frozen=True)
 class Content:
-    message: Message
+    message: Message | Envelope
     parcels: tuple[Parcel, ...] = ()
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """An encoded `Request`, which only a member of the same `protocol` may decode.
+
+    Any other would drop the fields that it does not know, and so answer another question.
+    """
+
+    ticket: Ticket
+    protocol: int
+    request: bytes
 
 
 @dataclass(frozen=True)
