@@ -11,6 +11,7 @@ from fedmq.node.policy import Policy
 from fedmq.node.site import Site
 from fedmq.node.worker import confinement
 from fedmq.shared.errors import DataError, PolicyError, ProtocolError
+from fedmq.shared.privacy import collusion
 from fedmq.shared.serde.messages import (
     Computed,
     Evaluate,
@@ -19,6 +20,7 @@ from fedmq.shared.serde.messages import (
     Phase,
     Request,
     Role,
+    Secrecy,
     Statistic,
     Status,
     Submit,
@@ -88,6 +90,7 @@ class Gate:
             raise ProtocolError("This cannot be a secure sum, or its cohort has someone who is no node.")
         if len(secrecy.cohort) < policy.min_secure_nodes:
             raise PolicyError(f"A secure sum needs at least {policy.min_secure_nodes} nodes (min_secure_nodes).")
+        _require_safe_from_colluders(secrecy, policy.secure_colluders)
 
     def clear_objects(self, researcher: str, datasets: Iterable[str]) -> tuple[Policy, list[Dataset], bool]:
         """For a researcher's objects: the policy, the datasets that they draw on, and whether to confine them."""
@@ -155,6 +158,20 @@ def _use(request: Request) -> str:
     if isinstance(request.command, Statistic):
         return "train" if request.setup.source and request.command.name in ("moments", "categories") else "stats"
     return "evaluate" if isinstance(request.command, Evaluate | Inspect | Submit) else "train"
+
+
+def _require_safe_from_colluders(secrecy: Secrecy, colluders: int) -> None:
+    nodes = len(secrecy.cohort)
+    if colluders > 1 and collusion.withstood(nodes, threshold=nodes) < colluders:
+        raise PolicyError(
+            f"A secure sum must withstand {colluders} colluding nodes here (secure_colluders), "
+            f"which takes at least {colluders + 2} nodes."
+        )
+    if secrecy.threshold < (least := collusion.least_threshold(nodes, colluders)):
+        raise PolicyError(
+            f"A secure sum among {nodes} nodes needs a threshold of {least} here, so that no node which sides with "
+            f"the researcher can unmask another (secure_colluders = {colluders}). Pass secure=fedmq.Secure({least})."
+        )
 
 
 def _require_accounted(dataset: Dataset, request: Request) -> None:

@@ -72,6 +72,10 @@ class Entry:
     def failed(self) -> bool:
         return bool(self.reply and isinstance(self.reply.result, Failure))
 
+    def yields_to(self, request: Request) -> bool:
+        """Whether `request` may take this job's ticket. Only a failure is ever tried again."""
+        return self.failed and request.attempt > self.request.attempt
+
     @property
     def cancelled(self) -> bool:
         return bool(self.reply and self.reply.result in (BY_OWNER, BY_RESEARCHER))
@@ -146,11 +150,17 @@ class Journal:
 
     def add(
         self, researcher: str, request: Request, digest: str, reply_to: str, blobs: Mapping[str, str], threads: int
-    ) -> None:
-        """Accept a request, in place of any failure under its ticket, and drop the run's earlier rounds."""
+    ) -> Entry | None:
+        """Accept a request and drop the run's earlier rounds. None if it is stale, or another job has its ticket."""
         ticket, now = request.ticket, time.time()
         run = (researcher, ticket.run)
         with self._store.transaction():
+            try:
+                self.require_current(researcher, request)
+            except RoundError:
+                return None
+            if (holder := self.find(researcher, ticket)) and not holder.yields_to(request):
+                return None
             self._store.execute(
                 "INSERT INTO runs (researcher, run, mark, threads, seen) VALUES (?, ?, ?, ?, ?) "
                 "ON CONFLICT DO UPDATE SET mark = max(mark, excluded.mark), seen = excluded.seen",
@@ -163,6 +173,7 @@ class Journal:
                 *(*run, ticket.round, ticket.step, digest, request.attempt, reply_to, now),
                 *(codec.encode(request), json.dumps(blobs)),
             )
+            return self.find(researcher, ticket)
 
     def asked_again(self, entry: Entry, attempt: int) -> None:
         if attempt > entry.request.attempt:

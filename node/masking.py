@@ -31,9 +31,10 @@ class Party:
         assert origin.request.secrecy
         self._journal, self._membership, self._origin = journal, membership, origin
         self._name, self._secrecy = membership.name, origin.request.secrecy
-        # Equal on all nodes only if all were asked the same thing, about the same weights.
+        # Equal on all nodes only if all were asked the same thing, about the same weights and the same selection.
         question = codec.encode(dataclasses.replace(origin.request, attempt=0, assignments={}))
-        self._session = masks.digest(origin.researcher, question, sorted(origin.blobs.items()))
+        where = [codec.encode(criterion) for criterion in origin.assignment.where]
+        self._session = masks.digest(origin.researcher, question, where, sorted(origin.blobs.items()))
 
     def file(self, kind: str) -> Path:
         return Path(f"{self._journal.reply_file(self._origin)}.{kind}")
@@ -58,14 +59,16 @@ class Party:
         """`least` is the fewest nodes that the owner lets a sum be of."""
         try:
             if command.verb == "mask":
-                bundle.write(out, self._mask(command))
+                bundle.write(out, self._mask(command, least))
             else:
                 bundle.write(out, (self._confirm if command.verb == "confirm" else self._unmask)(command, least))
         except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
             raise ProtocolError(f"A step of a secure sum is malformed ({type(error).__name__}).") from error
 
-    def _mask(self, command: Masking) -> dict[str, Any]:
+    def _mask(self, command: Masking, least: int) -> dict[str, Any]:
         offers = {node: Offer(*content) for node, content in self._verified("offer", command).items()}
+        strictest = max(offer.least for offer in offers.values())
+        _require_enough(len(offers), strictest, least)
         key, seed = self._load("secrets")[2 * command.part :][:2]
         require(offers[self._name].keys[command.part] == masks.public_key(key), "This node's offer is not its own.")
         pairs = [masks.pair(self._name, key, n, o.keys[command.part]) for n, o in offers.items() if n != self._name]
@@ -79,23 +82,24 @@ class Party:
             plain = summands.packed(summand, command.terms)
             masked = mask.on_integer(int.from_bytes(plain, "little"), len(plain))
             vector = {"exact": np.frombuffer(masked.to_bytes(len(plain), "little"), np.uint8)}
-        receipt = (command.part, tuple(offers), masks.digest(command.terms, [vars(o) for o in offers.values()]))
+        terms = masks.digest(command.terms, [vars(offer) for offer in offers.values()])
+        receipt = (command.part, tuple(offers), strictest, terms)
         return {"statement": self._state("receipt", receipt), "vector": vector}
 
     def _confirm(self, command: Masking, least: int) -> dict[str, Any]:
         """Every survivor must have masked against the same nodes, or their masks would not hide each other."""
         receipts = self._verified("receipt", command)
-        part, members, _ = own = receipts[self._name]
+        part, members, strictest, _ = own = receipts[self._name]
         require(part == command.part and set(receipts.values()) == {own}, "The nodes' receipts do not agree.")
-        _require_enough(len(receipts), least)
-        return {"statement": self._state("confirmation", (part, members, tuple(receipts)))}
+        _require_enough(len(receipts), strictest, least)
+        return {"statement": self._state("confirmation", (part, members, strictest, tuple(receipts)))}
 
     def _unmask(self, command: Masking, least: int) -> dict[str, Any]:
-        """More than half of the cohort has signed this set, and each signs one, so there can be no other."""
+        """A threshold of nodes has signed this set. Another would need 2t - n of them to sign a second time."""
         confirmations = self._verified("confirmation", command)
-        [(part, members, survivors)] = set(confirmations.values())
+        [(part, members, strictest, survivors)] = set(confirmations.values())
         require(part == command.part and confirmations.keys() <= set(survivors), "The confirmations do not agree.")
-        _require_enough(len(survivors), least)
+        _require_enough(len(survivors), strictest, least)
         shares = {}
         for peer in members:
             plain = self._membership.unseal(self._context(peer), command.terms[peer][self._name])
@@ -132,6 +136,7 @@ def _masked_tensors(summand: summands.Summand, share: float, agreed: Any, mask: 
     }
 
 
-def _require_enough(survivors: int, least: int) -> None:
-    if survivors < least:
-        raise PolicyError(f"Only {survivors} nodes are left in this sum, and its min_secure_nodes is {least}.")
+def _require_enough(nodes: int, strictest: int, own: int) -> None:
+    """Any threshold of nodes can unmask a sum without the others, so each upholds the minimum of all."""
+    if nodes < (least := max(strictest, own)):
+        raise PolicyError(f"Only {nodes} nodes are left in this sum, and one has a min_secure_nodes of {least}.")

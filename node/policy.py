@@ -19,8 +19,8 @@ from fedmq.shared.text import decoded, is_name, listed
 USES = ("train", "evaluate", "stats", "pointers")
 
 
-def _rule(default: Any, meaning: str, kind: type = int) -> Any:
-    return field(default=default, metadata={"meaning": meaning, "kind": kind})
+def _rule(default: Any, meaning: str, kind: type = int, least: int = 1) -> Any:
+    return field(default=default, metadata={"meaning": meaning, "kind": kind, "least": least})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,7 @@ class Policy:
     rows_per_parameter: int = _rule(3, "The fewest rows for each parameter of a built-in regression.")
     require_secure: bool = _rule(False, "Whether updates, metrics and statistics leave only in a secure sum.", bool)
     min_secure_nodes: int = _rule(3, "The fewest nodes that a secure sum may be of.")
+    secure_colluders: int = _rule(1, "How many other nodes in a secure sum may side with the researcher.", least=0)
     secure_thresholds: bool = _rule(False, "Whether min_cell and its like also apply inside a secure sum.", bool)
     approval: bool = _rule(True, "Whether each plan needs your approval. Without, any allowed code runs.", bool)
     approval_days: int | None = _rule(None, "How long an approval lasts unless you give --until. Unset: for good.")
@@ -53,11 +54,11 @@ class Policy:
 
     def __post_init__(self) -> None:
         for rule in _RULES:
-            value, kind = getattr(self, rule.name), rule.metadata["kind"]
+            value, kind, least = getattr(self, rule.name), rule.metadata["kind"], rule.metadata["least"]
             if value is None and rule.default is None:
                 continue
-            if type(value) is not kind or (kind is int and not 1 <= value < 2**40):
-                wanted = {int: "a whole number, 1 or more", bool: "true or false", str: "text"}[kind]
+            if type(value) is not kind or (kind is int and not least <= value < 2**40):
+                wanted = {int: f"a whole number, {least} or more", bool: "true or false", str: "text"}[kind]
                 raise ConfigError(f"{rule.name} must be {wanted}, not {value!r}.")
         if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", self.device):
             raise ConfigError(f'device must be "cpu", "cuda", "cuda:N" or "mps", not {self.device!r}.')

@@ -86,19 +86,15 @@ class Reception:
         if self.desk.concerns(mail):
             return self.desk.deliver(mail, files)
         request, researcher, journal_ = self._request(mail), topology.login(mail.sender), self._site.journal
-        try:
-            journal_.require_current(researcher, request)
-        except RoundError:  # It was overtaken while its chunks arrived.
-            return None
         blobs = {label: path.name for label, path in files.items()}
         digest = journal.digest(request, mail.parcels)
+        # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
         with self._site.store.transaction():
-            journal_.add(researcher, request, digest, mail.reply_to, blobs, self.dispatcher.threads())
-            entry = journal_.find(researcher, request.ticket)
-            assert entry
-            self._site.audit.record("request", **about(entry))
+            entry = journal_.add(researcher, request, digest, mail.reply_to, blobs, self.dispatcher.threads())
+            if entry:
+                self._site.audit.record("request", **about(entry))
         self._site.ring()
-        return journal_.trim(*entry.run)
+        return journal_.trim(researcher, request.ticket.run)
 
     def cannot_store(self, mail: Mail, error: OSError) -> None:
         log.error("Cannot store a request from %s: %s", mail.sender.name, error)
@@ -168,9 +164,12 @@ class Reception:
         self._site.journal.require_current(researcher, request)
         policy = self._gate.clear(researcher, request).policy
         entry = self._site.journal.find(researcher, ticket)
-        if entry and not (entry.failed and request.attempt > entry.request.attempt):
+        if entry and not entry.yields_to(request):
             if entry.digest != journal.digest(request, mail.parcels):
-                raise ProtocolError(f"Round {ticket.round} of this run was asked for before, with other content.")
+                raise ProtocolError(
+                    f"Round {ticket.round} of this run was asked for before, with other content. "
+                    "Ask for it as it was, or start a new run with `weights=experiment.model()`."
+                )
             self._repeat(entry, request.attempt)
             return None
         if sum(parcel.size for parcel in mail.parcels) > policy.max_payload_mib << 20:

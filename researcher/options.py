@@ -5,6 +5,7 @@ from typing import Any
 
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError
+from fedmq.shared.privacy import collusion
 from fedmq.shared.serde.messages import Compression, Privacy
 
 _MAX_COHORT = 200  # so that everyone's shares of everyone's secrets fit in one message
@@ -12,7 +13,7 @@ _MAX_COHORT = 200  # so that everyone's shares of everyone's secrets fit in one 
 
 @dataclass(frozen=True)
 class Secure:
-    """A sum needs `threshold` nodes to stay to its end. The default is just over half of them, and at least 3."""
+    """A sum needs `threshold` nodes to stay to its end. The default is the fewest that withstand one colluder."""
 
     threshold: int | None = None
 
@@ -20,7 +21,7 @@ class Secure:
         checks.count("threshold", self.threshold, least=2, optional=True)
 
     def _among(self, nodes: int) -> int:
-        threshold = self.threshold or max(nodes // 2 + 1, min(nodes, 3))
+        threshold = self.threshold or collusion.least_threshold(nodes, colluders=1)
         if not 2 <= nodes <= _MAX_COHORT:
             raise ConfigError(f"Secure aggregation needs from 2 to {_MAX_COHORT} nodes at a time, not {nodes}.")
         if not nodes / 2 < threshold <= nodes:

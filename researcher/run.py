@@ -77,7 +77,7 @@ class Run:
                 "Choose another directory, or change that back."
             )
         # A directory in which no round was ever committed has nothing to lose, so a corrected plan may have it.
-        if changes or not stored.get("complete") or (not self.done and not _same_nodes(stored, cohort)):
+        if changes or not stored.get("complete") or (not self.done and not _same_sum(stored, experiment, cohort)):
             self._manifest = {"id": secrets.token_hex(8), "experiment": experiment, "cohort": []}
             self.directory.write_manifest(self._manifest)
             self.directory.clear()
@@ -246,7 +246,10 @@ def _digest(arrays: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
-def _same_nodes(stored: Mapping[str, Any], cohort: Cohort) -> bool:
+def _same_sum(stored: Mapping[str, Any], experiment: Mapping[str, Any], cohort: Cohort) -> bool:
+    """Whether round 1 would be asked of the same nodes with the same threshold. Nodes refuse it in other terms."""
+    if stored["experiment"]["settings"]["secure"] != experiment["settings"]["secure"]:
+        return False
     present = [entry for entry in stored["cohort"] if entry["node"] not in cohort.absent]
     return present == [entry._stored() for entry in cohort]
 

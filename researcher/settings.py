@@ -27,7 +27,8 @@ _AGGREGATORS = {
 _SCHEDULES = {kind.__name__: kind for kind in (schedules.Sync, schedules.Cyclic, schedules.Buffered)}
 _OPTIONS: dict[str, type] = {"secure": Secure, "dp": DP, "compression": TopK}
 _PREPROCESSOR = "fedmq.researcher.analytics.preprocessor"
-_MAY_CHANGE = ("quorum", "timeout")  # how long to wait is no part of what an experiment is
+# How long to wait, and for how many, is no part of what an experiment is.
+_MAY_CHANGE = ("schedule.quorum", "schedule.timeout", "secure.threshold")
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any], prefix: str
         old, new = stored.get(key), given.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.get("kind") == new.get("kind"):
             found += differences(old, new, "" if key == "settings" else f"{prefix}{key}.")
-        elif repr(old) != repr(new) and old != new and not (prefix == "schedule." and key in _MAY_CHANGE):
+        elif repr(old) != repr(new) and old != new and prefix + key not in _MAY_CHANGE:
             found.append(f"{prefix}{key} was {old!r} and is now {new!r}")
     return found
 

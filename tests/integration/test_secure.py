@@ -1,7 +1,5 @@
 """Secure aggregation: the same results, dropouts at every stage, and a researcher who tries to learn more."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -10,14 +8,13 @@ from scipy import stats
 
 import fedmq
 from fedmq import ConfigError, Experiment, PolicyError, ProtocolError, RoundError, Secure, Sync
-from fedmq.researcher.collection import Patience
-from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Signed
 from support import hospitals, table
+from support.network import STAGES, Network
 from support.plans import Linear, Logistic, Net, flat, gradient
 
 FIVE = {name: table(30 + 25 * number, number, number / 4) for number, name in enumerate("abcde")}
-STAGES = ["train", *(f"train-{verb}-{part}" for part in (0, 1) for verb in ("mask", "confirm", "unmask"))]
+TRUSTING = fedmq.Policy(secure_colluders=0)  # so that three of five nodes can finish a round
 
 
 def close(model, expected, tolerance=1e-5):
@@ -77,34 +74,6 @@ def test_precision_at_any_scale_and_any_sizes(simulate, sizes):
             assert_allclose(ours.detach(), expected.detach(), atol=1e-6 * scale, rtol=0)
 
 
-class Network:
-    """Stands between a run and its nodes. `silent` maps a node to the first step that it no longer hears."""
-
-    def __init__(self, experiment, silent=()):
-        self.silent, self.asked, self.trees = dict(silent), {}, {}
-        requests, self.forward = experiment._requests, experiment._requests._ask
-        requests._ask = self
-
-    def __call__(self, question, patience):
-        step = question.request.ticket.step
-        self.asked[step] = question
-        gone = [node for node, since in self.silent.items() if STAGES.index(step) >= STAGES.index(since)]
-        heard = [node for node in question.nodes if node not in gone]
-        if len(heard) < (patience.quorum or len(question.nodes)):
-            raise RoundError("too few have answered")
-        answers = self.forward(dataclasses.replace(question, nodes=heard), Patience())
-        self.trees[step] = {node: bundle.load(answer.file) for node, answer in answers.items()}
-        return answers
-
-    def again(self, step, node, ticket=None, **changes):
-        question = self.asked[step]
-        request = dataclasses.replace(
-            question.request, command=dataclasses.replace(question.request.command, **changes)
-        )
-        request = dataclasses.replace(request, ticket=dataclasses.replace(request.ticket, step=ticket or step))
-        return self.forward(dataclasses.replace(question, request=request, nodes=[node]), Patience())[node].tree()
-
-
 def mean_step(w, nodes):
     steps = [w - 0.1 * gradient(FIVE[node], w) for node in nodes]
     return np.average(steps, axis=0, weights=[len(FIVE[node]) for node in nodes])
@@ -112,7 +81,7 @@ def mean_step(w, nodes):
 
 @pytest.fixture
 def five(simulate):
-    return simulate(FIVE).search()
+    return simulate(FIVE, TRUSTING).search()
 
 
 def tolerant(cohort, directory=None):
@@ -143,7 +112,7 @@ def test_below_the_threshold_it_fails_and_goes_on_once_nodes_are_back(five, tmp_
 
 
 def test_a_node_that_is_really_offline_is_left_out_after_the_timeout(open_lab):
-    lab = open_lab(nodes=("lyon", "nice", "oslo"), approval=False, min_secure_nodes=2)
+    lab = open_lab(nodes=("lyon", "nice", "oslo"), approval=False, min_secure_nodes=2, secure_colluders=0)
     cohort = lab.cohort()
     Experiment(Linear(), cohort).run(1)
     experiment = Experiment(Linear(), cohort, secure=Secure(2), schedule=Sync(timeout=3))
@@ -160,10 +129,10 @@ def test_a_node_that_is_really_offline_is_left_out_after_the_timeout(open_lab):
 
 
 def test_a_simulation_that_was_interrupted_in_a_round_can_be_run_again(simulate, tmp_path):
-    Network(first := tolerant(simulate(FIVE).search(), tmp_path), dict.fromkeys("abc", "train-unmask-1"))
+    Network(first := tolerant(simulate(FIVE, TRUSTING).search(), tmp_path), dict.fromkeys("abc", "train-unmask-1"))
     w = flat(first.model())
     pytest.raises(RoundError, first.run, 1)
-    (second := tolerant(simulate(FIVE).search(), tmp_path)).run(1)
+    (second := tolerant(simulate(FIVE, TRUSTING).search(), tmp_path)).run(1)
     assert_allclose(flat(second.model()), mean_step(w, FIVE), atol=1e-8)
 
 

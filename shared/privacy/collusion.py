@@ -1,0 +1,16 @@
+"""How many nodes of a secure sum can side with the researcher before another node's values are exposed.
+
+To unmask one node, the researcher needs two sets of survivors, one with that node and one without, each signed by a
+threshold `t` of the `n` nodes. An honest node signs one set, and a colluder signs both. So 2t - n colluders suffice.
+And whatever the threshold, all the other nodes together can subtract their own values from the total.
+"""
+
+
+def withstood(nodes: int, threshold: int) -> int:
+    """The most colluders against whom every other node stays hidden."""
+    return max(0, min(2 * threshold - nodes - 1, nodes - 2))
+
+
+def least_threshold(nodes: int, colluders: int) -> int:
+    """The lowest threshold that withstands so many colluders, or as many as a cohort of this size can."""
+    return min(nodes, (nodes + colluders) // 2 + 1)

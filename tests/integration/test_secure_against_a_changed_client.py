@@ -1,0 +1,157 @@
+"""Secure sums against a researcher who has rewritten their client, and who may have a node on their side."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import fedmq
+from fedmq import Experiment, PolicyError, ProtocolError, RoundError, Secure, Sync
+from fedmq.broker.courier import Courier
+from fedmq.broker.link import MAIN, Mailbox
+from fedmq.broker.parcels import Outgoing
+from fedmq.node.policy import PolicyFile
+from fedmq.shared.privacy import collusion, masks
+from fedmq.shared.serde import bundle, codec
+from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed
+from support import table, until
+from support.network import Network, first_request
+from support.plans import Linear
+from support.post import Desk, Meddler
+
+FIVE = {name: table(60, number) for number, name in enumerate("abcde")}
+
+
+def home_of(cohort, node):
+    return next(home for home in cohort._federation._homes if home.name == node)
+
+
+def change_policy(cohort, node, **rules):
+    file = PolicyFile(home_of(cohort, node).path)
+    file.write(dataclasses.replace(file.read(), **rules))
+
+
+def stopped_before(stage, cohort, secure):
+    experiment = Experiment(Linear(), cohort, batch_size=None, secure=secure, schedule=Sync(timeout=60))
+    network = Network(experiment, dict.fromkeys("abcde", stage))
+    pytest.raises(RoundError, experiment.run, 1)
+    return network
+
+
+def test_nodes_that_were_sent_different_criteria_do_not_mask_for_each_other(simulate):
+    cohort = simulate(FIVE, fedmq.Policy(require_secure=True)).search()
+    narrowed = cohort.where("a", ">", 0)
+    mixed = fedmq.Cohort(cohort._federation, [narrowed[0], *cohort[1:]])
+    for question in (Experiment(Linear(), mixed, secure=True).run, lambda _: mixed.describe("b", secure=True)):
+        with pytest.raises(ProtocolError, match="offers do not agree"):
+            question(1)
+    Experiment(Linear(), narrowed, secure=True).run(1)
+
+
+def test_the_others_uphold_the_minimum_of_the_strictest_node(simulate):
+    cohort = simulate(FIVE).search()
+    change_policy(cohort, "a", min_secure_nodes=5)
+    network = stopped_before("train-confirm-1", cohort, Secure(4))
+    receipts = network.asked["train-confirm-1"].request.command.statements
+    for node in "abcd":
+        with pytest.raises(PolicyError, match="Only 4 nodes are left.*min_secure_nodes of 5"):
+            network.again("train-confirm-1", node, statements=receipts[:4])
+
+
+def test_one_colluder_who_signs_two_sets_of_survivors_unmasks_nobody(simulate):
+    cohort = simulate(FIVE).search()
+    network = stopped_before("train-confirm-1", cohort, True)
+    receipts = network.asked["train-confirm-1"].request.command.statements
+    sealed = network.asked["train-unmask-0"].request.command.terms
+    told = {"a": receipts, "b": receipts, "c": receipts[1:], "d": receipts[1:]}
+    signed = {
+        node: Signed(*network.again("train-confirm-1", node, statements=told[node])["statement"]) for node in told
+    }
+    colluder = home_of(cohort, "e").membership()
+    for honest in ("ab", "cd"):
+        _, session, content = codec.decode_tree(signed[honest[0]].body)
+        statements = (*(signed[node] for node in honest), masks.state(colluder, "confirmation", session, content))
+        with pytest.raises(ProtocolError, match="needs the confirmations of 4 nodes"):
+            network.again(
+                "train-confirm-1", honest[1], "train-unmask-1", verb="unmask", statements=statements, terms=sealed
+            )
+
+
+@pytest.mark.parametrize("nodes", range(2, 9))
+def test_the_stated_bound_is_that_of_an_exhaustive_search(nodes):
+    def exposed(threshold, colluders):
+        honest = nodes - colluders
+        two_sets = any(min(first, honest - first) + colluders >= threshold for first in range(honest + 1))
+        return two_sets or honest == 1
+
+    for threshold, colluders in itertools.product(range(nodes // 2 + 1, nodes + 1), range(nodes)):
+        assert exposed(threshold, colluders) == (colluders > collusion.withstood(nodes, threshold))
+    for colluders in range(nodes - 1):
+        safe = [threshold for threshold in range(1, nodes + 1) if not exposed(threshold, colluders)]
+        assert collusion.least_threshold(nodes, colluders) == safe[0]
+
+
+def test_a_threshold_below_what_an_owner_asks_is_refused_with_one_that_works(simulate, tmp_path):
+    cohort = simulate(FIVE).search()
+    with pytest.raises(PolicyError, match=r"Pass secure=fedmq.Secure\(4\)"):
+        Experiment(Linear(), cohort, secure=Secure(3)).run(1)
+    change_policy(cohort, "e", secure_colluders=3)
+    with pytest.raises(PolicyError, match=r"Pass secure=fedmq.Secure\(5\)"):
+        Experiment(Linear(), cohort, tmp_path, secure=True).run(1)
+    Experiment(Linear(), cohort, tmp_path, secure=Secure(5)).run(1)
+    with pytest.raises(PolicyError, match="takes at least 5 nodes"):
+        Experiment(Linear(), cohort.without("a"), secure=Secure(4)).run(1)
+
+
+def test_a_run_goes_on_with_a_higher_threshold_once_the_owners_ask_for_it(simulate, tmp_path):
+    cohort = simulate(FIVE, fedmq.Policy(secure_colluders=0)).search()
+    (first := Experiment(Linear(), cohort, tmp_path, secure=Secure(3))).run(1)
+    for node in FIVE:
+        change_policy(cohort, node, secure_colluders=1)
+    pytest.raises(PolicyError, first.run, 2)
+    (second := Experiment(Linear(), cohort, tmp_path, secure=Secure(4))).run(2)
+    assert len(second.history) == 2
+
+
+class Wide(Linear):
+    """Its weights travel in chunks."""
+
+    def model(self):
+        return torch.nn.Linear(3, 20_000).double()
+
+
+def test_of_two_transfers_under_one_ticket_only_one_is_answered(open_lab, tmp_path):
+    lab = open_lab(approval=False)
+    request = first_request(Experiment(Wide(), lab.cohort()))
+    held, desks, couriers, parcels = [[], []], [], [], []
+    for number in range(2):
+        weights = {"weight": np.full((20_000, 3), float(number)), "bias": np.zeros(20_000)}
+        bundle.save(path := tmp_path / f"weights-{number}", weights)
+
+        def hold_chunks(post, number=number):
+            if isinstance(codec.decode(Frame, post.body).body, Letter):
+                return [post]
+            held[number].append(post)
+            return []
+
+        desks.append(Desk(tmp_path))
+        link = Meddler(lab.broker.link("ann"), hold_chunks)
+        couriers.append(Courier(link, lab.homes["ann"].membership(), Mailbox(f"client-{number}", 60), desks[-1]))
+        couriers[-1].open()
+        parcels.append([Outgoing("weights", path, shared=True)])
+        couriers[-1].send(["lyon"], MAIN, request, parcels[-1])
+        until(lambda number=number: held[number])
+    requests = len(lab.events("lyon", "request"))
+    for post in held[0]:
+        lab.broker.link("ann").publish(post)
+    until(lambda: isinstance(desks[0].next()[0].message, Reply))
+    for post in held[1]:
+        lab.broker.link("ann").publish(post)
+    couriers[1].send(["lyon"], MAIN, request, parcels[1])
+    reply = until(lambda: isinstance(message := desks[1].next()[0].message, Reply) and message)
+    for courier in couriers:
+        courier.close()
+    assert "asked for before, with other content" in reply.result.message
+    assert len(lab.events("lyon", "request")) == requests + 1
