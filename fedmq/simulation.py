@@ -36,12 +36,14 @@ _RESEARCHER = "simulated-researcher"
 _START_SECONDS = 300
 
 
-def simulate(nodes: Nodes, *, broker: str = "memory", policy: Policy | None = None, latency: float = 0.0) -> Federation:
+def simulate(
+    nodes: Nodes, *, id: str | None = None, broker: str = "memory", policy: Policy | None = None, latency: float = 0.0
+) -> Federation:
     """A federation of throwaway nodes that approve every plan.
 
     `nodes` maps a name to a path or a DataFrame, which becomes a dataset named "data", or to a dict of those by
-    dataset name. With `broker="rabbitmq"`, a private RabbitMQ starts, and a process for each node. `latency` is
-    the seconds that each message takes.
+    dataset name. `id` is the column that identifies a patient, in every dataset. With `broker="rabbitmq"`, a private
+    RabbitMQ starts, and a process for each node. `latency` is the seconds that each message takes.
     """
     if broker not in ("memory", "rabbitmq"):
         raise ConfigError(f'broker must be "memory" or "rabbitmq", not {broker!r}.')
@@ -49,19 +51,24 @@ def simulate(nodes: Nodes, *, broker: str = "memory", policy: Policy | None = No
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         if broker == "rabbitmq":
-            return over_rabbitmq(stack, *enrol(folder, nodes, policy), stack.enter_context(private_broker()), latency)
+            members = enrol(folder, nodes, policy, id)
+            return over_rabbitmq(stack, *members, stack.enter_context(private_broker()), latency)
         forks = stack.enter_context(closing(ForkServer()))
         if "torch" in sys.modules:  # Probably the plan is a torch one, and this import can overlap with the rest.
             forks.preload(["torch"])
-        return in_memory(stack, *enrol(folder, nodes, policy), forks, latency)
+        return in_memory(stack, *enrol(folder, nodes, policy, id), forks, latency)
 
 
-def enrol(folder: Path, nodes: Nodes, policy: Policy | None) -> tuple[Home, list[Home]]:
+def enrol(folder: Path, nodes: Nodes, policy: Policy | None, identifier: str | None = None) -> tuple[Home, list[Home]]:
     """Make the federation and its members' homes, and register their data."""
     from fedmq.node.datasets import registration
+    from fedmq.node.datasets.reading import Reading
 
     if not isinstance(policy, Policy | None):
         raise ConfigError(f"policy must be a fedmq.Policy, not {type(policy).__name__}.")
+    if not isinstance(identifier, str | None):
+        raise ConfigError(f"id must be the name of a column, not {identifier!r}.")
+    access, reading = {"allow": USES, "researchers": [_RESEARCHER]}, Reading(identifier=identifier)
     authority, homes = Authority.create(folder / "federation", [Address("localhost", 5671)]), list[Home]()
     for name, datasets in _datasets(nodes).items():
         homes.append(authority.add(folder / "nodes" / str(len(homes)), name, Role.NODE))
@@ -69,7 +76,7 @@ def enrol(folder: Path, nodes: Nodes, policy: Policy | None) -> tuple[Home, list
             site.policy.write(replace(policy or Policy(), approval=False, objects=True, datasets={}))
             for dataset, data in datasets.items():
                 try:
-                    registration.add(site, data, dataset, {"allow": USES, "researchers": [_RESEARCHER]}, simulated=True)
+                    registration.add(site, data, dataset, access, reading=reading, simulated=True)
                 except DataError as error:
                     raise DataError(str(error), node=name) from None
     researcher = authority.add(folder / "researcher", _RESEARCHER, Role.RESEARCHER)

@@ -53,7 +53,9 @@ class Approvals:
                 and len(self._select("WHERE researcher = ? AND status = ?", researcher, PENDING)) >= most_pending
             ):
                 raise PolicyError(f"{most_pending} plans of yours already await a decision (max_queued).")
-            self._store.execute("INSERT OR IGNORE INTO plans VALUES (?, ?)", setup.plan_hash, setup.source)
+            self._store.execute(
+                "INSERT OR IGNORE INTO plans (hash, source) VALUES (?, ?)", setup.plan_hash, setup.source
+            )
             self._store.execute(
                 "INSERT INTO approvals (hash, researcher, dataset, assets, asked, status) VALUES (?, ?, ?, ?, ?, ?) "
                 "ON CONFLICT DO UPDATE SET assets = excluded.assets, status = excluded.status, until = NULL",
@@ -83,6 +85,16 @@ class Approvals:
     def source(self, plan_hash: str) -> str:
         return self._store.execute("SELECT source FROM plans WHERE hash = ?", plan_hash)[0]["source"]
 
+    def note_shown(self, requests: Sequence[Approval]) -> None:
+        """Remember which assets the owner has now seen, with the one plan that these are requests for."""
+        assets = sorted({dataclasses.astuple(asset) for request in requests for asset in request.assets})
+        self._store.execute("UPDATE plans SET shown = ? WHERE hash = ?", json.dumps(assets), requests[0].hash)
+
+    def shown(self, plan_hash: str) -> set[Asset] | None:
+        """The assets that the plan had when it was last shown. None if it never was."""
+        shown = self._store.execute("SELECT shown FROM plans WHERE hash = ?", plan_hash)[0]["shown"]
+        return None if shown is None else {Asset(*asset) for asset in json.loads(shown)}
+
     def approved_before(self, approval: Approval) -> list[str]:
         """The other plans that this researcher has had approved, latest first."""
         where = "WHERE researcher = ? AND hash != ? AND approved IS NOT NULL"
@@ -94,6 +106,9 @@ class Approvals:
     ) -> None:
         with self._store.transaction():
             for a in approvals:
+                now = self._select("WHERE (hash, researcher, dataset) = (?, ?, ?)", a.hash, a.researcher, a.dataset)
+                if status == APPROVED and [one.assets for one in now] != [a.assets]:
+                    raise ConfigError("The request has changed in the meantime. Look at it again.")
                 self._store.execute(
                     "UPDATE approvals SET status = ?, reason = ?, decided_by = ?, until = ?, approved = ? "
                     "WHERE (hash, researcher, dataset) = (?, ?, ?)",

@@ -6,10 +6,14 @@ import math
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from fedmq.node.datasets.catalog import files_of
 from fedmq.node.gate import Clearance, Gate
 from fedmq.node.journal import Entry
+from fedmq.node.ledger import require_small_delta
 from fedmq.node.sender import Sender, conclude
 from fedmq.node.site import Site
 from fedmq.node.worker.pool import Pool, Terms, Worker, WorkerDied
@@ -19,6 +23,7 @@ from fedmq.shared.serde.messages import (
     Briefing,
     Computed,
     Failure,
+    Folder,
     Job,
     Masking,
     Mechanism,
@@ -48,6 +53,7 @@ class Execution(threading.Thread):
         self._site, self._gate, self._sender, self._pool, self._simulated = site, gate, sender, pool, simulated
         self.entry, self.clearance = entry, clearance
         self._ticket, self._folder = entry.request.ticket, site.journal.folder(*entry.run)
+        self._snapshot = site.catalog.snapshot(clearance.dataset)
         self.progress = Progress(0, 0)
         self.blocked: Status | None = None
         self.concluding = self.finished = self._aborted = False
@@ -118,7 +124,7 @@ class Execution(threading.Thread):
             party = self._party(self._gate.origin(self.entry.researcher, request))
             party.answer(request.command, self.clearance.policy.min_secure_nodes, outputs["result"].file)
             return Computed(0)
-        inputs, mechanism = self._inputs(cleanup), self._reserved()
+        inputs, mechanism = self._inputs(cleanup), self._charged()
         if request.secrecy:
             paths["result"] = self._party(self.entry).file("summand")
         if isinstance(request.command, Train):
@@ -143,8 +149,8 @@ class Execution(threading.Thread):
 
         return Party(self._site.journal, self._gate.membership, origin)
 
-    def _reserved(self) -> Mechanism | None:
-        """The terms of a private round, once its cost is held against the dataset's budget."""
+    def _charged(self) -> Mechanism | None:
+        """The terms of a private round, once its cost is taken from the dataset's budget."""
         command, setup, dataset = self.entry.request.command, self.entry.setup, self.clearance.dataset
         if not isinstance(command, Train) or not command.privacy:
             return None
@@ -153,12 +159,17 @@ class Execution(threading.Thread):
         mechanism = accounting.mechanism(
             command, setup.batch_size, accounting.training_rows(dataset.rows, setup.holdout)
         )
-        self._site.ledger.reserve(self.entry.id, dataset, mechanism)
+        require_small_delta(command.privacy.delta, dataset, "A delta", PolicyError)
+        policy = self.clearance.policy
+        accounting.require_within(
+            mechanism, policy.min_rows, policy.min_update_rows or policy.min_rows, policy.max_steps
+        )
+        self._site.ledger.charge(self.entry.id, dataset, mechanism)
         return mechanism
 
     def _inputs(self, cleanup: ExitStack) -> dict[str, BinaryIO]:
         paths = {label: self._folder.blobs / name for label, name in self.entry.blobs.items()}
-        paths["dataset"] = self._site.catalog.folder / self.clearance.dataset.snapshot
+        paths["dataset"] = self._snapshot
         if base := self.entry.assignment.base:
             paths["state"] = self._folder.state(base)
             if not paths["state"].exists():
@@ -186,9 +197,13 @@ class Execution(threading.Thread):
         )
         started = time.monotonic()
         next_status, deadline = started + _FIRST_STATUS, started + policy.max_seconds
-        with self._pool.worker(self._terms(), keep=policy.concurrent_jobs + 1) as worker:
+        terms = self._terms()
+        extracting = partial(self._extract, terms.briefing) if terms.where else None
+        with self._pool.worker(terms, policy.concurrent_jobs + 1, extracting) as worker, ExitStack() as stack:
             try:
                 self._worker = worker
+                if worker.extract:
+                    files = files | {"dataset": stack.enter_context(worker.extract.open("rb"))}
                 worker.start(job, list(files.values()))
                 while not self._aborted:
                     message = worker.receive(timeout=min(next_status, deadline) - time.monotonic())
@@ -207,18 +222,16 @@ class Execution(threading.Thread):
 
     def _terms(self) -> Terms:
         policy, dataset, setup = self.clearance.policy, self.clearance.dataset, self.entry.setup
-        # The file itself has the rows that a holdout keeps back, and the columns that the owner hid.
-        whole = dataset.origin and not dataset.reading.hide and not setup.holdout and not self.entry.assignment.where
         briefing = Briefing(
             node=self._site.home.name,
             scratch="",
-            path=dataset.origin.path if dataset.origin and whole else None,
+            path=self._own_path(),
             device=policy.device,
             threads=self._site.journal.threads(self.entry),
             confine=self.clearance.confine,
             max_memory=(policy.max_memory_mib or 0) << 20,
             max_file=4 * policy.max_payload_mib << 20,  # An optimizer's state is a few times its model.
-            folders=dataset.folders,
+            folders=self._folders(self._snapshot),
         )
         if isinstance(self.entry.request.command, Statistic):
             plain = dataclasses.replace(briefing, path=None, device="cpu", folders=())
@@ -227,6 +240,26 @@ class Execution(threading.Thread):
         return Terms(
             self.entry.run, setup.plan_hash, libraries, dataset.snapshot, briefing, self.entry.assignment.where
         )
+
+    def _own_path(self) -> str | None:
+        """What `source.path` is. A plan may have a file only if it may have everything in it, and all at once."""
+        dataset, setup = self.clearance.dataset, self.entry.setup
+        if setup.holdout or setup.private or self.entry.assignment.where:
+            return None
+        if dataset.has_files:
+            return str(files_of(self._snapshot))
+        return dataset.origin.path if dataset.origin and dataset.is_whole_file else None
+
+    def _folders(self, snapshot: Path) -> tuple[Folder, ...]:
+        dataset = self.clearance.dataset
+        return (Folder(dataset.name, str(files_of(snapshot))),) if dataset.has_files else ()
+
+    def _extract(self, briefing: Briefing, into: Path) -> Briefing:
+        """A worker that runs a plan is never given the rows outside its `where`."""
+        from fedmq.node.datasets import snapshots
+
+        snapshots.extract(self._snapshot, self.entry.assignment.where, self.clearance.policy.min_rows, into)
+        return dataclasses.replace(briefing, folders=self._folders(into))
 
     def _still_allowed(self, outputs: dict[str, Draft]) -> bool:
         now = self._gate.clear(self.entry.researcher, self.entry.request)

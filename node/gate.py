@@ -15,6 +15,7 @@ from fedmq.shared.privacy import collusion
 from fedmq.shared.serde.messages import (
     Computed,
     Evaluate,
+    Gradients,
     Inspect,
     Masking,
     Phase,
@@ -59,10 +60,13 @@ class Gate:
         if isinstance(command, Train) and (command.steps or command.epochs or 0) > policy.max_steps:
             raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")
         self._secrecy(policy, asked)
+        _require_private_throughout(asked)
         if budgeted := self._site.ledger.covers(dataset):
             _require_accounted(dataset, asked)
         confine = self._confinement(policy)
         hold = self._approval(policy, researcher, asked, dataset)
+        if not hold and (question := self._open_question(dataset)):
+            hold = Status(request.ticket, Phase.BLOCKED, question)
         if not hold and self._site.paused:
             hold = Status(request.ticket, Phase.PAUSED, "Its owner resumes it with `fedmq node unpause`.")
         return Clearance(policy, dataset, confine, budgeted, hold and replace(hold, ticket=request.ticket))
@@ -103,6 +107,9 @@ class Gate:
         opened = [self._dataset(policy, name, one, "pointers") for one in datasets]
         if budgeted := [dataset.name for dataset in opened if self._site.ledger.covers(dataset)]:
             raise PolicyError(f"The dataset {budgeted[0]!r} has a privacy budget, so it allows no pointers.")
+        for dataset in opened:
+            if question := self._open_question(dataset):
+                raise PolicyError(question)
         return policy, opened, self._confinement(policy)
 
     def _member(self, researcher: str) -> str:
@@ -123,6 +130,12 @@ class Gate:
         if dataset.rows < policy.min_rows:
             raise PolicyError(f"The dataset {name!r} has fewer rows than this node's min_rows, {policy.min_rows}.")
         return dataset
+
+    def _open_question(self, dataset: Dataset) -> str | None:
+        """A simulation has no owner to ask. It keeps such columns out of statistics and splits instead."""
+        if self._simulated or not dataset.unsettled:
+            return None
+        return f"Its owner must say which columns identify patients, with `fedmq node dataset update {dataset.name}`."
 
     def _confinement(self, policy: Policy) -> bool:
         if not policy.confine:
@@ -174,10 +187,20 @@ def _require_safe_from_colluders(secrecy: Secrecy, colluders: int) -> None:
         )
 
 
+def _require_private_throughout(request: Request) -> None:
+    assert request.setup
+    command, private = request.command, request.setup.private
+    if isinstance(command, Train) and private != bool(command.privacy):
+        raise ProtocolError("A run has `dp` in all of its rounds, or in none.")
+    if private and isinstance(command, Gradients | Statistic):
+        raise PolicyError("A run with `dp` gives no gradients and no statistics of its training rows.")
+
+
 def _require_accounted(dataset: Dataset, request: Request) -> None:
+    assert request.setup
     command, selective = request.command, any(part.where for part in request.assignments.values())
-    private = isinstance(command, Inspect | Submit) or (isinstance(command, Train) and command.privacy)
-    if not private or selective or (request.setup and request.setup.group):
+    private = isinstance(command, Submit) or (isinstance(command, Inspect | Train) and request.setup.private)
+    if not private or selective or request.setup.group:
         raise PolicyError(
             f"The dataset {dataset.name!r} has a privacy budget, so it only trains with `dp=fedmq.DP(...)`. It "
             "gives no metrics, gradients or statistics, and takes no `where` or `group`."

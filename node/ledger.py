@@ -11,7 +11,7 @@ from typing import Any
 from fedmq.node.datasets.catalog import Dataset
 from fedmq.node.store import Store
 from fedmq.shared import checks
-from fedmq.shared.errors import BudgetExceededError, ConfigError
+from fedmq.shared.errors import BudgetExceededError, ConfigError, FedmqError, PolicyError
 from fedmq.shared.serde.messages import Mechanism
 
 
@@ -45,17 +45,28 @@ class Ledger:
         self._store = store
 
     def open(self, dataset: Dataset, budget: Budget | None) -> None:
-        """Tie the dataset to any ledger that its data already has. A `budget` replaces that one's limit."""
-        ledgers = [row["id"] for row in self._rows(dataset)]
-        if budget and not ledgers:
-            ledgers = [self._store.execute("INSERT INTO ledgers VALUES (NULL, 0, 0, '0') RETURNING id")[0][0]]
-        for ledger in ledgers:
-            if budget:
-                self._store.execute(
-                    "UPDATE ledgers SET epsilon = ?, delta = ? WHERE id = ?", *vars(budget).values(), ledger
+        """Tie the dataset to any ledger that its data already has, or else start one with this `budget`."""
+        ledgers = self._rows(dataset)
+        if budget:
+            require_small_delta(budget.delta, dataset, "A --delta", ConfigError)
+            if other := [row for row in ledgers if Budget(row["epsilon"], row["delta"]) != budget]:
+                raise ConfigError(
+                    f"This data already has a budget: epsilon {other[0]['epsilon']:g} at delta {other[0]['delta']:g}. "
+                    "Add it without --epsilon and --delta, and it shares that one. Only "
+                    f"`fedmq node dataset update {dataset.name} --epsilon E` then changes the limit."
                 )
+        numbers = [row["id"] for row in ledgers]
+        if budget and not ledgers:
+            self._store.execute("INSERT INTO ledgers VALUES (NULL, ?, ?, '0')", budget.epsilon, budget.delta)
+            numbers = [self._store.execute("SELECT last_insert_rowid()")[0][0]]
+        for number in numbers:
             for alias in _aliases(dataset):
-                self._store.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, ledger)
+                self._store.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, number)
+
+    def change_limit(self, dataset: Dataset, budget: Budget) -> None:
+        for row in self._rows(dataset):
+            limit = (budget.epsilon, budget.delta)
+            self._store.execute("UPDATE ledgers SET epsilon = ?, delta = ? WHERE id = ?", *limit, row["id"])
 
     def covers(self, dataset: Dataset) -> bool:
         return bool(self._rows(dataset))
@@ -65,37 +76,42 @@ class Ledger:
         balances = [Balance(row["epsilon"], row["delta"], _epsilon(row, row["spent"])) for row in self._rows(dataset)]
         return min(balances, key=lambda balance: balance.epsilon - balance.spent, default=None)
 
-    def reserve(self, job: int, dataset: Dataset, mechanism: Mechanism) -> None:
-        """Hold the cost for as long as the job is unanswered. Doing it again after a restart holds it only once."""
+    def charge(self, job: int, dataset: Dataset, mechanism: Mechanism) -> None:
+        """Spend a job's cost before its plan runs, since a failure tells something too.
+
+        The job notes which revision of the dataset it has paid for, so a restart does not pay again.
+        """
         from fedmq.shared.privacy import accounting
 
         cost = json.dumps(accounting.cost(mechanism).tolist())
         with self._store.transaction():
-            live = "SELECT id FROM jobs WHERE reply IS NULL"
-            self._store.execute(f"DELETE FROM reservations WHERE job = ? OR job NOT IN ({live})", job)
-            for row in self._rows(dataset):
-                held = [r[0] for r in self._store.execute("SELECT cost FROM reservations WHERE ledger = ?", row["id"])]
-                before, after = _epsilon(row, row["spent"], *held), _epsilon(row, row["spent"], *held, cost)
+            unpaid = self._store.execute("SELECT id FROM jobs WHERE id = ? AND charged != ?", job, dataset.revision)
+            for row in self._rows(dataset) if unpaid else ():
+                require_small_delta(row["delta"], dataset, "The budget's delta", PolicyError)
+                before, after = _epsilon(row, row["spent"]), _epsilon(row, row["spent"], cost)
                 if after > row["epsilon"] * (1 + 1e-9):
                     raise BudgetExceededError(
                         f"This round would take the dataset {dataset.name!r} to an epsilon of {after:.4g}. Its budget "
-                        f"is {row['epsilon']:g} at a delta of {row['delta']:g}, of which {before:.4g} is spent or "
-                        f"reserved and {max(0, row['epsilon'] - before):.4g} is left. "
-                        "More noise or fewer steps cost less."
+                        f"is {row['epsilon']:g} at a delta of {row['delta']:g}, of which {before:.4g} is spent "
+                        f"and {max(0, row['epsilon'] - before):.4g} is left. More noise or fewer steps cost less."
                     )
-                self._store.execute("INSERT INTO reservations VALUES (?, ?, ?)", job, row["id"], cost)
-
-    def settle(self, job: int, released: bool) -> None:
-        """Call it in the transaction that stores the job's reply."""
-        rows = self._store.execute("SELECT * FROM reservations JOIN ledgers ON ledger = id WHERE job = ?", job)
-        for row in rows if released else ():
-            spent = json.dumps(_total(row["spent"], row["cost"]).tolist())
-            self._store.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
-        self._store.execute("DELETE FROM reservations WHERE job = ?", job)
+                spent = json.dumps(_total(row["spent"], cost).tolist())
+                self._store.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
+                self._store.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
 
     def _rows(self, dataset: Dataset) -> list[Any]:
         known = "SELECT ledger FROM aliases WHERE alias IN (SELECT value FROM json_each(?))"
         return self._store.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(_aliases(dataset)))
+
+
+def require_small_delta(delta: float, dataset: Dataset, whose: str, refusal: type[FedmqError]) -> None:
+    """A mechanism that published one patient at random would meet any epsilon at a delta of 1 / patients."""
+    if delta * dataset.patients >= 1:
+        suitable = 10.0 ** -(len(str(dataset.rows)) + 1)
+        raise refusal(
+            f"{whose} of {delta:g} is too large for the dataset {dataset.name!r}: it would allow a whole patient to be "
+            f"revealed. It must be well below 1 / patients, such as {min(suitable, 1e-5):g}."
+        )
 
 
 def _aliases(dataset: Dataset) -> list[str]:

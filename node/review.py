@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 
-from fedmq.node.approvals import APPROVED, EXPIRED, PENDING, REJECTED, REVOKED, Approval
+from fedmq.node.approvals import APPROVED, EXPIRED, PENDING, REJECTED, REVOKED, SHORT, Approval
 from fedmq.node.site import Site, operator
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.plans.loading import summary
-from fedmq.shared.text import is_hidden, listed
+from fedmq.shared.text import is_hidden, listed, visible
 
 # Which requests a decision is about: those in the first group of states that has any.
 _APPLIES_TO: dict[str, list[tuple[str, ...]]] = {
@@ -34,6 +34,7 @@ class Review:
     requests: Sequence[Approval]
     previous: str | None
     diff: list[str]
+    caution: str | None
 
 
 def review(site: Site, prefix: str) -> Review:
@@ -56,7 +57,30 @@ def review(site: Site, prefix: str) -> Review:
         requests=requests,
         previous=previous,
         diff=diff,
+        caution=caution(site, requests),
     )
+
+
+def caution(site: Site, requests: Sequence[Approval]) -> str | None:
+    """What approving these requests gives away, whatever the plan's text."""
+    datasets = filter(None, map(site.catalog.find, sorted({request.dataset for request in requests})))
+    if not (unbudgeted := [dataset.name for dataset in datasets if not site.ledger.covers(dataset)]):
+        return None
+    return (
+        f"Without a privacy budget on {listed(unbudgeted)}, the updates of even an ordinary plan can reveal single "
+        "rows to the researcher. A budget (`fedmq node dataset update NAME --epsilon E --delta D`) bounds that."
+    )
+
+
+def require_shown(site: Site, requests: Sequence[Approval]) -> None:
+    """A researcher can add assets to a pending request, after its owner has read it."""
+    shown = site.approvals.shown(requests[0].hash)
+    assets = {asset for request in requests for asset in request.assets}
+    if shown is not None and (new := sorted(asset.path for asset in assets - shown)):
+        raise ConfigError(
+            f"Since the plan was shown, it has come with new assets: {visible(listed(new))}. "
+            f"Look at it again, with `fedmq node plan show {requests[0].hash[:SHORT]}`."
+        )
 
 
 def name_of(site: Site, approval: Approval) -> str:

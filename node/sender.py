@@ -35,8 +35,6 @@ def conclude(site: Site, entry: Entry, result: Result) -> Entry | None:
     """Store a job's one reply, and audit it in the same transaction. None if the job is over already."""
     with site.store.transaction():
         reply = site.journal.answer(entry, result)
-        if reply:
-            site.ledger.settle(entry.id, released=isinstance(result, Computed))
         if reply and isinstance(result, Failure):
             site.audit.record("failure", **about(entry), kind=result.kind, message=result.message)
         elif reply:

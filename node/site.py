@@ -15,7 +15,7 @@ from fedmq.node.journal import Journal
 from fedmq.node.ledger import Ledger
 from fedmq.node.objects.releases import Releases
 from fedmq.node.policy import Policy, PolicyFile
-from fedmq.node.store import Store
+from fedmq.node.store import FORMAT, Store
 from fedmq.shared import files
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.trust.home import Home, PathLike
@@ -30,14 +30,18 @@ class Site:
         self.policy = PolicyFile(home.path)
         fresh = not (home.path / "node.sqlite").exists()
         self.store = Store(home.path)
+        self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
+        self.status_path = home.path / "status.json"
+        if self.store.format() < FORMAT:
+            from fedmq.node import migrations  # It needs NumPy and pandas, which the commands otherwise do without.
+
+            migrations.migrate(self.store, home.path, self.lock_path)
         self.audit = AuditLog(self.store, home.keys)
         self.catalog = Catalog(self.store, home.path)
         self.approvals = Approvals(self.store, self.audit)
         self.journal = Journal(self.store, home.path)
         self.ledger = Ledger(self.store)
         self.releases = Releases(self.store, self.audit)
-        self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
-        self.status_path = home.path / "status.json"
         if fresh:
             self.audit.record(FIRST_EVENT, by=operator())
             if not self.policy.path.exists():
@@ -71,7 +75,10 @@ class Site:
                 key: vars(dataset)[key]
                 for key in ("name", "data_type", "rows", "columns", "identifier", "tags", "notes")
             },
+            "patients": dataset.patients,
             "hidden": dataset.reading.hide,
+            "opened": dataset.reading.open,
+            "unsettled": dict(dataset.unsettled),
             "allow": list(access.get("allow", ())),
             "researchers": list(access.get("researchers", ())),
             "budget": balance and vars(balance),

@@ -13,11 +13,11 @@ from typing import Any
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 
-_FORMAT = 1
+FORMAT = 2
 _SCHEMA = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);
-CREATE TABLE plans (hash TEXT PRIMARY KEY, source TEXT NOT NULL);
+CREATE TABLE plans (hash TEXT PRIMARY KEY, source TEXT NOT NULL, shown TEXT);
 CREATE TABLE approvals (
     hash TEXT NOT NULL REFERENCES plans, researcher TEXT NOT NULL, dataset TEXT NOT NULL,
     assets TEXT NOT NULL, asked REAL NOT NULL, status TEXT NOT NULL,
@@ -31,7 +31,7 @@ CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     researcher TEXT NOT NULL, run TEXT NOT NULL, round INTEGER NOT NULL, step TEXT NOT NULL,
     digest TEXT NOT NULL, attempt INTEGER NOT NULL, reply_to TEXT NOT NULL, received REAL NOT NULL,
-    request BLOB NOT NULL, blobs TEXT NOT NULL, reply BLOB,
+    request BLOB NOT NULL, blobs TEXT NOT NULL, reply BLOB, charged INTEGER NOT NULL DEFAULT 0,
     UNIQUE (researcher, run, round, step));
 CREATE TABLE releases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, researcher TEXT NOT NULL, token TEXT NOT NULL UNIQUE, object INTEGER NOT NULL,
@@ -39,7 +39,6 @@ CREATE TABLE releases (
     status TEXT NOT NULL, answer TEXT NOT NULL DEFAULT '', decided_by TEXT);
 CREATE TABLE ledgers (id INTEGER PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL, spent TEXT NOT NULL);
 CREATE TABLE aliases (alias TEXT NOT NULL, ledger INTEGER NOT NULL REFERENCES ledgers, PRIMARY KEY (alias, ledger));
-CREATE TABLE reservations (job INTEGER NOT NULL, ledger INTEGER NOT NULL REFERENCES ledgers, cost TEXT NOT NULL);
 CREATE TABLE audit (number INTEGER PRIMARY KEY, entry TEXT NOT NULL, link TEXT NOT NULL);
 """
 
@@ -57,16 +56,18 @@ class Store:
         try:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
-            files.check_version(self._version(), _FORMAT, str(path))
+            files.check_version(self.format(), FORMAT, str(path))
         except sqlite3.DatabaseError as error:
             raise ConfigError(f"Cannot open {path}: {error}.") from None
-        if not self._version():
+        if not self.format():
             with self.transaction():
-                for statement in [] if self._version() else _SCHEMA.split(";"):
-                    self._db.execute(statement)
-                self._db.execute(f"PRAGMA user_version = {_FORMAT}")
+                if not self.format():  # Another process may have been quicker.
+                    for statement in _SCHEMA.split(";"):
+                        self._db.execute(statement)
+                    self._db.execute(f"PRAGMA user_version = {FORMAT}")
 
-    def _version(self) -> int:
+    def format(self) -> int:
+        """Below `FORMAT`, the database needs `migrations` before anything else reads it."""
         return self._db.execute("PRAGMA user_version").fetchone()[0]
 
     def execute(self, sql: str, *values: object) -> list[sqlite3.Row]:

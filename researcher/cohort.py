@@ -43,6 +43,7 @@ class Entry:
     data_type: str = "table"
     where: tuple[Criterion, ...] = ()
     _whole: Sequence[str] = field(default=(), repr=False, compare=False)
+    _unsettled: Sequence[str] = field(default=(), repr=False, compare=False)
 
     def _assignment(self, base: int = 0, keep: tuple[int, ...] = ()) -> Assignment:
         return Assignment(self.dataset, base, keep, self.where)
@@ -57,7 +58,8 @@ class Entry:
     @classmethod
     def _of(cls, node: str, listing: Listing) -> Self:
         columns = {column.name: column.type for column in listing.columns}
-        return cls(node, listing.name, listing.rows, columns, listing.identifier, listing.data_type, (), listing.whole)
+        hints = {"_whole": listing.whole, "_unsettled": listing.unsettled}
+        return cls(node, listing.name, listing.rows, columns, listing.identifier, listing.data_type, (), **hints)
 
 
 @dataclass(frozen=True)

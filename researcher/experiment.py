@@ -141,8 +141,14 @@ class Experiment:
             run.settings.secure._among(len(asked))
         if run.settings.dp and any(entry.where for entry in run.entries):
             raise ConfigError("`dp` needs a public number of rows, which `where` would make depend on the data.")
+        if run.settings.dp and run.settings.preprocess and not run.preprocess and run.settings.preprocess._needs_rows:
+            raise ConfigError(
+                "With `dp`, a Preprocessor cannot be fitted on the training rows: their exact means would be outside "
+                "the run's epsilon. Fit it beforehand, with `fit(cohort)` on data that may be public, or scale by "
+                "constants in the plan's `data`."
+            )
         if run.settings.dp and run.plan.framework == "torch":
-            from fedmq.shared.privacy.per_row import require_suitable
+            from fedmq.shared.privacy.layers import require_suitable
 
             require_suitable(run.plan, run.framework.build(run.plan, run.settings.seed))  # type: ignore[arg-type]
         self._run, self._federation = run, federation
@@ -175,7 +181,7 @@ class Experiment:
     def privacy_spent(self) -> dict[str, float]:
         """Each node's epsilon at the delta of `dp`, for this run's updates, also those that came too late to count.
 
-        It does not cover the losses and metrics that a dataset without a budget releases beside them.
+        It covers the training rows. Metrics of held-out rows are exact, and outside it.
         """
         if not self._run.settings.dp:
             raise ConfigError("This experiment has no `dp`, so its updates have no bound on what they reveal.")
@@ -232,6 +238,12 @@ class Experiment:
             raise ConfigError("There are no rows to evaluate on. Give the experiment a `holdout`, or pass `on=cohort`.")
         if on is not None and not (isinstance(on, Cohort) and on and on._federation is self._federation):
             raise ConfigError("`on` must be a cohort of this experiment's federation, with at least one dataset.")
+        trained = {(entry.node, entry.dataset) for entry in self._run.entries}
+        if self._run.settings.dp and any((entry.node, entry.dataset) in trained for entry in on or ()):
+            raise ConfigError(
+                "With `dp`, exact metrics of the training rows would be outside the run's epsilon. "
+                "Give the experiment a `holdout` and leave out `on`, or evaluate on another dataset."
+            )
         with self._working(Notices()):
             entries = self._run.entries if on is None else on
             result = self._requests.evaluation(names, entries, number := self._run.resolve(round), held_out=on is None)
@@ -242,6 +254,8 @@ class Experiment:
 
     def gradients(self) -> dict[str, Weights]:
         """Each node's gradient at the current model, over its training rows, without a step."""
+        if self._run.settings.dp:
+            raise ConfigError("gradients() are exact, so they would be outside the epsilon of a run with `dp`.")
         with self._working(Notices()):
             return self._requests.gradients()
 
@@ -298,10 +312,6 @@ def _warn_of_preprocessing(settings: Settings, source: str) -> None:
     if preprocess.impute == "mean" and ".frame(" in source:
         advice = 'Name the features, as in impute={"age": "mean"}.'
         warnings.warn(f'impute="mean" also fills an outcome that the plan takes from frame(). {advice}', stacklevel=3)
-    if settings.dp and not preprocess._recipe:
-        warnings.warn(
-            "The Preprocessor is fitted without noise, which `dp` and its epsilon do not cover.", stacklevel=3
-        )
 
 
 @contextmanager

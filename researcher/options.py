@@ -6,7 +6,7 @@ from typing import Any
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.privacy import collusion
-from fedmq.shared.serde.messages import Compression, Privacy
+from fedmq.shared.serde.messages import LEAST_CLIP, Compression, Privacy
 
 _MAX_COHORT = 200  # so that everyone's shares of everyone's secrets fit in one message
 
@@ -39,7 +39,7 @@ def as_secure(given: Any) -> Secure | None:
 class DP:
     """Either `epsilon` to spend over `rounds`, from which each node works out its noise, or that `noise` itself.
 
-    Each row's gradient is cut to the norm `clip`, and the noise has a deviation of `noise * clip`.
+    Each patient's gradient is cut to the norm `clip`, and the noise has a deviation of `noise * clip`.
     """
 
     epsilon: float | None = None
@@ -52,7 +52,7 @@ class DP:
         checks.number("epsilon", self.epsilon, lambda value: 0 < value < 1e6, "above 0", optional=True)
         checks.number("noise", self.noise, lambda value: 0.1 <= value <= 1e6, "from 0.1 to 1e6", optional=True)
         checks.number("delta", self.delta, lambda value: 0 < value < 1, "above 0 and below 1, such as 1e-5")
-        checks.number("clip", self.clip, lambda value: 0 < value < 1e30, "above 0")
+        checks.number("clip", self.clip, lambda value: LEAST_CLIP <= value < 1e30, f"at least {LEAST_CLIP:g}")
         checks.count("rounds", self.rounds, optional=True)
         if (self.noise is None) == (self.epsilon is None) or (self.epsilon is None) != (self.rounds is None):
             raise ConfigError("Give DP either epsilon and rounds, or noise.")

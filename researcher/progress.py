@@ -1,5 +1,6 @@
 """Showing a run as it goes: a live table in a terminal or a notebook, and plain lines anywhere else."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -148,9 +149,7 @@ def _state(awaited: Awaited) -> str:
 
 
 def _summary(report: Report) -> str:
-    figures = [
-        f"loss {report.loss:.4f}",
-        *(f"{visible(name)} {value:.4f}" for name, value in report._validation.items()),
-    ]
+    figures = [] if math.isnan(report.loss) else [f"loss {report.loss:.4f}"]  # A run with `dp` has none.
+    figures += [f"{visible(name)} {value:.4f}" for name, value in report._validation.items()]
     missing = [f"without {', '.join(report.missing)}"] * bool(report.missing)
     return "  ".join([*figures, f"{report.seconds:.2f} s", *missing])

@@ -209,6 +209,8 @@ class Requests:
         fresh: Sequence[str] = (),
     ) -> Question:
         run, training = self._run, isinstance(command, Train)
+        if not isinstance(command, Evaluate) or command.held_out:
+            run.require_same_split()
         best, assignments = run.best(), {}
         for entry in entries:
             base = round if entry.node in fresh else self._state(entry.node, as_of)

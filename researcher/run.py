@@ -55,6 +55,16 @@ class Run:
     def trainable(self) -> list[str]:
         return self._manifest["trainable"]
 
+    def require_same_split(self) -> None:
+        """Before anything that uses the training rows or the held-out ones."""
+        if self._manifest.get("other_split"):
+            raise ConfigError(
+                "This run was begun by a fedmq that held out other rows, so it cannot train or measure its holdout any "
+                "more. Its history and models are whole. To go on, start a new run, in another directory, with "
+                "`weights=experiment.model()`. Those weights have seen some of its held-out rows, so report "
+                "metrics from another dataset, with `evaluate(on=...)`."
+            )
+
     def open(self, cohort: Cohort, start: Any, assets: Mapping[str, Array]) -> None:
         """Begin the run, or continue the one in the directory if it is the same experiment."""
         self._start = None if start is None else self.framework.starting_weights(start)
@@ -135,6 +145,7 @@ class Run:
             columns=tuple(Column(*column) for column in self._manifest["columns"]),
             assets=listed_assets,
             recipe=self.preprocess and vars(self.preprocess._recipe),
+            private=bool(settings.dp),
         )
         self.refresh()
 

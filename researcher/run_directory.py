@@ -24,13 +24,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedmq.researcher import migrations
 from fedmq.researcher.reports import Report
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, RoundError
 from fedmq.shared.text import listed
 from fedmq.shared.trust.home import PathLike
 
-_FORMAT = 1
 _EVALUATIONS = 10
 _OURS = (
     "plan.py",
@@ -76,6 +76,7 @@ class RunDirectory:
         self.spool, self.records = self.path / "spool", list[Record]()
         self._read_up_to = 0
         self._lock: int | None = None
+        self._migrated = False
 
     @property
     def exists(self) -> bool:
@@ -84,10 +85,10 @@ class RunDirectory:
     def manifest(self) -> dict[str, Any]:
         if not self.exists:
             raise ConfigError(f"{self.path} holds no fedmq run.")
-        return files.read_versioned(self.path / "run.json", _FORMAT)
+        return files.read_versioned(self.path / "run.json", migrations.FORMAT)
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        files.write_versioned(self.path / "run.json", _FORMAT, manifest)
+        files.write_versioned(self.path / "run.json", migrations.FORMAT, manifest)
 
     def lock(self) -> None:
         """Keep other processes out, until this one ends or drops the experiment.
@@ -104,6 +105,9 @@ class RunDirectory:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise ConfigError(f"Another process is using {self.path}. Stop it, or choose another directory.") from None
+        if self.exists and not self._migrated:
+            migrations.migrate(self.path)
+        self._migrated = True
 
     def clear(self) -> None:
         for path in (self.path / name for name in _OURS):

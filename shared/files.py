@@ -95,13 +95,17 @@ def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """The JSON file that says which format a folder has. A format newer than `version` is refused."""
+    return read_with_format(path, version)[1]
+
+
+def read_with_format(path: Path, version: int) -> tuple[int, dict[str, Any]]:
     try:
         content = json.loads(path.read_bytes())
         found = int(content.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{path} is damaged ({error}). Restore it from a backup.") from None
     check_version(found, version, str(path))
-    return content
+    return found, content
 
 
 def check_version(found: int, known: int, what: str) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from fedmq.shared.text import listed
 
 INTEGER, FLOAT, BOOLEAN, DATE, TEXT = "integer", "float", "boolean", "date", "text"
 TABLE, ARRAYS, IMAGES, SCANS = "table", "arrays", "images", "scans"
+RECORD_NUMBER = "a record number"  # what an unsettled column can look like
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,21 @@ class Series:
             return np.array([*self.categories, None], dtype=object)[values]
         return values.view("datetime64[us]") if self.type == DATE else values
 
+    def as_texts(self) -> tuple[list[str], Array]:
+        """Its distinct values, in which 7 and 7.0 are both "7", and for each row an index into those."""
+        _, first, codes = np.unique(self.values, return_index=True, return_inverse=True)
+        values = self.plain(first).tolist()
+        return [f"{value:.17g}" if isinstance(value, float) else str(value) for value in values], codes
+
+    def subset(self, rows: Array) -> "Series":
+        """Only these rows, and only the labels that they have."""
+        values = self.values[rows]
+        if self.type != TEXT:
+            return Series(self.type, values)
+        used = np.unique(values[values >= 0])
+        codes = np.where(values < 0, -1, np.searchsorted(used, values)).astype(values.dtype)
+        return Series(TEXT, codes, json.dumps([self.categories[code] for code in used]))
+
     def missing(self, rows: Array) -> Array:
         if self.type == TEXT:
             return self.values[rows] < 0
@@ -59,6 +75,8 @@ class Table:
     """`columns` finds a name in any spelling. Those in `paths` name files, and `shape` is what all images have.
 
     `declared` has the categories that the owner has stated, for a dataset in which none may be discovered.
+    `unsettled` has the columns that seem to identify patients and await the owner's word, each with what it looks like.
+    `is_whole_file` says that the file which it was read from holds nothing more.
     """
 
     columns: Any
@@ -67,6 +85,8 @@ class Table:
     paths: tuple[str, ...] = ()
     identifier: str | None = None
     declared: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    unsettled: Mapping[str, str] = field(default_factory=dict)
+    is_whole_file: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", Spelled[Series](self.columns))
@@ -81,6 +101,17 @@ class Table:
     @property
     def rows(self) -> int:
         return next((len(series.values) for series in self.columns.values()), 0)
+
+    def subset(self, rows: Array) -> Self:
+        return replace(self, columns={name: series.subset(rows) for name, series in self.columns.items()})
+
+    def located(self, folder: str | None) -> Self:
+        """With its paths, which are stored relative to a folder, made absolute."""
+        columns = dict(self.columns)
+        for name in self.paths:
+            paths = [f"{folder}/{path}" for path in columns[name].categories]
+            columns[name] = replace(columns[name], labels=json.dumps(paths))
+        return replace(self, columns=columns)
 
     def require(self, names: Sequence[str]) -> None:
         if absent := [name for name in names if name not in self.columns]:

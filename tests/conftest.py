@@ -37,8 +37,8 @@ def simulate(forks, tmp_path_factory):
     """Like `fedmq.simulate`, with the shared fork server or the shared broker, and closed after the test."""
     with ExitStack() as opened:
 
-        def start(nodes, policy=None, url=None, latency=0.0):
-            members = simulation.enrol(tmp_path_factory.mktemp("simulation"), nodes, policy)
+        def start(nodes, policy=None, url=None, latency=0.0, id=None):
+            members = simulation.enrol(tmp_path_factory.mktemp("simulation"), nodes, policy, id)
             with ExitStack() as stack:
                 if url:
                     return opened.enter_context(simulation.over_rabbitmq(stack, *members, url, latency))

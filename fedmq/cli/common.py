@@ -44,9 +44,13 @@ def name_and_role(node: str | None, researcher: str | None) -> tuple[str, Any]:
     return (node, Role.NODE) if node is not None else (researcher or "", Role.RESEARCHER)
 
 
+def at_terminal() -> bool:
+    """Whether there is someone to answer a question."""
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
 def confirm(question: str, yes: bool) -> None:
-    """Ask only where there is someone to answer."""
-    if not yes and sys.stdin.isatty() and sys.stdout.isatty():
+    if not yes and at_terminal():
         typer.confirm(question, abort=True)
 
 

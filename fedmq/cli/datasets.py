@@ -19,10 +19,14 @@ app = common.group("The data that this node offers.")
 
 Id = Annotated[
     str | None,
-    typer.Option("--id", metavar="COLUMN", help="The patient's identifier. Rows that share one are held out together."),
+    typer.Option("--id", metavar="COLUMN", help="The patient's identifier. Rows that share one are one patient."),
 ]
 Hide = Annotated[
     list[str] | None, typer.Option("--hide", metavar="COLUMN", help="Keep a column from every researcher.")
+]
+Open = Annotated[
+    list[str] | None,
+    typer.Option("--open", metavar="COLUMN", help="Offer a column although it looks as if it identifies patients."),
 ]
 Rename = Annotated[
     list[str] | None, typer.Option("--rename", metavar="OLD=NEW", help="Offer a column by another name.")
@@ -58,7 +62,9 @@ Epsilon = Annotated[
     float | None,
     typer.Option("--epsilon", metavar="E", help="A privacy budget, for all researchers together and for good."),
 ]
-Delta = Annotated[float | None, typer.Option("--delta", metavar="D", help="The budget's delta, well below 1 / rows.")]
+Delta = Annotated[
+    float | None, typer.Option("--delta", metavar="D", help="The budget's delta, well below 1 / patients.")
+]
 
 
 @app.command()
@@ -70,6 +76,7 @@ def add(
     tag: Annotated[list[str] | None, typer.Option(help="A word that finds it. Repeatable.")] = None,
     identifier: Id = None,
     hide: Hide = None,
+    open: Open = None,
     rename: Rename = None,
     sep: Sep = None,
     decimal: Decimal = None,
@@ -85,6 +92,7 @@ def add(
     epsilon: Epsilon = None,
     delta: Delta = None,
     home: HomeOption = None,
+    yes: YesOption = False,
 ) -> None:
     """Register data, say who may do what with it, and see how it was read."""
     given = locals()
@@ -96,6 +104,10 @@ def add(
     if not all(access.values()):
         raise ConfigError("Say who may use the dataset, with --researcher, and for what, with --allow.")
     reading, budget = Reading(**from_flags(given)), Budget.of(epsilon, delta)
+    if not yes and common.at_terminal():
+        from fedmq.cli import settling
+
+        reading = reading.plus(settling.ask(path, reading, is_new=True))
     _print(site, registration.add(site, path, name, access, common.split(tag), reading, budget))
 
 
@@ -104,6 +116,7 @@ def update(
     name: str,
     identifier: Id = None,
     hide: Hide = None,
+    open: Open = None,
     rename: Rename = None,
     sep: Sep = None,
     decimal: Decimal = None,
@@ -119,6 +132,7 @@ def update(
     epsilon: Epsilon = None,
     delta: Delta = None,
     home: HomeOption = None,
+    yes: YesOption = False,
 ) -> None:
     """Accept that the file has changed, and drop every copy of what it held. Earlier flags still apply."""
     given = locals()
@@ -129,7 +143,13 @@ def update(
     site = open_site(home)
     if epsilon is not None and delta is None and (balance := site.ledger.balance(site.catalog.get(name))):
         delta = balance.delta
-    _print(site, registration.update(site, name, from_flags(given), Budget.of(epsilon, delta)))
+    old = site.catalog.get(name)
+    reading = old.reading.plus(from_flags(given))
+    if not yes and common.at_terminal():
+        from fedmq.cli import settling
+
+        reading = reading.plus(settling.ask(registration.file_behind(old), reading, is_new=False))
+    _print(site, registration.update(site, name, reading, Budget.of(epsilon, delta)))
 
 
 @app.command("list")
@@ -139,6 +159,9 @@ def list_datasets(home: HomeOption = None, as_json: JsonOption = False) -> None:
     rows = [site.about(dataset) for dataset in site.catalog.all()]
     columns = ["name", "data_type", "rows", "tags", "allow", "researchers", "file"]
     common.show(rows, as_json, "No datasets. Add one with `fedmq node dataset add`.", columns)
+    for dataset in site.catalog.all():
+        if dataset.unsettled and not as_json:
+            print(visible(_waiting(dataset)))
 
 
 @app.command()
@@ -160,14 +183,24 @@ def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
     print(f"Removed {name}.")
 
 
+def _waiting(dataset: "Dataset") -> str:
+    return (
+        f"{dataset.name} waits for you: {listed(map(repr, dataset.unsettled))} may identify patients. "
+        f"Settle that with `fedmq node dataset update {dataset.name}`."
+    )
+
+
 def _print(site: "Site", dataset: "Dataset") -> None:
     from fedmq.node.datasets import registration
     from fedmq.shared.serde.messages import EVERYONE, Role
 
     facts = site.about(dataset)
     print(visible(f"{dataset.name}: {dataset.rows:,} rows from {facts['path']} ({facts['file']})"))
+    print(visible(f"patients: {dataset.patients:,}, by {dataset.identifier or 'row'}"))
     for key in ("tags", "allow", "researchers", "hidden"):
-        print(f"{key}: {listed(facts[key], 100)}")
+        print(visible(f"{key}: {listed(facts[key], 100)}"))
+    if dataset.unsettled:
+        print(visible(_waiting(dataset)))
     known = {EVERYONE, *site.home.membership().names(Role.RESEARCHER)} if site.home.joined else facts["researchers"]
     if strangers := [name for name in facts["researchers"] if name not in known]:
         print(f"This node knows no researcher named {listed(strangers)} yet. Names are case-sensitive.")

@@ -1,6 +1,5 @@
 """`fedmq node plan`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,7 +38,9 @@ def show(prefix: Hash, home: HomeOption = None, as_json: JsonOption = False) -> 
     """Show a plan's exact text, who asks, and what has changed since their last approved one."""
     from fedmq.node.review import review
 
-    plan = review(open_site(home), prefix)
+    site = open_site(home)
+    plan = review(site, prefix)
+    site.approvals.note_shown(plan.requests)
     if as_json:
         return common.print_json(vars(plan) | {"requests": list(map(_facts, plan.requests))})
     print(visible(f"Plan {plan.name[:80]}, SHA-256 {plan.hash}"), end="\n\n")
@@ -55,6 +56,8 @@ def show(prefix: Hash, home: HomeOption = None, as_json: JsonOption = False) -> 
         print(visible(f"  {path}  {size:,} bytes  SHA-256 {digest}"))
     print()
     common.show(list(map(_facts, plan.requests)), False, "", _COLUMNS)
+    if plan.caution:
+        print(f"\n{plan.caution}")
     if plan.hidden:
         print(f"\nWARNING: {plan.hidden} hidden or direction-changing characters are shown above as <U+XXXX>.")
     elif plan.lookalikes:
@@ -84,7 +87,7 @@ def reject(
     home: HomeOption = None,
 ) -> None:
     """Refuse a pending plan."""
-    if not reason and sys.stdin.isatty() and sys.stdout.isatty():
+    if not reason and common.at_terminal():
         reason = typer.prompt("The reason, which the researcher is told")
     _decide(home, prefix, "rejected", researcher, dataset, yes=True, reason=reason)
 
@@ -109,6 +112,10 @@ def _decide(
     site = open_site(home)
     requests = review.select(site, prefix, decision, researcher, dataset, terms.get("until"))
     subject = f"{requests[0].hash[:12]} for {', '.join(f'{r.name} on {r.dataset}' for r in requests)}"
+    if decision == "approved":
+        review.require_shown(site, requests)
+        if caution := review.caution(site, requests):
+            print(caution)
     common.confirm(f"Approve {subject}?", yes)
     review.decide(site, requests, decision, **terms)
     print(f"{decision.capitalize()} {subject}.")

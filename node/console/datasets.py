@@ -1,5 +1,6 @@
 """The pages about datasets."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from fedmq.node.datasets import registration
 from fedmq.node.datasets.reading import Reading, from_flags
 from fedmq.node.ledger import Budget
 from fedmq.shared.errors import ConfigError, FedmqError
+from fedmq.shared.table import IMAGES
 
 pages = flask.Blueprint("datasets", __name__, url_prefix="/datasets")
-_ONE_A_LINE = ("hide", "rename", "na", "columns", "skip", "text", "categories")
+_ANSWER = "column:"  # and its name
+_ONE_A_LINE = ("hide", "open", "rename", "na", "columns", "skip", "text", "categories")
 
 
 @pages.get("/")
@@ -22,46 +25,74 @@ def index() -> str:
 
 
 @pages.get("/named/<name>")
-def show(name: str) -> str:
+def show(name: str, questions: Mapping[str, str] | None = None) -> str:
     dataset = site().catalog.get(name)
-    columns = registration.preview(registration.stored(site(), dataset))
-    return flask.render_template("dataset.html", dataset=site().about(dataset), columns=columns)
+    table = registration.stored(site(), dataset)
+    return flask.render_template(
+        "dataset.html",
+        dataset=site().about(dataset),
+        columns=registration.preview(table),
+        questions=questions or registration.unsettled(table, dataset.reading),
+    )
 
 
 @pages.route("/add", methods=["GET", "POST"])
 def add() -> Any:
     if request.method != "POST":
         return flask.render_template("add.html")
-    form = request.form
+    form, shown = request.form, dict[str, Any]()
     try:
         lines = {
             name: [line for line in map(str.strip, form.get(name, "").split("\n")) if line] for name in _ONE_A_LINE
         }
-        reading = Reading(**from_flags({name: value.strip(" ") for name, value in form.items()} | lines))
+        reading = _answered(Reading(**from_flags({name: value.strip(" ") for name, value in form.items()} | lines)))
         if not (path := form.get("path", "").strip().strip("\"'")):
             raise ConfigError("Give the path of a file or a folder on this machine.")
+        table, notes = registration.read(Path(path), reading)
+        shown = {"rows": table.rows, "notes": notes, "columns": registration.preview(table)}
+        shown["questions"] = registration.unsettled(table, reading)
         if form.get("action") != "add":
-            table, notes = registration.read(Path(path), reading)
-            return flask.render_template("add.html", rows=table.rows, notes=notes, columns=registration.preview(table))
+            return flask.render_template("add.html", **shown)
+        if not (table.identifier or table.data_type == IMAGES or form.get("no_identifier")):
+            raise ConfigError("Say which column identifies a patient, or tick that each row is another patient.")
+        if table.unsettled:
+            raise ConfigError("Some columns may identify patients. Say below what becomes of each.")
         access = {"allow": form.getlist("allow"), "researchers": _words("researchers")}
         if not all(access.values()):
             raise ConfigError("Say who may use the dataset, and for what.")
         budget, name = Budget.of(_number("epsilon"), _number("delta")), form.get("name", "").strip()
         registration.add(site(), Path(path), name, access, _words("tags"), reading, budget)
     except FedmqError as error:
-        return flask.render_template("add.html", error=str(error)), 400
+        return flask.render_template("add.html", error=str(error), **shown), 400
     return done(f"{name} is registered.", ".show", name=name)
 
 
 @pages.post("/named/<name>/update")
 def update(name: str) -> Any:
-    return done(f"{name} is read anew: {registration.update(site(), name).rows:,} rows.", ".show", name=name)
+    try:
+        dataset = registration.update(site(), name, _answered(site().catalog.get(name).reading))
+    except registration.UnsettledColumns as unsettled:
+        return show(name, unsettled.columns), 400
+    return done(f"{name} is read anew: {dataset.rows:,} rows.", ".show", name=name)
 
 
 @pages.post("/named/<name>/remove")
 def remove(name: str) -> Any:
     registration.remove(site(), name)
     return done(f"{name} is no longer offered. Your file is where it was.", ".index")
+
+
+def _answered(reading: Reading) -> Reading:
+    """With what the form says of the columns that may identify patients."""
+    answers = {
+        field.removeprefix(_ANSWER): answer for field, answer in request.form.items() if field.startswith(_ANSWER)
+    }
+    identifiers = [column for column, answer in answers.items() if answer == "identifier"]
+    if len({*identifiers, *filter(None, [reading.identifier])}) > 1:
+        raise ConfigError("Only one column can be the identifier. Hide the others.")
+    hidden = [column for column, answer in answers.items() if answer in ("identifier", "hide")]
+    opened = [column for column, answer in answers.items() if answer == "open"]
+    return reading.plus({"hide": hidden, "open": opened, "identifier": next(iter(identifiers), reading.identifier)})
 
 
 def _words(field: str) -> list[str]:

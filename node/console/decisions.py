@@ -29,6 +29,7 @@ def plans() -> str:
 @pages.get("/plans/<prefix>")
 def plan(prefix: str) -> str:
     found = review.review(site(), prefix)
+    site().approvals.note_shown(found.requests)
     marked = pygments.highlight(
         visible(found.source, keep="\n"), PythonLexer(stripnl=False), HtmlFormatter(nowrap=True)
     )

@@ -8,8 +8,8 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -77,9 +77,12 @@ def _hash(path: Path, *stamp: int) -> str:
 
 @dataclass(frozen=True)
 class Dataset:
+    """`patients` counts the distinct identifiers, and each row that has none. See `Table` for the last two fields."""
+
     name: str
     tags: list[str]
     rows: int
+    patients: int
     columns: dict[str, str]
     identifier: str | None
     snapshot: str
@@ -89,21 +92,19 @@ class Dataset:
     notes: list[str]
     revision: int
     whole: Sequence[str] = ()
+    unsettled: Mapping[str, str] = field(default_factory=dict)
+    is_whole_file: bool = False
 
     @property
     def listing(self) -> Listing:
         """What researchers may know of it."""
         columns = tuple(Column(*pair) for pair in self.columns.items())
-        return Listing(self.name, self.rows, columns, self.identifier, self.data_type, tuple(self.whole))
+        whole, unsettled = tuple(self.whole), tuple(self.unsettled)
+        return Listing(self.name, self.rows, columns, self.identifier, self.data_type, whole, unsettled)
 
     @property
-    def folders(self) -> tuple[str, ...]:
-        """Where a worker finds the images or scans. The participants table, with its hidden columns, is not there."""
-        if not self.origin or self.data_type not in ("images", "scans"):
-            return ()
-        return tuple(
-            sorted(entry.path for entry in os.scandir(self.origin.path) if entry.is_dir(follow_symlinks=False))
-        )
+    def has_files(self) -> bool:
+        return self.data_type in ("images", "scans")
 
     def require_unchanged(self) -> None:
         if change := self.origin and self.origin.change():
@@ -113,9 +114,17 @@ class Dataset:
             )
 
 
+def files_of(snapshot: Path) -> Path:
+    """The folder with a snapshot's images or scans."""
+    return snapshot.with_name(f"{snapshot.name}.files")
+
+
 class Catalog:
     def __init__(self, store: Store, home: Path) -> None:
         self._store, self.folder = store, home / "datasets"
+
+    def snapshot(self, dataset: Dataset) -> Path:
+        return self.folder / dataset.snapshot
 
     def all(self) -> list[Dataset]:
         return [_dataset(row["description"]) for row in self._store.execute("SELECT * FROM datasets ORDER BY name")]

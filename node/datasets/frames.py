@@ -4,6 +4,7 @@ import datetime
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ def from_frame(frame: pd.DataFrame, reading: Reading, notes: Notes) -> Table:
 
 def read_parquet(path: Path, reading: Reading, notes: Notes) -> Table:
     frame = pd.read_parquet(path)
-    return from_frame(frame.reset_index(drop=not any(frame.index.names)), reading, notes)
+    named = any(frame.index.names)
+    table = from_frame(frame.reset_index(drop=not named), reading, notes)
+    return replace(table, is_whole_file=named or isinstance(frame.index, pd.RangeIndex))
 
 
 def read_npz(path: Path, reading: Reading, notes: Notes) -> Table:
@@ -63,7 +66,10 @@ def read_torch(path: Path, reading: Reading, notes: Notes) -> Table:
             "It must hold tensors, a dict or list of them, or a TensorDataset. Other objects could run code."
         )
     wide = {str(name): t.float() if t.dtype == torch.bfloat16 else t for name, t in content.items()}
-    return _from_arrays({name: tensor.detach().to_dense().numpy() for name, tensor in wide.items()}, reading, notes)
+    table = _from_arrays({name: tensor.detach().to_dense().numpy() for name, tensor in wide.items()}, reading, notes)
+    # A slice is saved with all of the tensor that it was cut from.
+    slices = any(t.layout != torch.strided or t.untyped_storage().nbytes() > t.nbytes for t in content.values())
+    return replace(table, is_whole_file=table.is_whole_file and not slices)
 
 
 def _from_arrays(stored: Mapping[str, Any], reading: Reading, notes: Notes) -> Table:
@@ -84,7 +90,7 @@ def _from_arrays(stored: Mapping[str, Any], reading: Reading, notes: Notes) -> T
             columns[name] = _series(name, pd.Series(native.reshape(-1)), reading, notes)
         else:
             columns[name] = Series(_NUMERIC[array.dtype.kind], native)
-    return Table(columns, ARRAYS)
+    return Table(columns, ARRAYS, is_whole_file=len(columns) == len(stored))
 
 
 def _series(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Series:

@@ -25,19 +25,24 @@ _UNIT = re.compile(r"[(\[]\D.*[)\]]|[-–—]?|(?i:[ymd]{2,4}[-/.]mm[-/.][ymd]{2
 
 @dataclass(frozen=True)
 class Grid:
+    """`filled_lines` counts every line with content but the header, also those that were left out."""
+
     names: list[str]
     columns: list[pa.ChunkedArray]
     lines: Array
+    filled_lines: int
 
 
 def gather(given: Iterator[Row], reading: Reading, notes: Notes) -> Grid:
-    rows = _with_content(given, set(reading.skip), reading.header or 1)
+    filled = itertools.count()
+    rows = _with_content(given, set(reading.skip), reading.header or 1, filled)
     sample = [(line, trimmed(cells)) for line, cells in itertools.islice(rows, _SAMPLE)]
     if not sample:
         raise DataError(
             f"The file has nothing from line {reading.header} on." if reading.header else "The file is empty."
         )
     header, body = _split(sample, reading, notes)
+    has_header = not reading.columns  # Given names may replace a header, but that is then a line left out.
     if len(header) > MAX_COLUMNS:
         raise DataError(f"The header has {len(header):,} names, and the limit is {MAX_COLUMNS:,}.")
     blocks, lines = [], []
@@ -52,15 +57,17 @@ def gather(given: Iterator[Row], reading: Reading, notes: Notes) -> Grid:
     columns = [pa.chunked_array([block[at] for block in blocks], pa.string()) for at in range(len(header))]
     used = [at for at, name in enumerate(header) if name or pc.any(pc.not_equal(columns[at], "")).as_py()]
     names = [spelling.plain(header[at]) or f"column_{at + 1}" for at in used]
-    return Grid(names, [columns[at] for at in used], np.array(lines, np.int64))
+    return Grid(names, [columns[at] for at in used], np.array(lines, np.int64), next(filled) - has_header)
 
 
-def _with_content(rows: Iterator[Row], skip: set[int], first: int) -> Iterator[Row]:
+def _with_content(rows: Iterator[Row], skip: set[int], first: int, filled: Iterator[int]) -> Iterator[Row]:
     for line, cells in rows:
         lead = next((cell for cell in cells if cell.strip(BLANKS)), None)
         is_rule = (
             lead and lead[:3] in ("---", "===", ":--", "```") and (lead[0] == "`" or not "".join(cells).strip("-=:+ "))
         )
+        if lead:
+            next(filled)
         if lead and not is_rule and line >= first and line not in skip:
             yield line, cells
 

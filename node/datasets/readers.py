@@ -53,7 +53,7 @@ def _file(path: Path, reading: Reading, notes: Notes) -> Table:
         return frames.read_parquet(path, reading, notes)
     if start == _ZIP and "xl/workbook.xml" not in zipfile.ZipFile(path).namelist():
         raise DataError("This is an archive, and no Excel workbook. Unpack it, or save the table as .xlsx or .csv.")
-    if start in (_ZIP, _OLD_EXCEL):
+    if is_workbook := start in (_ZIP, _OLD_EXCEL):
         rows, separator = spreadsheets.read_rows(path, start == _OLD_EXCEL, reading, notes), None
     else:
         rows, separator = delimited.read_rows(path, reading, notes)
@@ -64,4 +64,6 @@ def _file(path: Path, reading: Reading, notes: Notes) -> Table:
         cells.Column(n, c, found.lines, reading, notes).typed(conventions)
         for n, c in zip(found.names, found.columns, strict=True)
     )
-    return footers.without_bare_total(Table(dict(zip(found.names, typed, strict=True))), found.lines, notes)
+    table = footers.without_bare_total(Table(dict(zip(found.names, typed, strict=True))), found.lines, notes)
+    # A workbook has other sheets, comments and earlier values, which no reader shows.
+    return replace(table, is_whole_file=not is_workbook and table.rows == found.filled_lines)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from fedmq.shared import spelling
 from fedmq.shared.errors import ConfigError
 
 Notes = list[str]  # what a reader decided or left out, for the owner to check
@@ -18,6 +19,7 @@ class Reading:
 
     identifier: str | None = None
     hide: list[str] = field(default_factory=list)
+    open: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
     sep: str | None = None
     decimal: str | None = None
@@ -47,11 +49,13 @@ class Reading:
 
     def plus(self, changes: Mapping[str, Any]) -> "Reading":
         """A flag that may be repeated adds to what was said, so that hiding one column never shows another."""
-        added = {
-            name: list(dict.fromkeys([*vars(self)[name], *changes.get(name, ())])) for name in ("hide", "na", "text")
-        }
+        repeatable = ("hide", "open", "na", "text")
+        added = {name: list(dict.fromkeys([*vars(self)[name], *changes.get(name, ())])) for name in repeatable}
         merged = {name: vars(self)[name] | changes.get(name, {}) for name in ("rename", "categories")}
         return replace(self, **{**changes, **added, **merged})
+
+    def name_in_file(self, offered: str) -> str:
+        return next((old for old, new in self.rename.items() if spelling.plain(new) == offered), offered)
 
     @property
     def missing_spellings(self) -> list[str]:

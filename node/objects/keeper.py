@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from fedmq.node.datasets.catalog import Dataset, files_of
 from fedmq.node.gate import Gate
 from fedmq.node.policy import Policy
 from fedmq.node.site import Site
 from fedmq.node.worker.pool import Pool, Terms, Worker, WorkerDied
 from fedmq.shared.errors import ConfigError, FedmqError, OperationError, PolicyError, named
-from fedmq.shared.serde.messages import Briefing, Failure, Remote, Reply, Returned, Visit
+from fedmq.shared.serde.messages import Briefing, Failure, Folder, Remote, Reply, Returned, Visit
 
 _STATUS_EVERY = 2.0
 _LOST = "All of your objects on this node are gone."
@@ -44,12 +45,11 @@ class Keeper:
             policy, datasets, confine = self._gate.clear_objects(self.researcher, remote.datasets)
             if datasets and self._suspended:
                 raise PolicyError("Your worker crashed on private data, so you get no more until the node restarts.")
-            folders = {folder for dataset in datasets for folder in dataset.folders}
-            if self._worker and not folders <= set(self._worker.terms.briefing.folders):
+            if self._worker and not set(self._folders(datasets)) <= set(self._worker.terms.briefing.folders):
                 self._end()  # A worker cannot be let into a folder that was registered after it locked itself in.
             self._worker = self._worker or self._pool.hire(self._terms(policy, confine))
             self._snapshots |= {dataset.name: dataset.snapshot for dataset in datasets}
-            paths = {f"dataset {dataset.name}": self._site.catalog.folder / dataset.snapshot for dataset in datasets}
+            paths = {f"dataset {dataset.name}": self._site.catalog.snapshot(dataset) for dataset in datasets}
             paths |= {"payload": payload} if payload else {}
             files: dict[str, BinaryIO] = {label: stack.enter_context(path.open("rb")) for label, path in paths.items()}
             files["result"] = stack.enter_context(result.open("wb"))
@@ -117,6 +117,10 @@ class Keeper:
         assert isinstance(reply.result, Returned)
         return reply.result
 
+    def _folders(self, datasets: Sequence[Dataset]) -> tuple[Folder, ...]:
+        snapshot = self._site.catalog.snapshot
+        return tuple(Folder(one.name, str(files_of(snapshot(one)))) for one in datasets if one.has_files)
+
     def _terms(self, policy: Policy, confine: bool) -> Terms:
         name = self.researcher.partition(".")[0]
         opened = [dataset for dataset in self._site.catalog.all() if "pointers" in policy._uses(dataset.name, name)]
@@ -130,7 +134,7 @@ class Keeper:
             # An operation needs room beside the objects, but one result must not take the machine before it is counted.
             max_memory=(policy.max_memory_mib or 3 * policy.max_objects_mib + 1024) << 20,
             max_file=policy.max_payload_mib << 20,
-            folders=tuple(folder for dataset in opened for folder in dataset.folders),
+            folders=self._folders(opened),
             researcher=name,
         )
         return Terms((self.researcher, "objects"), "objects", ("objects",), "", briefing)

@@ -20,6 +20,7 @@ class ObjectSession:
     def __init__(self, briefing: Briefing) -> None:
         torch.set_num_threads(briefing.threads)
         torch.manual_seed(secrets.randbits(63))  # Forked workers all start with the same generator.
+        self._briefing = briefing
         self._workspace = Workspace(briefing.node, briefing.researcher, briefing.device)
         self._datasets: dict[str, Rows] = {}
 
@@ -27,7 +28,7 @@ class ObjectSession:
         for listing in visit.datasets:
             if listing.name not in self._datasets:
                 table = Table.from_tree(bundle.read(files[f"dataset {listing.name}"]))
-                self._datasets[listing.name] = Rows(listing, table)
+                self._datasets[listing.name] = Rows(listing, table.located(self._briefing.folder_of(listing.name)))
         inline = visit.remote.payload
         payload: Any = bundle.read(files["payload"]) if "payload" in files else inline and bundle.deserialize(inline)
         if isinstance(visit.remote.action, Pull):  # It is another node's reply, which must not get to say more.

@@ -28,6 +28,8 @@ class Sample:
         self.table.require([name])
         if self.table.columns.own(name) in (self.table.identifier, *self.table.paths):
             raise PolicyError(f"{name!r} identifies patients or files, so there are no statistics of it.")
+        if kind := self.table.unsettled.get(self.table.columns.own(name)):
+            raise PolicyError(f"{name!r} looks like {kind}, so there are no statistics of it.")
         if (series := self.table.columns[name]).values.ndim > 1:
             raise DataError(f"{name!r} has several values for each row.")
         return series

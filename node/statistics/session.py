@@ -33,7 +33,7 @@ class StatisticsSession:
         assert isinstance(request.command, Statistic) and request.setup
         if request.command.name not in _STATISTICS:
             raise ProtocolError("This node does not know that statistic. Its owner must upgrade fedmq.")
-        rows, _ = split(table, request.setup.holdout, request.setup.group or table.identifier, job.min_rows)
+        rows = split(table, request.setup.holdout, request.setup.group, job.min_rows).training
         rows = rows[selection.included(table, job.assignment.where, job.min_rows)[rows]]
         if len(rows) < job.min_rows:
             raise PolicyError(f"It has fewer training rows than its min_rows, {job.min_rows}.")

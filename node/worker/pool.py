@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,20 +46,33 @@ class Terms:
     where: tuple[Criterion, ...] = ()
 
 
+# Writes an extract of the dataset to the given path, and returns the briefing of a worker that may read only that.
+Extracting = Callable[[Path], Briefing]
+
+
 class Worker:
-    def __init__(self, forks: ForkServer, terms: Terms, scratch: Path, echo: bool) -> None:
+    def __init__(
+        self, forks: ForkServer, terms: Terms, folders: Path, echo: bool, extracting: Extracting | None
+    ) -> None:
         self.terms, self._forks, self._echo = terms, forks, echo
         self.reusable, self.idle_since, self._printed = True, 0.0, 0
         self._pid: int | None = None
-        scratch.mkdir(exist_ok=True)
-        self._scratch = tempfile.mkdtemp(dir=scratch)
+        folders.mkdir(exist_ok=True)
+        self._folder = Path(tempfile.mkdtemp(dir=folders))
+        (scratch := self._folder / "scratch").mkdir()
+        self.extract = self._folder / "extract" if extracting else None
+        try:
+            briefing = extracting(self.extract) if extracting and self.extract else terms.briefing
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_STALL_SECONDS)
         output, printed = os.pipe()
         threading.Thread(target=self._relay, args=[output], name="fedmq-prints", daemon=True).start()
         with theirs, open(printed, "wb"), self._talking():
             self._pid = forks.fork(terms.libraries, terms.briefing.device != "cpu", [theirs.fileno(), printed])
-            channel.send(self._channel, dataclasses.replace(terms.briefing, scratch=self._scratch))
+            channel.send(self._channel, dataclasses.replace(briefing, scratch=str(scratch)))
 
     def start(self, job: Job | Visit, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
@@ -94,7 +107,7 @@ class Worker:
         pid, self._pid = self._pid, None
         code = self._forks.end(pid) if pid else None
         self._channel.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
         return code
 
     def _readable(self, timeout: float) -> bool:
@@ -138,19 +151,19 @@ class Pool:
         self._idle: dict[Terms, Worker] = {}
         self._lock = threading.Lock()
 
-    def hire(self, terms: Terms) -> Worker:
+    def hire(self, terms: Terms, extracting: Extracting | None = None) -> Worker:
         """A new worker, which the caller ends."""
-        return Worker(self._forks, terms, self._scratch, self._echo)
+        return Worker(self._forks, terms, self._scratch, self._echo, extracting)
 
     @contextmanager
-    def worker(self, terms: Terms, keep: int) -> Iterator[Worker]:
+    def worker(self, terms: Terms, keep: int, extracting: Extracting | None = None) -> Iterator[Worker]:
         """A worker for one job. Afterwards, only the `keep` most recently used stay alive."""
         with self._lock:
             worker = self._idle.pop(terms, None)
         if worker and not worker.alive:
             worker.end()
             worker = None
-        worker = worker or self.hire(terms)
+        worker = worker or self.hire(terms, extracting)
         try:
             yield worker
         finally:

@@ -83,7 +83,7 @@ def _settle_in(briefing: Briefing) -> None:
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
     if briefing.confine:
-        readable = [Path(path) for path in (briefing.path, *briefing.folders) if path]
+        readable = [Path(path) for path in (briefing.path, *(folder.path for folder in briefing.folders)) if path]
         confinement.confine(readable, Path(briefing.scratch), gpu=briefing.device != "cpu")
 
 

@@ -8,10 +8,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import threadpoolctl
 
-from fedmq.node.worker import updates
+from fedmq.node.worker import declared, updates
+from fedmq.node.worker.patients import Patients, PrivateData
 from fedmq.node.worker.trainer import Trainer
 from fedmq.node.worker.training import LocalRound, State
-from fedmq.shared import metrics, seeds, selection, weights
+from fedmq.shared import metrics, seeds, weights
 from fedmq.shared.errors import DataError, PlanError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.optim import scaffold
 from fedmq.shared.plans import assets, loading
@@ -34,7 +35,6 @@ from fedmq.shared.serde.messages import (
     Train,
     Withheld,
 )
-from fedmq.shared.spelling import Spelled
 from fedmq.shared.table import TEXT, Table
 
 Files = Mapping[str, BinaryIO]
@@ -46,14 +46,12 @@ class Session:
         assert job.request.setup
         self._briefing, self._setup = briefing, job.request.setup
         self._seed = seeds.derive(self._setup.seed, briefing.node)
-        self._table = Table.from_tree(bundle.read(files["dataset"]))
-        sides = split(self._table, self._setup.holdout, self._setup.group or self._table.identifier, job.min_rows)
-        kept = selection.included(self._table, job.assignment.where, job.min_rows)
-        self._rows = {
-            TRAINING: sides[0][kept[sides[0]]],
-            HELD_OUT: sides[1][kept[sides[1]]],
-            EVERY: np.flatnonzero(kept),
-        }
+        stored = Table.from_tree(bundle.read(files["dataset"]))
+        self._split = split(stored, self._setup.holdout, self._setup.group, job.min_rows)
+        self._table = stored.located(briefing.folder_of(job.assignment.dataset))
+        self._rows = {TRAINING: self._split.training, HELD_OUT: self._split.held_out, EVERY: np.arange(stored.rows)}
+        self._private: PrivateData | None = None
+        self._patients: Patients | None = None
         self._datasets: dict[str, tuple[Source, Sized]] = {}
         self._plan = loading.load(self._setup.source, self._setup.fields)
         folder = Path(briefing.scratch) / "assets"
@@ -67,10 +65,13 @@ class Session:
         assert request.setup
         self._update(request.setup)
         if isinstance(command := request.command, Inspect):
+            if self._setup.private:
+                return declared.labels(self._table, self._setup, self._trainer, job.budgeted)
             return self._inspect(job)
         side = (HELD_OUT if command.held_out else EVERY) if isinstance(command, Evaluate) else TRAINING
+        private = self._examined(job) if self._setup.private else None
         try:
-            dataset = self._dataset(side, job.min_rows)
+            dataset = self._by_patient(private) if private and side == TRAINING else self._dataset(side, job.min_rows)
         except PolicyError as error:
             if side == HELD_OUT:
                 return Withheld(str(error))
@@ -101,8 +102,6 @@ class Session:
         self, job: Job, files: Files, local: LocalRound, old: weights.Weights, progress: Callable[[int, int], None]
     ) -> tuple[Computed, Mapping[str, Any]]:
         assert isinstance(job.request.command, Train)
-        if job.mechanism and len(self._datasets[TRAINING][1]) > len(self._rows[TRAINING]):
-            raise PlanError("With `dp`, `data` must not return more rows than it was given: each would count twice.")
         computed, variate = local.run(_control(files), progress)
         new, local.state.local = self._trainer.weights()
         _require_sound(new, old)
@@ -124,6 +123,12 @@ class Session:
         state = State(**bundle.read(files["state"])) if "state" in files else State(self._setup.plan_hash)
         if state.plan != self._setup.plan_hash:  # Another plan could release the layers that this one keeps local.
             raise ProtocolError("This run began with another plan.")
+        if not self._split.has_most(state.landmarks):
+            raise RoundError(
+                "Its owner has updated the dataset, and most rows or identifiers are no longer the same. Rows that "
+                "were trained on could now be held out. Go on without it (`cohort.without`), or start a new run."
+            )
+        state.landmarks = self._split.landmarks
         return state
 
     def _update(self, setup: Setup) -> None:
@@ -131,9 +136,26 @@ class Session:
         if dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
             raise ProtocolError("The settings of this run have changed between its requests.")
         if setup.labels != self._setup.labels:
+            if self._private:
+                raise ProtocolError("The labels of this run have changed between its requests.")
             named = setup.labels and (setup.labels.categories or any(isinstance(c, str) for c in setup.labels.classes))
             self._datasets = {} if named else self._datasets
         self._setup = setup
+
+    def _examined(self, job: Job) -> PrivateData:
+        """It is examined before any weights are loaded, since chosen weights could make it fail on chosen values."""
+        if not self._private:
+            set_context(self._plan, round=0)
+            self._private = PrivateData(self._table, self._setup, self._plan, self._trainer, job.budgeted)
+            self._private.examine()
+        return self._private
+
+    def _by_patient(self, private: PrivateData) -> Patients:
+        self._turn_to(TRAINING)
+        if self._patients is None:
+            set_context(self._plan, round=0)
+            self._patients = private.of(self._rows[TRAINING])
+        return self._patients
 
     def _dataset(self, side: str, min_rows: int) -> Sized:
         too_few = PolicyError(
@@ -141,7 +163,8 @@ class Session:
         )
         if len(self._rows[side]) < min_rows:
             raise too_few
-        if side == HELD_OUT and TRAINING not in self._datasets and len(self._rows[TRAINING]) >= min_rows:
+        after_training = side == HELD_OUT and not self._setup.private and len(self._rows[TRAINING]) >= min_rows
+        if after_training and TRAINING not in self._datasets:
             self._dataset(TRAINING, min_rows)  # as it would have been, had this worker not restarted
         self._turn_to(side)
         if side not in self._datasets:
@@ -171,9 +194,6 @@ class Session:
             datasets.append(self._dataset(HELD_OUT, 1))
         targets = self._datasets[TRAINING][0]._targets
         texts = sorted(name for name, kind in targets.items() if kind == TEXT)
-        if job.budgeted:
-            classes = self._declared(next(iter(targets), "")) if self._trainer.has_classes else ()
-            return Labels({name: self._declared(name) for name in texts}, classes, self._trainer.features(datasets[0]))
         categories = {}
         for name in texts:
             series = self._table.columns[name]
@@ -183,14 +203,6 @@ class Session:
             )
         classes = self._trainer.classes(datasets, job.min_cell) if self._trainer.has_classes else ()
         return Labels(categories, classes, self._trainer.features(datasets[0]))
-
-    def _declared(self, name: str) -> tuple[Any, ...]:
-        if name not in (declared := Spelled(self._table.declared)):
-            raise PolicyError(
-                "This dataset has a privacy budget, so its classes cannot be discovered. The plan must name its target "
-                "column, and the owner declare its values: `fedmq node dataset update NAME --categories COLUMN=A,B`."
-            )
-        return declared[name]
 
 
 def _trainer(plan: Any, setup: Setup, briefing: Briefing) -> Trainer:

@@ -10,15 +10,18 @@ import numpy as np
 from scipy import sparse
 from scipy.special import log_expit
 
-from fedmq.node.worker.trainer import Batch, Trainer, index_batches
+from fedmq.node.worker import declared
+from fedmq.node.worker.trainer import Batch, OnError, Trainer, fingerprint, index_batches
 from fedmq.shared import metrics, spelling, weights
 from fedmq.shared.errors import DataError, PlanError
 from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
 from fedmq.shared.plans import sklearn_weights
 from fedmq.shared.plans.sklearn_plan import SklearnPlan
 from fedmq.shared.plans.source import UNKNOWN_LABEL, Source
+from fedmq.shared.privacy import linear_clipping
 from fedmq.shared.serde.messages import Labels, Setup
 from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
 
 _MAX_CLASSES = 10_000
@@ -46,7 +49,7 @@ class SklearnTrainer(Trainer):
     def to_array(self, value: Any) -> Array:
         return value
 
-    def dataset(self, source: Source) -> _Rows:
+    def _arrays(self, source: Source) -> tuple[Any, Array]:
         pair = self._plan.data(source)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise PlanError(f"`data` must return (X, y), not {type(pair).__name__}.")
@@ -54,6 +57,10 @@ class SklearnTrainer(Trainer):
         y = np.asarray(pair[1])
         if X.ndim != 2 or not y.size == len(y) == X.shape[0]:
             raise PlanError("`data` must return an X with two axes, and a y with one value for each of its rows.")
+        return X, y
+
+    def dataset(self, source: Source) -> _Rows:
+        X, y = self._arrays(source)
         y = np.array(y.ravel().tolist()) if y.dtype == object else y.ravel()
         if y.dtype.kind not in ("biufU" if self._model.is_classifier else "biuf"):
             raise DataError("The targets must all be numbers, or for a classifier all text, with none missing.")
@@ -66,8 +73,31 @@ class SklearnTrainer(Trainer):
             y = np.array(spelling.like(own.tolist(), map(str, labels.classes)))[codes]
         return _Rows(X, y)
 
+    def joined(self, datasets: Sequence[_Rows]) -> _Rows:
+        if not (parts := [part for part in datasets if len(part)]):
+            return _Rows(np.zeros((0, 0)), np.zeros(0))
+        if len({part.X.shape[1] for part in parts}) > 1:
+            raise PlanError("With `dp`, `data` is called for each patient alone, and must give all the same features.")
+        matrices = [part.X for part in parts]
+        X = sparse.vstack(matrices, "csr") if any(map(sparse.issparse, matrices)) else np.concatenate(matrices)
+        return _Rows(X, np.concatenate([part.y for part in parts]))
+
+    def fingerprints(self, dataset: _Rows) -> Array:
+        X = dataset.X.toarray() if sparse.issparse(dataset.X) else dataset.X
+        targets = np.zeros(len(X)) if dataset.y.dtype.kind == "U" else dataset.y
+        return np.array([fingerprint(row) for row in np.column_stack([X, targets])])
+
+    def require_classes(self, dataset: _Rows, classes: Sequence[Any]) -> None:
+        known = spelling.Spelled(dict.fromkeys(classes))
+        if classes and not all(label in known for label in dataset.y.tolist()):
+            raise DataError(f"y has a class other than {listed(classes)}. With `dp`, {declared.HOW}")
+
     def features(self, dataset: _Rows) -> int:
         return dataset.X.shape[1]
+
+    def features_from(self, source: Source) -> int:
+        with np.errstate(all="ignore"):
+            return self._arrays(source)[0].shape[1]
 
     def classes(self, datasets: Sequence[_Rows], min_cell: int) -> tuple[Any, ...]:
         classes, counts = np.unique(np.concatenate([dataset.y for dataset in datasets]), return_counts=True)
@@ -105,11 +135,19 @@ class SklearnTrainer(Trainer):
     def trainable(self) -> set[str]:
         return set(self._model.get_weights(trainable=True))
 
-    def clipped_gradients(self, dataset: _Rows, indices: Array, clip: float) -> tuple[Weights, float]:
-        if not len(indices):
-            return {name: 0 * value for name, value in self._model.get_weights(trainable=True).items()}, 0.0
+    def clipped_gradients(
+        self, dataset: _Rows, rows: Array, patients: Array, clip: float, on_error: OnError
+    ) -> Weights:
+        sums = {name: np.zeros_like(value) for name, value in self._model.get_weights(trainable=True).items()}
+        if not len(rows):
+            return sums
+        X, intercept = dataset.X[rows], np.full((len(rows), 1), float("intercept_" in sums))
         with np.errstate(all="ignore"):
-            return self._model._summed_gradients(dataset.X[indices], dataset.y[indices], clip)
+            _, slopes = self._model._losses_and_slopes(X, dataset.y[rows])
+            design = sparse.hstack([X, intercept], "csr") if sparse.issparse(X) else np.hstack([X, intercept])
+            total = linear_clipping.clipped_sum(design, slopes, patients, clip)
+        found = {"coef_": total[:, :-1], "intercept_": total[:, -1]}
+        return {name: found[name].reshape(like.shape).copy() for name, like in sums.items()}
 
     def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
         self._model._take_gradients(gradients, rows)

@@ -1,16 +1,21 @@
 """Training a `TorchPlan`."""
 
 import itertools
+import os
+import secrets
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
+from fedmq.node.worker import torch_datasets
+from fedmq.node.worker.torch_examining import require_learning
 from fedmq.node.worker.torch_measuring import Measuring, number
-from fedmq.node.worker.trainer import Batch, Trainer, index_batches
+from fedmq.node.worker.trainer import MERSENNE_WORDS, Batch, OnError, Trainer, fingerprint, index_batches
 from fedmq.shared import metrics, weights
 from fedmq.shared.errors import PlanError, PolicyError
 from fedmq.shared.optim.torch_model import TorchModel
@@ -19,12 +24,15 @@ from fedmq.shared.plans import torch_weights
 from fedmq.shared.plans.plan import overrides
 from fedmq.shared.plans.source import Source
 from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.privacy import clipping, layers
+from fedmq.shared.privacy.per_row import PerRow
 from fedmq.shared.serde.messages import Briefing, Labels, Setup
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
 
 _SOLE = ""  # the name of a plan's only optimizer
+_STATE_OFFSET = 24  # bytes in the state of torch's generator before its words, each of which is stored in 64 bits
 
 
 class TorchTrainer(Trainer):
@@ -34,11 +42,21 @@ class TorchTrainer(Trainer):
         torch.set_num_threads(briefing.threads)
         self._model = torch_weights.build(plan, setup.seed).to(self._device)
         self._frozen_versions: dict[str, int] | None = None
-        self._per_row: Any = None
+        if setup.private:
+            layers.require_suitable(plan, self._model)
+        self._per_row = PerRow(plan, self._model)
         self._outline: Weights = {}
 
     def seed(self, seed: int) -> None:
         torch_weights.seed_everything(seed, self._device.type)
+
+    def seed_secretly(self) -> None:
+        torch_weights.seed_everything(secrets.randbits(63), self._device.type)
+        super().seed_secretly()
+        state = torch.get_rng_state()
+        words = state.numpy()[_STATE_OFFSET:].view(np.uint64)[:MERSENNE_WORDS]
+        words[:] = np.frombuffer(os.urandom(4 * MERSENNE_WORDS), np.uint32)
+        torch.set_rng_state(state)
 
     def to_array(self, value: Any) -> Array:
         return torch_weights.to_array(value)
@@ -50,6 +68,13 @@ class TorchTrainer(Trainer):
         ):
             raise PlanError(f"`data` must return a map-style Dataset, with a length, not {type(dataset).__name__}.")
         return dataset
+
+    def joined(self, datasets: Sequence[Any]) -> Sized:
+        return torch_datasets.joined(datasets)
+
+    def fingerprints(self, dataset: Any) -> Array:
+        rows = (torch_datasets.numbers_in(dataset[row]) for row in range(len(dataset)))
+        return np.array([sum(map(fingerprint, parts)) for parts in rows], np.float64)
 
     def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
         parts = torch_weights.partition(self._model, self._plan)
@@ -126,13 +151,15 @@ class TorchTrainer(Trainer):
     def trainable(self) -> set[str]:
         return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
 
-    def clipped_gradients(self, dataset: Any, indices: Array, clip: float) -> tuple[Weights, float]:
-        from fedmq.shared.privacy.per_row import PerRow
+    def examine(self, dataset: Any) -> None:
+        with self.training({}):
+            require_learning(self._per_row, partial(self._collated, dataset), len(dataset))
 
-        self._per_row = self._per_row or PerRow(self._plan, self._model)
-        batches = (indices[span] for span in weights.spans(len(indices), self._per_row.most_rows))
-        sums, total = self._per_row.clipped_sum(((self._collated(dataset, one), len(one)) for one in batches), clip)
-        return torch_weights.to_arrays(sums), total / max(1, len(indices))
+    def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
+        gradients_of = partial(self._per_row.gradients, partial(self._collated, dataset), on_error=on_error)
+        return torch_weights.to_arrays(
+            clipping.clipped_sum(self._per_row.parameters, gradients_of, rows, patients, clip)
+        )
 
     def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
         optimizer.model.set_gradients(gradients)

@@ -1,7 +1,9 @@
 """What a worker needs from a framework. Everything that is the same for all of them is in `session` and `training`."""
 
+import os
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,9 @@ from fedmq.shared.plans.source import Source
 from fedmq.shared.serde.messages import Labels
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import Weights
+
+OnError = Callable[[Exception], None]  # If it returns, the row on which the plan failed counts for nothing.
+MERSENNE_WORDS = 624  # of 32 bits, in the state of Python's, NumPy's and torch's global generators
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,12 @@ def index_batches(rows: int, size: int | None, seed: int | None) -> list[Array]:
     return [order[start:end] for start, end in zip(starts, [*starts[1:], rows], strict=True)]
 
 
+def fingerprint(numbers: Array) -> float:
+    """One number for a row's values. Zeros at its end, as padding adds them, make no difference."""
+    with np.errstate(all="ignore"):
+        return float(np.arcsinh(numbers) @ np.cos(np.arange(len(numbers))))
+
+
 class Trainer(ABC):
     has_classes = False  # on which the model's shape depends
 
@@ -40,12 +51,35 @@ class Trainer(ABC):
     def seed(self, seed: int) -> None:
         """Seed every global generator."""
 
+    def seed_secretly(self) -> None:
+        """Fill every global generator's whole state from the operating system. A seed of 32 bits could be guessed."""
+        np.random.seed(np.frombuffer(os.urandom(4 * MERSENNE_WORDS), np.uint32))
+        random.seed(os.urandom(32))
+
     @abstractmethod
     def dataset(self, source: Source) -> Sized:
         """Call the plan's `data`, and check what it returns."""
 
+    @abstractmethod
+    def joined(self, datasets: Sequence[Any]) -> Sized:
+        """One after the other."""
+
+    @abstractmethod
+    def fingerprints(self, dataset: Any) -> Array:
+        """The `fingerprint` of each row."""
+
+    def require_classes(self, dataset: Any, classes: Sequence[Any]) -> None:  # noqa: B027
+        """Refuse a target outside these classes, if there are any."""
+
+    def examine(self, dataset: Any) -> None:  # noqa: B027
+        """Refuse a plan that cannot learn from these rows one at a time."""
+
     def features(self, dataset: Any) -> int:
         """Their number, where the model's shape depends on it."""
+        return 0
+
+    def features_from(self, source: Source) -> int:
+        """The same, from a source whose values mean nothing."""
         return 0
 
     def classes(self, datasets: Sequence[Any], min_cell: int) -> tuple[Any, ...]:
@@ -79,8 +113,8 @@ class Trainer(ABC):
         """The shared weights that a gradient moves."""
 
     @abstractmethod
-    def clipped_gradients(self, dataset: Any, indices: Array, clip: float) -> tuple[Weights, float]:
-        """The sum of these rows' gradients, each cut to the norm `clip` or zero if not finite, and their mean loss."""
+    def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
+        """The sum of the patients' gradients, each cut to the norm `clip`. `patients` has a number for each row."""
 
     @abstractmethod
     def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:

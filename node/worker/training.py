@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fedmq.node.worker import private
+from fedmq.node.worker.patients import Patients
 from fedmq.node.worker.trainer import Batch, Trainer
 from fedmq.shared import seeds
 from fedmq.shared.errors import DataError, PolicyError, RoundError
@@ -26,7 +27,10 @@ _PROGRESS_EVERY = 0.5  # seconds
 
 @dataclass
 class State:
-    """What a node remembers of a run. `passes` and `position` say where its loader stands."""
+    """What a node remembers of a run. `passes` and `position` say where its loader stands.
+
+    `landmarks` are those of the split that it has trained on.
+    """
 
     plan: str
     optimizers: dict[str, Any] = field(default_factory=dict)
@@ -35,6 +39,7 @@ class State:
     local: Weights = field(default_factory=dict)
     variate: Weights = field(default_factory=dict)
     residual: Weights = field(default_factory=dict)
+    landmarks: list[int] = field(default_factory=list)
 
 
 class LocalRound:
@@ -42,8 +47,11 @@ class LocalRound:
         assert isinstance(job.request.command, Train) and job.request.setup
         self._trainer, self._dataset, self._job, self._seed, self.state = trainer, dataset, job, seed, state
         self._command = job.request.command
-        batches = math.ceil(len(dataset) / (job.request.setup.batch_size or len(dataset)))
-        self._expected = self._command.steps or batches * (self._command.epochs or 0)
+        if job.mechanism:  # The true number of batches would show in the progress.
+            self._expected = job.mechanism.steps
+        else:
+            batches = math.ceil(len(dataset) / (job.request.setup.batch_size or len(dataset)))
+            self._expected = self._command.steps or batches * (self._command.epochs or 0)
         self._used = np.zeros(len(dataset), bool)
         self._unattributed = self._steps = 0
 
@@ -58,17 +66,18 @@ class LocalRound:
                 if time.monotonic() - reported > _PROGRESS_EVERY:
                     progress(self._steps, max(self._steps, self._expected))
                     reported = time.monotonic()
-        if self._distinct_rows() < self._job.min_update_rows:
+        if not mechanism and self._distinct_rows() < self._job.min_update_rows:
             raise PolicyError(
                 f"This update would rest on fewer than {self._job.min_update_rows} distinct rows (min_update_rows). "
                 "Raise `steps` or `batch_size`."
             )
         change = None if control is None else self._move_variate(control, *optimizers.values())
         for optimizer in optimizers.values():
-            optimizer.end_training(0.0 if mechanism else total / rows)  # A scheduler must not act on a private loss.
+            optimizer.end_training(0.0 if mechanism else total / rows)
         self.state.optimizers = {name: optimizer.save_state() for name, optimizer in optimizers.items()}
-        loss = total / rows if rows and math.isfinite(total) and not self._job.budgeted else math.nan
-        return Computed(mechanism.rows if mechanism else len(self._dataset), self._steps, loss), change
+        if mechanism:
+            return Computed(mechanism.rows, self._steps, math.nan), change
+        return Computed(len(self._dataset), self._steps, total / rows if math.isfinite(total) else math.nan), change
 
     def _plain_steps(self, optimizers: dict[str, BaseOptimizer]) -> Iterator[tuple[float, int]]:
         for batch in self._batches():
@@ -77,12 +86,12 @@ class LocalRound:
             yield loss, batch.rows
 
     def _private_steps(self, optimizer: BaseOptimizer) -> Iterator[tuple[float, int]]:
-        """Which rows are drawn is secret, so the policy's limits go by the expected number."""
-        mechanism = self._job.mechanism
-        assert mechanism
-        for _ in range(mechanism.steps):
-            self._count(Batch(None, round(mechanism.rate * mechanism.rows), None))
-            yield private.step(self._trainer, self._dataset, optimizer, mechanism)
+        """No loss is kept: epsilon would not cover it. The consumer has checked the policy's limits."""
+        assert self._job.mechanism and isinstance(self._dataset, Patients)
+        while self._steps < self._job.mechanism.steps:
+            private.step(self._trainer, self._dataset, optimizer, self._job.mechanism)
+            self._steps += 1
+            yield 0.0, 0
 
     def _optimizers(self, control: Weights | None) -> dict[str, BaseOptimizer]:
         optimizers = self._trainer.optimizers()

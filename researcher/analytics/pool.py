@@ -50,11 +50,11 @@ class Pool:
 
     def numeric_columns(self) -> list[str]:
         """Those that every node has as numbers, without identifiers."""
-        sites = [(spelling.Spelled(entry.columns), entry.identifier) for entry in self.entries]
+        sites = [(spelling.Spelled(entry.columns), {entry.identifier, *entry._unsettled}) for entry in self.entries]
         return [
             name
             for name in self.entries[0].columns
-            if all(columns.get(name) in NUMERIC and columns.own(name) != identifier for columns, identifier in sites)
+            if all(columns.get(name) in NUMERIC and columns.own(name) not in personal for columns, personal in sites)
         ]
 
     def moments(self, columns: Sequence[str]) -> tuple[Array, Array, Array, Array]:

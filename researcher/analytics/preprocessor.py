@@ -63,6 +63,11 @@ class Preprocessor:
             columns |= self._recipe.apply(name, _plain_values(given[own]))
         return pd.DataFrame(columns, frame.index)
 
+    @property
+    def _needs_rows(self) -> bool:
+        means = self.impute == "mean" or "mean" in (self.impute or {}).values()
+        return bool(self.standardize or self.one_hot or means)
+
     def _fit(self, pool: Pool) -> Self:
         asked = dict.fromkeys(pool.numeric_columns(), "mean") if self.impute == "mean" else dict(self.impute or {})
         for name in (*asked, *self.one_hot):
@@ -76,7 +81,8 @@ class Preprocessor:
                 f'{listed(wrong)} can be imputed with a number or "mean", and with a label only in one_hot.'
             )
         numeric = list(dict.fromkeys([*self.standardize, *(name for name, value in fill.items() if value == "mean")]))
-        count, _, mean, squares = (dict(zip(numeric, part.tolist(), strict=True)) for part in pool.moments(numeric))
+        moments = pool.moments(numeric) if numeric else np.zeros((4, 0))
+        count, _, mean, squares = (dict(zip(numeric, part.tolist(), strict=True)) for part in moments)
         if empty := [name for name in numeric if not count[name]]:
             raise DataError(f"No node has a value in {listed(empty)}.")
         deviations = {name: (squares[name] / count[name]) ** 0.5 for name in self.standardize}

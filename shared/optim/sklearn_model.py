@@ -111,30 +111,25 @@ class SklearnModel(Model):
 
     def train(self, X: Any, y: Any) -> float:
         """Compute the batch's mean gradient, with the estimator's L2 penalty, and return its loss. No weight moves."""
-        sums, loss = self._summed_gradients(X, y)
-        self._take_gradients({name: total / np.size(y) for name, total in sums.items()}, np.size(y))
-        return loss
-
-    def _summed_gradients(self, X: Any, y: Any, clip: float | None = None) -> tuple[Values, float]:
-        """Without the penalty, and with each row's cut to the norm `clip`. Also the mean loss."""
         try:
             X = X if sparse.issparse(X) else np.asarray(X, np.float64)
             y = np.ravel(y) if self.is_classifier else np.ravel(y).astype(np.float64)
         except (ValueError, TypeError):
             raise OptimizerError("X must hold numbers, and so must the y of a regression.") from None
+        losses, slopes = self._losses_and_slopes(X, y)
+        sums = {"coef_": np.ascontiguousarray((X.T @ slopes).T).reshape(self.model.coef_.shape)}
+        sums |= {"intercept_": slopes.sum(axis=0)} if self.model.fit_intercept else {}
+        self._take_gradients({name: total / len(y) for name, total in sums.items()}, len(y))
+        return float(losses.sum() / len(y))
+
+    def _losses_and_slopes(self, X: Any, y: Array) -> tuple[Array, Array]:
+        """For each row and output: the loss without the penalty, and its derivative by the score."""
         scores = self._scores(X)
         if len(y) != len(scores) or not len(y):
             raise OptimizerError(f"A batch needs rows, and one target for each: there are {len(y)} for {len(scores)}.")
         targets, weights = self._one_against_rest(y) if self.is_classifier else (y[:, None], 1.0)
         losses, slopes = sklearn_losses.ALL[self.model.loss](scores, targets, self.model.epsilon)
-        slopes = slopes * weights
-        if clip:  # A row's gradient is an outer product, so its norm is a product of two.
-            inputs = np.ravel((X.power(2) if sparse.issparse(X) else X**2).sum(axis=1)) + self.model.fit_intercept
-            norms = np.sqrt(inputs * (slopes**2).sum(axis=1))[:, None]
-            slopes = np.where(np.isfinite(norms), slopes * (clip / np.maximum(norms, clip)), 0)
-        sums = {"coef_": np.ascontiguousarray((X.T @ slopes).T).reshape(self.model.coef_.shape)}
-        sums |= {"intercept_": slopes.sum(axis=0)} if self.model.fit_intercept else {}
-        return sums, float((losses * weights).sum() / len(y))
+        return losses * weights, slopes * weights
 
     def _take_gradients(self, means: Values, rows: int) -> None:
         """Make these the gradients of a batch of `rows`, and add the L2 penalty's."""

@@ -39,11 +39,12 @@ class Source:
 
     @property
     def path(self) -> Path:
-        """The registered file or folder, read-only, for a format of the plan's own."""
+        """The registered file, or a folder with the dataset's images or scans, read-only, for a plan's own reader."""
         if self._path is None:
             raise DataError(
-                "source.path is not available with `holdout` or `where`, when the owner hides columns, or for a "
-                "DataFrame. Use source.frame(), source.arrays() or source.tensors()."
+                "source.path is not available with `holdout`, `where` or `dp`, for a DataFrame, or where the file has "
+                "more than the owner opened, such as hidden columns, skipped lines or a workbook's other parts. "
+                "Use source.frame(), source.arrays() or source.tensors()."
             )
         return Path(self._path)
 

@@ -1,130 +1,159 @@
-"""Each row's own gradient of a torch model, from Opacus, and the sum of those after clipping."""
+"""Each row's gradient of a torch plan's loss, computed from that row alone.
 
+The plan's `loss` only ever sees a batch of one row, so no loss and no layer can mix rows. `torch.func.vmap` runs many
+such batches at once. What it cannot run, such as a branch on a value, runs in a loop with the same result. Each call
+gets copies of the weights and buffers, and the attributes that it sets are undone, so no row leaves a trace.
+"""
+
+import random
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fedmq.shared.errors import PlanError
-from fedmq.shared.extras import require_extra
-from fedmq.shared.plans.plan import overrides
 from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.serde.tensors import Array
 
-_BUDGET = 1 << 26  # elements of per-row gradients that exist at one time
-_REPLACEMENTS = {
-    torch.nn.modules.batchnorm._BatchNorm: "mixes the rows of a batch. Use nn.GroupNorm or nn.LayerNorm",
-    torch.nn.RNNBase: "hides its rows' gradients. Use opacus.layers.DPLSTM, DPGRU or DPRNN",
-    torch.nn.MultiheadAttention: "hides its rows' gradients. Use opacus.layers.DPMultiheadAttention",
-}
-
-
-def require_suitable(plan: TorchPlan, model: torch.nn.Module) -> None:
-    if own := [hook for hook in ("step", "loader") if overrides(plan, hook)]:
-        raise PlanError(
-            f"With `dp`, the node draws the batches and takes the steps, so a plan cannot define `{own[0]}`."
-        )
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.max_norm is not None:
-            raise PlanError(
-                f"With `dp`, the layer {name or 'model'!r} cannot have max_norm: it shows which rows were used."
-            )
-        frozen = (own_weights := list(layer.parameters())) and not any(p.requires_grad for p in own_weights)
-        # Frozen, a layer runs as in evaluation, unless it has no statistics to go by.
-        harmless = frozen and getattr(layer, "track_running_stats", True)
-        problem = next((why for kind, why in _REPLACEMENTS.items() if isinstance(layer, kind)), None)
-        if not problem and getattr(layer, "track_running_stats", False):
-            problem = "keeps statistics of the data. Give it track_running_stats=False"
-        if problem and not harmless:
-            raise PlanError(
-                f"With `dp`, the layer {name or 'model'!r} ({type(layer).__name__}) cannot be used: it {problem}. "
-                "Returning opacus.validators.ModuleValidator.fix(model) from `model` does that for you."
-            )
+Tensors = dict[str, torch.Tensor]
+Fetch = Callable[[Array], Any]  # from the indices of rows to their batch
+OnError = Callable[[Exception], None]  # If it returns, the row that failed has a gradient of zero.
 
 
 class PerRow:
     def __init__(self, plan: TorchPlan, model: torch.nn.Module) -> None:
-        require_suitable(plan, model)
-        self._plan, self._model = plan, model
-        for layer in model.modules():  # Opacus needs each layer's output as it was.
-            if getattr(layer, "inplace", False):
-                layer.inplace = False  # type: ignore[assignment]
-        self._hooks = require_extra("opacus", "torch", "`dp` with a TorchPlan").GradSampleModule(model, strict=False)
-        self._hooks.disable_hooks()
-        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        self.most_rows = max(1, _BUDGET // sum(tensor.numel() for tensor in self._parameters.values()))
+        self._loss = _Loss(plan, model)
+        self._vectorised = True
 
-    def clipped_sum(self, batches: Iterable[tuple[Any, int]], clip: float) -> tuple[dict[str, torch.Tensor], float]:
-        """Also the sum of the rows' losses."""
-        sums = {
-            n: torch.zeros(t.shape, dtype=torch.promote_types(t.dtype, torch.float32), device=t.device)
-            for n, t in self._parameters.items()
-        }
-        total, before = 0.0, {name: tensor.detach().clone() for name, tensor in self._parameters.items()}
-        for batch, rows in batches:
-            each, loss = self._gradients(batch, rows)
-            norms = torch.stack([one.reshape(rows, -1).to(sums[n].dtype).norm(dim=1) for n, one in each.items()]).norm(
-                dim=0
-            )
-            factors = torch.where(norms.isfinite(), clip / norms.clamp(min=clip), 0)
-            for name, one in each.items():
-                sums[name] += torch.tensordot(
-                    factors.to(sums[name].dtype), one.to(sums[name].dtype).nan_to_num(0, 0, 0), 1
-                )
-            total += loss * rows
-        for name, tensor in self._parameters.items():
-            if (tensor != before[name]).logical_and(tensor == tensor).any():
-                raise PlanError(f"With `dp`, only gradients may change the model, but `loss` has changed {name}.")
-        return sums, total
+    @property
+    def parameters(self) -> Tensors:
+        return {name: tensor for name, tensor in self._loss.model.named_parameters() if tensor.requires_grad}
 
-    def _gradients(self, batch: Any, rows: int) -> tuple[dict[str, torch.Tensor], float]:
-        self._hooks.zero_grad(set_to_none=True)
-        self._hooks.enable_hooks()
+    def gradients(self, fetch: Fetch, rows: Array, on_error: OnError) -> Tensors:
+        """For each parameter, its gradients stacked along a first axis, in float32 or wider."""
+        each = self._all_at_once(fetch, rows) if self._vectorised else None
+        if each is None:
+            self._vectorised = False
+            each = self._one_by_one(fetch, rows, on_error)
+        return {name: stack.to(torch.promote_types(stack.dtype, torch.float32)) for name, stack in each.items()}
+
+    def changed_by(self, batch: Any) -> list[str]:
+        """The weights and buffers that `loss` writes to. In training, it writes to copies that are thrown away."""
+        before = self.parameters | dict(self._loss.model.named_buffers())
+        after = _for_loss(self._copies())
+        with self._isolated(), torch.no_grad():
+            torch.func.functional_call(self._loss, after, (batch,))
+        return [name for name, tensor in before.items() if not _same(tensor, after[f"model.{name}"])]
+
+    def of_batch(self, batch: Any) -> Tensors:
+        """The gradient of whatever rows `batch` has, together."""
+        parameters = self.parameters
+        copies = self._copies()
+        inputs = [copies[name].requires_grad_() for name in parameters]
+        with self._isolated():
+            loss = self._call(copies, batch)
+        found = torch.autograd.grad(loss, inputs, materialize_grads=True) if loss.requires_grad else None
+        gradients = found or [torch.zeros_like(tensor) for tensor in inputs]
+        return {name: gradient.to_dense() for name, gradient in zip(parameters, gradients, strict=True)}
+
+    def _all_at_once(self, fetch: Fetch, rows: Array) -> Tensors | None:
+        """None if vmap cannot do it, or if a row's random numbers would depend on its place among the others."""
+        copies = self._copies()
+
+        def loss_of_row(parameters: Tensors, row: Any) -> torch.Tensor:
+            return self._call(copies | parameters, _as_batch(row))
+
+        gradients = torch.func.vmap(torch.func.grad(loss_of_row), in_dims=(None, 0), randomness="different")
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Full backward hook")
-                loss = self._plan.loss(self._model, batch)
-                loss.backward()
-            self._leave_padding()
-            each = {name: getattr(tensor, "grad_sample", None) for name, tensor in self._parameters.items()}
-            for name, tensor in self._parameters.items():
-                if tensor.grad is not None and getattr(each[name], "shape", None) != (rows, *tensor.shape):
-                    raise PlanError(
-                        f"With `dp`, {name} needs a gradient for each row. It must be used by its layer's `forward`, "
-                        "on inputs whose first axis is the batch."
-                    )
-            found = {name: one for name, one in each.items() if one is not None}
-            self._require_whole(found)
-            return found, loss.item()
-        except RuntimeError as error:
-            if "modified inplace" not in str(error):
-                raise
-            raise PlanError("With `dp`, a layer's output cannot change in place. Write h = h + x for h += x.") from None
+            batch, generators = fetch(rows), _other_generators()
+            with self._isolated() as mode, warnings.catch_warnings(action="ignore"):
+                each = gradients({name: copies[name] for name in self.parameters}, batch)
+        except Exception:  # If the fault is the plan's, the loop meets it again.
+            return None
+        return None if mode.saw_own_generator or generators != _other_generators() else each
+
+    def _one_by_one(self, fetch: Fetch, rows: Array, on_error: OnError) -> Tensors:
+        each = {name: tensor.new_zeros(len(rows), *tensor.shape) for name, tensor in self.parameters.items()}
+        for place in range(len(rows)):
+            try:
+                gradient = self.of_batch(fetch(rows[place : place + 1]))
+            except Exception as error:
+                on_error(error)
+                continue
+            for name, stack in each.items():
+                stack[place] = gradient[name]
+        return each
+
+    def _copies(self) -> Tensors:
+        tensors = self.parameters | dict(self._loss.model.named_buffers())
+        return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+    def _call(self, tensors: Tensors, batch: Any) -> torch.Tensor:
+        loss = torch.func.functional_call(self._loss, _for_loss(tensors), (batch,))
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise PlanError("`loss` must return a tensor with a single number, and not its item().")
+        return loss.reshape(())
+
+    @contextmanager
+    def _isolated(self) -> Iterator["_OneRow"]:
+        attributes = [(vars(owner), dict(vars(owner))) for owner in (self._loss.plan, *self._loss.modules())]
+        try:
+            with _OneRow() as mode:
+                yield mode
         finally:
-            self._hooks.disable_hooks()
-            self._hooks.zero_grad(set_to_none=True)
+            for current, saved in attributes:
+                current.clear()
+                current.update(saved)
 
-    def _leave_padding(self) -> None:
-        """Opacus would train an embedding's padding. Under DP it is held still, also in a layer that is tied to it."""
-        for layer in self._model.modules():
-            if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None:
-                rows, whole = getattr(layer.weight, "grad_sample", None), layer.weight.grad
-                if rows is not None and whole is not None:
-                    layer.weight.grad = whole.to_dense()
-                    rows[:, layer.padding_idx] = layer.weight.grad[layer.padding_idx] = 0
 
-    def _require_whole(self, each: dict[str, torch.Tensor]) -> None:
-        """Opacus sees a weight only where its own layer uses it. The rest of its gradient would be dropped."""
-        lost, size, rough = {}, 0.0, False
-        for name, rows in each.items():
-            if (whole := self._parameters[name].grad) is not None:
-                lost[name] = float((rows.mean(dim=0) - whole.to_dense()).norm())
-                size += float(rows.norm()) / len(rows) ** 0.5
-                rough |= rows.element_size() < 4 or not rows.is_cpu
-        for name, amount in lost.items():
-            if amount > (0.05 if rough else 1e-4) * size + 1e-12:
-                raise PlanError(
-                    f"With `dp`, the rows' gradients of {name} do not add up. If `loss` has a penalty on it, give the "
-                    "optimizer a weight_decay instead. Otherwise use it only through its layer, and without a "
-                    "padding_mode or scale_grad_by_freq."
-                )
+class _Loss(torch.nn.Module):
+    """`functional_call` swaps weights for the length of one `forward`, and `loss` may use them outside the model's."""
+
+    def __init__(self, plan: TorchPlan, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.plan, self.model = plan, model
+
+    def forward(self, batch: Any) -> Any:
+        return self.plan.loss(self.model, batch)
+
+
+class _OneRow(TorchFunctionMode):
+    """Keeps class weights in force: the weighted mean over a single target would divide its weight out again."""
+
+    saw_own_generator = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.saw_own_generator |= kwargs.get("generator") is not None
+        weighted = function in (functional.cross_entropy, functional.nll_loss) and kwargs.get("weight") is not None
+        if weighted and kwargs["reduction"] == "mean" and args[1].numel() == 1:
+            kwargs = kwargs | {"reduction": "sum"}
+        return function(*args, **kwargs)
+
+
+def _for_loss(tensors: Tensors) -> Tensors:
+    return {f"model.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _as_batch(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return {key: _as_batch(item) for key, item in row.items()}
+    if isinstance(row, list | tuple):
+        items = [_as_batch(item) for item in row]
+        return type(row)(*items) if hasattr(row, "_fields") else type(row)(items)
+    return row.unsqueeze(0)
+
+
+def _other_generators() -> tuple[Any, ...]:
+    """vmap gives each row its own draws only from torch's generator, and only while nobody seeds that anew."""
+    _, words, position, *_ = np.random.get_state()
+    return torch.initial_seed(), random.getstate(), np.asarray(words).tobytes(), position
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | (first != first)).all())

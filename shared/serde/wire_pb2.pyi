@@ -512,7 +512,7 @@ class Secrecy(_message.Message):
     def __init__(self, cohort: _Optional[_Iterable[str]] = ..., threshold: _Optional[int] = ..., weighted: bool = ...) -> None: ...
 
 class Setup(_message.Message):
-    __slots__ = ("source", "framework", "fields", "seed", "batch_size", "holdout", "group", "columns", "labels", "assets", "recipe")
+    __slots__ = ("source", "framework", "fields", "seed", "batch_size", "holdout", "group", "columns", "labels", "assets", "recipe", "private")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -524,6 +524,7 @@ class Setup(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     ASSETS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
     source: str
     framework: str
     fields: Value
@@ -535,7 +536,8 @@ class Setup(_message.Message):
     labels: Labels
     assets: _containers.RepeatedCompositeFieldContainer[Asset]
     recipe: Value
-    def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+    private: bool
+    def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ..., private: bool = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "type")
@@ -744,20 +746,22 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
     DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    UNSETTLED_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     identifier: str
     data_type: str
     whole: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ...) -> None: ...
+    unsettled: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")
@@ -851,7 +855,7 @@ class Errand(_message.Message):
     def __init__(self, briefing: _Optional[_Union[Briefing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., visit: _Optional[_Union[Visit, _Mapping]] = ...) -> None: ...
 
 class Briefing(_message.Message):
-    __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "folders", "researcher")
+    __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "researcher", "folders")
     NODE_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -860,8 +864,8 @@ class Briefing(_message.Message):
     CONFINE_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_FIELD_NUMBER: _ClassVar[int]
     MAX_FILE_FIELD_NUMBER: _ClassVar[int]
-    FOLDERS_FIELD_NUMBER: _ClassVar[int]
     RESEARCHER_FIELD_NUMBER: _ClassVar[int]
+    FOLDERS_FIELD_NUMBER: _ClassVar[int]
     node: str
     scratch: str
     path: str
@@ -870,9 +874,17 @@ class Briefing(_message.Message):
     confine: bool
     max_memory: int
     max_file: int
-    folders: _containers.RepeatedScalarFieldContainer[str]
     researcher: str
-    def __init__(self, node: _Optional[str] = ..., scratch: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., confine: bool = ..., max_memory: _Optional[int] = ..., max_file: _Optional[int] = ..., folders: _Optional[_Iterable[str]] = ..., researcher: _Optional[str] = ...) -> None: ...
+    folders: _containers.RepeatedCompositeFieldContainer[Folder]
+    def __init__(self, node: _Optional[str] = ..., scratch: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., confine: bool = ..., max_memory: _Optional[int] = ..., max_file: _Optional[int] = ..., researcher: _Optional[str] = ..., folders: _Optional[_Iterable[_Union[Folder, _Mapping]]] = ...) -> None: ...
+
+class Folder(_message.Message):
+    __slots__ = ("dataset", "path")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    path: str
+    def __init__(self, dataset: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("request", "files", "min_rows", "min_update_rows", "min_cell", "max_steps", "rows_per_parameter", "exempt", "budgeted", "mechanism")

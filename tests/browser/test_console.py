@@ -74,12 +74,13 @@ def test_a_new_node_and_its_first_dataset(browser, tmp_path):
             photograph(browser, f"empty-{page}")
         owner.press("Add a dataset")
         owner.type("Path", str(tmp_path / "export.csv"))
+        owner.type("Which column identifies", "Patient")
         owner.type("Columns to hide", "Name")
         owner.press("Preview")
         assert "Line 2, column 'Gewicht'" in owner.text
         owner.type("Decimal mark", ",")
         owner.press("Preview")
-        assert "2 rows, read like this" in owner.text and "71.5" in owner.text and "007" in owner.text
+        assert "2 rows, which researchers will get" in owner.text and "71.5" in owner.text and "007" in owner.text
         for label, text in {"Name": "weights", "Tags": "2024, adults", "Researchers": "ann", "train": " "}.items():
             owner.type(label, text)
         owner.type("A privacy budget", Keys.ENTER)

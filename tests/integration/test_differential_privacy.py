@@ -1,32 +1,24 @@
-"""DP-SGD as it really runs on a node, and the budget that the node keeps."""
-
-import random
-import shutil
-import time
+"""DP-SGD as it really runs on a node."""
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from opacus.accountants import RDPAccountant
 from scipy import stats
 from sklearn.linear_model import SGDRegressor
 from torch import nn
 
 import fedmq
 from fedmq import DP, BudgetExceededError, Experiment, PlanError, PolicyError
+from fedmq.researcher.progress import Notices
 from fedmq.shared.serde import bundle
-from support import hospitals, table, until
+from fedmq.shared.serde.messages import Statistic
+from support import bits, hospitals, table
+from support.accountant import opacus
 from support.commands import offer
 from support.plans import Linear, Logistic, Net, design, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
-
-
-def opacus(*history, delta=1e-5):
-    accountant = RDPAccountant()
-    accountant.history = list(history)
-    return accountant.get_epsilon(delta)
 
 
 class Declearn(Linear):
@@ -101,20 +93,56 @@ class Counting(Linear):
         return nn.Embedding(2000, 1, _weight=torch.zeros(2000, 1))
 
     def data(self, source):
-        return torch.utils.data.TensorDataset(torch.arange(len(source)))
+        return torch.utils.data.TensorDataset(torch.tensor(source.frame()["row"].to_numpy()))
 
     def loss(self, model, batch):
         return model(batch[0]).mean()
 
 
 def test_batches_are_poisson_samples_that_the_seed_does_not_choose(simulate):
-    cohort, draws = simulate({"a": table(2000, 0)}).search(), []
+    cohort, draws = simulate({"a": table(2000, 0).assign(row=range(2000))}).search(), []
     for _ in range(8):
         experiment = Experiment(Counting(), cohort, steps=1, batch_size=500, dp=DP(noise=0.1, delta=1e-5))
         experiment.run(1, progress=False)
         draws.append((experiment.model().weight.detach().numpy().ravel() * -500).round())
     sizes = np.sum(draws, axis=1)
     assert len(set(sizes)) > 2 and abs(sizes.mean() - 500) < 45 and abs(np.corrcoef(draws) - np.eye(8)).max() < 0.15
+
+
+def test_a_patients_visits_are_drawn_together_and_share_one_clip(simulate):
+    visits = table(2000, 0).assign(row=range(2000), patient=np.arange(2000) // 4)
+    cohort = simulate({"a": visits}, id="patient").search()
+    experiment = Experiment(Counting(), cohort, steps=1, batch_size=500, dp=DP(noise=0.1, delta=1e-5))
+    experiment.run(1, progress=False)
+    moves = (experiment.model().weight.detach().numpy().reshape(500, 4) * -500).mean(axis=1)
+    drawn = moves > 0.25
+    assert 80 < drawn.sum() < 170
+    assert_allclose(moves, np.where(drawn, 0.5, 0), atol=0.3)
+    assert abs(moves[drawn].mean() - 0.5) < 0.03
+
+
+class Dropping(Counting):
+    def loss(self, model, batch):
+        return nn.functional.dropout(model(batch[0])).mean() / 2
+
+
+class Jittering(Counting):
+    def data(self, source):
+        [rows] = super().data(source).tensors
+        return torch.utils.data.TensorDataset(rows, torch.from_numpy(np.random.randint(2, size=len(rows))))
+
+    def loss(self, model, batch):
+        return (model(batch[0])[:, 0] * batch[1]).mean()
+
+
+@pytest.mark.parametrize("plan", [Dropping(), Jittering()])
+def test_no_seed_repeats_a_rows_dropout_or_augmentation(simulate, plan):
+    cohort, kept = simulate({"a": table(2000, 0).assign(row=range(2000))}).search(), []
+    for _ in range(3):
+        experiment = Experiment(plan, cohort, batch_size=None, dp=DP(noise=0.1, delta=1e-5))
+        experiment.run(1, progress=False)
+        kept.append((experiment.model().weight.detach().numpy().ravel() * -2000).round())
+    assert abs(np.mean(kept, axis=1) - 0.5).max() < 0.07 and abs(np.corrcoef(kept) - np.eye(3)).max() < 0.15
 
 
 def test_epsilon_is_calibrated_for_each_node_and_the_model_still_learns(simulate, tmp_path):
@@ -152,17 +180,97 @@ def test_ordinary_layers_train_privately(cohort, dtype):
             return nn.functional.cross_entropy(model(batch[0].abs().long()), batch[1])
 
     experiment = Experiment(Words(precision=dtype), cohort, dp=DP(noise=1, delta=1e-5))
-    assert all(0.3 < report.loss < 2 for report in experiment.rounds(3))
+    before = bits(experiment.model())
+    experiment.run(3)
+    assert bits(model := experiment.model()) != before
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
-def test_what_would_break_the_guarantee_is_refused_with_its_remedy(cohort):
-    class Oversampling(Linear):
+class Sequences(Net):
+    """Stock layers, none of which has per-row gradients in Opacus."""
+
+    lr: float = 0.3
+
+    def model(self):
+        attention = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        layers = {"lstm": nn.LSTM(1, 8, batch_first=True), "attention": attention, "head": nn.Linear(24, 2)}
+        (model := nn.ModuleDict(layers)).position = nn.Parameter(torch.zeros(1, 3, 8))
+        return model
+
+    def predict(self, model, batch):
+        states = model.lstm(batch[0][:, :, None])[0] + model.position
+        return model.head(model.attention(states).flatten(1)), batch[1]
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(*self.predict(model, batch))
+
+
+def test_lstms_transformers_and_position_embeddings_learn(simulate):
+    cohort, dp = simulate({"a": table(3000, 0)}).search(), DP(noise=0.5, delta=1e-5)
+    (experiment := Experiment(Sequences(), cohort, epochs=3, batch_size=200, holdout=0.2, dp=dp)).run(1)
+    assert experiment.evaluate("auc").overall["auc"] > 0.85
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_nothing_of_the_training_rows_leaves_but_the_noised_update(cohort, secure):
+    options = {"dp": DP(noise=1, delta=1e-5), "secure": secure, "holdout": 0.3}
+    [report] = (experiment := Experiment(Logistic(), cohort, **options)).rounds(1)
+    assert np.isnan(report.loss) and not report.node_losses
+    assert experiment._run.directory.records[0].rows == {"lyon": 42, "nice": 70, "oslo": 56}
+    for refused in (
+        experiment.gradients,
+        lambda: experiment.evaluate(on=cohort.only("lyon")),
+        lambda: Experiment(Linear(), cohort, preprocess=fedmq.Preprocessor(standardize="a"), **options),
+    ):
+        with pytest.raises(fedmq.ConfigError, match="outside the (run's )?epsilon"):
+            refused()
+    changed_client = Experiment(Linear(), cohort, **options)._requests
+    changed_client.begin(Notices(), new_attempt=True)
+    with pytest.raises(PolicyError, match="no statistics of its training rows"):
+        changed_client.statistic(Statistic("moments", {"columns": ["a"], "centres": [0.0]}))
+    for preprocess in (fedmq.Preprocessor(impute={"a": 0}), fedmq.Preprocessor(standardize="a").fit(cohort)):
+        Experiment(Linear(), cohort, preprocess=preprocess, **options).run(1)
+
+
+def test_labels_are_declared_and_never_discovered(open_lab):
+    lab = open_lab(approval=False)
+    frame = table(80, 0)
+    frame.assign(word=np.where(frame.y, "yes", "no"), stage=frame.y + 1).to_csv(lab.folder / "words.csv", index=False)
+    offer(lab.homes["lyon"].path, lab.folder / "words.csv", "words")
+
+    def classes(target):
+        experiment = Experiment(Logistic(target=target), lab.connect().search("words"), dp=DP(noise=1, delta=1e-5))
+        experiment.run(1)
+        return experiment.model().classes_.tolist()
+
+    assert classes("y") == [0, 1]
+    for target in ("word", "stage"):
+        with pytest.raises(fedmq.FedmqError, match="--categories"):
+            classes(target)
+    lab.owner("lyon", "dataset", "update", "words", "--categories", "word=no,yes,maybe", "--categories", "stage=1,2")
+    assert (classes("word"), classes("stage")) == (["maybe", "no", "yes"], [1, 2])
+
+
+def test_what_could_not_learn_one_patient_at_a_time_is_refused_with_its_remedy(cohort):
+    class Standardising(Linear):
         def data(self, source):
-            return torch.utils.data.ConcatDataset([super().data(source)] * 2)
+            x, y = super().data(source).tensors
+            return torch.utils.data.TensorDataset(x - x.mean(dim=0), y)
 
-    class Bypassing(Linear):
+    class Scaling(Regression):
+        def data(self, source):
+            X, y = super().data(source)
+            return X / X.std(axis=0), y
+
+    class Balancing(Linear):
+        def data(self, source):
+            self.share = source.frame()["y"].mean()
+            return super().data(source)
+
+    class Cox(Linear):
         def loss(self, model, batch):
-            return super().loss(model, batch) if self.lr < 0 else (batch[0] @ model.weight[0]).mean()
+            risk = model(batch[0])[batch[1].argsort(descending=True), 0]
+            return (risk.logcumsumexp(0) - risk).mean()
 
     class Remembering(Linear):
         def model(self):
@@ -182,112 +290,17 @@ def test_what_would_break_the_guarantee_is_refused_with_its_remedy(cohort):
             model.bias.data += batch[1].mean()
             return super().loss(model, batch)
 
-    class Penalised(Linear):
-        def loss(self, model, batch):
-            return super().loss(model, batch) + 0.01 * model.weight.square().sum()
-
-    class Residual(Linear):
-        def loss(self, model, batch):
-            return model(batch[0]).add_(1).mean()
-
     for plan, words in (
         (Renormalising(), "max_norm"),
-        (Nudging(), "has changed bias"),
-        (Penalised(), "weight_decay"),
-        (Residual(), "in place"),
+        (Nudging(), "writes to bias"),
+        (Remembering(), "writes to last"),
         (Net(), "BatchNorm1d.*GroupNorm"),
-        (Oversampling(), "more rows"),
-        (Bypassing(), "each row"),
-        (Remembering(), "buffer last"),
+        (Standardising(), "needs the other rows"),
+        (Scaling(), "needs the other rows"),
+        (Balancing(), "self.share"),
+        (Cox(), "only between rows"),
     ):
         with pytest.raises(PlanError, match=words):
             Experiment(plan, cohort, dp=DP(noise=1, delta=1e-5)).run(1)
-    for wrong in ({"epsilon": 1}, {"noise": 1, "epsilon": 1, "rounds": 1}, {"noise": 0}, {"noise": 1, "clip": -1}):
+    for wrong in ({"epsilon": 1}, {"noise": 1, "epsilon": 1, "rounds": 1}, {"noise": 0}, {"noise": 1, "clip": 1e-30}):
         pytest.raises(fedmq.ConfigError, DP, delta=1e-5, **wrong)
-
-
-ROUND = (3.0, 0.25, 4)  # noise, rate and steps
-
-
-@pytest.fixture
-def lab(open_lab):
-    """With a budget for three such rounds."""
-    made = open_lab(approval=False, reminder_seconds=0.05)
-    table(80, 9).to_csv(made.folder / "kept.csv", index=False)
-    made.budget = opacus(*[ROUND] * 3) + 0.01
-    offer(made.homes["lyon"].path, made.folder / "kept.csv", "kept", "--epsilon", made.budget, "--delta", 1e-5)
-    return made
-
-
-def private(lab, name="kept", researcher="ann", plan=None):
-    return Experiment(
-        plan or Linear(), lab.connect(researcher).search(name), batch_size=20, dp=DP(noise=3, delta=0.001)
-    )
-
-
-def spent(lab, name="kept"):
-    return lab.listing("lyon", "dataset", "show", name)["budget"]["spent"]
-
-
-def test_one_ledger_composes_across_runs_researchers_restarts_and_registrations(lab):
-    rng = random.Random(0)  # Replies get lost, so the request is repeated.
-    lab.meddle = lambda sender, post: [post] * (sender != "lyon" or rng.random() < 0.3)
-    private(lab).run(1)
-    lab.meddle = lambda sender, post: [post]
-    assert spent(lab) == pytest.approx(opacus(ROUND), rel=1e-6)
-    lab.stop("lyon"), lab.start("lyon")
-    private(lab, researcher="bob").run(1)
-    lab.owner("lyon", "dataset", "remove", "kept")
-    offer(lab.homes["lyon"].path, shutil.copy(lab.folder / "kept.csv", lab.folder / "copy.csv"), "again")
-    (experiment := private(lab, "again")).run(1)
-    with pytest.raises(BudgetExceededError, match=r"^lyon: .* and 0.01 is left"):
-        experiment.run(2)
-    assert spent(lab, "again") == pytest.approx(opacus(*[ROUND] * 3), rel=1e-6)
-    lab.owner("lyon", "dataset", "update", "again", "--epsilon", 9)
-    experiment.run(2)
-
-
-class Slow(Linear):
-    def loss(self, model, batch):
-        time.sleep(3600)
-
-
-def test_jobs_that_are_running_hold_their_share_until_they_end(lab):
-    lab.set_rules("lyon", concurrent_jobs=5)
-    stuck = [private(lab, plan=Slow()) for _ in range(3)]
-    for experiment in stuck:
-        lab.background(experiment.run, 1)
-    until(lambda: len(list((lab.homes["lyon"].path / "scratch").glob("*"))) == 3)
-    pytest.raises(BudgetExceededError, private(lab).run, 1)
-    for experiment in stuck:
-        experiment.cancel()
-    assert spent(lab) == 0
-    private(lab).run(3)
-
-
-def test_a_dataset_with_a_budget_releases_nothing_else(lab):
-    cohort = (federation := lab.connect()).search("kept")
-    (experiment := private(lab)).run(1)
-    assert experiment.history["loss"].isna().all() and not next(experiment.rounds(1)).node_losses
-    pytest.raises(fedmq.ConfigError, Experiment, Linear(), cohort.where("a", ">", 0), dp=DP(noise=9, delta=0.1))
-    grouped = Experiment(Linear(), cohort, holdout=0.2, group="y", dp=DP(noise=9, delta=0.1))
-    for release in (
-        lambda: Experiment(Linear(), cohort).run(1),
-        lambda: grouped.run(1),
-        experiment.gradients,
-        lambda: experiment.evaluate(on=experiment._federation.search("kept")),
-        cohort.describe,
-        lambda: federation["lyon"].dataset("kept"),
-    ):
-        with pytest.raises(PolicyError, match="has a privacy budget"):
-            release()
-
-
-def test_its_classes_are_the_ones_that_the_owner_declares(lab):
-    with pytest.raises(PolicyError, match="--categories"):
-        private(lab, plan=Logistic()).run(1)
-    with pytest.raises(fedmq.DataError, match="also holds 1"):
-        lab.owner("lyon", "dataset", "update", "kept", "--categories", "y=0,2")
-    lab.owner("lyon", "dataset", "update", "kept", "--categories", "y=0,1,2")
-    (experiment := private(lab, plan=Logistic())).run(1)
-    assert experiment.model().classes_.tolist() == [0, 1, 2]

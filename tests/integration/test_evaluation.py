@@ -131,7 +131,7 @@ def test_the_same_rows_are_held_out_whatever_the_round_the_seed_or_the_restart(s
         experiment = Experiment(Fingerprints(), simulate(hospitals()).search(), holdout=0.25, seed=seed, validate="sum")
         seen += [report.metrics["sum"] for report in experiment.rounds(2)]
         result = experiment.evaluate("rows", "round")
-        assert (result.rows, result.overall["round"]) == ({"lyon": 15, "nice": 25, "oslo": 20}, 2)
+        assert (result.rows, result.overall["round"]) == ({"lyon": 17, "nice": 30, "oslo": 13}, 2)
     assert len(set(seen)) == 1
 
 

@@ -12,7 +12,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from support import ROOT, hospitals, shared
+from support import ROOT, shared, table
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,8 @@ def first_program():
 
 @pytest.fixture
 def folder(tmp_path):
-    for name, frame in hospitals().items():
+    for seed, name in enumerate(("lyon", "nice")):
+        frame = table(150, seed)
         wide = frame.drop(columns=["y", "value"]).assign(**{f"x{i}": frame.a * i for i in range(10)})
         wide.assign(disease=frame.y).to_csv(tmp_path / f"{name}.csv", index=False)
     (tmp_path / "first.py").write_text(first_program())

@@ -61,7 +61,7 @@ def test_a_run_fits_it_on_the_training_rows_and_keeps_it(simulate, tmp_path):
     federation = simulate(frames())
     experiment = Experiment(Deaths(), federation.search(), tmp_path, batch_size=None, holdout=0.3, preprocess=recipe())
     experiment.run(1)
-    training = pd.concat(f.iloc[split(readers.read(f), 0.3, None)[0]] for f in frames().values())
+    training = pd.concat(f.iloc[split(readers.read(f), 0.3, None).training] for f in frames().values())
     at_home = Experiment.resume(tmp_path, federation).preprocess.transform(training)
     assert_allclose(at_home[["age", "dose"]].mean(), 0, atol=1e-9)
     x, y = at_home.drop(columns="died"), at_home["died"]
@@ -145,8 +145,6 @@ def test_preprocessing_that_may_do_more_than_was_meant_is_warned_of(simulate):
     cohort = simulate(frames()).search()
     with pytest.warns(match="also fills an outcome"):
         Experiment(Framed(), cohort, preprocess=recipe())
-    with pytest.warns(match="fitted without noise"):
-        Experiment(Deaths(), cohort, preprocess=recipe(), dp=fedmq.DP(epsilon=3, delta=1e-5, rounds=2))
 
 
 def test_an_updated_file_never_changes_a_run_silently(open_lab):
@@ -214,19 +212,19 @@ def test_scans_come_with_their_participants_and_without_hidden_columns(open_lab,
     assert (list(entry.columns), entry.identifier, entry.data_type) == (["id", "odd", "T1w", "mask"], "id", "scans")
 
     class Reading(Deaths):
-        snoop: bool = False
+        snoop: str = ""
 
         def data(self, source):
             frame = source.frame()
             if self.snoop:
-                open(frame["T1w"][0].split("sub-")[0] + "participants.tsv").close()
+                open(self.snoop).close()
             values = np.array([nibabel.load(path).get_fdata().mean() for path in frame["T1w"]])
             assert (values == frame["id"].astype(int)).all()
             return values[:, None], frame["odd"]
 
     Experiment(Reading(), cohort).run(1)
     with pytest.raises(fedmq.PlanError, match="PermissionError"):
-        Experiment(Reading(snoop=True), cohort).run(1)
+        Experiment(Reading(snoop=str(tmp_path / "scans" / "participants.tsv")), cohort).run(1)
     with pytest.raises(DataError, match="type 'scans'"):
         lab.connect()["lyon"].dataset("brains")
 

@@ -213,14 +213,16 @@ def test_a_target_with_fractions_on_one_site_is_float_on_all(simulate):
 
 
 def test_columns_in_another_order_give_the_same_result(simulate):
-    def train(frames):
-        experiment = Experiment(AllColumns(), simulate(frames).search(), holdout=0.2)
+    def train(frames, holdout):
+        experiment = Experiment(AllColumns(), simulate(frames).search(), holdout=holdout)
         experiment.run(2)
         return bits(experiment.model())
 
     shuffled = without_value()
-    shuffled["oslo"] = shuffled["oslo"][["y", "c", "a", "b"]].assign(note="only here")
-    assert train(shuffled) == train(without_value())
+    shuffled["oslo"] = shuffled["oslo"][["y", "c", "a", "b"]]
+    assert train(shuffled, holdout=0.2) == train(without_value(), holdout=0.2)
+    shuffled["oslo"] = shuffled["oslo"].assign(note="only here")
+    assert train(shuffled, holdout=0) == train(without_value(), holdout=0)
 
 
 @pytest.mark.parametrize("node", ["lyon", "oslo"])

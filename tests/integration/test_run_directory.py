@@ -144,7 +144,7 @@ def test_directories_that_cannot_be_used(cohort, tmp_path):
         Experiment(Linear(), cohort, tmp_path / "file")
     Experiment(Linear(), cohort, tmp_path / "run")
     manifest = tmp_path / "run" / "run.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(ConfigError, match="Upgrade fedmq"):
         Experiment(Linear(), cohort, tmp_path / "run")
 

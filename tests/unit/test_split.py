@@ -1,36 +1,78 @@
+from collections import Counter
+
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
-from fedmq.node.datasets.readers import read
+from fedmq import DataError
+from fedmq.node.datasets import registration
+from fedmq.node.datasets.reading import Reading
 from fedmq.node.worker.trainer import index_batches
 from fedmq.shared.plans.split import split
 
-
-@given(st.integers(2, 500), st.floats(0.01, 0.99))
-def test_rows_are_partitioned_in_the_share_asked_for(rows, holdout):
-    training, held = split(read(pd.DataFrame({"x": range(rows)})), holdout, None)
-    assert sorted([*training, *held]) == list(range(rows))
-    assert len(training) and len(held) and abs(len(held) - holdout * rows) <= 1
-
-
-@given(
-    st.lists(st.integers(0, 20), min_size=2).filter(lambda ids: len(set(ids)) > 1), st.sampled_from([int, float, str])
+ROWS = st.lists(
+    st.tuples(st.integers(0, 12) | st.none(), st.integers(0, 3), st.sampled_from(["a", "b", None])), min_size=1
 )
-def test_groups_stay_together_and_keep_their_side_when_the_file_is_sorted(ids, kind):
-    def held_groups(values):
-        training, held = split(read(pd.DataFrame({"id": list(map(kind, values))})), 0.3, "id")
-        assert not set(np.array(values)[training]) & set(np.array(values)[held])
-        return set(np.array(values)[held])
+READINGS = st.sampled_from([Reading(open=["who"]), Reading("who"), Reading("who", hide=["who"])])
 
-    assert held_groups(ids) == held_groups(sorted(ids))
+
+def table_of(frame, reading=None):
+    return registration.read(frame, reading or Reading())[0]
+
+
+def held_out(rows, reading, holdout):
+    frame = pd.DataFrame(rows, columns=["who", "dose", "arm"]).astype({"who": float})
+    sides = split(table_of(frame, reading), holdout, None)
+    assert sorted([*sides.training, *sides.held_out]) == list(range(len(rows)))
+    return Counter(rows[row] for row in sides.held_out)
+
+
+@given(ROWS, ROWS, READINGS, st.floats(0.05, 0.95), st.randoms())
+def test_a_rows_side_depends_on_no_other_row_and_on_no_position(rows, others, reading, holdout, rng):
+    more = rng.sample(rows + others, len(rows + others))
+    before, after = held_out(rows, reading, holdout), held_out(more, reading, holdout)
+    assert before <= after
+    assert after - before <= Counter(others)
+
+
+@given(ROWS, st.floats(0.05, 0.95))
+def test_a_patients_rows_stay_together(rows, holdout):
+    held = held_out(rows, Reading("who"), holdout)
+    assert {row[0] for row in held}.isdisjoint({row[0] for row in Counter(rows) - held} - {None})
+
+
+@pytest.mark.parametrize("holdout", [0.1, 0.5, 0.8])
+@pytest.mark.parametrize("distinct", [2, 20_000])
+def test_the_share_is_met_as_by_chance_also_among_equal_rows(holdout, distinct):
+    values = np.arange(20_000) % distinct
+    held = split(table_of(pd.DataFrame({"x": values})), holdout, None).held_out
+    for half in (0, 1):
+        assert stats.binomtest(int((values[held] % 2 == half).sum()), 10_000, holdout).pvalue > 1e-4
+
+
+def test_another_export_of_the_same_values_is_split_alike():
+    frame = pd.DataFrame({"age": range(20, 80), "Smoker": ["yes", "no", None] * 20})
+    other = pd.DataFrame({"smoker": frame["Smoker"].str.upper(), "empty": np.nan, "AGE": frame["age"].astype(float)})
+    assert split(table_of(frame), 0.3, None).held_out.tolist() == split(table_of(other), 0.3, None).held_out.tolist()
+
+
+def test_a_group_that_would_part_a_patients_rows_is_refused():
+    frame = pd.DataFrame({"who": np.arange(200) // 2, "ward": np.arange(200) // 10, "month": np.arange(200) % 12})
+    table = table_of(frame, Reading("who"))
+    sides = split(table, 0.4, "ward")
+    assert set(frame["ward"][sides.training]).isdisjoint(frame["ward"][sides.held_out])
+    with pytest.raises(DataError, match="could fall on both sides"):
+        split(table, 0.4, "month")
 
 
 def test_the_split_is_part_of_the_stored_format():
     """A run that is continued by a later release must hold out the same rows."""
-    table = read(pd.DataFrame({"id": list("aabbccddee")}))
-    assert (split(table, 0.3, None)[1].tolist(), split(table, 0.4, "id")[1].tolist()) == ([2, 4, 6], [0, 1, 8, 9])
+    frame = pd.DataFrame({"who": list("aabbccddee"), "x": np.arange(10) / 4, "day": pd.Timestamp("2024-02-29")})
+    by_values, by_group = (split(table_of(frame), 0.4, group).held_out.tolist() for group in (None, "who"))
+    assert (by_values, by_group) == ([0, 1, 6, 7, 9], [0, 1, 8, 9])
 
 
 @given(st.integers(1, 100), st.integers(1, 120) | st.none(), st.integers(0, 9) | st.none())

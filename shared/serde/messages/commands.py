@@ -12,6 +12,7 @@ from fedmq.shared.serde.messages.values import ObjectRequestMessage
 from fedmq.shared.text import is_name
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
+LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Secrecy:
 class Setup:
     """What stays the same through a run: the plan, and how the cohort's data is to be read.
 
-    `recipe` has the fields of a fitted preprocessor.
+    `recipe` has the fields of a fitted preprocessor. In a `private` run, the training rows are used only by DP-SGD.
     """
 
     source: str
@@ -108,6 +109,7 @@ class Setup:
     labels: Labels | None = None
     assets: tuple[Asset, ...] = ()
     recipe: Any = None
+    private: bool = False
 
     def __post_init__(self) -> None:
         require(
@@ -209,7 +211,7 @@ class Privacy:
 
     def __post_init__(self) -> None:
         calibrated = not self.noise and 0 < self.epsilon < 1e6 and self.rounds > 0
-        sound = 0 < self.delta < 1 and 0 < self.clip < 1e30
+        sound = 0 < self.delta < 1 and LEAST_CLIP <= self.clip < 1e30
         require(sound and (calibrated or 0.1 <= self.noise <= 1e6), "A request has impossible privacy settings.")
 
 

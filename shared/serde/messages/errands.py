@@ -28,8 +28,19 @@ class Briefing:
     confine: bool
     max_memory: int
     max_file: int
-    folders: tuple[str, ...] = ()
+    folders: tuple[Folder, ...] = ()
     researcher: str = ""
+
+    def folder_of(self, dataset: str) -> str | None:
+        return next((folder.path for folder in self.folders if folder.dataset == dataset), None)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Where the files lie that a dataset's table names."""
+
+    dataset: str
+    path: str
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Mechanism:
-    """A round of DP-SGD: `steps` batches, each of which takes each of about `rows` rows with the chance `rate`."""
+    """A round of DP-SGD: `steps` batches, each of which takes each patient with the chance `rate`.
+
+    `rows` is the expected number of training rows.
+    """
 
     noise: float
     rate: float

@@ -44,7 +44,7 @@ class Found:
 
 @dataclass(frozen=True)
 class Listing:
-    """`whole` names the float columns that hold only whole numbers."""
+    """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal."""
 
     name: str
     rows: int
@@ -52,6 +52,7 @@ class Listing:
     identifier: str | None = None
     data_type: str = "table"
     whole: tuple[str, ...] = ()
+    unsettled: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

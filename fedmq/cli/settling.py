@@ -1,0 +1,59 @@
+"""Asking an owner at a terminal who the patients are, before a dataset is opened."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from fedmq.cli import common
+from fedmq.node.datasets import registration
+from fedmq.node.datasets.reading import Reading
+from fedmq.shared.table import IMAGES, Table
+from fedmq.shared.text import listed, visible
+
+_NONE = "none"
+
+
+def ask(path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
+    """The flags that the owner's answers add to `reading`. An update with no unsettled column asks nothing."""
+    table, _ = registration.read(path, reading)
+    if not is_new and not table.unsettled:
+        return {}
+    identifier, hidden, opened = table.identifier, list[str](), list[str]()
+    if not identifier and table.data_type != IMAGES:
+        identifier = _identifier(table)
+        if identifier and typer.confirm(f"Replace the values of {identifier!r} with pseudonyms?", default=True):
+            hidden.append(identifier)
+    for name, kind in table.unsettled.items():
+        if name != identifier:
+            hides = typer.confirm(visible(f"{name!r} looks like {kind}. Hide it from researchers?"), default=True)
+            (hidden if hides else opened).append(name)
+    _confirm(table, identifier, hidden)
+    flags: dict[str, Any] = {
+        "hide": list(map(reading.name_in_file, hidden)),
+        "open": list(map(reading.name_in_file, opened)),
+    }
+    if identifier and not table.identifier:
+        flags["identifier"] = reading.name_in_file(identifier)
+    return flags
+
+
+def _identifier(table: Table) -> str | None:
+    print(visible(f"The columns: {listed(table.columns, 60)}."))
+    while True:
+        answer = typer.prompt(f"Which column identifies a patient? If each row is another patient, type {_NONE}")
+        if answer in table.columns:
+            return table.columns.own(answer)
+        if answer.strip().lower() == _NONE:
+            return None
+        print(visible(f"There is no column {answer!r}."))
+
+
+def _confirm(table: Table, identifier: str | None, hidden: list[str]) -> None:
+    columns = {name: series for name, series in table.columns.items() if name not in hidden}
+    print(f"\nThese columns will be open to researchers, with {table.rows:,} rows:\n")
+    common.show(
+        registration.preview(dataclasses.replace(table, columns=columns, identifier=identifier)), False, "None."
+    )
+    typer.confirm("\nOpen them?", abort=True)

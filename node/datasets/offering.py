@@ -1,0 +1,82 @@
+"""From a table as it was read to the table that researchers get: with the owner's names, and without what they hid."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedmq.node.datasets import identifying
+from fedmq.node.datasets.pseudonyms import Pseudonyms
+from fedmq.node.datasets.reading import Reading
+from fedmq.shared import spelling
+from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.table import DATE, FLOAT, IMAGES, TEXT, Table
+from fedmq.shared.text import listed
+
+_MOST_CLASSES = 100
+
+
+def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms) -> Table:
+    table.require([*reading.hide, *reading.rename, *reading.text, *reading.categories])
+    table.require([reading.identifier] if reading.identifier else [])
+    own, columns = table.columns.own, dict(table.columns)
+    identifier, hidden = own(reading.identifier) or table.identifier, set(map(own, reading.hide))
+    if table.data_type == IMAGES and (reading.hide or reading.rename):
+        raise ConfigError("A folder of images has no columns to hide or rename.")
+    if identifier and columns[identifier].values.ndim > 1:
+        raise DataError(f"{identifier!r} has several values for each row, so it cannot be the identifier.")
+    if identifier in hidden:  # Rows of one patient must still stay together.
+        columns[identifier] = pseudonyms.column(columns[identifier])
+    declared = {own(name): _declared(name, table, values) for name, values in reading.categories.items()}
+    new = {name: name for name in columns if name not in hidden or name == identifier}
+    new |= {own(old): spelling.plain(name) for old, name in reading.rename.items() if own(old) in new}
+    if not new:
+        raise ConfigError("--hide leaves no column.")
+    if len(set(new.values())) < len(new):
+        twice = {name for name in new.values() if list(new.values()).count(name) > 1}
+        raise DataError(f"After renaming, several columns would be named {listed(map(repr, sorted(twice)))}.")
+    offered = dataclasses.replace(
+        table,
+        columns={name: columns[old] for old, name in new.items()},
+        paths=tuple(new[name] for name in table.paths if name in new),
+        identifier=identifier and new[identifier],
+        declared={new[name]: values for name, values in declared.items() if name in new and name not in hidden},
+        is_whole_file=table.is_whole_file and not hidden,
+    )
+    return dataclasses.replace(offered, unsettled=identifying.unsettled(offered, reading))
+
+
+def with_declared_categories(table: Table, min_cell: int) -> Table:
+    """A simulation has no owner, so it declares what one would: the values of each column that has only a few."""
+    declared = {}
+    for name, series in table.columns.items():
+        personal = name in (table.identifier, *table.paths, *table.unsettled)
+        if personal or series.values.ndim > 1 or series.type == DATE or (series.type == FLOAT and not series.whole):
+            continue
+        rows = np.flatnonzero(~series.missing(np.arange(table.rows)))
+        _, first, counts = np.unique(series.values[rows], return_index=True, return_counts=True)
+        common = first[counts >= min_cell] if series.type == TEXT else first  # as a run without `dp` discovers them
+        if 0 < len(common) <= _MOST_CLASSES:
+            declared[name] = tuple(series.plain(rows[common]).tolist())
+    return dataclasses.replace(table, declared=declared)
+
+
+def _declared(name: str, table: Table, values: Sequence[str]) -> tuple[Any, ...]:
+    series = table.columns[name]
+    try:
+        typed = [
+            value
+            if series.type == TEXT
+            else float(value)
+            if series.type == FLOAT
+            else int({"false": "0", "true": "1"}.get(value.lower(), value))
+            for value in values
+        ]
+    except ValueError:
+        raise ConfigError(f"The categories of {name!r} must be {series.type}, as the column is.") from None
+    every = np.arange(table.rows)
+    found = set(series.plain(every[~series.missing(every)]).tolist())
+    if others := [value for value in found if value not in spelling.Spelled(dict.fromkeys(typed))]:
+        raise DataError(f"{name!r} also holds {listed(map(repr, others), 5)}. Add that to --categories.")
+    return tuple(sorted(set(typed)))

@@ -1,0 +1,78 @@
+"""A dataset as workers get it: a table in one file, and beside it a folder with the images or scans that it names.
+
+    NAME.TOKEN          the table, in which a path is relative to the folder
+    NAME.TOKEN.files/   a hard link to each file, or a copy where the file system allows no link
+
+Workers never see the owner's own folder, so they get none of its other files, and no name that was not opened.
+"""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedmq.node.datasets.catalog import files_of
+from fedmq.node.datasets.pseudonyms import Pseudonyms
+from fedmq.shared import selection
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.messages import Criterion
+from fedmq.shared.table import IMAGES, Table
+
+
+def load(snapshot: Path) -> Table:
+    return Table.from_tree(bundle.load(snapshot))
+
+
+def save(snapshot: Path, table: Table) -> None:
+    snapshot.parent.mkdir(exist_ok=True)
+    bundle.save(snapshot, table.tree())
+
+
+def delete(snapshot: Path) -> None:
+    snapshot.unlink(missing_ok=True)
+    shutil.rmtree(files_of(snapshot), ignore_errors=True)
+
+
+def with_files(snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonyms, hiding: bool) -> Table:
+    """Bring in the files of the folder `origin` that `table` names, and return it with their new names."""
+    columns = dict(table.columns)
+    for column in table.paths:
+        names = []
+        for path in map(Path, columns[column].categories):
+            names.append(_offered_name(path.relative_to(origin), table.data_type, pseudonyms, hiding))
+            _link(path, files_of(snapshot) / names[-1])
+        columns[column] = dataclasses.replace(columns[column], labels=json.dumps(names))
+    return dataclasses.replace(table, columns=columns)
+
+
+def extract(snapshot: Path, where: Sequence[Criterion], min_rows: int, into: Path) -> None:
+    """Write a snapshot of only the rows that meet the criteria, with only their labels and their files."""
+    whole = load(snapshot)
+    table = whole.subset(np.flatnonzero(selection.included(whole, where, min_rows)))
+    save(into, table)
+    for column in table.paths:
+        for name in table.columns[column].categories:
+            _link(files_of(snapshot) / name, files_of(into) / name)
+
+
+def _offered_name(path: Path, data_type: str, pseudonyms: Pseudonyms, hiding: bool) -> str:
+    """An image keeps the folder of its class. A scan keeps its whole name, unless a hidden column could be in it."""
+    pseudonym = f"{pseudonyms.number(path.as_posix()):014x}"
+    if data_type == IMAGES:
+        return f"{path.parts[0]}/{pseudonym}{path.suffix}"
+    if hiding:
+        return pseudonym + (".nii.gz" if path.suffix.lower() == ".gz" else ".nii")
+    return path.as_posix()
+
+
+def _link(source: Path, target: Path) -> None:
+    """A symbolic link would spell out the name that it leads to."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,113 @@
+"""Brings a node's database, and the snapshots that it names, from an earlier format to today's.
+
+It happens once, when the home is opened, in one transaction. A migration may tighten what an owner allows, and never
+loosens it. Values come from the stored snapshots and are not read anew, so a run goes on with the rows that it had.
+"""
+
+import dataclasses
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmq.node.datasets import identifying, readers, snapshots
+from fedmq.node.datasets.catalog import Origin
+from fedmq.node.datasets.pseudonyms import Pseudonyms
+from fedmq.node.datasets.reading import Reading
+from fedmq.node.store import FORMAT, Store
+from fedmq.shared import files
+from fedmq.shared.errors import ConfigError, FedmqError
+from fedmq.shared.plans import split
+from fedmq.shared.serde import codec
+from fedmq.shared.serde.messages import Masking, Request, Train
+from fedmq.shared.spelling import key
+from fedmq.shared.table import Table
+
+
+def migrate(store: Store, home: Path, lock: Path) -> None:
+    folder = home / "datasets"
+    with store.transaction():
+        if store.format() == FORMAT:  # Another process was quicker.
+            return
+        if files.is_locked(lock):
+            raise ConfigError(f"An earlier fedmq is still running the node in {home}. Stop it, and try again.")
+        before = _snapshots(store)
+        for number in range(store.format(), FORMAT):
+            _FROM_FORMAT[number](store, folder)
+        store.execute(f"PRAGMA user_version = {FORMAT}")
+        replaced = before - _snapshots(store)
+    for name in replaced:
+        snapshots.delete(folder / name)
+
+
+def _snapshots(store: Store) -> set[str]:
+    return {json.loads(row["description"])["snapshot"] for row in store.execute("SELECT * FROM datasets")}
+
+
+def _from_1(store: Store, folder: Path) -> None:
+    store.execute("ALTER TABLE plans ADD COLUMN shown TEXT")
+    store.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
+    _charge_reservations(store)
+    _drop_jobs_of_other_terms(store)
+    for row in store.execute("SELECT * FROM datasets"):
+        description = _with_patients(json.loads(row["description"]), store, folder)
+        store.execute("UPDATE datasets SET description = ? WHERE name = ?", json.dumps(description), row["name"])
+
+
+def _charge_reservations(store: Store) -> None:
+    """Format 1 held a job's cost while its plan ran, and charged it only with the reply."""
+    for held in store.execute("SELECT * FROM reservations WHERE job IN (SELECT id FROM jobs WHERE reply IS NULL)"):
+        [[spent]] = store.execute("SELECT spent FROM ledgers WHERE id = ?", held["ledger"])
+        total = np.array(json.loads(spent)) + np.array(json.loads(held["cost"]))
+        store.execute("UPDATE ledgers SET spent = ? WHERE id = ?", json.dumps(total.tolist()), held["ledger"])
+    store.execute("DROP TABLE reservations")
+
+
+def _drop_jobs_of_other_terms(store: Store) -> None:
+    """Secure sums, private rounds and the labels before them are now asked for otherwise, under the same tickets."""
+    for job in store.execute("SELECT id, step, request FROM jobs"):
+        request = codec.decode(Request, job["request"])
+        private = isinstance(request.command, Train) and request.command.privacy
+        if private or request.secrecy or isinstance(request.command, Masking) or job["step"] == "inspect":
+            store.execute("DELETE FROM jobs WHERE id = ?", job["id"])
+
+
+def _with_patients(description: dict[str, Any], store: Store, folder: Path) -> dict[str, Any]:
+    """A dataset with its open questions, its pseudonyms and its own folder of files, in a new snapshot."""
+    name, reading = description["name"], Reading(**description["reading"])
+    origin = description["origin"] and Origin(**description["origin"])
+    table, snapshot = snapshots.load(folder / description["snapshot"]), folder / f"{name}.{secrets.token_hex(4)}"
+    names = Pseudonyms.of(store, name)
+    if table.identifier and key(reading.name_in_file(table.identifier)) in map(key, reading.hide):
+        # It was numbered in the order of the rows.
+        renamed = Pseudonyms(secrets.token_bytes(32)).column(table.columns[table.identifier])
+        table = dataclasses.replace(table, columns=table.columns | {table.identifier: renamed})
+    if table.paths and origin.change():
+        origin = dataclasses.replace(origin, size=-1, sha256="")  # Should it come back, it still needs an update.
+    elif table.paths:
+        table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
+    unsettled = identifying.unsettled(table, reading)
+    table = dataclasses.replace(table, unsettled=unsettled, is_whole_file=_is_whole_file(table, origin, reading))
+    snapshots.save(snapshot, table)
+    return description | {
+        "snapshot": snapshot.name,
+        "origin": origin and vars(origin),
+        "patients": split.count_patients(table),
+        "unsettled": unsettled,
+        "is_whole_file": table.is_whole_file,
+    }
+
+
+def _is_whole_file(table: Table, origin: Origin | None, reading: Reading) -> bool:
+    if not origin or table.paths or reading.hide or origin.change():
+        return False
+    try:
+        again = readers.read(Path(origin.path), reading)
+    except FedmqError:
+        return False
+    return again.is_whole_file and again.rows == table.rows
+
+
+_FROM_FORMAT = {1: _from_1}

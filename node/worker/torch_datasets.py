@@ -1,0 +1,35 @@
+"""Joining and comparing the datasets that a `TorchPlan` makes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, TensorDataset
+
+from fedmq.shared.serde.tensors import Array
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Tensors of one shape and type become one TensorDataset, from which batches are many times faster to take."""
+    parts = [part for part in parts if len(part)]
+    if not parts:
+        return []
+    if all(type(part) is TensorDataset for part in parts) and len(set(map(_outline, parts))) == 1:
+        return TensorDataset(*map(torch.cat, zip(*(part.tensors for part in parts), strict=True)))
+    return ConcatDataset(parts)
+
+
+def numbers_in(item: Any) -> Iterator[Array]:
+    """The numeric parts of one row, each flat."""
+    if isinstance(item, Mapping | list | tuple):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from numbers_in(part)
+    elif isinstance(item, torch.Tensor):
+        yield item.detach().to_dense().cpu().double().numpy().ravel()
+    elif (array := np.asarray(item)).dtype.kind in "biuf":
+        yield array.astype(np.float64).ravel()
+
+
+def _outline(part: TensorDataset) -> tuple[Any, ...]:
+    return tuple((tensor.shape[1:], tensor.dtype) for tensor in part.tensors)

@@ -1,0 +1,41 @@
+"""Brings a run directory from an earlier format to today's.
+
+It happens once, under the directory's lock. `run.json` is written last, and each step can be taken again, so a
+migration that was interrupted is simply repeated.
+"""
+
+import dataclasses
+import secrets
+from pathlib import Path
+from typing import Any
+
+from fedmq.shared import files
+from fedmq.shared.serde import codec
+from fedmq.shared.serde.messages import Setup
+
+FORMAT = 2
+
+
+def migrate(directory: Path) -> None:
+    found, manifest = files.read_with_format(directory / "run.json", FORMAT)
+    if found < FORMAT:
+        for number in range(found, FORMAT):
+            manifest = _FROM_FORMAT[number](directory, manifest)
+        files.write_versioned(directory / "run.json", FORMAT, manifest)
+
+
+def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    settings, setup = manifest["experiment"]["settings"], directory / "setup.bin"
+    for stage in directory.glob("rounds/*.secure-*"):  # Nodes now sign other terms, so that round begins again.
+        stage.unlink()
+    if settings["dp"] and setup.exists():
+        files.write(setup, codec.encode(dataclasses.replace(codec.decode(Setup, setup.read_bytes()), private=True)))
+    if not settings["holdout"]:
+        return manifest
+    history = directory / "history.jsonl"
+    if history.exists() and b"\n" in history.read_bytes():
+        return manifest | {"other_split": True}
+    return manifest | {"id": secrets.token_hex(8)}  # Nodes may hold a first round that was trained on other rows.
+
+
+_FROM_FORMAT = {1: _from_1}

@@ -1,0 +1,28 @@
+"""The sum of patients' gradients of a linear model, each cut to a norm. The counterpart of `clipping`."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedmq.shared.serde.tensors import Array
+
+
+def clipped_sum(X: Any, slopes: Array, patients: Array, clip: float) -> Array:
+    """A row's gradient is the outer product of its `slopes` and its X. What is not finite counts as zero."""
+    patients = np.unique(patients, return_inverse=True)[1]
+    sound = np.flatnonzero(np.isfinite(slopes).all(axis=1) & np.isfinite(_squared_norms(X)))
+    X, slopes, shape = X[sound], slopes[sound], (patients.max() + 1, len(sound))
+
+    def by_patient(output: int) -> Any:
+        return sparse.csr_array((slopes[:, output], (patients[sound], np.arange(len(sound)))), shape) @ X
+
+    outputs = range(slopes.shape[1])
+    norms = np.sqrt(sum(_squared_norms(by_patient(output)) for output in outputs))
+    finite = np.flatnonzero(np.isfinite(norms))
+    factors = clip / np.maximum(norms[finite], clip)
+    return np.array([factors @ by_patient(output)[finite] for output in outputs])
+
+
+def _squared_norms(matrix: Any) -> Array:
+    return np.ravel((matrix * matrix).sum(axis=1))

@@ -1,0 +1,83 @@
+"""Which columns an owner is asked about: those that identify patients, and few others."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedmq.node.datasets import registration
+from fedmq.node.datasets.reading import Reading
+
+ROWS = 120
+RNG = np.random.default_rng(0)
+VISITS = np.arange(ROWS) // 4
+SYLLABLES = ["Ba", "Ke", "Lo", "Mi", "Nu", "Ré"]
+WORDS = [first + second.lower() for first in SYLLABLES for second in SYLLABLES]
+
+
+def asked_about(name, values, reading=None):
+    reading = reading or Reading()
+    table, _ = registration.read(pd.DataFrame({name: values, "y": np.arange(ROWS) % 2}), reading)
+    return registration.unsettled(table, reading).get(name)
+
+
+def days(first, years):
+    return pd.Timestamp(first) + pd.to_timedelta(RNG.integers(365 * years, size=ROWS), unit="D")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("id", "ID", "MRN", "patient", "PatientID", "patient_no", "Patient #", "pat_nr", "PTID", "USUBJID", "ssn"),
+        *("NHS number", "medical_record_number", "Fallnummer", "numéro de dossier", "subject_id", "id_patient"),
+        *("name", "LastName", "surname", "Prénom", "Nachname", "patient name"),
+        *("DOB", "birthdate", "date_of_birth", "Geburtsdatum", "date de naissance"),
+        *("e-mail", "phone_home", "Address1", "postcode", "ZIP"),
+    ],
+)
+def test_by_its_name(name):
+    assert asked_about(name, VISITS)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([f"user{number}@example.org" for number in VISITS], "a way to reach someone"),
+        ([f"+33 4 72 11 {number:02} 55" for number in VISITS], "a way to reach someone"),
+        ([f"{WORDS[number]} {WORDS[-number]}" for number in VISITS], "a name"),
+        ([f"{WORDS[number].upper()}, {WORDS[-number]}" for number in VISITS], "a name"),
+        ([f"P{number:04}" for number in VISITS], "a record number"),
+        ([f"123-45-{6000 + number}" for number in VISITS], "a record number"),
+        (4_100_003 + 17 * VISITS, "a record number"),
+        (days("1930-01-01", 70), "a date of birth"),
+        (days("1930-01-01", 70).strftime("%Y%m%d").astype(int), "a date of birth"),
+        ([f"seen in room {number}, no fever" for number in range(ROWS)], "text of each patient's own"),
+    ],
+)
+def test_by_its_values(values, kind):
+    assert asked_about("v7", values) == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("age", RNG.integers(18, 95, ROWS)),
+        ("birth_weight", RNG.integers(900, 4800, ROWS)),
+        ("platelets", RNG.integers(150, 450, ROWS) * 1000),
+        ("sampled", 1_700_000_000 + RNG.integers(10**7, size=ROWS)),
+        ("pt", RNG.normal(12, 1, ROWS)),
+        ("pid", RNG.integers(2, size=ROWS)),
+        ("site_id", RNG.integers(8, size=ROWS)),
+        ("drug_name", RNG.choice(["aspirin", "heparin", "warfarin"], ROWS)),
+        ("diagnosis", [f"{'CEIJKN'[number % 6]}{10 + number}" for number in VISITS]),
+        ("admitted", days("2015-01-01", 8)),
+        ("admitted", days("2015-01-01", 8).strftime("%Y%m%d").astype(int)),
+    ],
+)
+def test_ordinary_clinical_columns_raise_no_question(name, values):
+    assert not asked_about(name, values)
+
+
+def test_each_flag_settles_it_and_renaming_does_not():
+    for settled in (Reading(identifier="MRN"), Reading(hide=["mrn"]), Reading(open=["Mrn"], rename={"mrn": "x"})):
+        assert not asked_about("mrn", VISITS, settled)
+    assert asked_about("mrn", VISITS, Reading(rename={"mrn": "x"}))
