@@ -192,6 +192,8 @@ def _require_private_throughout(request: Request) -> None:
     command, private = request.command, request.setup.private
     if isinstance(command, Train) and private != bool(command.privacy):
         raise ProtocolError("A run has `dp` in all of its rounds, or in none.")
+    if private and isinstance(command, Train) and any(part.where for part in request.assignments.values()):
+        raise PolicyError("`dp` needs a public number of rows, which `where` would make depend on the data.")
     if private and isinstance(command, Gradients | Statistic):
         raise PolicyError("A run with `dp` gives no gradients and no statistics of its training rows.")
 

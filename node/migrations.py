@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from fedmq.node.datasets import identifying, readers, snapshots
-from fedmq.node.datasets.catalog import Origin
+from fedmq.node.datasets import identifying, offering, readers, snapshots
+from fedmq.node.datasets.catalog import Origin, files_of
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.reading import Reading
 from fedmq.node.store import FORMAT, Store
@@ -33,17 +33,27 @@ def migrate(store: Store, home: Path, lock: Path) -> None:
             return
         if files.is_locked(lock):
             raise ConfigError(f"An earlier fedmq is still running the node in {home}. Stop it, and try again.")
-        before = _snapshots(store)
-        for number in range(store.format(), FORMAT):
-            _FROM_FORMAT[number](store, folder)
+        before = _entries(store)
+        try:
+            for number in range(store.format(), FORMAT):
+                _FROM_FORMAT[number](store, folder)
+        except BaseException:
+            _delete(folder, {path.name for path in folder.glob("*")} - before)
+            raise
         store.execute(f"PRAGMA user_version = {FORMAT}")
-        replaced = before - _snapshots(store)
-    for name in replaced:
-        snapshots.delete(folder / name)
+        replaced = {path.name for path in folder.glob("*")} - _entries(store)
+    _delete(folder, replaced)
 
 
-def _snapshots(store: Store) -> set[str]:
-    return {json.loads(row["description"])["snapshot"] for row in store.execute("SELECT * FROM datasets")}
+def _entries(store: Store) -> set[str]:
+    """What the database names in the folder of snapshots. Anything else is left from an attempt, or was replaced."""
+    names = [json.loads(row["description"])["snapshot"] for row in store.execute("SELECT * FROM datasets")]
+    return {*names, *(files_of(Path(name)).name for name in names)}
+
+
+def _delete(folder: Path, names: set[str]) -> None:
+    for name in names:
+        snapshots.delete(folder / name.removesuffix(".files"))
 
 
 def _from_1(store: Store, folder: Path) -> None:
@@ -89,7 +99,9 @@ def _with_patients(description: dict[str, Any], store: Store, folder: Path) -> d
     elif table.paths:
         table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
     unsettled = identifying.unsettled(table, reading)
-    table = dataclasses.replace(table, unsettled=unsettled, is_whole_file=_is_whole_file(table, origin, reading))
+    table = dataclasses.replace(table, unsettled=unsettled)
+    if (again := _read_again(origin, reading, names) if not table.paths else None) and again.rows == table.rows:
+        table = dataclasses.replace(table, is_whole_file=again.is_whole_file, patients=again.patients)
     snapshots.save(snapshot, table)
     return description | {
         "snapshot": snapshot.name,
@@ -100,14 +112,14 @@ def _with_patients(description: dict[str, Any], store: Store, folder: Path) -> d
     }
 
 
-def _is_whole_file(table: Table, origin: Origin | None, reading: Reading) -> bool:
-    if not origin or table.paths or reading.hide or origin.change():
-        return False
+def _read_again(origin: Origin | None, reading: Reading, names: Pseudonyms) -> Table | None:
+    """Only the file can tell whether it holds more than the snapshot, and what the hidden columns say of patients."""
+    if not origin or origin.change():
+        return None
     try:
-        again = readers.read(Path(origin.path), reading)
+        return offering.as_offered(readers.read(Path(origin.path), reading), reading, names, [])
     except FedmqError:
-        return False
-    return again.is_whole_file and again.rows == table.rows
+        return None
 
 
 _FROM_FORMAT = {1: _from_1}

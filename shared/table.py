@@ -76,7 +76,8 @@ class Table:
 
     `declared` has the categories that the owner has stated, for a dataset in which none may be discovered.
     `unsettled` has the columns that seem to identify patients and await the owner's word, each with what it looks like.
-    `is_whole_file` says that the file which it was read from holds nothing more.
+    `is_whole_file` says that the file which it was read from holds nothing more. Without an `identifier`, `patients`
+    may still say which rows are one patient's, by a number for each row that is no column.
     """
 
     columns: Any
@@ -87,6 +88,7 @@ class Table:
     declared: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     unsettled: Mapping[str, str] = field(default_factory=dict)
     is_whole_file: bool = False
+    patients: Array | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", Spelled[Series](self.columns))
@@ -102,8 +104,16 @@ class Table:
     def rows(self) -> int:
         return next((len(series.values) for series in self.columns.values()), 0)
 
+    @property
+    def who(self) -> Series | None:
+        """What is equal in the rows of one patient, if anything is known to be."""
+        if self.identifier:
+            return self.columns[self.identifier]
+        return None if self.patients is None else Series(INTEGER, self.patients)
+
     def subset(self, rows: Array) -> Self:
-        return replace(self, columns={name: series.subset(rows) for name, series in self.columns.items()})
+        columns = {name: series.subset(rows) for name, series in self.columns.items()}
+        return replace(self, columns=columns, patients=None if self.patients is None else self.patients[rows])
 
     def located(self, folder: str | None) -> Self:
         """With its paths, which are stored relative to a folder, made absolute."""

@@ -196,7 +196,7 @@ def _print(site: "Site", dataset: "Dataset") -> None:
 
     facts = site.about(dataset)
     print(visible(f"{dataset.name}: {dataset.rows:,} rows from {facts['path']} ({facts['file']})"))
-    print(visible(f"patients: {dataset.patients:,}, by {dataset.identifier or 'row'}"))
+    print(f"patients: {dataset.patients:,}")
     for key in ("tags", "allow", "researchers", "hidden"):
         print(visible(f"{key}: {listed(facts[key], 100)}"))
     if dataset.unsettled:

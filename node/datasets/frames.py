@@ -94,8 +94,17 @@ def _from_arrays(stored: Mapping[str, Any], reading: Reading, notes: Notes) -> T
 
 
 def _series(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Series:
-    if spelling.key(name) in map(spelling.key, reading.hide) and spelling.key(name) != spelling.key(reading.identifier):
-        return Series(FLOAT, np.full(len(column), np.nan))  # so it need not be of a type that we can read
+    if spelling.key(name) not in map(spelling.key, reading.hide) or spelling.key(name) == spelling.key(
+        reading.identifier
+    ):
+        return _typed(name, column, reading, notes)
+    try:
+        return _typed(name, column, reading, [])
+    except (DataError, TypeError, ValueError):  # A hidden column need not be of a type that we can read.
+        return Series(FLOAT, np.full(len(column), np.nan))
+
+
+def _typed(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Series:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     if reading.na:

@@ -28,12 +28,13 @@ _TIMESTAMPS = range(1_200_000_000, 2_100_000_000)  # seconds since 1970, from 20
 _SAMPLE = 1000  # distinct values that are looked at
 
 _PERSON = "patient|patienten|paciente|paziente|pat|pt|subject|subj|usubj|participant|person|individual|client|member"
-_RECORD = "record|medical ?record|chart|case|fall|dossier|hospital|insurance|social ?security|nhs|national|passport"
-_NUMBER = "id|ids|identifier|no|nr|num|number|nummer|numero|code|key|ref"
+_RECORD = "record|medical ?record|chart|case|fall|dossier|insurance|social ?security|nhs|national|passport"
+_NUMBER = "id|ids|identifier|no|nr|num|number|nummer|numero"
 _BY_NAME = {
     RECORD_NUMBER: (
         rf"\b(mrn|ssn|ipp|nir|bsn|pesel|uuid|guid|pid|accession|personnummer)\b"
-        rf"|\b({_PERSON}|{_RECORD}) ?({_NUMBER})\b|\b({_NUMBER}) (of |de |du )?({_PERSON}|dossier)\b"
+        rf"|\b({_PERSON}) ?({_NUMBER}|code|key|ref)\b|\b({_RECORD}) ?({_NUMBER})\b|\bhospital ?(no|number)\b"
+        rf"|\b({_NUMBER}) (of |de |du )?({_PERSON}|dossier)\b"
         r"|^(id|identifier|identifiant|patient|subject|participant)$"
     ),
     NAME: (
@@ -65,8 +66,28 @@ def unsettled(table: Table, reading: Reading) -> dict[str, str]:
     return found
 
 
+def repeating_record_number(table: Table, reading: Reading) -> str | None:
+    """Of the columns that were hidden or opened in a table as it was read, the one that groups rows by patient.
+
+    Hiding a record number does not make a patient's visits independent. Of several, such as a patient's and a stay's,
+    it is the one with the fewest values.
+    """
+    sizes = {}
+    for name in map(table.columns.own, (*reading.hide, *reading.open)):
+        series = table.columns.get(name)
+        if series and series.values.ndim == 1 and _kind([_words(name)], series) == RECORD_NUMBER:
+            present = _present(series)
+            if _MANY_VALUES <= (distinct := len(np.unique(present))) < len(present):
+                sizes[name] = distinct
+    return min(sizes, key=sizes.__getitem__, default=None)
+
+
+def _present(series: Series) -> Array:
+    return series.values[~series.missing(np.arange(len(series.values)))]
+
+
 def _kind(names: list[str], series: Series) -> str | None:
-    present = series.values[~series.missing(np.arange(len(series.values)))]
+    present = _present(series)
     distinct = np.unique(present)
     if len(distinct) <= 2:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedmq.node.datasets import identifying
 from fedmq.node.datasets.pseudonyms import Pseudonyms
-from fedmq.node.datasets.reading import Reading
+from fedmq.node.datasets.reading import Notes, Reading
 from fedmq.shared import spelling
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.table import DATE, FLOAT, IMAGES, TEXT, Table
@@ -17,7 +17,7 @@ from fedmq.shared.text import listed
 _MOST_CLASSES = 100
 
 
-def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms) -> Table:
+def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: Notes) -> Table:
     table.require([*reading.hide, *reading.rename, *reading.text, *reading.categories])
     table.require([reading.identifier] if reading.identifier else [])
     own, columns = table.columns.own, dict(table.columns)
@@ -28,6 +28,12 @@ def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms) -> Table:
         raise DataError(f"{identifier!r} has several values for each row, so it cannot be the identifier.")
     if identifier in hidden:  # Rows of one patient must still stay together.
         columns[identifier] = pseudonyms.column(columns[identifier])
+    patients = None
+    if not identifier and (record_number := identifying.repeating_record_number(table, reading)):
+        patients = pseudonyms.column(columns[record_number]).values
+        notes.append(
+            f"Rows that share a value of {record_number!r} count as one patient, unless --id names another column."
+        )
     declared = {own(name): _declared(name, table, values) for name, values in reading.categories.items()}
     new = {name: name for name in columns if name not in hidden or name == identifier}
     new |= {own(old): spelling.plain(name) for old, name in reading.rename.items() if own(old) in new}
@@ -43,6 +49,7 @@ def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms) -> Table:
         identifier=identifier and new[identifier],
         declared={new[name]: values for name, values in declared.items() if name in new and name not in hidden},
         is_whole_file=table.is_whole_file and not hidden,
+        patients=patients,
     )
     return dataclasses.replace(offered, unsettled=identifying.unsettled(offered, reading))
 

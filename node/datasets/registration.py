@@ -44,7 +44,7 @@ class UnsettledColumns(ConfigError):
 def read(data: Data, reading: Reading, names: Pseudonyms = pseudonyms.PUBLIC) -> tuple[Table, Notes]:
     """The table as researchers would get it, and what the reader decided on the way."""
     notes: Notes = []
-    table = as_offered(readers.read(_located(data), reading, notes), reading, names)
+    table = as_offered(readers.read(_located(data), reading, notes), reading, names, notes)
     every = np.arange(table.rows)
     if empty := [
         name

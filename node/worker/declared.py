@@ -2,37 +2,51 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedmq.node.worker import hints
 from fedmq.node.worker.trainer import Trainer
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.plans.source import Source
 from fedmq.shared.serde.messages import Labels, Setup
 from fedmq.shared.spelling import Spelled
-from fedmq.shared.table import BOOLEAN, TEXT, Series, Table
+from fedmq.shared.table import BOOLEAN, INTEGER, TEXT, Series, Table
 
+_MANY_ROWS = 10
 HOW = "the owner must declare its values: `fedmq node dataset update NAME --categories COLUMN=A,B`."
 
 
 def labels(table: Table, setup: Setup, trainer: Trainer, budgeted: bool) -> Labels:
-    """The plan's `data` is shown one made-up row, to learn its target and its number of features."""
+    """The plan's `data` is shown only made-up rows, to learn its number of features and its classes."""
     texts = {name: values for name, values in sorted(table.declared.items()) if table.columns[name].type == TEXT}
     if setup.framework != "sklearn":
         return Labels(texts)
-    source = Source(_made_up(table), np.arange(1), True, dataclasses.replace(setup, labels=None), None)
-    features = trainer.features_from(source)
-    return Labels(texts, _classes(table, list(source._targets), budgeted) if trainer.has_classes else (), features)
+    # Without a budget, a value that many rows share is no secret, and a plan that maps codes may need a real one.
+    values = ({} if budgeted else _commonest(table)) | {name: own[0] for name, own in table.declared.items()}
+    with hints.hinting(hints.MADE_UP_ROW):
+        features, _ = trainer.outline(source := _made_up(table, setup, values))
+        if not trainer.has_classes:
+            return Labels(texts, (), features)
+        target = table.columns.own(next(iter(source._targets), ""))
+        stated = _classes(table, target, budgeted)
+        # The plan may turn its target into other classes, as in y > 0.
+        made = {y for one in stated for y in trainer.outline(_made_up(table, setup, values | {target: one}))[1]}
+    return Labels(texts, tuple(sorted(made)) if len(made) > 1 else stated, features)
 
 
 def categories_of(table: Table, name: str) -> tuple[Any, ...]:
     if name not in (declared := Spelled(table.declared)):
-        raise PolicyError(
-            f"With `dp`, classes are not discovered from the rows. The plan must name its target, and {HOW}"
-        )
+        raise PolicyError(f"With `dp`, classes are not discovered from the rows. For {name!r}, {HOW}")
     return declared[name]
+
+
+def require_agreed(own: Labels, agreed: Labels) -> None:
+    require_covered(own.classes, agreed.classes)
+    if own.features != agreed.features:
+        raise DataError(f"X has {own.features} features here, and the model has {agreed.features}.")
 
 
 def require_covered(own: Sequence[Any], sent: Sequence[Any]) -> None:
@@ -42,22 +56,36 @@ def require_covered(own: Sequence[Any], sent: Sequence[Any]) -> None:
         raise DataError("This run does not know every class that the owner has declared. Start a new run.")
 
 
-def _classes(table: Table, targets: list[str], budgeted: bool) -> tuple[Any, ...]:
+def _classes(table: Table, target: str, budgeted: bool) -> tuple[Any, ...]:
     """Without a budget, an outcome that is no text and was not declared is taken to be binary, and checked."""
-    target = targets[0] if targets else ""
     kind = table.columns[target].type if target in table.columns else None
-    if budgeted or kind == TEXT or target in Spelled(table.declared):
+    if budgeted and not kind:
+        raise PolicyError("With a budget, the classes are declared by column. Take y from `source.arrays(target)`.")
+    if budgeted or kind == TEXT or target in table.declared:
         return categories_of(table, target)
     return (False, True) if kind == BOOLEAN else (0, 1)
 
 
-def _made_up(table: Table) -> Table:
+def _commonest(table: Table) -> dict[str, Any]:
+    found = {}
+    for name, series in table.columns.items():
+        if series.values.ndim == 1 and series.type in (TEXT, INTEGER):
+            rows = np.flatnonzero(~series.missing(np.arange(table.rows)))
+            _, first, counts = np.unique(series.values[rows], return_index=True, return_counts=True)
+            if counts.max(initial=0) >= _MANY_ROWS:
+                found[name] = series.plain(rows[first[[counts.argmax()]]])[0]
+    return found
+
+
+def _made_up(table: Table, setup: Setup, values: Mapping[str, Any]) -> Source:
+    """One row with these values, and otherwise with ones and empty text."""
     columns = {}
     for name, series in table.columns.items():
         shape = (1, *series.values.shape[1:])
         if series.type == TEXT:
-            label = table.declared.get(name, ("",))[0]
+            label = values.get(name, "")
             columns[name] = Series(TEXT, np.zeros(shape, series.values.dtype), json.dumps([label]))
         else:
-            columns[name] = Series(series.type, np.ones(shape, series.values.dtype))
-    return dataclasses.replace(table, columns=columns)
+            columns[name] = Series(series.type, np.full(shape, values.get(name, 1)).astype(series.values.dtype))
+    row, unlabelled = dataclasses.replace(table, columns=columns), dataclasses.replace(setup, labels=None)
+    return Source(row, np.arange(1), training=True, setup=unlabelled, path=None)

@@ -5,6 +5,8 @@ checks cover the whole table, whichever rows a holdout has chosen.
 """
 
 import copy
+import math
+import secrets
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Sequence, Sized
@@ -14,18 +16,22 @@ from typing import Any
 import numpy as np
 
 from fedmq.node.worker import declared
+from fedmq.node.worker.mixing import require_not_mixing
 from fedmq.node.worker.trainer import OnError, Trainer
 from fedmq.shared import weights
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans import split
 from fedmq.shared.plans.plan import Plan
 from fedmq.shared.plans.source import Names, Source
-from fedmq.shared.serde.messages import Setup
+from fedmq.shared.privacy.isolation import isolated
+from fedmq.shared.serde.messages import Labels, Setup
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.spelling import Spelled
 from fedmq.shared.table import Table
 
-_EXAMINED = 32  # patients on whom a plan is tried before it trains
+_DRAWN = 32  # patients on whom a plan is tried before it trains
+_COMPARED = 256  # patients on whom its `data` is tried, where there is no budget
+_UNSET = object()
 _BLOCK = 4096  # patients whose own small datasets exist at one time
 
 
@@ -86,27 +92,31 @@ class PrivateData:
         self._plan, self._trainer, self._budgeted = plan, trainer, budgeted
         self._patients, self._source = split.patients(table), PatientSource(table, setup)
         split.require_known_patients(table, self._patients)
-        self._classes = declared.labels(table, setup, trainer, budgeted).classes
-        declared.require_covered(self._classes, setup.labels.classes if setup.labels else ())
+        self._own = declared.labels(table, setup, trainer, budgeted)
+        self._agreed = setup.labels or Labels()
+        declared.require_agreed(self._own, self._agreed)
         self._reported = False
 
     def examine(self) -> None:
-        """Refuse a plan that would be safe, but learn the wrong thing. Every run tries the same patients."""
+        """Refuse a plan that would be safe, but learn nothing or the wrong thing.
+
+        Under a budget each refusal takes most of a sample that is drawn in secret, so that no one patient decides it.
+        """
         everyone = _rows_by_patient(self._patients, np.arange(len(self._patients)))
-        chosen = everyone[:: -(-len(everyone) // _EXAMINED)]
+        sample = [secrets.choice(everyone) for _ in range(_DRAWN)]
+        compared = sample if self._budgeted else everyone[:: math.ceil(len(everyone) / _COMPARED)]
+        require_not_mixing(lambda rows: self._trainer.fingerprints(self._data(rows)), compared, self._budgeted)
         errors: list[Exception] = []
-        apart = self._gathered(chosen, errors.append)
-        if len(errors) in (0, len(chosen)):
-            self._require_not_mixing(np.concatenate(chosen), apart.dataset)
-        if len(errors) == len(chosen):
+        drawn = self._gathered(sample, errors.append)
+        if 2 * len(errors) > _DRAWN:
             raise errors[0]
-        if len(apart):
-            self._trainer.require_classes(apart.dataset, self._classes)
-            self._trainer.examine(apart.dataset)
+        first_rows = np.unique(drawn.numbers, return_index=True)[1]
+        if len(first_rows) > (_DRAWN // 2 if self._budgeted else 0):
+            self._trainer.examine(drawn.dataset, first_rows)
 
     def of(self, rows: Array) -> Patients:
         self._trainer.seed_secretly()
-        return self._gathered(_rows_by_patient(self._patients, rows), self._on_error, self._classes)
+        return self._gathered(_rows_by_patient(self._patients, rows), self._on_error)
 
     def _on_error(self, error: Exception) -> None:
         if not self._budgeted or isinstance(error, MemoryError):
@@ -115,32 +125,28 @@ class PrivateData:
             self._reported = True
             print("The plan failed on a patient, who is left out:", *traceback.format_exception(error), file=sys.stderr)
 
-    def _gathered(self, patients: Sequence[Array], on_error: OnError, classes: Sequence[Any] = ()) -> Patients:
+    def _gathered(self, patients: Sequence[Array], on_error: OnError) -> Patients:
         blocks, sizes = [], np.zeros(len(patients), np.int64)
         for span in weights.spans(len(patients), _BLOCK):
             parts = []
             for number in range(len(patients))[span]:
                 try:
                     part = self._data(patients[number])
-                    self._trainer.require_classes(part, classes)
+                    self._trainer.require_fitting(part, self._own, self._agreed)
+                    sizes[number] = len(part)
                 except Exception as error:
                     on_error(error)
                     continue
-                sizes[number] = len(part)
                 parts.append(part)
             blocks.append(self._trainer.joined(parts))
         numbers = np.repeat(np.arange(len(patients)), sizes)
         return Patients(self._trainer.joined(blocks), numbers, len(patients), on_error)
 
     def _data(self, rows: Array) -> Sized:
-        attributes = vars(self._plan)
-        before = dict(attributes)
-        try:
+        with isolated([self._plan]):
+            before = dict(vars(self._plan))
             dataset = self._trainer.dataset(self._source.of(rows))
-            changed = [name for name, value in attributes.items() if name not in before or before[name] is not value]
-        finally:
-            attributes.clear()
-            attributes.update(before)
+            changed = [name for name, value in vars(self._plan).items() if before.get(name, _UNSET) is not value]
         if changed:
             raise PlanError(
                 f"With `dp`, `data` is called for each patient alone, and cannot keep anything in self.{changed[0]}. "
@@ -148,26 +154,7 @@ class PrivateData:
             )
         return dataset
 
-    def _require_not_mixing(self, rows: Array, apart: Sized) -> None:
-        """`apart` is what `data` made of these rows patient by patient."""
-        try:
-            first, second = (self._trainer.fingerprints(self._data(rows)) for _ in range(2))
-        except Exception:  # Then there is nothing to compare with, and training never calls it like this.
-            return
-        is_random = not _alike(first, second)
-        if not is_random and not _alike(first, self._trainer.fingerprints(apart)):
-            raise PlanError(
-                "With `dp`, `data` is called for each patient alone, and this one needs the other rows: as a mean, a "
-                "deviation, a row's position or get_dummies do. Use constants, or a Preprocessor fitted on public data."
-            )
-
 
 def _rows_by_patient(patients: Array, rows: Array) -> list[Array]:
     order = rows[np.argsort(patients[rows], kind="stable")]
     return np.split(order, np.flatnonzero(np.diff(patients[order])) + 1) if len(rows) else []
-
-
-def _alike(first: Array, second: Array) -> bool:
-    """`data` may put the rows in another order."""
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return len(first) == len(second) and np.allclose(np.sort(first), np.sort(second), 0, 1e-4 * scale, equal_nan=True)

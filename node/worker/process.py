@@ -12,18 +12,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
-from fedmq.node.worker import channel, confinement
+from fedmq.node.worker import channel, confinement, hints
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.plans.loading import FILE_PREFIX
 from fedmq.shared.serde.messages import Briefing, Failure, Job, Progress, Reply, Result, Statistic, Ticket, Visit
 
 _ANY_TICKET = Ticket("worker", 0, "reply")  # The consumer knows what it asked.
 _OUTPUTS = ("result", "next_state")
-_HINTS = {
-    PermissionError: "A plan has no network, reads only its dataset and assets, and writes only to its own folder.",
-    MemoryError: "It ran out of memory, or reached the node's max_memory_mib.",
-    ModuleNotFoundError: "`cohort.submit(plan)` lists the packages that each node lacks.",
-}
 
 
 def serve(consumer: socket.socket) -> NoReturn:
@@ -103,8 +98,8 @@ def _failure(error: BaseException) -> Failure:
     else:
         own = [frame for frame, _ in frames if frame.f_globals.get("__name__", "").startswith("fedmq.")]
         where = f"{kind.__name__} was raised outside the plan's own lines, in fedmq's {own[-1].f_code.co_name}."
-    hints = [hint for cause, hint in _HINTS.items() if issubclass(kind, cause)]
-    return Failure("PlanError", "\n".join([where, *hints]), "".join(traceback.format_exception(error))[-20_000:])
+    message = "\n".join([where, *hints.about(error, kind)])
+    return Failure("PlanError", message, "".join(traceback.format_exception(error))[-20_000:])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import threadpoolctl
 
-from fedmq.node.worker import declared, updates
+from fedmq.node.worker import declared, hints, updates
 from fedmq.node.worker.patients import Patients, PrivateData
 from fedmq.node.worker.trainer import Trainer
 from fedmq.node.worker.training import LocalRound, State
@@ -147,7 +147,8 @@ class Session:
         if not self._private:
             set_context(self._plan, round=0)
             self._private = PrivateData(self._table, self._setup, self._plan, self._trainer, job.budgeted)
-            self._private.examine()
+            with hints.hinting(hints.ALONE):
+                self._private.examine()
         return self._private
 
     def _by_patient(self, private: PrivateData) -> Patients:

@@ -76,8 +76,6 @@ class SklearnTrainer(Trainer):
     def joined(self, datasets: Sequence[_Rows]) -> _Rows:
         if not (parts := [part for part in datasets if len(part)]):
             return _Rows(np.zeros((0, 0)), np.zeros(0))
-        if len({part.X.shape[1] for part in parts}) > 1:
-            raise PlanError("With `dp`, `data` is called for each patient alone, and must give all the same features.")
         matrices = [part.X for part in parts]
         X = sparse.vstack(matrices, "csr") if any(map(sparse.issparse, matrices)) else np.concatenate(matrices)
         return _Rows(X, np.concatenate([part.y for part in parts]))
@@ -87,17 +85,23 @@ class SklearnTrainer(Trainer):
         targets = np.zeros(len(X)) if dataset.y.dtype.kind == "U" else dataset.y
         return np.array([fingerprint(row) for row in np.column_stack([X, targets])])
 
-    def require_classes(self, dataset: _Rows, classes: Sequence[Any]) -> None:
-        known = spelling.Spelled(dict.fromkeys(classes))
-        if classes and not all(label in known for label in dataset.y.tolist()):
-            raise DataError(f"y has a class other than {listed(classes)}. With `dp`, {declared.HOW}")
+    def require_fitting(self, dataset: _Rows, own: Labels, agreed: Labels) -> None:
+        if dataset.X.shape[1] != agreed.features:
+            raise PlanError("With `dp`, `data` is called for each patient alone, and must give all the same features.")
+        if self.has_classes:
+            known = spelling.Spelled(dict.fromkeys(own.classes))
+            if not all(label in known for label in dataset.y.tolist()):
+                raise DataError(f"y has a class other than {listed(own.classes)}. With `dp`, {declared.HOW}")
+            if not (dataset.y[:, None] == np.array(agreed.classes)).any(axis=1).all():
+                raise DataError(UNKNOWN_LABEL.format("y"))
 
     def features(self, dataset: _Rows) -> int:
         return dataset.X.shape[1]
 
-    def features_from(self, source: Source) -> int:
+    def outline(self, source: Source) -> tuple[int, list[Any]]:
         with np.errstate(all="ignore"):
-            return self._arrays(source)[0].shape[1]
+            X, y = self._arrays(source)
+        return X.shape[1], [label for label in y.ravel().tolist() if label is not None and label == label]
 
     def classes(self, datasets: Sequence[_Rows], min_cell: int) -> tuple[Any, ...]:
         classes, counts = np.unique(np.concatenate([dataset.y for dataset in datasets]), return_counts=True)

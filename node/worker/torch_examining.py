@@ -6,39 +6,56 @@ nothing, or something other than they seem to.
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.per_row import Fetch, PerRow
+from fedmq.shared.serde.tensors import Array
 
-_ROWS = 32
 
-
-def require_learning(per_row: PerRow, fetch: Fetch, count: int) -> None:
-    rows, errors = np.arange(min(count, _ROWS)), list[Exception]()
-    for row in rows[:, None]:
+def require_learning(per_row: PerRow, fetch: Fetch, rows: Array) -> None:
+    """Faults that may lie in a row's values count only if most of the `rows` have them."""
+    errors, unsound, moving = list[Exception](), 0, 0
+    for tried, row in enumerate(rows[:, None], 1):
         try:
-            gradient, written = per_row.of_batch(fetch(row)), per_row.changed_by(fetch(row))
+            gradient = per_row.of_batch(fetch(row))
+            written = per_row.changed_by(fetch(row))
         except Exception as error:
             errors.append(error)
             continue
         if written:
-            raise PlanError(f"With `dp`, only gradients may change the model, but `loss` writes to {written[0]}.")
-        if _is_informative(gradient):
+            errors.append(
+                PlanError(f"With `dp`, only gradients may change the model, but `loss` writes to {written[0]}.")
+            )
+            continue
+        unsound += not _is_finite(gradient)
+        moving += _is_informative(gradient)
+        if moving and 2 * (tried - len(errors) - unsound) >= len(rows):
             return
-    if len(errors) == len(rows):
+    if 2 * len(errors) > len(rows):
         raise errors[0]
-    try:
-        together = per_row.of_batch(fetch(rows))
-    except Exception:  # Then there is nothing to compare with, and training never calls it like this.
-        return
-    if _is_informative(together):
+    if not moving and _learns_from_all(per_row, fetch, rows):
         raise PlanError(
             "With `dp`, `loss` sees one row at a time, and this one has a gradient only between rows, as a Cox or a "
             "contrastive loss has. Use a loss that is a mean over rows, such as a discrete-time hazard."
         )
+    if 2 * unsound > len(rows):
+        raise PlanError(
+            "With `dp`, `loss` sees one row at a time, and for most rows its gradient is NaN or infinite. Impute "
+            "missing values, and leave out terms that need several rows, such as a deviation."
+        )
+
+
+def _learns_from_all(per_row: PerRow, fetch: Fetch, rows: Array) -> bool:
+    try:
+        return _is_informative(per_row.of_batch(fetch(rows)))
+    except Exception:  # Training never calls it like this.
+        return False
+
+
+def _is_finite(gradient: Mapping[str, torch.Tensor]) -> bool:
+    return all(part.isfinite().all() for part in gradient.values())
 
 
 def _is_informative(gradient: Mapping[str, torch.Tensor]) -> bool:
-    return all(part.isfinite().all() for part in gradient.values()) and any(part.any() for part in gradient.values())
+    return _is_finite(gradient) and any(part.any() for part in gradient.values())

@@ -151,9 +151,9 @@ class TorchTrainer(Trainer):
     def trainable(self) -> set[str]:
         return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
 
-    def examine(self, dataset: Any) -> None:
+    def examine(self, dataset: Any, rows: Array) -> None:
         with self.training({}):
-            require_learning(self._per_row, partial(self._collated, dataset), len(dataset))
+            require_learning(self._per_row, partial(self._collated, dataset), rows)
 
     def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
         gradients_of = partial(self._per_row.gradients, partial(self._collated, dataset), on_error=on_error)

@@ -68,19 +68,19 @@ class Trainer(ABC):
     def fingerprints(self, dataset: Any) -> Array:
         """The `fingerprint` of each row."""
 
-    def require_classes(self, dataset: Any, classes: Sequence[Any]) -> None:  # noqa: B027
-        """Refuse a target outside these classes, if there are any."""
+    def require_fitting(self, dataset: Any, own: Labels, agreed: Labels) -> None:  # noqa: B027
+        """Refuse rows that do not fit this node's declared labels, or the model that the cohort's labels shape."""
 
-    def examine(self, dataset: Any) -> None:  # noqa: B027
+    def examine(self, dataset: Any, rows: Array) -> None:  # noqa: B027
         """Refuse a plan that cannot learn from these rows one at a time."""
 
     def features(self, dataset: Any) -> int:
         """Their number, where the model's shape depends on it."""
         return 0
 
-    def features_from(self, source: Source) -> int:
-        """The same, from a source whose values mean nothing."""
-        return 0
+    def outline(self, source: Source) -> tuple[int, list[Any]]:
+        """The number of features and the targets that `data` makes of a source whose values may mean nothing."""
+        return 0, []
 
     def classes(self, datasets: Sequence[Any], min_cell: int) -> tuple[Any, ...]:
         return ()

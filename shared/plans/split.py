@@ -53,9 +53,8 @@ def split(table: Table, holdout: float, group: str | None, min_rows: int = 1) ->
 def patients(table: Table) -> Array:
     """For each row, its patient's number, counted from 0. A row without an identifier is a patient of its own."""
     rows = np.arange(table.rows)
-    if not table.identifier:
+    if not (series := table.who):
         return rows
-    series = table.columns[table.identifier]
     codes = np.unique(series.values, return_inverse=True)[1]
     return np.unique(np.where(series.missing(rows), table.rows + rows, codes), return_inverse=True)[1]
 
@@ -82,7 +81,7 @@ def _require_sound_groups(table: Table, group: str, keys: Array, held: Array, mi
         raise DataError(f"The dataset has fewer than two values of {group!r}, so none can be held out.")
     if groups < min_rows and 0 < min(held.sum(), (~held).sum()) < min_rows:
         raise PolicyError(f"{group!r} has so few values that splitting by it would single rows out (min_rows).")
-    if table.identifier and _spans_several(table.columns[table.identifier], keys):
+    if table.who and _spans_several(table.who, keys):
         raise DataError(
             f"Some patients have rows with several values of {group!r}, and could fall on both sides. "
             "Leave `group` out, and the rows are split by patient."
@@ -99,10 +98,10 @@ def _spans_several(series: Series, units: Array) -> bool:
 def _keys(table: Table, group: str | None) -> Array:
     """From the first of these that a row has: its group, its identifier, its own values."""
     rows, keys, keyless = np.arange(table.rows), np.zeros(table.rows, np.uint64), np.ones(table.rows, bool)
-    for name in filter(None, (group, table.identifier)):
-        table.require([name])
-        if (series := table.columns[name]).values.ndim > 1:
-            raise DataError(f"{name!r} has several values for each row, so it cannot be a group.")
+    table.require([group] if group else [])
+    if group and table.columns[group].values.ndim > 1:
+        raise DataError(f"{group!r} has several values for each row, so it cannot be a group.")
+    for series in filter(None, (table.columns.get(group), table.who)):
         texts, codes = series.as_texts()
         hashes = np.array([seeds.derive("group", text) for text in texts], np.uint64)
         known = keyless & ~series.missing(rows)

@@ -2,7 +2,7 @@
 
 The plan's `loss` only ever sees a batch of one row, so no loss and no layer can mix rows. `torch.func.vmap` runs many
 such batches at once. What it cannot run, such as a branch on a value, runs in a loop with the same result. Each call
-gets copies of the weights and buffers, and the attributes that it sets are undone, so no row leaves a trace.
+gets its own copies of the weights, the buffers and the other attributes, so no row leaves a trace.
 """
 
 import random
@@ -18,11 +18,16 @@ from torch.overrides import TorchFunctionMode
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.privacy.isolation import isolated
 from fedmq.shared.serde.tensors import Array
 
 Tensors = dict[str, torch.Tensor]
 Fetch = Callable[[Array], Any]  # from the indices of rows to their batch
 OnError = Callable[[Exception], None]  # If it returns, the row that failed has a gradient of zero.
+
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_BINARY_LOSSES = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
+_CLASS_LOSSES = (functional.cross_entropy, functional.nll_loss)
 
 
 class PerRow:
@@ -101,14 +106,10 @@ class PerRow:
 
     @contextmanager
     def _isolated(self) -> Iterator["_OneRow"]:
-        attributes = [(vars(owner), dict(vars(owner))) for owner in (self._loss.plan, *self._loss.modules())]
-        try:
-            with _OneRow() as mode:
-                yield mode
-        finally:
-            for current, saved in attributes:
-                current.clear()
-                current.update(saved)
+        model = self._loss.model
+        owners, shared = (self._loss.plan, *model.modules()), (*model.parameters(), *model.buffers())
+        with isolated(owners, shared, untouched=_MODULE_INTERNALS), _OneRow() as mode:
+            yield mode
 
 
 class _Loss(torch.nn.Module):
@@ -123,16 +124,20 @@ class _Loss(torch.nn.Module):
 
 
 class _OneRow(TorchFunctionMode):
-    """Keeps class weights in force: the weighted mean over a single target would divide its weight out again."""
+    """Has torch's losses treat a batch of one row as they treat that row in a larger batch."""
 
     saw_own_generator = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.saw_own_generator |= kwargs.get("generator") is not None
-        weighted = function in (functional.cross_entropy, functional.nll_loss) and kwargs.get("weight") is not None
-        if weighted and kwargs["reduction"] == "mean" and args[1].numel() == 1:
-            kwargs = kwargs | {"reduction": "sum"}
+        # A bare squeeze() also takes away the batch's axis, which a larger batch would keep.
+        if function in _BINARY_LOSSES and args[0].squeeze().shape == args[1].squeeze().shape:
+            args = (args[0].reshape(args[1].shape), *args[1:])
+        if function in _CLASS_LOSSES and args[1].numel() == 1 and not args[1].is_floating_point():
+            args = (args[0].reshape(1, -1), args[1].reshape(1))
+            if kwargs["weight"] is not None and kwargs["reduction"] == "mean":
+                kwargs = kwargs | {"reduction": "sum"}  # The mean would divide the class's weight out again.
         return function(*args, **kwargs)
 
 

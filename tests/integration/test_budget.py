@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 import fedmq
 from fedmq import DP, BudgetExceededError, ConfigError, Experiment, PlanError, PolicyError
@@ -117,7 +118,7 @@ def test_a_job_that_fails_has_paid(lab):
 
 def offer_with_one_rare_row(lab, **rare):
     frame = table(100, 3).assign(outcome="no")
-    frame.loc[37, list(rare)] = list(rare.values())
+    frame.loc[36, list(rare)] = list(rare.values())
     frame.to_csv(path := lab.folder / "rare.csv", index=False)
     budget = ("--epsilon", 1000, "--delta", 1e-5, "--categories", "outcome=no,yes")
     offer(lab.homes["lyon"].path, path, "rare", *budget)
@@ -189,3 +190,57 @@ def test_a_delta_that_would_allow_a_whole_patient_out_is_refused(lab):
         with pytest.raises(PolicyError, match="too large for the dataset"):
             Experiment(Linear(), lab.connect().search(name), dp=DP(noise=3, delta=0.02)).run(1)
     assert spent(lab) == 0
+
+
+def test_no_one_patient_decides_whether_a_plan_is_refused(lab):
+    class Logarithm(Logistic):
+        limit: float = 0.0
+
+        def data(self, source):
+            X, y = super().data(source)
+            return np.log(X - self.limit), y
+
+    cohort = offer_with_one_rare_row(lab, a=1000.0, b=1000.0, c=1000.0)
+    lab.owner("lyon", "dataset", "update", "rare", "--categories", "y=0,1")
+    below, above = (outcomes(Logarithm(limit=limit), cohort) for limit in (999.0, 1001.0))
+    assert below == above != {"trains"}
+
+
+def test_a_wrong_number_of_features_does_not_show_the_size_of_a_batch(lab):
+    labels = Labels({"outcome": ("no", "yes")}, ("no", "yes"), 2)
+    assert outcomes(Logistic(target="outcome"), offer_with_one_rare_row(lab, outcome="yes"), labels) == {
+        "lyon: X has 3 features here, and the model has 2."
+    }
+
+
+def test_a_target_that_the_plan_recodes_has_the_classes_that_it_makes(lab):
+    class Recoding(Logistic):
+        def data(self, source):
+            X, y = super().data(source)
+            return X, np.where(y == "yes", "dead", y)
+
+    offer_with_one_rare_row(lab, outcome="yes")
+    (experiment := private(lab, "rare", plan=Recoding(target="outcome"))).run(1)
+    assert experiment.model().classes_.tolist() == ["dead", "no"]
+
+
+def test_other_spellings_of_a_class_do_not_show_which_rows_have_it(lab):
+    labels = Labels({"outcome": ("no", "YES")}, ("no", "yes", "Yes"), 3)
+    assert outcomes(Logistic(target="outcome"), offer_with_one_rare_row(lab, outcome="yes"), labels) == {"trains"}
+
+
+@pytest.mark.parametrize("fault", ["loss", "mixing"])
+def test_a_filter_that_leaves_one_patient_does_not_make_the_trial_fail(lab, fault):
+    class Filtering(Linear):
+        fault: str = ""
+
+        def data(self, source):
+            x, y = super().data(source).tensors
+            kept = x[:, 0] > 999
+            return torch.utils.data.TensorDataset(x[kept] - (x.mean() if self.fault == "mixing" else 0), y[kept])
+
+        def loss(self, model, batch):
+            assert self.fault != "loss"
+            return super().loss(model, batch)
+
+    assert outcomes(Filtering(fault=fault), offer_with_one_rare_row(lab, a=1000.0)) == {"trains"}

@@ -251,6 +251,38 @@ def test_labels_are_declared_and_never_discovered(open_lab):
     assert (classes("word"), classes("stage")) == (["maybe", "no", "yes"], [1, 2])
 
 
+def test_common_idioms_train_as_they_do_without_dp(open_lab):
+    class Squeezing(Net):
+        binary: bool = True
+
+        def model(self):
+            return nn.Linear(3, 1 if self.binary else 2)
+
+        def predict(self, model, batch):
+            return model(batch[0]), batch[1]
+
+        def loss(self, model, batch):
+            if self.binary:
+                return nn.BCEWithLogitsLoss()(model(batch[0]).squeeze(), batch[1].float())
+            return nn.functional.cross_entropy(model(batch[0]), batch[1][:, None].squeeze())
+
+    class Mapping(Logistic):
+        def data(self, source):
+            frame = source.frame()
+            sex = frame["sex"].map({"F": 0, "M": 1}).astype(int)
+            return np.column_stack([frame[["a", "b", "c"]], sex]), source.arrays("stage", "a")[1] > 0
+
+    lab, frame = open_lab(approval=False), table(600, 0)
+    frame.assign(sex=["F", "M"] * 300, stage=frame.y * np.tile([1, 2, 3], 200)).to_csv(
+        lab.folder / "stages.csv", index=False
+    )
+    offer(lab.homes["lyon"].path, lab.folder / "stages.csv", "stages", "--categories", "stage=0,1,2,3")
+    for plan in (Squeezing(), Squeezing(binary=False), Mapping()):
+        options = {"epochs": 3, "holdout": 0.3, "dp": DP(noise=0.5, delta=1e-5)}
+        (experiment := Experiment(plan, lab.connect().search("stages"), **options)).run(1)
+        assert experiment.evaluate("auc").overall["auc"] > 0.85
+
+
 def test_what_could_not_learn_one_patient_at_a_time_is_refused_with_its_remedy(cohort):
     class Standardising(Linear):
         def data(self, source):
@@ -266,6 +298,15 @@ def test_what_could_not_learn_one_patient_at_a_time_is_refused_with_its_remedy(c
         def data(self, source):
             self.share = source.frame()["y"].mean()
             return super().data(source)
+
+    class Jittered(Linear):
+        def data(self, source):
+            x, y = super().data(source).tensors
+            return torch.utils.data.TensorDataset(x / x.std(dim=0) + torch.randn_like(x), y)
+
+    class Unpacking(Linear):
+        def loss(self, model, batch):
+            return model(batch[0])[1].sum()
 
     class Cox(Linear):
         def loss(self, model, batch):
@@ -298,6 +339,8 @@ def test_what_could_not_learn_one_patient_at_a_time_is_refused_with_its_remedy(c
         (Standardising(), "needs the other rows"),
         (Scaling(), "needs the other rows"),
         (Balancing(), "self.share"),
+        (Jittered(), "NaN or infinite"),
+        (Unpacking(), "a batch of one row"),
         (Cox(), "only between rows"),
     ):
         with pytest.raises(PlanError, match=words):

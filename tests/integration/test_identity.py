@@ -137,6 +137,17 @@ def test_a_patient_keeps_their_side_from_export_to_export_under_a_hidden_identif
     assert trained_on(lab.connect().search("visits")) - {0, 1, 2} == before
 
 
+@pytest.mark.parametrize("flag", ["--hide", "--open"])
+@pytest.mark.parametrize("save", ["to_csv", "to_parquet"])
+def test_a_record_number_that_is_not_named_still_keeps_a_patient_together(lab, flag, save):
+    getattr(VISITS[["mrn", "a"]].assign(number=range(180)), save)(lab.export, index=False)
+    assert "share a value of 'mrn' count as one patient" in offer(lab.home, lab.export, "visits", flag, "mrn")
+    [entry] = cohort = lab.connect().search("visits")
+    assert choices(lab)[:2] == (None, 60) and ("mrn" in entry.columns) == (flag == "--open")
+    for rows in (trained_on(cohort), trained_on(cohort.where("number", "<", 150))):
+        assert rows == {3 * (row // 3) + visit for row in rows for visit in range(3)}
+
+
 def test_a_run_stops_when_an_export_has_other_keys_for_its_rows(lab):
     (experiment := Experiment(Linear(), lab.cohort(), holdout=0.3)).run(1)
     frame = pd.read_csv(lab.folder / "lyon.csv")

@@ -107,3 +107,14 @@ def test_a_home_is_not_migrated_under_a_node_that_still_runs(expected, tmp_path)
         Site.open(tmp_path / "lyon")
     with closing(Site.open(tmp_path / "lyon")) as site:
         assert len(site.catalog.all()) == len(list(tmp_path.glob("lyon/datasets/*.????????"))) == 6
+
+
+def test_a_migration_that_fails_leaves_no_copy_behind_and_can_be_repeated(expected, tmp_path):
+    stored = set(tmp_path.glob("lyon/datasets/*"))
+    [last] = tmp_path.glob("lyon/datasets/guarded.*")
+    last.rename(aside := tmp_path / "aside")
+    pytest.raises(OSError, Site.open, tmp_path / "lyon")
+    aside.rename(last)
+    assert set(tmp_path.glob("lyon/datasets/*")) == stored
+    with closing(Site.open(tmp_path / "lyon")) as site:
+        assert len(site.catalog.all()) == 6

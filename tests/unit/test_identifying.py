@@ -67,6 +67,8 @@ def test_by_its_values(values, kind):
         ("pt", RNG.normal(12, 1, ROWS)),
         ("pid", RNG.integers(2, size=ROWS)),
         ("site_id", RNG.integers(8, size=ROWS)),
+        ("hospital_id", RNG.integers(12, size=ROWS)),
+        ("insurance_code", RNG.integers(5, size=ROWS)),
         ("drug_name", RNG.choice(["aspirin", "heparin", "warfarin"], ROWS)),
         ("diagnosis", [f"{'CEIJKN'[number % 6]}{10 + number}" for number in VISITS]),
         ("admitted", days("2015-01-01", 8)),

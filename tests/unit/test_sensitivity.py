@@ -52,12 +52,13 @@ class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("seen", torch.zeros(4))
-        self.last = 0
+        self.last, self.mean, self.history = 0, torch.zeros(4), []
 
     def forward(self, x):
         self.seen += x.detach().sum(dim=0)
         shifted, self.last = x + self.seen + self.last, x.detach().mean()
-        return shifted
+        self.history.append(x.detach().mean())
+        return shifted + self.mean.lerp_(x.detach().mean(dim=0), 0.5) + self.history[0]
 
 
 class Binned(nn.Module):
@@ -156,7 +157,8 @@ def trainer_for(plan, setup):
 def clipped_sum(plan, frame, clip, holdout=0.0, by_patient=True):
     reading = Reading("who" if by_patient else None, categories={"y": ["0", "1", "2"]})
     table, _ = registration.read(frame, reading)
-    setup = Setup("", plan.framework, {}, labels=Labels({}, (0, 1, 2), 4), private=True)
+    labels = Labels({}, (0, 1, 2), 4) if plan.framework == "sklearn" else Labels()
+    setup = Setup("", plan.framework, {}, labels=labels, private=True)
     trainer = trainer_for(plan, setup)
     patients = PrivateData(table, setup, plan, trainer, budgeted=False).of(split(table, holdout, None).training)
     with trainer.training(trainer.optimizers()):
@@ -245,6 +247,39 @@ def test_a_patient_is_clipped_whole_however_little_memory_there_is(sizes, elemen
     expected = sum((one / max(1, one.norm()) for one in each), torch.zeros(2).double())
     arguments = ({"w": expected}, lambda chosen: {"w": rows[chosen]}, np.arange(len(rows)), patients)
     torch.testing.assert_close(clipping.clipped_sum(*arguments, clip=1, most_elements=elements)["w"], expected)
+
+
+class Masking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.generator = nn.Parameter(torch.zeros(40)), torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return self.weight * torch.rand(len(x), 40, generator=self.generator)
+
+
+class WithOwnGenerators(Generated):
+    jitter = np.random.default_rng(0)
+    in_data: bool = False
+
+    def model(self):
+        return Masking()
+
+    def data(self, source):
+        return torch.utils.data.TensorDataset(torch.from_numpy(self.jitter.random((len(source), 40))))
+
+    def loss(self, model, batch):
+        return (model.weight * batch[0] if self.in_data else model(batch[0])).sum()
+
+
+@pytest.mark.parametrize("in_data", [False, True])
+def test_a_generator_that_a_plan_keeps_does_not_follow_the_rows_positions(in_data, monkeypatch):
+    frame, sums = visits(np.arange(50), 1, 0), []
+    for _ in range(2):
+        monkeypatch.setattr(WithOwnGenerators, "jitter", np.random.default_rng(0))
+        sums.append(clipped_sum(WithOwnGenerators(in_data=in_data), frame, 100))
+    assert not np.allclose(*sums)
+    assert np.std(sums) < 4  # Had all 50 rows the same draws, it would be 14.
 
 
 def test_a_secret_seed_fills_all_of_torchs_generator():

@@ -1,0 +1,29 @@
+"""What a researcher is told about a plan's error, beside its type and its line. No hint holds anything of the data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MADE_UP_ROW = (
+    "With `dp`, `data` is first called on a made-up row. It has a column's real labels only if its owner has declared "
+    "them, with `fedmq node dataset update NAME --categories COLUMN=A,B`."
+)
+ALONE = "With `dp`, `data` is given one patient's rows at a time, and `loss` a batch of one row."
+_BY_KIND = {
+    PermissionError: "A plan has no network, reads only its dataset and assets, and writes only to its own folder.",
+    MemoryError: "It ran out of memory, or reached the node's max_memory_mib.",
+    ModuleNotFoundError: "`cohort.submit(plan)` lists the packages that each node lacks.",
+}
+
+
+@contextmanager
+def hinting(hint: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(hint)
+        raise
+
+
+def about(error: BaseException, kind: type[BaseException]) -> list[str]:
+    noted = [hint for hint in (MADE_UP_ROW, ALONE) if hint in getattr(error, "__notes__", ())]
+    return [hint for cause, hint in _BY_KIND.items() if issubclass(kind, cause)] or noted[:1]
