@@ -176,6 +176,7 @@ class Courier:
         self._roster_versions[sender.name] = header.roster_version
         content = codec.decode(Content, plain)
         if mismatch := envelopes.mismatch(content.message):
+            log.warning("A request from %s waits, since one of us must upgrade fedmq.", sender.name)
             self.send([sender.name], header.reply_to, mismatch, ttl=_MISMATCH_TTL)
         else:
             self._on_letter(

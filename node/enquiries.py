@@ -1,6 +1,7 @@
 """The questions that a node answers at once, with no worker and no plan code."""
 
 import ast
+import dataclasses
 import importlib.util
 import platform
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from fedmq.shared.versions import versions
 def search(site: Site, researcher: str, tags: Sequence[str]) -> Found:
     policy = site.policy.read()
     listings = (
-        dataset.listing
+        dataclasses.replace(dataset.listing, budgeted=site.ledger.covers(dataset))
         for dataset in site.catalog.all()
         if policy._uses(dataset.name, researcher) and set(tags) <= {dataset.name, *dataset.tags}
     )

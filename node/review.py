@@ -64,7 +64,8 @@ def review(site: Site, prefix: str) -> Review:
 def caution(site: Site, requests: Sequence[Approval]) -> str | None:
     """What approving these requests gives away, whatever the plan's text."""
     datasets = filter(None, map(site.catalog.find, sorted({request.dataset for request in requests})))
-    if not (unbudgeted := [dataset.name for dataset in datasets if not site.ledger.covers(dataset)]):
+    trained = (one for one in datasets if "train" in site.policy.read().datasets.get(one.name, {}).get("allow", ()))
+    if not (unbudgeted := [dataset.name for dataset in trained if not site.ledger.covers(dataset)]):
         return None
     return (
         f"Without a privacy budget on {listed(unbudgeted)}, the updates of even an ordinary plan can reveal single "

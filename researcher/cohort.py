@@ -44,6 +44,7 @@ class Entry:
     where: tuple[Criterion, ...] = ()
     _whole: Sequence[str] = field(default=(), repr=False, compare=False)
     _unsettled: Sequence[str] = field(default=(), repr=False, compare=False)
+    _budgeted: bool = field(default=False, repr=False, compare=False)
 
     def _assignment(self, base: int = 0, keep: tuple[int, ...] = ()) -> Assignment:
         return Assignment(self.dataset, base, keep, self.where)
@@ -58,7 +59,11 @@ class Entry:
     @classmethod
     def _of(cls, node: str, listing: Listing) -> Self:
         columns = {column.name: column.type for column in listing.columns}
-        hints = {"_whole": listing.whole, "_unsettled": listing.unsettled}
+        hints: dict[str, Any] = {
+            "_whole": listing.whole,
+            "_unsettled": listing.unsettled,
+            "_budgeted": listing.budgeted,
+        }
         return cls(node, listing.name, listing.rows, columns, listing.identifier, listing.data_type, (), **hints)
 
 

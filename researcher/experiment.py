@@ -139,18 +139,8 @@ class Experiment:
         asked = run.settings.schedule._asks([entry.node for entry in run.entries], 1, 0)
         if run.settings.secure:
             run.settings.secure._among(len(asked))
-        if run.settings.dp and any(entry.where for entry in run.entries):
-            raise ConfigError("`dp` needs a public number of rows, which `where` would make depend on the data.")
-        if run.settings.dp and run.settings.preprocess and not run.preprocess and run.settings.preprocess._needs_rows:
-            raise ConfigError(
-                "With `dp`, a Preprocessor cannot be fitted on the training rows: their exact means would be outside "
-                "the run's epsilon. Fit it beforehand, with `fit(cohort)` on data that may be public, or scale by "
-                "constants in the plan's `data`."
-            )
-        if run.settings.dp and run.plan.framework == "torch":
-            from fedmq.shared.privacy.layers import require_suitable
-
-            require_suitable(run.plan, run.framework.build(run.plan, run.settings.seed))  # type: ignore[arg-type]
+        if run.settings.dp:
+            _check_private(run)
         self._run, self._federation = run, federation
         self._requests = requests.Requests(federation, run)
         self._rounds = Rounds(run, self._requests, uses_scaffold(run))
@@ -304,6 +294,28 @@ def _check_plan(plan: Plan) -> None:
 def _check_cohort(cohort: Cohort) -> None:
     if not isinstance(cohort, Cohort):
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
+
+
+def _check_private(run: Run) -> None:
+    """Nodes refuse these too, but perhaps only after a round has been charged."""
+    settings = run.settings
+    if any(entry.where for entry in run.entries):
+        raise ConfigError("`dp` needs a public number of rows, which `where` would make depend on the data.")
+    if settings.validated and (budgeted := [entry.node for entry in run.entries if entry._budgeted]):
+        raise ConfigError(
+            f"The dataset of {listed(budgeted)} has a privacy budget, so it gives no metrics. Leave out `validate` "
+            "and `keep_best`, and evaluate on another dataset, with `evaluate(on=...)`."
+        )
+    if settings.preprocess and not run.preprocess and settings.preprocess._needs_rows:
+        raise ConfigError(
+            "With `dp`, a Preprocessor cannot be fitted on the training rows: their exact means would be outside "
+            "the run's epsilon. Fit it beforehand, with `fit(cohort)` on a simulation or other data that may be "
+            "public, or scale by constants in the plan's `data`."
+        )
+    if run.plan.framework == "torch":
+        from fedmq.shared.privacy.layers import require_suitable
+
+        require_suitable(run.plan, run.framework.build(run.plan, settings.seed))  # type: ignore[arg-type]
 
 
 def _warn_of_preprocessing(settings: Settings, source: str) -> None:

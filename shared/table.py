@@ -15,7 +15,8 @@ from fedmq.shared.text import listed
 
 INTEGER, FLOAT, BOOLEAN, DATE, TEXT = "integer", "float", "boolean", "date", "text"
 TABLE, ARRAYS, IMAGES, SCANS = "table", "arrays", "images", "scans"
-RECORD_NUMBER = "a record number"  # what an unsettled column can look like
+# Of all that an unsettled column can look like: a record number by its name, one by its values alone, and free text.
+RECORD_NUMBER, CODE, OWN_TEXT = "a record number", "a code for each patient", "text of each patient's own"
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def add(
     if not yes and common.at_terminal():
         from fedmq.cli import settling
 
-        reading = reading.plus(settling.ask(path, reading, is_new=True))
+        reading = reading.plus(settling.ask(site, name, path, reading, is_new=True))
     _print(site, registration.add(site, path, name, access, common.split(tag), reading, budget))
 
 
@@ -148,7 +148,7 @@ def update(
     if not yes and common.at_terminal():
         from fedmq.cli import settling
 
-        reading = reading.plus(settling.ask(registration.file_behind(old), reading, is_new=False))
+        reading = reading.plus(settling.ask(site, name, registration.file_behind(old), reading, is_new=False))
     _print(site, registration.update(site, name, reading, Budget.of(epsilon, delta)))
 
 

@@ -36,7 +36,7 @@ def show(directory: Directory, as_json: JsonOption = False) -> None:
     rows = [
         {
             "round": r.round,
-            "loss": r.loss,
+            **({} if experiment["settings"]["dp"] else {"loss": r.loss}),
             **r._validation,
             "nodes": len(r.nodes),
             "missing": r.missing,

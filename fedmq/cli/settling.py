@@ -8,16 +8,18 @@ import typer
 
 from fedmq.cli import common
 from fedmq.node.datasets import registration
+from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.reading import Reading
-from fedmq.shared.table import IMAGES, Table
+from fedmq.node.site import Site
+from fedmq.shared.table import CODE, IMAGES, RECORD_NUMBER, Table
 from fedmq.shared.text import listed, visible
 
 _NONE = "none"
 
 
-def ask(path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
+def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
     """The flags that the owner's answers add to `reading`. An update with no unsettled column asks nothing."""
-    table, _ = registration.read(path, reading)
+    table, _ = registration.read(path, reading, Pseudonyms.of(site.store, name))
     if not is_new and not table.unsettled:
         return {}
     identifier, hidden, opened = table.identifier, list[str](), list[str]()
@@ -25,10 +27,10 @@ def ask(path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
         identifier = _identifier(table)
         if identifier and typer.confirm(f"Replace the values of {identifier!r} with pseudonyms?", default=True):
             hidden.append(identifier)
-    for name, kind in table.unsettled.items():
-        if name != identifier:
-            hides = typer.confirm(visible(f"{name!r} looks like {kind}. Hide it from researchers?"), default=True)
-            (hidden if hides else opened).append(name)
+    for column, kind in table.unsettled.items():
+        if column != identifier:
+            hides = typer.confirm(visible(f"{column!r} looks like {kind}. Hide it from researchers?"), default=True)
+            (hidden if hides else opened).append(column)
     _confirm(table, identifier, hidden)
     flags: dict[str, Any] = {
         "hide": list(map(reading.name_in_file, hidden)),
@@ -41,6 +43,8 @@ def ask(path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
 
 def _identifier(table: Table) -> str | None:
     print(visible(f"The columns: {listed(table.columns, 60)}."))
+    if likely := [name for name, kind in table.unsettled.items() if kind in (RECORD_NUMBER, CODE)]:
+        print(visible(f"What looks like a record number: {listed(likely)}."))
     while True:
         answer = typer.prompt(f"Which column identifies a patient? If each row is another patient, type {_NONE}")
         if answer in table.columns:

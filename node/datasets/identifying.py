@@ -10,16 +10,12 @@ import unicodedata
 import numpy as np
 
 from fedmq.node.datasets.reading import Reading
+from fedmq.shared.plans.split import BY_CHANCE
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.spelling import Spelled
-from fedmq.shared.table import DATE, FLOAT, INTEGER, RECORD_NUMBER, TEXT, Series, Table
+from fedmq.shared.table import CODE, DATE, FLOAT, INTEGER, OWN_TEXT, RECORD_NUMBER, TEXT, Series, Table
 
-NAME, BIRTH_DATE, CONTACT, OWN_TEXT = (
-    "a name",
-    "a date of birth",
-    "a way to reach someone",
-    "text of each patient's own",
-)
+NAME, BIRTH_DATE, CONTACT = "a name", "a date of birth", "a way to reach someone"
 
 _MANY_VALUES = 10  # With fewer distinct values, only its name can give a column away.
 _MOST_VISITS = 25  # rows for each value, on average, above which the values are categories and not people
@@ -29,29 +25,36 @@ _SAMPLE = 1000  # distinct values that are looked at
 
 _PERSON = "patient|patienten|paciente|paziente|pat|pt|subject|subj|usubj|participant|person|individual|client|member"
 _RECORD = "record|medical ?record|chart|case|fall|dossier|insurance|social ?security|nhs|national|passport"
-_NUMBER = "id|ids|identifier|no|nr|num|number|nummer|numero"
+_NUMBER = "id|ids|identifier|no|nr|nbr|num|number|nummer|numero"
 _BY_NAME = {
     RECORD_NUMBER: (
-        rf"\b(mrn|ssn|ipp|nir|bsn|pesel|uuid|guid|pid|accession|personnummer)\b"
-        rf"|\b({_PERSON}) ?({_NUMBER}|code|key|ref)\b|\b({_RECORD}) ?({_NUMBER})\b|\bhospital ?(no|number)\b"
+        rf"\b(mrn|ssn|ipp|nir|bsn|pesel|uuid|guid|pid|eid|rid|seqn|accession|personnummer)\b"
+        rf"|\b({_PERSON}) ?({_NUMBER}|code|key|ref)\b|\b({_RECORD}) ?({_NUMBER})\b|\b(hospital|hosp|ur) ?(no|number)\b"
         rf"|\b({_NUMBER}) (of |de |du )?({_PERSON}|dossier)\b"
         r"|^(id|identifier|identifiant|patient|subject|participant)$"
     ),
     NAME: (
         rf"\b(first|last|given|family|full|middle|maiden|sur|fore|vor|nach|mother|father|kin|{_PERSON}) ?names?\b"
-        r"|^(name|names|nom|nome|nombre|naam|initials)$|\b(prenom|apellidos?|cognome|achternaam|voornaam)\b"
+        r"|^(names?|first|last|nom|nome|nombre|naam|initials)$|\b([fl]name|prenom|apellidos?|cognome|achternaam|voornaam)\b"
     ),
     BIRTH_DATE: (
-        r"\b(dob|ddn|birthday|born|geburtsdatum|geboortedatum|brthdtc)\b|\bbirth ?(date|dt|datetime)\b"
-        r"|\b(date|fecha|data) ?(of|de|di)? ?(birth|naissance|nacimiento|nascita)\b"
+        r"\b(dob|ddn|birthday|born|geb(urts)? ?datum|geboortedatum|brthdtc)\b|\bbirth ?(date|dt|datetime)\b"
+        r"|\b(date|day|fecha|data) ?(of|de|di)? ?(birth|naissance|nacimiento|nascita)\b"
     ),
     CONTACT: r"\b(e ?mail|phone|telephone|telefon|tel|fax|address|adresse|street|post ?code|postal|zip|zipcode|plz)\b",
 }
 _BY_TEXT = {
     CONTACT: r"\S+@\S+\.\w+|(\+|\(?0)[\d ()./-]{8,}|\(?\d{3}\)?[ .-]\d{3}[ .-]\d{4}",
     NAME: r"[^\W\d_a-z][^\W\d_]+([ ,^'-]+[^\W\d_a-z][^\W\d_]*\.?){1,3}",
-    RECORD_NUMBER: r"[\d -]{6,}|[0-9a-fA-F-]{16,}",
+    CODE: r"[\d -]{6,}|[0-9a-fA-F-]{16,}",
 }
+_SOME_ID = r"\bid\b|(stay|visit|adm|encounter|study)id\b"
+# Names that explain values which would otherwise look identifying.
+_NO_PERSON = r"\b(site|cent(er|re)|hospital|clinic|ward|unit|arm|group|type|concept|drug|item|provider|doctor)\b"
+_QUANTITY = r"\b(platelets?|plt|rbc|wbc|count|costs?|price|charges?|income|salary|amount|total|volume|load|dose)\b"
+_EVENT = r"\b(dx|diagnos\w+|onset|start|end|admi\w+|discharge\w*|visit|event|exam\w*|death|surgery)\b"
+_WRITTEN_DATE = r"(\d{4})[-/.]\d\d?[-/.]\d\d?([ T].*)?|\d\d?[-/.]\d\d?[-/.](\d{4})([ T].*)?"
+_SHORT_VALUE = r"(?=.*\d).{1,7}"  # such as 120/80, 14:35 or C50.9
 
 
 def unsettled(table: Table, reading: Reading) -> dict[str, str]:
@@ -75,10 +78,11 @@ def repeating_record_number(table: Table, reading: Reading) -> str | None:
     sizes = {}
     for name in map(table.columns.own, (*reading.hide, *reading.open)):
         series = table.columns.get(name)
-        if series and series.values.ndim == 1 and _kind([_words(name)], series) == RECORD_NUMBER:
-            present = _present(series)
-            if _MANY_VALUES <= (distinct := len(np.unique(present))) < len(present):
-                sizes[name] = distinct
+        if not series or series.values.ndim > 1 or (kind := _kind([_words(name)], series)) not in (RECORD_NUMBER, CODE):
+            continue
+        rows, distinct = len(_present(series)), len(np.unique(_present(series)))
+        if distinct >= _MANY_VALUES and rows - distinct > (BY_CHANCE * rows if kind == CODE else 0):
+            sizes[name] = distinct
     return min(sizes, key=sizes.__getitem__, default=None)
 
 
@@ -87,49 +91,65 @@ def _present(series: Series) -> Array:
 
 
 def _kind(names: list[str], series: Series) -> str | None:
+    def is_named(pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in names)
+
     present = _present(series)
     distinct = np.unique(present)
     if len(distinct) <= 2:
         return None
-    for kind, pattern in _BY_NAME.items():
-        if any(re.search(pattern, name) for name in names):
-            return kind
-    mostly_distinct = 2 * len(distinct) >= len(present)
-    if mostly_distinct and any(re.search(r"\bid\b", name) for name in names):
-        return RECORD_NUMBER
+    if by_name := next((kind for kind, pattern in _BY_NAME.items() if is_named(pattern)), None):
+        return by_name
     if len(distinct) < _MANY_VALUES:
         return None
-    if series.type == DATE:
-        return _kind_of_years(present.view("datetime64[us]").astype("datetime64[Y]").astype(np.int64))
-    if len(distinct) * _MOST_VISITS < len(present):
+    if (years := _years(series, distinct)) is not None:
+        return None if is_named(_EVENT) else _kind_of_years(years)
+    if len(distinct) * _MOST_VISITS < len(present) or is_named(_NO_PERSON):
         return None
+    if is_named(_SOME_ID):
+        return CODE
     if series.type == TEXT:
-        labels = [series.categories[code] for code in distinct[:: max(1, len(distinct) // _SAMPLE)]]
-        return _kind_of_text(labels) or (OWN_TEXT if mostly_distinct else None)
-    return _kind_of_numbers(distinct) if series.type in (INTEGER, FLOAT) else None
+        return _kind_of_text(_labels(series, distinct), mostly_distinct=2 * len(distinct) >= len(present))
+    return CODE if series.type in (INTEGER, FLOAT) and not is_named(_QUANTITY) and _are_serials(distinct) else None
 
 
-def _kind_of_text(labels: list[str]) -> str | None:
-    for kind, pattern in _BY_TEXT.items():
-        if sum(bool(re.fullmatch(pattern, label)) for label in labels) >= 0.8 * len(labels):
-            return kind
+def _labels(series: Series, distinct: Array) -> list[str]:
+    return [series.categories[code] for code in distinct[:: max(1, len(distinct) // _SAMPLE)]]
+
+
+def _years(series: Series, distinct: Array) -> Array | None:
+    """Those of a column of dates, also where they are text, or numbers such as 19540317."""
+    if series.type == DATE:
+        return distinct.view("datetime64[us]").astype("datetime64[Y]").astype(np.int64)
+    if series.type == TEXT:
+        dates = [re.fullmatch(_WRITTEN_DATE, label) for label in _labels(series, distinct)]
+        return np.array([int(date[1] or date[3]) for date in dates if date]) if all(dates) else None
+    if not 18_800_101 <= float(distinct[0]) <= float(distinct[-1]) <= 21_001_231:
+        return None
+    months, days = distinct // 100 % 100, distinct % 100
+    return distinct // 10_000 if ((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all() else None
+
+
+def _kind_of_text(labels: list[str], mostly_distinct: bool) -> str | None:
+    def most_match(pattern: str) -> bool:
+        return sum(bool(re.fullmatch(pattern, label)) for label in labels) >= 0.8 * len(labels)
+
+    if by_shape := next((kind for kind, pattern in _BY_TEXT.items() if most_match(pattern)), None):
+        return by_shape
     # P0001, P0002 and so on. The codes of diagnoses start with many different letters.
     prefixes = {code and code[1] for code in (re.fullmatch(r"(\D+)\d+", label) for label in labels)}
-    return RECORD_NUMBER if len(prefixes) == 1 and None not in prefixes else None
+    if len(prefixes) == 1 and None not in prefixes:
+        return CODE
+    return OWN_TEXT if mostly_distinct and not most_match(_SHORT_VALUE) else None
 
 
-def _kind_of_numbers(distinct: Array) -> str | None:
+def _are_serials(distinct: Array) -> bool:
     """Record numbers are long and of one length. Counts and prices vary in length, or are rounded."""
-    if not np.isfinite(distinct).all() or distinct[0] < 100_000 or (distinct % 1).any():
-        return None
-    if len(str(int(distinct[0]))) != len(str(int(distinct[-1]))) or (distinct % 10 == 0).mean() > 0.5:
-        return None
-    if distinct[0] >= _TIMESTAMPS.start and distinct[-1] < _TIMESTAMPS.stop:
-        return None
-    years, months, days = distinct // 10_000, distinct // 100 % 100, distinct % 100
-    if ((years >= 1880) & (years <= 2100) & (months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all():
-        return _kind_of_years(years)
-    return RECORD_NUMBER
+    least, greatest = float(distinct[0]), float(distinct[-1])
+    if not 100_000 <= least <= greatest < np.inf or (distinct % 1).any() or (distinct % 10 == 0).mean() > 0.5:
+        return False
+    are_times = _TIMESTAMPS.start <= least and greatest < _TIMESTAMPS.stop
+    return len(str(int(least))) == len(str(int(greatest))) and not are_times
 
 
 def _kind_of_years(years: Array) -> str | None:

@@ -1,7 +1,6 @@
 """Adding, updating and removing datasets: the owner's side of the catalog."""
 
 import secrets
-import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -33,11 +32,10 @@ class UnsettledColumns(ConfigError):
     def __init__(self, columns: Mapping[str, str]) -> None:
         self.columns = columns
         found = "".join(f"\n  {name!r} looks like {kind}" for name, kind in columns.items())
-        example = shlex.quote(next(iter(columns)))
         super().__init__(
             f"These columns may identify patients, so nothing was changed:{found}\n"
-            f"Settle each: --id {example} if it says which rows are one patient's, --hide {example} to keep it from "
-            f"researchers, or --open {example} to offer it as it is. A column can take both --id and --hide."
+            "Settle each with --hide COLUMN, which keeps it from researchers, or --open COLUMN, which offers it as it "
+            "is. The one that says which rows are one patient's takes --id COLUMN, and may be hidden too."
         )
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,21 +21,26 @@ HOW = "the owner must declare its values: `fedmq node dataset update NAME --cate
 
 
 def labels(table: Table, setup: Setup, trainer: Trainer, budgeted: bool) -> Labels:
-    """The plan's `data` is shown only made-up rows, to learn its number of features and its classes."""
+    """The plan's `data` is shown only made-up rows, to learn its target, its number of features and its classes."""
     texts = {name: values for name, values in sorted(table.declared.items()) if table.columns[name].type == TEXT}
-    if setup.framework != "sklearn":
-        return Labels(texts)
     # Without a budget, a value that many rows share is no secret, and a plan that maps codes may need a real one.
     values = ({} if budgeted else _commonest(table)) | {name: own[0] for name, own in table.declared.items()}
+    source = _made_up(table, setup, values)
+    if setup.framework == "torch":
+        with suppress(Exception):  # Only to refuse an undeclared target now, before a round is charged for it.
+            trainer.dataset(source)
+        for name in (name for name, kind in source._targets.items() if kind == TEXT):
+            categories_of(table, name)
+        return Labels(texts)
+
+    def targets_with(column: str, choices: Sequence[Any]) -> set[Any]:
+        rows = (_made_up(table, setup, values | {column: choice}) for choice in choices)
+        return {target for row in rows for target in trainer.outline(row)[1]}
+
     with hints.hinting(hints.MADE_UP_ROW):
-        features, _ = trainer.outline(source := _made_up(table, setup, values))
-        if not trainer.has_classes:
-            return Labels(texts, (), features)
-        target = table.columns.own(next(iter(source._targets), ""))
-        stated = _classes(table, target, budgeted)
-        # The plan may turn its target into other classes, as in y > 0.
-        made = {y for one in stated for y in trainer.outline(_made_up(table, setup, values | {target: one}))[1]}
-    return Labels(texts, tuple(sorted(made)) if len(made) > 1 else stated, features)
+        features, _ = trainer.outline(source)
+        classes = _classes(table, list(source._targets), budgeted, targets_with) if trainer.has_classes else ()
+    return Labels(texts, classes, features)
 
 
 def categories_of(table: Table, name: str) -> tuple[Any, ...]:
@@ -56,14 +62,27 @@ def require_covered(own: Sequence[Any], sent: Sequence[Any]) -> None:
         raise DataError("This run does not know every class that the owner has declared. Start a new run.")
 
 
-def _classes(table: Table, target: str, budgeted: bool) -> tuple[Any, ...]:
-    """Without a budget, an outcome that is no text and was not declared is taken to be binary, and checked."""
-    kind = table.columns[target].type if target in table.columns else None
-    if budgeted and not kind:
-        raise PolicyError("With a budget, the classes are declared by column. Take y from `source.arrays(target)`.")
-    if budgeted or kind == TEXT or target in table.declared:
-        return categories_of(table, target)
-    return (False, True) if kind == BOOLEAN else (0, 1)
+def _classes(
+    table: Table, named: list[str], budgeted: bool, targets_with: Callable[[str, Sequence[Any]], set[Any]]
+) -> tuple[Any, ...]:
+    """What the plan makes of the declared values of its target, which it may recode, as in y > 0.
+
+    A plan that takes y from the frame has `named` no target, so that is the first declared column which moves y.
+    Without a budget, an outcome that is no text and was not declared is taken to be binary, and checked.
+    """
+    candidates = table.declared
+    if named:
+        target = table.columns.own(named[0])
+        kind = table.columns[target].type
+        binary = (False, True) if kind == BOOLEAN else (0, 1)
+        must_be_declared = budgeted or kind == TEXT or target in table.declared
+        candidates = {target: categories_of(table, target) if must_be_declared else binary}
+    for column, choices in candidates.items():
+        if len(made := targets_with(column, choices)) > 1:
+            return tuple(sorted(made))
+    if budgeted and not named:
+        raise PolicyError(f"With a budget, classes are not discovered from the rows. For the column behind y, {HOW}")
+    return candidates[target] if named else (0, 1)
 
 
 def _commonest(table: Table) -> dict[str, Any]:

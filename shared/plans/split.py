@@ -14,8 +14,9 @@ import numpy as np
 from fedmq.shared import seeds, spelling
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.table import DATE, RECORD_NUMBER, TEXT, Series, Table
+from fedmq.shared.table import CODE, DATE, OWN_TEXT, RECORD_NUMBER, TEXT, Series, Table
 
+BY_CHANCE = 0.05  # the share of rows in which a long number may repeat, and still be no patient's
 _KEYS = 2**63
 _LANDMARKS = 64
 
@@ -67,11 +68,13 @@ def require_known_patients(table: Table, units: Array, group: str | None = None)
     """Refuse to treat rows apart that seem to be one patient's. Only a simulation runs with unsettled columns."""
     named = table.identifier or table.columns.own(group) in table.unsettled
     for name, kind in table.unsettled.items():
-        # Names and dates of birth also repeat by chance, so they count only where nothing better is known.
-        if (kind == RECORD_NUMBER or not named) and _spans_several(table.columns[name], units):
+        # Other values also repeat by chance, so they count only where nothing better is known.
+        if kind != RECORD_NUMBER and (named or kind == OWN_TEXT):
+            continue
+        if _parted(table.columns[name], units) > (BY_CHANCE * table.rows if kind == CODE else 0):
             raise DataError(
                 f"{name!r} looks like {kind} and repeats, so a patient may have several rows. Say which column "
-                f"identifies a patient, as in fedmq.simulate(..., id={name!r})."
+                f"identifies a patient, as in fedmq.simulate(..., id={name!r}). If this one does not, drop it."
             )
 
 
@@ -81,18 +84,19 @@ def _require_sound_groups(table: Table, group: str, keys: Array, held: Array, mi
         raise DataError(f"The dataset has fewer than two values of {group!r}, so none can be held out.")
     if groups < min_rows and 0 < min(held.sum(), (~held).sum()) < min_rows:
         raise PolicyError(f"{group!r} has so few values that splitting by it would single rows out (min_rows).")
-    if table.who and _spans_several(table.who, keys):
+    if table.who and _parted(table.who, keys):
         raise DataError(
             f"Some patients have rows with several values of {group!r}, and could fall on both sides. "
             "Leave `group` out, and the rows are split by patient."
         )
 
 
-def _spans_several(series: Series, units: Array) -> bool:
+def _parted(series: Series, units: Array) -> int:
+    """How many rows have the value of an earlier row that lies in another unit."""
     present = ~series.missing(np.arange(len(units)))
     order = np.argsort(series.values[present], kind="stable")
     values, units = series.values[present][order], units[present][order]
-    return bool(((values[1:] == values[:-1]) & (units[1:] != units[:-1])).any())
+    return int(((values[1:] == values[:-1]) & (units[1:] != units[:-1])).sum())
 
 
 def _keys(table: Table, group: str | None) -> Array:

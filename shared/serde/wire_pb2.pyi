@@ -746,7 +746,7 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -754,6 +754,7 @@ class Listing(_message.Message):
     DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     UNSETTLED_FIELD_NUMBER: _ClassVar[int]
+    BUDGETED_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -761,7 +762,8 @@ class Listing(_message.Message):
     data_type: str
     whole: _containers.RepeatedScalarFieldContainer[str]
     unsettled: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ...) -> None: ...
+    budgeted: bool
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")

@@ -244,3 +244,28 @@ def test_a_filter_that_leaves_one_patient_does_not_make_the_trial_fail(lab, faul
             return super().loss(model, batch)
 
     assert outcomes(Filtering(fault=fault), offer_with_one_rare_row(lab, a=1000.0)) == {"trains"}
+
+
+def test_what_can_be_refused_before_a_round_costs_nothing(lab):
+    class Worded(Linear):
+        def data(self, source):
+            return source.tensors("word", ["a", "b", "c"])
+
+    table(80, 9).assign(word=["yes", "no"] * 40).to_csv(lab.folder / "kept.csv", index=False)
+    lab.owner("lyon", "dataset", "update", "kept")
+    with pytest.raises(PolicyError, match="--categories"):
+        private(lab, plan=Worded()).run(1)
+    with pytest.raises(ConfigError, match="Leave out `validate`"):
+        Experiment(Linear(), lab.connect().search("kept"), holdout=0.2, validate="loss", dp=DP(noise=3, delta=1e-5))
+    assert spent(lab) == 0
+
+
+def test_a_target_from_the_frame_has_its_columns_declared_classes(lab):
+    class Framed(Logistic):
+        def data(self, source):
+            frame = source.frame()
+            return frame[["a", "b"]], frame["outcome"]
+
+    offer_with_one_rare_row(lab, outcome="yes")
+    (experiment := private(lab, "rare", plan=Framed())).run(1)
+    assert experiment.model().classes_.tolist() == ["no", "yes"]

@@ -63,7 +63,7 @@ def choices(lab):
 
 def test_without_a_terminal_it_stops_until_flags_settle_each_column(lab):
     stored = set(lab.home.glob("datasets/*"))
-    with pytest.raises(ConfigError, match=r"(?s)'mrn' looks like a record number.*'name'.*'born'.*--id mrn"):
+    with pytest.raises(ConfigError, match=r"(?s)'mrn' looks like a record number.*'name'.*'born'.*--id COLUMN"):
         offer(lab.home, lab.export, "visits")
     with pytest.raises(ConfigError, match="'born' looks like a date of birth"):
         offer(lab.home, lab.export, "visits", "--id", "mrn", "--hide", "name", "--yes")
@@ -164,6 +164,14 @@ def test_a_simulation_gives_no_statistics_of_such_a_column(simulate):
         with pytest.raises(PolicyError, match=f"'{column}' looks like .*no statistics"):
             cohort.crosstab(column, "y")
     assert list(cohort.describe()) == ["a", "b", "c", "y", "value"]
+
+
+def test_a_value_that_repeats_by_chance_does_not_stop_a_simulations_holdout(simulate):
+    marker = 300_001 + 7 * np.minimum(np.arange(180), 177)
+    frame = VISITS[["a"]].assign(
+        number=range(180), marker=marker, remark=[f"remark {n % 120} in full" for n in range(180)]
+    )
+    assert trained_on(simulate({"a": frame}).search())
 
 
 def test_a_simulation_splits_and_clips_only_once_it_knows_the_patients(simulate):

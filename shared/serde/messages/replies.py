@@ -53,6 +53,7 @@ class Listing:
     data_type: str = "table"
     whole: tuple[str, ...] = ()
     unsettled: tuple[str, ...] = ()
+    budgeted: bool = False
 
 
 @dataclass(frozen=True)
