@@ -5,18 +5,17 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy import stats
-from sklearn.linear_model import SGDRegressor
 from torch import nn
 
 import fedmq
-from fedmq import DP, BudgetExceededError, Experiment, PlanError, PolicyError
+from fedmq import DP, BudgetExceededError, Experiment, PolicyError
 from fedmq.researcher.progress import Notices
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Statistic
-from support import bits, hospitals, table
+from support import hospitals, table
 from support.accountant import opacus
 from support.commands import offer
-from support.plans import Linear, Logistic, Net, design, flat
+from support.plans import Linear, Logistic, Regression, design, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 
@@ -24,14 +23,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 class Declearn(Linear):
     def optimizer(self, model):
         return fedmq.optim.Optimizer(self.lr)
-
-
-class Regression(fedmq.SklearnPlan):
-    def model(self):
-        return SGDRegressor(learning_rate="constant", eta0=0.1, penalty=None)
-
-    def data(self, source):
-        return source.arrays("value", ["a", "b", "c"])
 
 
 def vector(model):
@@ -166,51 +157,6 @@ def test_empty_batches_and_a_fixed_noise(cohort):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_ordinary_layers_train_privately(cohort, dtype):
-    class Words(Net):
-        precision: str = "float32"
-
-        def model(self):
-            convolution = [nn.Conv1d(3, 4, 3), nn.GroupNorm(4, 4), nn.ReLU(inplace=True), nn.Flatten()]
-            layers = [nn.Embedding(9, 6, padding_idx=0), *convolution, nn.Linear(16, 8), nn.ReLU(inplace=True)]
-            return nn.Sequential(*layers, nn.LayerNorm(8), nn.Linear(8, 2)).to(getattr(torch, self.precision))
-
-        def loss(self, model, batch):
-            return nn.functional.cross_entropy(model(batch[0].abs().long()), batch[1])
-
-    experiment = Experiment(Words(precision=dtype), cohort, dp=DP(noise=1, delta=1e-5))
-    before = bits(experiment.model())
-    experiment.run(3)
-    assert bits(model := experiment.model()) != before
-    assert all(parameter.isfinite().all() for parameter in model.parameters())
-
-
-class Sequences(Net):
-    """Stock layers, none of which has per-row gradients in Opacus."""
-
-    lr: float = 0.3
-
-    def model(self):
-        attention = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        layers = {"lstm": nn.LSTM(1, 8, batch_first=True), "attention": attention, "head": nn.Linear(24, 2)}
-        (model := nn.ModuleDict(layers)).position = nn.Parameter(torch.zeros(1, 3, 8))
-        return model
-
-    def predict(self, model, batch):
-        states = model.lstm(batch[0][:, :, None])[0] + model.position
-        return model.head(model.attention(states).flatten(1)), batch[1]
-
-    def loss(self, model, batch):
-        return nn.functional.cross_entropy(*self.predict(model, batch))
-
-
-def test_lstms_transformers_and_position_embeddings_learn(simulate):
-    cohort, dp = simulate({"a": table(3000, 0)}).search(), DP(noise=0.5, delta=1e-5)
-    (experiment := Experiment(Sequences(), cohort, epochs=3, batch_size=200, holdout=0.2, dp=dp)).run(1)
-    assert experiment.evaluate("auc").overall["auc"] > 0.85
-
-
 @pytest.mark.parametrize("secure", [False, True])
 def test_nothing_of_the_training_rows_leaves_but_the_noised_update(cohort, secure):
     options = {"dp": DP(noise=1, delta=1e-5), "secure": secure, "holdout": 0.3}
@@ -251,99 +197,16 @@ def test_labels_are_declared_and_never_discovered(open_lab):
     assert (classes("word"), classes("stage")) == (["maybe", "no", "yes"], [1, 2])
 
 
-def test_common_idioms_train_as_they_do_without_dp(open_lab):
-    class Squeezing(Net):
-        binary: bool = True
-
-        def model(self):
-            return nn.Linear(3, 1 if self.binary else 2)
-
-        def predict(self, model, batch):
-            return model(batch[0]), batch[1]
-
-        def loss(self, model, batch):
-            if self.binary:
-                return nn.BCEWithLogitsLoss()(model(batch[0]).squeeze(), batch[1].float())
-            return nn.functional.cross_entropy(model(batch[0]), batch[1][:, None].squeeze())
-
-    class Mapping(Logistic):
+def test_the_node_itself_keeps_a_private_run_from_its_file_and_from_where(open_lab):
+    class Opening(Linear):
         def data(self, source):
-            frame = source.frame()
-            sex = frame["sex"].map({"F": 0, "M": 1}).astype(int)
-            return np.column_stack([frame[["a", "b", "c"]], sex]), source.arrays("stage", "a")[1] > 0
-
-    lab, frame = open_lab(approval=False), table(600, 0)
-    frame.assign(sex=["F", "M"] * 300, stage=frame.y * np.tile([1, 2, 3], 200)).to_csv(
-        lab.folder / "stages.csv", index=False
-    )
-    offer(lab.homes["lyon"].path, lab.folder / "stages.csv", "stages", "--categories", "stage=0,1,2,3")
-    for plan in (Squeezing(), Squeezing(binary=False), Mapping()):
-        options = {"epochs": 3, "holdout": 0.3, "dp": DP(noise=0.5, delta=1e-5)}
-        (experiment := Experiment(plan, lab.connect().search("stages"), **options)).run(1)
-        assert experiment.evaluate("auc").overall["auc"] > 0.85
-
-
-def test_what_could_not_learn_one_patient_at_a_time_is_refused_with_its_remedy(cohort):
-    class Standardising(Linear):
-        def data(self, source):
-            x, y = super().data(source).tensors
-            return torch.utils.data.TensorDataset(x - x.mean(dim=0), y)
-
-    class Scaling(Regression):
-        def data(self, source):
-            X, y = super().data(source)
-            return X / X.std(axis=0), y
-
-    class Balancing(Linear):
-        def data(self, source):
-            self.share = source.frame()["y"].mean()
+            source.path.read_bytes()
             return super().data(source)
 
-    class Jittered(Linear):
-        def data(self, source):
-            x, y = super().data(source).tensors
-            return torch.utils.data.TensorDataset(x / x.std(dim=0) + torch.randn_like(x), y)
-
-    class Unpacking(Linear):
-        def loss(self, model, batch):
-            return model(batch[0])[1].sum()
-
-    class Cox(Linear):
-        def loss(self, model, batch):
-            risk = model(batch[0])[batch[1].argsort(descending=True), 0]
-            return (risk.logcumsumexp(0) - risk).mean()
-
-    class Remembering(Linear):
-        def model(self):
-            (model := super().model()).register_buffer("last", torch.zeros(3))
-            return model
-
-        def loss(self, model, batch):
-            model.last.copy_(batch[0][0])
-            return super().loss(model, batch)
-
-    class Renormalising(Linear):
-        def model(self):
-            return nn.Embedding(5, 2, max_norm=1)
-
-    class Nudging(Linear):
-        def loss(self, model, batch):
-            model.bias.data += batch[1].mean()
-            return super().loss(model, batch)
-
-    for plan, words in (
-        (Renormalising(), "max_norm"),
-        (Nudging(), "writes to bias"),
-        (Remembering(), "writes to last"),
-        (Net(), "BatchNorm1d.*GroupNorm"),
-        (Standardising(), "needs the other rows"),
-        (Scaling(), "needs the other rows"),
-        (Balancing(), "self.share"),
-        (Jittered(), "NaN or infinite"),
-        (Unpacking(), "a batch of one row"),
-        (Cox(), "only between rows"),
-    ):
-        with pytest.raises(PlanError, match=words):
-            Experiment(plan, cohort, dp=DP(noise=1, delta=1e-5)).run(1)
-    for wrong in ({"epsilon": 1}, {"noise": 1, "epsilon": 1, "rounds": 1}, {"noise": 0}, {"noise": 1, "clip": 1e-30}):
-        pytest.raises(fedmq.ConfigError, DP, delta=1e-5, **wrong)
+    cohort, dp = open_lab(approval=False).cohort(), DP(noise=1, delta=1e-5)
+    with pytest.raises(fedmq.DataError, match="source.path is not available"):
+        Experiment(Opening(), cohort, dp=dp).run(1)
+    changed_client = Experiment(Linear(), cohort, dp=dp)
+    changed_client._run._manifest["cohort"][0]["where"] = [["a", ">", 0]]
+    with pytest.raises(PolicyError, match="public number of rows"):
+        changed_client.run(1)

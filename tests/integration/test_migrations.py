@@ -30,8 +30,9 @@ def expected(tmp_path):
     subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", tmp_path], check=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     old, new = expected["folder"], str(tmp_path)
-    with closing(sqlite3.connect(tmp_path / "lyon/node.sqlite")) as database, database:
-        database.execute("UPDATE datasets SET description = replace(description, ?, ?)", (old, new))
+    for path in tmp_path.glob("*/node.sqlite"):
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE datasets SET description = replace(description, ?, ?)", (old, new))
     [snapshot] = tmp_path.glob("lyon/datasets/pictures.*")
     tree = bundle.load(snapshot)
     kind, values, labels = tree["columns"]["image"]
@@ -42,7 +43,7 @@ def expected(tmp_path):
 
 @pytest.fixture
 def lab(expected, open_lab):
-    return open_lab()
+    return open_lab(nodes=("lyon", "nice", "oslo"))
 
 
 @pytest.mark.parametrize("name", ["plain", "pictures"])
@@ -53,6 +54,17 @@ def test_a_plain_run_goes_on_to_the_same_weights(lab, expected, name):
     assert not list(lab.homes["lyon"].path.glob("datasets/**/Name*"))
 
 
+def test_a_secure_run_that_stopped_inside_a_round_takes_that_round_again(lab, expected):
+    assert list(lab.folder.glob("secure-run/rounds/2.secure-*"))
+    (experiment := Experiment.resume(lab.folder / "secure-run", lab.connect())).run(3)
+    np.testing.assert_allclose(flat(experiment.model()), expected["secure"], rtol=1e-9)
+
+
+def test_a_private_run_goes_on_without_its_loss(lab):
+    (experiment := Experiment.resume(lab.folder / "private-run", lab.connect())).run(3)
+    assert experiment.history["loss"].isna().tolist() == [False, False, True]
+
+
 def test_a_run_with_the_earlier_split_opens_whole_and_says_how_to_go_on(lab, expected):
     experiment = Experiment.resume(lab.folder / "holdout-run", federation := lab.connect())
     assert len(experiment.history) == 2
@@ -60,7 +72,7 @@ def test_a_run_with_the_earlier_split_opens_whole_and_says_how_to_go_on(lab, exp
     for refused in (lambda: experiment.run(3), experiment.evaluate, experiment.gradients):
         with pytest.raises(ConfigError, match=r"held out other rows.*weights=experiment.model\(\)"):
             refused()
-    assert experiment.evaluate("mse", on=federation.search("data")).rows == {"lyon": 60}
+    assert experiment.evaluate("mse", on=federation.search("data")).rows["lyon"] == 60
     onward = Experiment(Linear(), federation.search("hidden"), holdout=0.3, weights=experiment.model())
     onward.run(1)
     assert onward.history["loss"][0] < experiment.history["loss"][0]
@@ -92,7 +104,7 @@ def test_a_job_whose_plan_was_running_is_charged(lab):
 
 def test_a_folder_that_was_away_during_the_upgrade_needs_an_update(expected, open_lab, tmp_path):
     (folder := tmp_path / "exports/pictures").rename(away := tmp_path / "away")
-    lab = open_lab()
+    lab = open_lab(nodes=("lyon", "nice", "oslo"))
     away.rename(folder)
     experiment = Experiment.resume(tmp_path / "pictures-run", lab.connect())
     with pytest.raises(DataError, match="dataset update pictures"):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from sklearn.linear_model import SGDClassifier
+from sklearn.linear_model import SGDClassifier, SGDRegressor
 from torch import nn
 
 import fedmq
@@ -67,3 +67,11 @@ class Logistic(fedmq.SklearnPlan):
 
     def data(self, source):
         return source.arrays(self.target, FEATURES)
+
+
+class Regression(fedmq.SklearnPlan):
+    def model(self):
+        return SGDRegressor(learning_rate="constant", eta0=0.1, penalty=None)
+
+    def data(self, source):
+        return source.arrays("value", ["a", "b", "c"])
