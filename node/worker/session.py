@@ -50,7 +50,6 @@ class Session:
         self._split = split(stored, self._setup.holdout, self._setup.group, job.min_rows)
         self._table = stored.located(briefing.folder_of(job.assignment.dataset))
         self._rows = {TRAINING: self._split.training, HELD_OUT: self._split.held_out, EVERY: np.arange(stored.rows)}
-        self._private: PrivateData | None = None
         self._patients: Patients | None = None
         self._datasets: dict[str, tuple[Source, Sized]] = {}
         self._plan = loading.load(self._setup.source, self._setup.fields)
@@ -69,9 +68,9 @@ class Session:
                 return declared.labels(self._table, self._setup, self._trainer, job.budgeted)
             return self._inspect(job)
         side = (HELD_OUT if command.held_out else EVERY) if isinstance(command, Evaluate) else TRAINING
-        private = self._examined(job) if self._setup.private else None
+        private = self._setup.private and side == TRAINING
         try:
-            dataset = self._by_patient(private) if private and side == TRAINING else self._dataset(side, job.min_rows)
+            dataset = self._by_patient(job) if private else self._dataset(side, job.min_rows)
         except PolicyError as error:
             if side == HELD_OUT:
                 return Withheld(str(error))
@@ -136,26 +135,21 @@ class Session:
         if dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
             raise ProtocolError("The settings of this run have changed between its requests.")
         if setup.labels != self._setup.labels:
-            if self._private:
+            if self._patients is not None:
                 raise ProtocolError("The labels of this run have changed between its requests.")
             named = setup.labels and (setup.labels.categories or any(isinstance(c, str) for c in setup.labels.classes))
             self._datasets = {} if named else self._datasets
         self._setup = setup
 
-    def _examined(self, job: Job) -> PrivateData:
-        """It is examined before any weights are loaded, since chosen weights could make it fail on chosen values."""
-        if not self._private:
-            set_context(self._plan, round=0)
-            self._private = PrivateData(self._table, self._setup, self._plan, self._trainer, job.budgeted)
-            with hints.hinting(hints.ALONE):
-                self._private.examine()
-        return self._private
-
-    def _by_patient(self, private: PrivateData) -> Patients:
+    def _by_patient(self, job: Job) -> Patients:
+        """This comes before the weights are loaded, since chosen weights could make a trial fail on chosen values."""
         self._turn_to(TRAINING)
         if self._patients is None:
             set_context(self._plan, round=0)
-            self._patients = private.of(self._rows[TRAINING])
+            private = PrivateData(self._table, self._setup, self._plan, self._trainer, job.budgeted)
+            with hints.hinting(hints.ALONE):
+                private.examine()
+                self._patients = private.of(self._rows[TRAINING])
         return self._patients
 
     def _dataset(self, side: str, min_rows: int) -> Sized:

@@ -21,10 +21,11 @@ from fedmq.shared.errors import PlanError, PolicyError
 from fedmq.shared.optim.torch_model import TorchModel
 from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer, build_optimizer
 from fedmq.shared.plans import torch_weights
-from fedmq.shared.plans.plan import overrides
+from fedmq.shared.plans.plan import overrides, set_context
 from fedmq.shared.plans.source import Source
 from fedmq.shared.plans.torch_plan import TorchPlan
 from fedmq.shared.privacy import clipping, layers
+from fedmq.shared.privacy.isolation import isolated
 from fedmq.shared.privacy.per_row import PerRow
 from fedmq.shared.serde.messages import Briefing, Labels, Setup
 from fedmq.shared.serde.tensors import Array
@@ -152,8 +153,10 @@ class TorchTrainer(Trainer):
         return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
 
     def examine(self, dataset: Any, rows: Array) -> None:
-        with self.training({}):
-            require_learning(self._per_row, partial(self._collated, dataset), rows)
+        with isolated([self._plan], shared=(*self._model.modules(), *self._model.parameters(), *self._model.buffers())):
+            set_context(self._plan, round=1)
+            with self.training(self.optimizers()):  # `loss` may use what the `optimizer` hook puts on the plan.
+                require_learning(self._per_row, partial(self._collated, dataset), rows)
 
     def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
         gradients_of = partial(self._per_row.gradients, partial(self._collated, dataset), on_error=on_error)

@@ -88,6 +88,14 @@ def test_common_idioms_train_as_they_do_without_dp(open_lab):
                 return nn.BCEWithLogitsLoss()(model(batch[0]).squeeze(), batch[1].float())
             return nn.functional.cross_entropy(model(batch[0]), batch[1][:, None].squeeze())
 
+    class Proximal(Squeezing):
+        def optimizer(self, model):
+            self.anchor = model.weight.detach().clone()
+            return super().optimizer(model)
+
+        def loss(self, model, batch):
+            return super().loss(model, batch) + 0.01 / self.round * (model.weight - self.anchor).square().sum()
+
     class Mapping(Logistic):
         def data(self, source):
             frame = source.frame()
@@ -99,7 +107,7 @@ def test_common_idioms_train_as_they_do_without_dp(open_lab):
         lab.folder / "stages.csv", index=False
     )
     offer(lab.homes["lyon"].path, lab.folder / "stages.csv", "stages", "--categories", "stage=0,1,2,3")
-    for plan in (Squeezing(), Squeezing(binary=False), Mapping()):
+    for plan in (Squeezing(), Squeezing(binary=False), Proximal(), Mapping()):
         options = {"epochs": 3, "holdout": 0.3, "dp": DP(noise=0.5, delta=1e-5)}
         (experiment := Experiment(plan, lab.connect().search("stages"), **options)).run(1)
         assert experiment.evaluate("auc").overall["auc"] > 0.85
