@@ -105,6 +105,7 @@ def test_an_owner_reviews_plans_and_stops_a_job(lab, owner):
     owner.press("Refresh")
     owner.press("Review the plan")
     assert MARKUP in owner.text
+    assert "can reveal single rows" in owner.text
     owner.type("Reason", "not this column")
     owner.press("Reject")
     with pytest.raises(fedmq.PolicyError, match="not this column"):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import nibabel
@@ -125,6 +126,20 @@ def test_an_image_goes_by_a_pseudonym_and_goes_with_its_dataset(lab, caplog):
     lab.owner("lyon", "dataset", "remove", "pictures")
     assert not list(lab.homes["lyon"].path.glob("datasets/pictures*"))
     assert len(list(lab.folder.glob("pictures/*/*.png"))) == 6
+
+
+def test_images_on_another_file_system_are_copied(lab, caplog):
+    if not os.access("/dev/shm", os.W_OK) or Path("/dev/shm").stat().st_dev == lab.folder.stat().st_dev:
+        pytest.skip("there is no second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        for number in range(4):
+            (folder := Path(elsewhere, ("benign", "malignant")[number % 2])).mkdir(exist_ok=True)
+            Image.new("L", (4, 4), number).save(folder / f"Name{number}.png")
+        offer(lab.homes["lyon"].path, elsewhere, "pictures")
+        found = found_by_a_plan(lab.connect().search("pictures"), caplog)
+        originals = {path.read_bytes() for path in Path(elsewhere).glob("*/*.png")}
+    assert "Name" not in found and "files\n4\n" in found
+    assert {path.read_bytes() for path in lab.homes["lyon"].path.glob("datasets/*.files/*/*.png")} == originals
 
 
 def test_an_approval_covers_only_the_assets_that_were_shown(open_lab):
