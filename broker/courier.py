@@ -160,13 +160,13 @@ class Courier:
                 if frame.roster and self._membership.adopt(frame.roster):
                     self._addressee.roster_changed()
                 if isinstance(frame.body, Letter):
-                    self._open(frame.body)
+                    self._on_sealed(frame.body)
                 elif frame.body:
                     self._on_chunk(frame.body)
             except ProtocolError as error:
                 self._addressee.dropped(str(error))
 
-    def _open(self, letter: Letter) -> None:
+    def _on_sealed(self, letter: Letter) -> None:
         header, sender, plain = self._membership.open(letter, self._mailbox.name)
         if letter.signature in self._seen:
             raise ProtocolError(f"A letter from {sender.name} came a second time: it was replayed or redelivered.")

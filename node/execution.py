@@ -23,7 +23,6 @@ from fedmq.shared.serde.messages import (
     Briefing,
     Computed,
     Failure,
-    Folder,
     Job,
     Masking,
     Mechanism,
@@ -231,7 +230,7 @@ class Execution(threading.Thread):
             confine=self.clearance.confine,
             max_memory=(policy.max_memory_mib or 0) << 20,
             max_file=4 * policy.max_payload_mib << 20,  # An optimizer's state is a few times its model.
-            folders=self._folders(self._snapshot),
+            folders=dataset.folders(self._snapshot),
         )
         if isinstance(self.entry.request.command, Statistic):
             plain = dataclasses.replace(briefing, path=None, device="cpu", folders=())
@@ -250,16 +249,12 @@ class Execution(threading.Thread):
             return str(files_of(self._snapshot))
         return dataset.origin.path if dataset.origin and dataset.is_whole_file else None
 
-    def _folders(self, snapshot: Path) -> tuple[Folder, ...]:
-        dataset = self.clearance.dataset
-        return (Folder(dataset.name, str(files_of(snapshot))),) if dataset.has_files else ()
-
     def _extract(self, briefing: Briefing, into: Path) -> Briefing:
         """A worker that runs a plan is never given the rows outside its `where`."""
         from fedmq.node.datasets import snapshots
 
         snapshots.extract(self._snapshot, self.entry.assignment.where, self.clearance.policy.min_rows, into)
-        return dataclasses.replace(briefing, folders=self._folders(into))
+        return dataclasses.replace(briefing, folders=self.clearance.dataset.folders(into))
 
     def _still_allowed(self, outputs: dict[str, Draft]) -> bool:
         now = self._gate.clear(self.entry.researcher, self.entry.request)

@@ -57,11 +57,9 @@ class Party:
 
     def answer(self, command: Masking, least: int, out: BinaryIO) -> None:
         """`least` is the fewest nodes that the owner lets a sum be of."""
+        step = {"mask": self._mask, "confirm": self._confirm, "unmask": self._unmask}[command.verb]
         try:
-            if command.verb == "mask":
-                bundle.write(out, self._mask(command, least))
-            else:
-                bundle.write(out, (self._confirm if command.verb == "confirm" else self._unmask)(command, least))
+            bundle.write(out, step(command, least))
         except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
             raise ProtocolError(f"A step of a secure sum is malformed ({type(error).__name__}).") from error
 

@@ -59,12 +59,17 @@ class Entry:
     @classmethod
     def _of(cls, node: str, listing: Listing) -> Self:
         columns = {column.name: column.type for column in listing.columns}
-        hints: dict[str, Any] = {
-            "_whole": listing.whole,
-            "_unsettled": listing.unsettled,
-            "_budgeted": listing.budgeted,
-        }
-        return cls(node, listing.name, listing.rows, columns, listing.identifier, listing.data_type, (), **hints)
+        return cls(
+            node=node,
+            dataset=listing.name,
+            rows=listing.rows,
+            columns=columns,
+            identifier=listing.identifier,
+            data_type=listing.data_type,
+            _whole=listing.whole,
+            _unsettled=listing.unsettled,
+            _budgeted=listing.budgeted,
+        )
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,9 @@ class Requests:
                 path.unlink()
             bundle.save(record("cohort"), (federation, vars(request.secrecy)))
         secrecy = Secrecy(**bundle.load(record("cohort"))[1])
-        if request.secrecy and request.secrecy.cohort == secrecy.cohort and not record("offers").exists():
+        assert request.secrecy
+        other_threshold = request.secrecy != secrecy and request.secrecy.cohort == secrecy.cohort
+        if other_threshold and not record("offers").exists():
             secrecy = request.secrecy  # An owner may have refused the threshold that the round was first asked with.
             bundle.save(record("cohort"), (federation, vars(secrecy)))
         nodes = [node for node in question.nodes if node in secrecy.cohort]

@@ -1,5 +1,9 @@
 """Every error that fedmq raises on purpose. Each says what happened and what to do next."""
 
+from collections.abc import Callable
+
+OnError = Callable[[Exception], None]  # If it returns, the row on which a plan failed counts for nothing.
+
 
 class FedmqError(Exception):
     """The base of all of fedmq's errors. `node` names the node that raised it, if one did.

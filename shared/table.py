@@ -50,6 +50,17 @@ class Series:
             return np.array([*self.categories, None], dtype=object)[values]
         return values.view("datetime64[us]") if self.type == DATE else values
 
+    @property
+    def present(self) -> Array:
+        """The rows that have a value."""
+        return np.flatnonzero(~self.missing(np.arange(len(self.values))))
+
+    def counted(self) -> tuple[Array, Array]:
+        """Its distinct values in order, as `plain` gives them, and how many rows have each."""
+        rows = self.present
+        _, first, counts = np.unique(self.values[rows], return_index=True, return_counts=True)
+        return self.plain(rows[first]), counts
+
     def as_texts(self) -> tuple[list[str], Array]:
         """Its distinct values, in which 7 and 7.0 are both "7", and for each row an index into those."""
         _, first, codes = np.unique(self.values, return_index=True, return_inverse=True)

@@ -141,9 +141,9 @@ def update(
     from fedmq.node.ledger import Budget
 
     site = open_site(home)
-    if epsilon is not None and delta is None and (balance := site.ledger.balance(site.catalog.get(name))):
-        delta = balance.delta
     old = site.catalog.get(name)
+    if epsilon is not None and delta is None and (balance := site.ledger.balance(old)):
+        delta = balance.delta
     reading = old.reading.plus(from_flags(given))
     if not yes and common.at_terminal():
         from fedmq.cli import settling
@@ -156,10 +156,11 @@ def update(
 def list_datasets(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List the datasets."""
     site = open_site(home)
-    rows = [site.about(dataset) for dataset in site.catalog.all()]
+    datasets = site.catalog.all()
+    rows = [site.about(dataset) for dataset in datasets]
     columns = ["name", "data_type", "rows", "tags", "allow", "researchers", "file"]
     common.show(rows, as_json, "No datasets. Add one with `fedmq node dataset add`.", columns)
-    for dataset in site.catalog.all():
+    for dataset in datasets:
         if dataset.unsettled and not as_json:
             print(visible(_waiting(dataset)))
 

@@ -16,7 +16,7 @@ from fedmq.shared.table import IMAGES
 
 pages = flask.Blueprint("datasets", __name__, url_prefix="/datasets")
 _ANSWER = "column:"  # and its name
-_ONE_A_LINE = ("hide", "open", "rename", "na", "columns", "skip", "text", "categories")
+_ONE_A_LINE = ("hide", "rename", "na", "columns", "skip", "text", "categories")
 
 
 @pages.get("/")

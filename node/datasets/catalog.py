@@ -16,7 +16,7 @@ from pathlib import Path
 from fedmq.node.datasets.reading import Reading
 from fedmq.node.store import Store
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.serde.messages import Column, Listing
+from fedmq.shared.serde.messages import Column, Folder, Listing
 from fedmq.shared.text import listed
 
 _LITTER = ("thumbs.db", "desktop.ini")
@@ -105,6 +105,10 @@ class Dataset:
     @property
     def has_files(self) -> bool:
         return self.data_type in ("images", "scans")
+
+    def folders(self, snapshot: Path) -> tuple[Folder, ...]:
+        """Where a worker finds the files of this snapshot of it, or of an extract."""
+        return (Folder(self.name, str(files_of(snapshot))),) if self.has_files else ()
 
     def require_unchanged(self) -> None:
         if change := self.origin and self.origin.change():

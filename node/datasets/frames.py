@@ -94,9 +94,8 @@ def _from_arrays(stored: Mapping[str, Any], reading: Reading, notes: Notes) -> T
 
 
 def _series(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Series:
-    if spelling.key(name) not in map(spelling.key, reading.hide) or spelling.key(name) == spelling.key(
-        reading.identifier
-    ):
+    key = spelling.key(name)
+    if key not in map(spelling.key, reading.hide) or key == spelling.key(reading.identifier):
         return _typed(name, column, reading, notes)
     try:
         return _typed(name, column, reading, [])

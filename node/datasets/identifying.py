@@ -1,7 +1,7 @@
 """The columns that look as if they identify patients, by their names or by their values.
 
-Nothing is decided here. A column that is found waits for its owner to name it as the identifier, hide it or open it.
-So a column found by mistake costs one answer, and the rules lean towards asking.
+A column that is found waits for its owner to name it as the identifier, hide it or open it. So a column found by
+mistake costs one answer, and the rules lean towards asking.
 """
 
 import re
@@ -80,21 +80,18 @@ def repeating_record_number(table: Table, reading: Reading) -> str | None:
         series = table.columns.get(name)
         if not series or series.values.ndim > 1 or (kind := _kind([_words(name)], series)) not in (RECORD_NUMBER, CODE):
             continue
-        rows, distinct = len(_present(series)), len(np.unique(_present(series)))
+        _, counts = series.counted()
+        rows, distinct = counts.sum(), len(counts)
         if distinct >= _MANY_VALUES and rows - distinct > (BY_CHANCE * rows if kind == CODE else 0):
             sizes[name] = distinct
     return min(sizes, key=sizes.__getitem__, default=None)
-
-
-def _present(series: Series) -> Array:
-    return series.values[~series.missing(np.arange(len(series.values)))]
 
 
 def _kind(names: list[str], series: Series) -> str | None:
     def is_named(pattern: str) -> bool:
         return any(re.search(pattern, name) for name in names)
 
-    present = _present(series)
+    present = series.values[series.present]
     distinct = np.unique(present)
     if len(distinct) <= 2:
         return None

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fedmq.node.datasets import identifying
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.reading import Notes, Reading
@@ -61,11 +59,10 @@ def with_declared_categories(table: Table, min_cell: int) -> Table:
         personal = name in (table.identifier, *table.paths, *table.unsettled)
         if personal or series.values.ndim > 1 or series.type == DATE or (series.type == FLOAT and not series.whole):
             continue
-        rows = np.flatnonzero(~series.missing(np.arange(table.rows)))
-        _, first, counts = np.unique(series.values[rows], return_index=True, return_counts=True)
-        common = first[counts >= min_cell] if series.type == TEXT else first  # as a run without `dp` discovers them
+        values, counts = series.counted()
+        common = values[counts >= min_cell] if series.type == TEXT else values  # as a run without `dp` discovers them
         if 0 < len(common) <= _MOST_CLASSES:
-            declared[name] = tuple(series.plain(rows[common]).tolist())
+            declared[name] = tuple(common.tolist())
     return dataclasses.replace(table, declared=declared)
 
 
@@ -82,8 +79,7 @@ def _declared(name: str, table: Table, values: Sequence[str]) -> tuple[Any, ...]
         ]
     except ValueError:
         raise ConfigError(f"The categories of {name!r} must be {series.type}, as the column is.") from None
-    every = np.arange(table.rows)
-    found = set(series.plain(every[~series.missing(every)]).tolist())
+    found = set(series.plain(series.present).tolist())
     if others := [value for value in found if value not in spelling.Spelled(dict.fromkeys(typed))]:
         raise DataError(f"{name!r} also holds {listed(map(repr, others), 5)}. Add that to --categories.")
     return tuple(sorted(set(typed)))

@@ -96,10 +96,10 @@ def add(
     return dataset
 
 
-def update(site: Site, name: str, reading: Reading | None = None, budget: Budget | None = None) -> Dataset:
-    """Read the file again, by default as it was read before."""
+def update(site: Site, name: str, reading: Reading, budget: Budget | None = None) -> Dataset:
+    """Read the file again, in this way."""
     old = site.catalog.get(name)
-    with _new_snapshot(site, file_behind(old), name, old.tags, reading or old.reading, old.revision) as dataset:
+    with _new_snapshot(site, file_behind(old), name, old.tags, reading, old.revision) as dataset:
         for column in dict.fromkeys([*old.columns, *dataset.columns]):
             if (before := old.columns.get(column, "absent")) != (now := dataset.columns.get(column, "absent")):
                 dataset.notes.append(f"The column {column!r} was {before}, and is now {now}.")

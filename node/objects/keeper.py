@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from fedmq.node.datasets.catalog import Dataset, files_of
+from fedmq.node.datasets.catalog import Dataset
 from fedmq.node.gate import Gate
 from fedmq.node.policy import Policy
 from fedmq.node.site import Site
@@ -118,8 +118,7 @@ class Keeper:
         return reply.result
 
     def _folders(self, datasets: Sequence[Dataset]) -> tuple[Folder, ...]:
-        snapshot = self._site.catalog.snapshot
-        return tuple(Folder(one.name, str(files_of(snapshot(one)))) for one in datasets if one.has_files)
+        return tuple(folder for one in datasets for folder in one.folders(self._site.catalog.snapshot(one)))
 
     def _terms(self, policy: Policy, confine: bool) -> Terms:
         name = self.researcher.partition(".")[0]

@@ -89,10 +89,9 @@ def _commonest(table: Table) -> dict[str, Any]:
     found = {}
     for name, series in table.columns.items():
         if series.values.ndim == 1 and series.type in (TEXT, INTEGER):
-            rows = np.flatnonzero(~series.missing(np.arange(table.rows)))
-            _, first, counts = np.unique(series.values[rows], return_index=True, return_counts=True)
+            values, counts = series.counted()
             if counts.max(initial=0) >= _MANY_ROWS:
-                found[name] = series.plain(rows[first[[counts.argmax()]]])[0]
+                found[name] = values[counts.argmax()]
     return found
 
 

@@ -30,8 +30,11 @@ def require_not_mixing(fingerprints: Fingerprints, patients: Sequence[Array], by
         except Exception:
             differing += 1
             continue
-        differing, made = differing + (not _are_among(alone, together)), made + len(alone)
-    if 2 * differing > len(patients) if by_majority else differing or made != len(together):
+        differing += not _are_among(alone, together)
+        made += len(alone)
+    most_differ = 2 * differing > len(patients)
+    any_differs = differing > 0 or made != len(together)
+    if most_differ if by_majority else any_differs:
         raise PlanError(
             "With `dp`, `data` is called for each patient alone, and this one needs the other rows: as a mean, a "
             "deviation, a row's position or get_dummies do. Use constants, or a Preprocessor fitted on public data."

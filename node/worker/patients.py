@@ -17,9 +17,9 @@ import numpy as np
 
 from fedmq.node.worker import declared
 from fedmq.node.worker.mixing import require_not_mixing
-from fedmq.node.worker.trainer import OnError, Trainer
+from fedmq.node.worker.trainer import Trainer
 from fedmq.shared import weights
-from fedmq.shared.errors import PlanError
+from fedmq.shared.errors import OnError, PlanError
 from fedmq.shared.plans import split
 from fedmq.shared.plans.plan import Plan
 from fedmq.shared.plans.source import Names, Source

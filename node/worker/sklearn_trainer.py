@@ -11,9 +11,9 @@ from scipy import sparse
 from scipy.special import log_expit
 
 from fedmq.node.worker import declared
-from fedmq.node.worker.trainer import Batch, OnError, Trainer, fingerprint, index_batches
+from fedmq.node.worker.trainer import Batch, Trainer, fingerprint, index_batches
 from fedmq.shared import metrics, spelling, weights
-from fedmq.shared.errors import DataError, PlanError
+from fedmq.shared.errors import DataError, OnError, PlanError
 from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
 from fedmq.shared.plans import sklearn_weights
 from fedmq.shared.plans.sklearn_plan import SklearnPlan

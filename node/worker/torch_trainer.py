@@ -15,12 +15,12 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 from fedmq.node.worker import torch_datasets
 from fedmq.node.worker.torch_examining import require_learning
 from fedmq.node.worker.torch_measuring import Measuring, number
-from fedmq.node.worker.trainer import MERSENNE_WORDS, Batch, OnError, Trainer, fingerprint, index_batches
+from fedmq.node.worker.trainer import MERSENNE_WORDS, Batch, Trainer, fingerprint, index_batches
 from fedmq.shared import metrics, weights
-from fedmq.shared.errors import PlanError, PolicyError
+from fedmq.shared.errors import OnError, PlanError, PolicyError
 from fedmq.shared.optim.torch_model import TorchModel
 from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer, build_optimizer
-from fedmq.shared.plans import torch_weights
+from fedmq.shared.plans import torch_batches, torch_weights
 from fedmq.shared.plans.plan import overrides, set_context
 from fedmq.shared.plans.source import Source
 from fedmq.shared.plans.torch_plan import TorchPlan
@@ -191,14 +191,7 @@ class TorchTrainer(Trainer):
 
 
 def moved(content: Any, device: torch.device) -> Any:
-    if hasattr(content, "to"):
-        return content.to(device)
-    if isinstance(content, Mapping):
-        return {key: moved(item, device) for key, item in content.items()}
-    if isinstance(content, list | tuple):
-        items = [moved(item, device) for item in content]
-        return type(content)(*items) if hasattr(content, "_fields") else type(content)(items)
-    return content
+    return torch_batches.mapped(lambda part: part.to(device) if hasattr(part, "to") else part, content)
 
 
 class _Watched(Dataset[Any]):

@@ -3,13 +3,14 @@
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fedmq.shared.errors import OnError
 from fedmq.shared.metrics import Tally
 from fedmq.shared.optim.wrappers import BaseOptimizer
 from fedmq.shared.plans.source import Source
@@ -17,7 +18,6 @@ from fedmq.shared.serde.messages import Labels
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import Weights
 
-OnError = Callable[[Exception], None]  # If it returns, the row on which the plan failed counts for nothing.
 MERSENNE_WORDS = 624  # of 32 bits, in the state of Python's, NumPy's and torch's global generators
 
 

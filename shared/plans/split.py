@@ -35,6 +35,8 @@ class Split:
         return np.unique(self.keys)[-_LANDMARKS:].tolist()
 
     def has_most(self, landmarks: list[int]) -> bool:
+        if landmarks == self.landmarks:  # as in every round but the first after an update
+            return True
         return 2 * np.isin(np.array(landmarks, np.uint64), self.keys).sum() >= len(landmarks)
 
 
@@ -93,7 +95,7 @@ def _require_sound_groups(table: Table, group: str, keys: Array, held: Array, mi
 
 def _parted(series: Series, units: Array) -> int:
     """How many rows have the value of an earlier row that lies in another unit."""
-    present = ~series.missing(np.arange(len(units)))
+    present = series.present
     order = np.argsort(series.values[present], kind="stable")
     values, units = series.values[present][order], units[present][order]
     return int(((values[1:] == values[:-1]) & (units[1:] != units[:-1])).sum())

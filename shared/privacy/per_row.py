@@ -7,7 +7,7 @@ gets its own copies of the weights, the buffers and the other attributes, so no 
 
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,14 +16,14 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedmq.shared.errors import PlanError
+from fedmq.shared.errors import OnError, PlanError
+from fedmq.shared.plans import torch_batches
 from fedmq.shared.plans.torch_plan import TorchPlan
 from fedmq.shared.privacy.isolation import isolated
 from fedmq.shared.serde.tensors import Array
 
 Tensors = dict[str, torch.Tensor]
 Fetch = Callable[[Array], Any]  # from the indices of rows to their batch
-OnError = Callable[[Exception], None]  # If it returns, the row that failed has a gradient of zero.
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _BINARY_LOSSES = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
@@ -71,7 +71,7 @@ class PerRow:
         copies = self._copies()
 
         def loss_of_row(parameters: Tensors, row: Any) -> torch.Tensor:
-            return self._call(copies | parameters, _as_batch(row))
+            return self._call(copies | parameters, torch_batches.mapped(lambda part: part.unsqueeze(0), row))
 
         gradients = torch.func.vmap(torch.func.grad(loss_of_row), in_dims=(None, 0), randomness="different")
         try:
@@ -143,15 +143,6 @@ class _OneRow(TorchFunctionMode):
 
 def _for_loss(tensors: Tensors) -> Tensors:
     return {f"model.{name}": tensor for name, tensor in tensors.items()}
-
-
-def _as_batch(row: Any) -> Any:
-    if isinstance(row, Mapping):
-        return {key: _as_batch(item) for key, item in row.items()}
-    if isinstance(row, list | tuple):
-        items = [_as_batch(item) for item in row]
-        return type(row)(*items) if hasattr(row, "_fields") else type(row)(items)
-    return row.unsqueeze(0)
 
 
 def _other_generators() -> tuple[Any, ...]:
