@@ -22,7 +22,7 @@ import psutil
 import rig
 
 from fedmq.broker.server import free_ports, port_in_use, private_broker
-from fedmq.shared.processes import Tethered, scratch_folder
+from fedmq.shared.processes import ChildProcess, scratch_folder
 
 NODES = 4
 TURNS = {"S": (2, 60), "M": (2, 7), "L": (1, 5)}  # and the rounds in each
@@ -36,7 +36,7 @@ def flower(size, rounds):
         environment, family = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_HOME": str(folder)}, []
         for role in ["server", *["client"] * NODES]:
             command = [FLOWER, Path(__file__).with_name("flower_peer.py"), role, port, size, NODES, rounds]
-            family.append(Tethered(list(map(str, command)), env=environment, output=log))
+            family.append(ChildProcess(list(map(str, command)), env=environment, output=log))
             stack.callback(family[-1].stop, 1)
             while family[0].running and not port_in_use("127.0.0.1", port):
                 time.sleep(0.2)

@@ -14,8 +14,8 @@ from opacus.optimizers import DPOptimizer
 from torch import nn
 
 import fedmq
-from fedmq.node.worker.torch_trainer import TorchTrainer
-from fedmq.shared.serde.messages import Briefing, Setup
+from fedmq.node.training.torch_trainer import TorchTrainer
+from fedmq.shared.serde.messages import Setup, WorkerConfig
 
 ROWS, REPEATS = 64, 41
 
@@ -48,7 +48,9 @@ class Cnn(Mlp):
 
 
 def with_fedmq(plan, dataset):
-    trainer = TorchTrainer(plan, Setup("", "torch", {}, private=True), Briefing("", "", None, "cpu", 1, False, 0, 0))
+    trainer = TorchTrainer(
+        plan, Setup("", "torch", {}, private=True), WorkerConfig("", "", None, "cpu", 1, False, 0, 0)
+    )
     rows = np.arange(ROWS)
 
     def fail(error):

@@ -13,9 +13,9 @@ from fedmq.broker import hosting
 from fedmq.broker.admin import Authority
 from fedmq.broker.endpoint import Address
 from fedmq.broker.server import free_ports
-from fedmq.node.datasets import registration
+from fedmq.node.governance import registration
 from fedmq.node.site import Site
-from fedmq.shared.processes import Tethered, scratch_folder
+from fedmq.shared.processes import ChildProcess, scratch_folder
 from fedmq.shared.serde.messages import Role
 
 SIZES = {"S": 10_000, "M": 11_200_000, "L": 100_000_000}
@@ -64,7 +64,7 @@ def with_tls(nodes):
             (site := Site(home)).policy.write(fedmq.Policy(approval=False, threads=1))
             registration.add(site, table, "data", {"allow": ["train"], "researchers": ["ann"]})
             command = [sys.executable, "-m", "fedmq", "node", "start", "--home", str(home.path)]
-            stack.callback(Tethered(command, output=log).stop)
+            stack.callback(ChildProcess(command, output=log).stop)
         with fedmq.connect(researcher.path) as federation:
             while not all(node.online for node in federation.nodes(timeout=1)):
                 time.sleep(0.1)

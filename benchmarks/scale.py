@@ -27,9 +27,9 @@ from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.endpoint import Endpoint, declare_routes
 from fedmq.broker.server import private_broker
 from fedmq.node import consumer
+from fedmq.node.sandbox.forking import ForkServer
 from fedmq.node.site import Site
-from fedmq.node.worker.forking import ForkServer
-from fedmq.shared.processes import Tethered, scratch_folder
+from fedmq.shared.processes import ChildProcess, scratch_folder
 
 
 def model():
@@ -65,7 +65,7 @@ def nodes():
         declare_routes(endpoint := Endpoint.from_url(url), [home.name for home in (researcher, *homes)])
         for start in range(4):
             command = [sys.executable, __file__, "serve", *(str(home.path) for home in homes[start::4])]
-            stack.callback(Tethered(command, env=os.environ | {"BENCHMARK_BROKER": url}).stop)
+            stack.callback(ChildProcess(command, env=os.environ | {"BENCHMARK_BROKER": url}).stop)
         federation = stack.enter_context(
             fedmq.Federation(researcher, link := Counting(AmqpLink(endpoint, researcher.name)))
         )

@@ -27,7 +27,7 @@ from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.endpoint import Endpoint, declare_routes
 from fedmq.broker.server import PrivateBroker
 from fedmq.node import simulated
-from fedmq.shared.processes import Tethered, scratch_folder
+from fedmq.shared.processes import ChildProcess, scratch_folder
 from fedmq.shared.trust.home import Home
 
 NODES = ["a", "b", "c"]
@@ -91,7 +91,7 @@ class Rig:
             return
         command = [sys.executable, __file__, "research", str(self.researcher.path), str(self.folder / "run")]
         self.processes[name] = (
-            simulated.start(self.homes[name], self.broker.url) if name in NODES else Tethered(command)
+            simulated.start(self.homes[name], self.broker.url) if name in NODES else ChildProcess(command)
         )
         stack.callback(self.processes[name].stop)
 

@@ -26,9 +26,9 @@ from fedmq.shared.serde.messages import Card, Role, Roster, Signed
 from fedmq.shared.text import listed
 from fedmq.shared.trust import certificates, keys
 from fedmq.shared.trust.certificates import DEFAULT_DAYS, Issuer
+from fedmq.shared.trust.enrolment import Application, Grant, to_bytes, to_text
 from fedmq.shared.trust.home import Home, PathLike
 from fedmq.shared.trust.membership import signed_roster, verified_roster
-from fedmq.shared.trust.papers import Application, Grant, to_bytes, to_text
 
 _FORMAT = 1
 

@@ -13,7 +13,7 @@ from fedmq.broker.endpoint import Address
 from fedmq.broker.server import Server
 from fedmq.shared import files
 from fedmq.shared.errors import BrokerError
-from fedmq.shared.processes import Tethered
+from fedmq.shared.processes import ChildProcess
 
 _CONFIGURATION = """\
 # Written by fedmq, and again at each `fedmq broker start`. Put your own settings in conf.d/*.conf.
@@ -65,7 +65,7 @@ def configure(authority: Authority, listener: Address) -> None:
 
 
 @contextmanager
-def running(authority: Authority, listener: Address) -> Iterator[Tethered]:
+def running(authority: Authority, listener: Address) -> Iterator[ChildProcess]:
     server = Server(authority.broker_folder)
     if not server.is_running:
         configure(authority, listener)

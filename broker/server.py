@@ -14,7 +14,7 @@ from fedmq.broker import topology
 from fedmq.broker.install import Installation, find_or_install
 from fedmq.shared import files
 from fedmq.shared.errors import BrokerError
-from fedmq.shared.processes import Tethered, scratch_folder
+from fedmq.shared.processes import ChildProcess, scratch_folder
 
 _BOOT_SECONDS = 180
 
@@ -53,7 +53,7 @@ class Server:
         self.log = folder / "rabbitmq.log"
 
     @contextmanager
-    def running(self, host: str, port: int, overrides: Mapping[str, str] | None = None) -> Iterator[Tethered]:
+    def running(self, host: str, port: int, overrides: Mapping[str, str] | None = None) -> Iterator[ChildProcess]:
         """Start the server, and wait until it listens at the address that its configuration names."""
         with ExitStack() as stack:
             stack.enter_context(files.locked(self.folder / "lock", f"A broker already runs from {self.folder}."))
@@ -64,10 +64,10 @@ class Server:
             output = stack.enter_context(self.log.open("ab"))
             if not overrides or "ERL_EPMD_PORT" not in overrides:
                 # Left to itself, Erlang starts epmd as a daemon that outlives the broker.
-                stack.callback(Tethered([str(installation.erlang / "epmd")], env=environment, output=output).stop)
+                stack.callback(ChildProcess([str(installation.erlang / "epmd")], env=environment, output=output).stop)
                 while not _accepts("127.0.0.1", int(environment["ERL_EPMD_PORT"])):
                     time.sleep(0.01)
-            broker = Tethered([str(installation.scripts / "rabbitmq-server")], env=environment, output=output)
+            broker = ChildProcess([str(installation.scripts / "rabbitmq-server")], env=environment, output=output)
             stack.callback(broker.stop)
             self._await(broker, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
             stack.enter_context(files.locked(self.folder / "booted"))
@@ -129,7 +129,7 @@ class Server:
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u",
         }
 
-    def _await(self, broker: Tethered, host: str, port: int) -> None:
+    def _await(self, broker: ChildProcess, host: str, port: int) -> None:
         deadline = time.monotonic() + _BOOT_SECONDS
         while not _accepts(host, port):
             if not broker.running or time.monotonic() > deadline:

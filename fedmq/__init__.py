@@ -12,20 +12,14 @@ from fedmq.shared import lazy as _lazy
 if TYPE_CHECKING:
     from fedmq import optim as optim
     from fedmq.decoding import deserialize as deserialize
-    from fedmq.node.policy import Policy as Policy
-    from fedmq.researcher.aggregators import Aggregator as Aggregator
-    from fedmq.researcher.aggregators import Krum as Krum
-    from fedmq.researcher.aggregators import Mean as Mean
-    from fedmq.researcher.aggregators import Median as Median
-    from fedmq.researcher.aggregators import TrimmedMean as TrimmedMean
+    from fedmq.node.state.policy import Policy as Policy
     from fedmq.researcher.analytics.preprocessor import Preprocessor as Preprocessor
     from fedmq.researcher.cohort import Cohort as Cohort
+    from fedmq.researcher.display.trackers import MLflow as MLflow
+    from fedmq.researcher.display.trackers import TensorBoard as TensorBoard
     from fedmq.researcher.experiment import Experiment as Experiment
     from fedmq.researcher.federation import Federation as Federation
     from fedmq.researcher.federation import connect as connect
-    from fedmq.researcher.options import DP as DP
-    from fedmq.researcher.options import Secure as Secure
-    from fedmq.researcher.options import TopK as TopK
     from fedmq.researcher.remote.autograd import Autograd as Autograd
     from fedmq.researcher.remote.data import RemoteDataLoader as RemoteDataLoader
     from fedmq.researcher.remote.data import RemoteDataset as RemoteDataset
@@ -39,11 +33,17 @@ if TYPE_CHECKING:
     from fedmq.researcher.remote.precision import LargePrecision as LargePrecision
     from fedmq.researcher.remote.shares import AdditiveShares as AdditiveShares
     from fedmq.researcher.remote.shares import share as share
-    from fedmq.researcher.schedules import Buffered as Buffered
-    from fedmq.researcher.schedules import Cyclic as Cyclic
-    from fedmq.researcher.schedules import Sync as Sync
-    from fedmq.researcher.trackers import MLflow as MLflow
-    from fedmq.researcher.trackers import TensorBoard as TensorBoard
+    from fedmq.researcher.training.aggregators import Aggregator as Aggregator
+    from fedmq.researcher.training.aggregators import Krum as Krum
+    from fedmq.researcher.training.aggregators import Mean as Mean
+    from fedmq.researcher.training.aggregators import Median as Median
+    from fedmq.researcher.training.aggregators import TrimmedMean as TrimmedMean
+    from fedmq.researcher.training.options import DP as DP
+    from fedmq.researcher.training.options import Secure as Secure
+    from fedmq.researcher.training.options import TopK as TopK
+    from fedmq.researcher.training.schedules import Buffered as Buffered
+    from fedmq.researcher.training.schedules import Cyclic as Cyclic
+    from fedmq.researcher.training.schedules import Sync as Sync
     from fedmq.shared.errors import BrokerError as BrokerError
     from fedmq.shared.errors import BudgetExceededError as BudgetExceededError
     from fedmq.shared.errors import ConfigError as ConfigError
@@ -73,14 +73,14 @@ else:
         __name__,
         {
             "decoding": ["deserialize"],
-            "node.policy": ["Policy"],
+            "node.state.policy": ["Policy"],
             "optim": ["optim"],
-            "researcher.aggregators": ["Aggregator", "Krum", "Mean", "Median", "TrimmedMean"],
+            "researcher.training.aggregators": ["Aggregator", "Krum", "Mean", "Median", "TrimmedMean"],
             "researcher.analytics.preprocessor": ["Preprocessor"],
             "researcher.cohort": ["Cohort"],
             "researcher.experiment": ["Experiment"],
             "researcher.federation": ["Federation", "connect"],
-            "researcher.options": ["DP", "Secure", "TopK"],
+            "researcher.training.options": ["DP", "Secure", "TopK"],
             "researcher.remote.autograd": ["Autograd"],
             "researcher.remote.data": ["RemoteDataLoader", "RemoteDataset"],
             "researcher.remote.hook": ["hook"],
@@ -88,8 +88,8 @@ else:
             "researcher.remote.pointer": ["MultiPointer", "Pointer"],
             "researcher.remote.precision": ["FixedPrecision", "LargePrecision"],
             "researcher.remote.shares": ["AdditiveShares", "share"],
-            "researcher.schedules": ["Buffered", "Cyclic", "Sync"],
-            "researcher.trackers": ["MLflow", "TensorBoard"],
+            "researcher.training.schedules": ["Buffered", "Cyclic", "Sync"],
+            "researcher.display.trackers": ["MLflow", "TensorBoard"],
             "shared.errors": [
                 "BrokerError",
                 "BudgetExceededError",

@@ -15,9 +15,9 @@ from datetime import UTC, datetime
 
 from fedmq.broker import probe
 from fedmq.broker.endpoint import Address, Certificate, Endpoint, explain
-from fedmq.node import gate
+from fedmq.node.governance import authorize
+from fedmq.node.sandbox import confinement
 from fedmq.node.site import Site
-from fedmq.node.worker import confinement
 from fedmq.shared.errors import BrokerError, FedmqError
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.text import listed
@@ -135,7 +135,7 @@ def _node(site: Site) -> Iterator[Finding]:
         )
     elif problem := confinement.unavailable():
         yield Finding("sandbox", FAILED, f"This host cannot confine plans: {problem}. Use one that can. {opt_out}")
-    elif exposed := gate.exposed(site):
+    elif exposed := authorize.exposed(site):
         yield Finding(
             "sandbox",
             FAILED,

@@ -19,11 +19,11 @@ from fedmq.broker.link import Link
 from fedmq.broker.memory import MemoryBroker
 from fedmq.broker.server import private_broker
 from fedmq.node import consumer, simulated
-from fedmq.node.approvals import APPROVED
-from fedmq.node.journal import RunFolder
-from fedmq.node.policy import USES, Policy
+from fedmq.node.sandbox.forking import ForkServer
 from fedmq.node.site import Site
-from fedmq.node.worker.forking import ForkServer
+from fedmq.node.state.approvals import APPROVED
+from fedmq.node.state.journal import RunFolder
+from fedmq.node.state.policy import USES, Policy
 from fedmq.researcher.federation import Federation
 from fedmq.shared import checks
 from fedmq.shared.errors import BrokerError, ConfigError, DataError
@@ -61,8 +61,8 @@ def simulate(
 
 def enrol(folder: Path, nodes: Nodes, policy: Policy | None, identifier: str | None = None) -> tuple[Home, list[Home]]:
     """Make the federation and its members' homes, and register their data."""
-    from fedmq.node.datasets import registration
-    from fedmq.node.datasets.reading import Reading
+    from fedmq.node.governance import registration
+    from fedmq.node.state.reading import Reading
 
     if not isinstance(policy, Policy | None):
         raise ConfigError(f"policy must be a fedmq.Policy, not {type(policy).__name__}.")

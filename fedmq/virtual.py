@@ -10,7 +10,7 @@ from typing import Any
 
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.workspace import Outcome, Workspace
-from fedmq.node.policy import Policy
+from fedmq.node.state.policy import Policy
 from fedmq.researcher.remote import hook
 from fedmq.researcher.remote.node import Node
 from fedmq.researcher.remote.pointer import checked_id
@@ -26,12 +26,12 @@ from fedmq.shared.serde.messages import (
     Disclosure,
     Failure,
     Listing,
+    ObjectCommand,
     ObjectMessage,
     ObjectRequestMessage,
     Operate,
     Pull,
     Remote,
-    Visit,
 )
 from fedmq.shared.text import checked_name
 
@@ -121,19 +121,19 @@ class VirtualNode(Node):
         while self._dropped:
             self._workspace.shelf.remove(self._dropped.popleft())
 
-    def _answer(self, action: Action, payload: Any, askers: list[str]) -> Any:
-        outcome = self._handle(Remote(action), payload, askers)
+    def _answer(self, action: Action, payload: Any, requesters: list[str]) -> Any:
+        outcome = self._handle(Remote(action), payload, requesters)
         if outcome.failure:
             raise outcome.failure.error(self.name)
         return outcome.tree
 
-    def _handle(self, remote: Remote, payload: Any, askers: list[str]) -> Outcome:
+    def _handle(self, remote: Remote, payload: Any, requesters: list[str]) -> Outcome:
         time.sleep(self.latency)
         if unknown := [name for name in remote.datasets if name not in self._datasets]:
             raise PolicyError(f"This node has no dataset {unknown[0]!r}.", node=self.name)
-        released = tuple(self._released) if askers == [_RESEARCHER] else ()
+        released = tuple(self._released) if requesters == [_RESEARCHER] else ()
         limits = self._policy.max_objects_mib << 20, self._policy.object_seconds
-        visit = Visit(remote, tuple(askers), (), (), released, *limits)
+        visit = ObjectCommand(remote, tuple(requesters), (), (), released, *limits)
         with self._lock:  # in a context of its own, as a real node knows nothing of the caller's scope
             return Context().run(self._workspace.handle, visit, payload, self._datasets)
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from fedmq.broker.link import Link
-from fedmq.node.dispatcher import Dispatcher
-from fedmq.node.gate import Gate
-from fedmq.node.objects.desk import Desk
-from fedmq.node.reception import Reception
+from fedmq.node.governance.authorize import Gate
+from fedmq.node.jobs.inbox import Reception
+from fedmq.node.jobs.scheduler import Dispatcher
+from fedmq.node.objects.handler import ObjectHandler
+from fedmq.node.sandbox.forking import ForkServer
+from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
-from fedmq.node.worker.forking import ForkServer
-from fedmq.node.worker.pool import Pool
 from fedmq.shared import files, systemd
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
             membership,
             gate,
             lambda sender: Dispatcher(site, gate, sender, pool, simulated),
-            lambda courier: Desk(site, gate, courier, pool),
+            lambda courier: ObjectHandler(site, gate, courier, pool),
         )
         stack.callback(reception.desk.close)
         stack.callback(reception.courier.close)

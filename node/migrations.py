@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 
 from fedmq.node.datasets import identifying, offering, readers, snapshots
-from fedmq.node.datasets.catalog import Origin, files_of
 from fedmq.node.datasets.pseudonyms import Pseudonyms
-from fedmq.node.datasets.reading import Reading
-from fedmq.node.store import FORMAT, Store
+from fedmq.node.state.catalog import Origin, files_of
+from fedmq.node.state.database import FORMAT, Database
+from fedmq.node.state.reading import Reading
 from fedmq.shared import files
+from fedmq.shared.data import split
+from fedmq.shared.data.spelling import key
+from fedmq.shared.data.table import Table
 from fedmq.shared.errors import ConfigError, FedmqError
-from fedmq.shared.plans import split
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Masking, Request, Train
-from fedmq.shared.spelling import key
-from fedmq.shared.table import Table
 
 
-def migrate(store: Store, home: Path, lock: Path) -> None:
+def migrate(store: Database, home: Path, lock: Path) -> None:
     folder = home / "datasets"
     with store.transaction():
         if store.format() == FORMAT:  # Another process was quicker.
@@ -45,7 +45,7 @@ def migrate(store: Store, home: Path, lock: Path) -> None:
     _delete(folder, replaced)
 
 
-def _entries(store: Store) -> set[str]:
+def _entries(store: Database) -> set[str]:
     """What the database names in the folder of snapshots. Anything else is left from an attempt, or was replaced."""
     names = [json.loads(row["description"])["snapshot"] for row in store.execute("SELECT * FROM datasets")]
     return {*names, *(files_of(Path(name)).name for name in names)}
@@ -56,7 +56,7 @@ def _delete(folder: Path, names: set[str]) -> None:
         snapshots.delete(folder / name.removesuffix(".files"))
 
 
-def _from_1(store: Store, folder: Path) -> None:
+def _from_1(store: Database, folder: Path) -> None:
     store.execute("ALTER TABLE plans ADD COLUMN shown TEXT")
     store.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
     _charge_reservations(store)
@@ -66,7 +66,7 @@ def _from_1(store: Store, folder: Path) -> None:
         store.execute("UPDATE datasets SET description = ? WHERE name = ?", json.dumps(description), row["name"])
 
 
-def _charge_reservations(store: Store) -> None:
+def _charge_reservations(store: Database) -> None:
     """Format 1 held a job's cost while its plan ran, and charged it only with the reply."""
     for held in store.execute("SELECT * FROM reservations WHERE job IN (SELECT id FROM jobs WHERE reply IS NULL)"):
         [[spent]] = store.execute("SELECT spent FROM ledgers WHERE id = ?", held["ledger"])
@@ -75,7 +75,7 @@ def _charge_reservations(store: Store) -> None:
     store.execute("DROP TABLE reservations")
 
 
-def _drop_jobs_of_other_terms(store: Store) -> None:
+def _drop_jobs_of_other_terms(store: Database) -> None:
     """Secure sums, private rounds and the labels before them are now asked for otherwise, under the same tickets."""
     for job in store.execute("SELECT id, step, request FROM jobs"):
         request = codec.decode(Request, job["request"])
@@ -84,7 +84,7 @@ def _drop_jobs_of_other_terms(store: Store) -> None:
             store.execute("DELETE FROM jobs WHERE id = ?", job["id"])
 
 
-def _with_patients(description: dict[str, Any], store: Store, folder: Path) -> dict[str, Any]:
+def _with_patients(description: dict[str, Any], store: Database, folder: Path) -> dict[str, Any]:
     """A dataset with its open questions, its pseudonyms and its own folder of files, in a new snapshot."""
     name, reading = description["name"], Reading(**description["reading"])
     origin = description["origin"] and Origin(**description["origin"])

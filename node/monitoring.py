@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from fedmq.broker.endpoint import Address
-from fedmq.node import jobs
+from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
 from fedmq.shared.errors import ConfigError
 
@@ -58,7 +58,7 @@ class _Collector:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         site, status = self._site, self._site.status()
-        states = Counter(job["status"] for job in jobs.listing(site, status))
+        states = Counter(job["status"] for job in oversight.listing(site, status))
         waiting: dict[str, list[Any]] = {"plan": site.approvals.all(), "release": site.releases.all()}
         balances = {one.name: balance for one in site.catalog.all() if (balance := site.ledger.balance(one))}
         gauges: list[tuple[str, str, str, dict[str, Any]]] = [

@@ -9,15 +9,15 @@ from fedmq.broker.delay import delayed
 from fedmq.broker.endpoint import Endpoint
 from fedmq.node import consumer
 from fedmq.node.site import Site
-from fedmq.shared.processes import Tethered
+from fedmq.shared.processes import ChildProcess
 from fedmq.shared.trust.home import Home
 
 _URL = "FEDMQ_SIMULATION_BROKER"  # As an argument, its password would show to every user of the machine.
 
 
-def start(home: Home, url: str, latency: float = 0.0) -> Tethered:
+def start(home: Home, url: str, latency: float = 0.0) -> ChildProcess:
     command = [sys.executable, "-P", "-m", __name__, str(home.path), str(latency)]
-    return Tethered(command, env=os.environ | {_URL: url})
+    return ChildProcess(command, env=os.environ | {_URL: url})
 
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from fedmq.node.approvals import Approvals
-from fedmq.node.audit import FIRST_EVENT, AuditLog
-from fedmq.node.datasets.catalog import Catalog, Dataset
-from fedmq.node.journal import Journal
-from fedmq.node.ledger import Ledger
-from fedmq.node.objects.releases import Releases
-from fedmq.node.policy import Policy, PolicyFile
-from fedmq.node.store import FORMAT, Store
+from fedmq.node.state.approvals import Approvals
+from fedmq.node.state.audit import FIRST_EVENT, AuditLog
+from fedmq.node.state.catalog import Catalog, Dataset
+from fedmq.node.state.database import FORMAT, Database
+from fedmq.node.state.journal import Journal
+from fedmq.node.state.ledger import Ledger
+from fedmq.node.state.policy import Policy, PolicyFile
+from fedmq.node.state.releases import Releases
 from fedmq.shared import files
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.trust.home import Home, PathLike
@@ -29,7 +29,7 @@ class Site:
         self.home = home
         self.policy = PolicyFile(home.path)
         fresh = not (home.path / "node.sqlite").exists()
-        self.store = Store(home.path)
+        self.store = Database(home.path)
         self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
         self.status_path = home.path / "status.json"
         if self.store.format() < FORMAT:

@@ -9,14 +9,15 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from fedmq.researcher.collection import Patience
-from fedmq.researcher.options import Secure, as_secure
-from fedmq.shared import checks, spelling
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.training.options import Secure, as_secure
+from fedmq.shared import checks
+from fedmq.shared.data import spelling
+from fedmq.shared.data.table import BOOLEAN, FLOAT, INTEGER
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.plan import Plan, variable_values
 from fedmq.shared.serde.messages import COMPARISONS, Assignment, Column, Criterion, Listing, Setup, Submit, Submitted
-from fedmq.shared.table import BOOLEAN, FLOAT, INTEGER
 from fedmq.shared.text import Tabular, listed
 from fedmq.shared.trust.home import PathLike
 
@@ -129,7 +130,7 @@ class Cohort(Tabular, Sequence[Entry]):
         files = asset_files.describe(asset_files.gather(assets or {}))
         setup = Setup(plan.source(), plan.framework, variable_values(plan), assets=files)
         assignments = {entry.node: entry._assignment() for entry in self}
-        answers = self._federation._enquire(Submit(), list(assignments), Patience(0, timeout), setup, assignments)
+        answers = self._federation._enquire(Submit(), list(assignments), WaitPolicy(0, timeout), setup, assignments)
         submissions = dict.fromkeys(assignments, Submission("offline"))
         for node, answer in answers.items():
             submissions[node] = Submission(**vars(answer.expect(Submitted)))

@@ -9,20 +9,20 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fedmq.researcher import progress as displays
-from fedmq.researcher import reports, requests, spending
-from fedmq.researcher.aggregators import Aggregator, Mean
 from fedmq.researcher.cohort import Cohort
+from fedmq.researcher.display import progress as displays
+from fedmq.researcher.display.progress import Notices
 from fedmq.researcher.federation import Federation
-from fedmq.researcher.options import DP, Secure, TopK, as_secure
-from fedmq.researcher.progress import Notices
-from fedmq.researcher.reports import Evaluation, Report
-from fedmq.researcher.rounds import Rounds
-from fedmq.researcher.run import Run
-from fedmq.researcher.run_directory import RunDirectory
-from fedmq.researcher.schedules import Buffered, Schedule, Sync
-from fedmq.researcher.settings import Settings, check_metrics
-from fedmq.researcher.variates import uses_scaffold
+from fedmq.researcher.training import calls, reports, spending
+from fedmq.researcher.training.aggregators import Aggregator, Mean
+from fedmq.researcher.training.options import DP, Secure, TopK, as_secure
+from fedmq.researcher.training.reports import Evaluation, Report
+from fedmq.researcher.training.rounds import Rounds
+from fedmq.researcher.training.run import Run
+from fedmq.researcher.training.run_directory import RunDirectory
+from fedmq.researcher.training.scaffold import uses_scaffold
+from fedmq.researcher.training.schedules import Buffered, Schedule, Sync
+from fedmq.researcher.training.settings import Settings, check_metrics
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, PlanError, RoundError
 from fedmq.shared.optim.wrappers import is_pipeline
@@ -142,7 +142,7 @@ class Experiment:
         if run.settings.dp:
             _check_private(run)
         self._run, self._federation = run, federation
-        self._requests = requests.Requests(federation, run)
+        self._requests = calls.Requests(federation, run)
         self._rounds = Rounds(run, self._requests, uses_scaffold(run))
         if not run.setup.labels and not run.needs_labels:
             run.begin(Labels())
@@ -214,10 +214,10 @@ class Experiment:
 
     def plot(self) -> Any:
         """A matplotlib figure of the history: each node's loss, and the metrics of `validate`."""
-        from fedmq.researcher import curves
+        from fedmq.researcher.display import plots
 
         self._run.directory.refresh()
-        return curves.progress([record.report for record in self._run.directory.records])
+        return plots.progress([record.report for record in self._run.directory.records])
 
     def evaluate(
         self, *metrics: str | Sequence[str], on: Cohort | None = None, round: int | str = "last"
@@ -251,7 +251,7 @@ class Experiment:
 
     def cancel(self) -> None:
         """Stop the work on every node. One that is offline drops it when it is back. The run can be continued."""
-        requests.cancel(self._federation, self._run.directory)
+        calls.cancel(self._federation, self._run.directory)
 
     def _train(self, total: int, display: Notices, start: int) -> Iterator[Report]:
         new_attempt, began = True, time.time_ns()
@@ -313,7 +313,7 @@ def _check_private(run: Run) -> None:
             "public, or scale by constants in the plan's `data`."
         )
     if run.plan.framework == "torch":
-        from fedmq.shared.privacy.layers import require_suitable
+        from fedmq.shared.privacy.dp.layers import require_suitable
 
         require_suitable(run.plan, run.framework.build(run.plan, settings.seed))  # type: ignore[arg-type]
 

@@ -16,11 +16,11 @@ from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.endpoint import Endpoint
 from fedmq.broker.link import Link, Mailbox
 from fedmq.researcher import summing
-from fedmq.researcher.asker import Answer, Asker, Question
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.inbox import Answer, Asker, Question
 from fedmq.researcher.cohort import Cohort, Entry
-from fedmq.researcher.collection import Patience
-from fedmq.researcher.options import Secure
-from fedmq.researcher.progress import Notices
+from fedmq.researcher.display.progress import Notices
+from fedmq.researcher.training.options import Secure
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, DataError, PolicyError
 from fedmq.shared.processes import scratch_folder
@@ -104,9 +104,9 @@ class Federation:
             handle._close()
         with self._lock:
             self._closed = True
-            askers, self._askers = self._askers, {}
+            requesters, self._askers = self._askers, {}
         with self._cleanup:
-            for name, asker in askers.items():
+            for name, asker in requesters.items():
                 # The mailbox of an interrupted run stays, to collect the replies that are still to come.
                 asker.close(
                     delete_mailbox=name.startswith("client-") or (name != Mailbox().name and not asker.interrupted)
@@ -124,7 +124,7 @@ class Federation:
         if nodes is None:
             answers, absent = self._ask_everyone(Search(tags), timeout)
         else:
-            answers, absent = self._enquire(Search(tags), self._known(nodes), Patience(timeout=timeout)), []
+            answers, absent = self._enquire(Search(tags), self._known(nodes), WaitPolicy(timeout=timeout)), []
         entries = []
         for node, answer in sorted(answers.items()):
             found = answer.expect(Found).datasets
@@ -179,18 +179,18 @@ class Federation:
     def _ask_everyone(self, command: Command, timeout: float | None) -> tuple[dict[str, Answer], list[str]]:
         answers: dict[str, Answer] = {}
         asked: set[str] = set()
-        patience = Patience(0, _ENQUIRY_SECONDS if timeout is None else timeout)
+        wait = WaitPolicy(0, _ENQUIRY_SECONDS if timeout is None else timeout)
         # A reply can bring a newer roster, and with it nodes that have not been asked yet.
         while new := [name for name in self._node_names(lambda known: bool(known or asked)) if name not in asked]:
             asked.update(new)
-            answers |= self._enquire(command, new, patience)
+            answers |= self._enquire(command, new, wait)
         return answers, sorted(asked - answers.keys())
 
     def _enquire(
         self,
         command: Command,
         nodes: Sequence[str],
-        patience: Patience,
+        wait: WaitPolicy,
         setup: Setup | None = None,
         assignments: Mapping[str, Assignment] | None = None,
     ) -> dict[str, Answer]:
@@ -198,9 +198,9 @@ class Federation:
         ticket = Ticket(self._client, 0, secrets.token_hex(8))
         request = Request(ticket, time.time_ns(), command, setup, dict(assignments or {}))
         # A node that is away must still hear of a plan or a cancellation when it is back.
-        question = Question(request, nodes, ttl=patience.timeout if isinstance(command, Search | Ping) else None)
+        question = Question(request, nodes, ttl=wait.timeout if isinstance(command, Search | Ping) else None)
         with self._enquiring:
-            return self._asker_for(self._client).ask(question, patience, Notices().watch)
+            return self._asker_for(self._client).ask(question, wait, Notices().watch)
 
     def _sum(self, entries: Sequence[Entry], secure: Secure | None, statistic: Statistic) -> Mapping[str, Any]:
         """Each question is a round of one run, so that nodes keep only the latest answer."""
@@ -211,7 +211,7 @@ class Federation:
             request = Request(ticket, time.time_ns(), statistic, BUILT_IN, assignments, summing.secrecy(secure, nodes))
             ask = partial(self._asker_for(ticket.run).ask, watcher=Notices().watch)
             return summing.sums_of(
-                ask, self._membership, Question(request, nodes, (), self._spool, _MAX_SUMS), Patience()
+                ask, self._membership, Question(request, nodes, (), self._spool, _MAX_SUMS), WaitPolicy()
             )
 
     def _asker(self, mailbox: Mailbox) -> Asker:

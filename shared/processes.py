@@ -26,7 +26,7 @@ exec "$@" 3<&- </dev/null
 _JANITOR = 'read -r _; sleep 2; rm -rf -- "$1" || { sleep 10; rm -rf -- "$1"; }'
 
 
-class Tethered:
+class ChildProcess:
     """A program in its own process group, which ends when this process does."""
 
     def __init__(

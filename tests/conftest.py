@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fedmq import simulation
-from fedmq.node.worker.forking import ForkServer
+from fedmq.node.sandbox.forking import ForkServer
 from support import hospitals
 from support.brokers import any_broker
 from support.lab import Lab

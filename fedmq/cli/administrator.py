@@ -53,7 +53,7 @@ def admit(
     yes: YesOption = False,
 ) -> None:
     """Admit a member, or renew its certificate."""
-    from fedmq.shared.trust.papers import Application
+    from fedmq.shared.trust.enrolment import Application
 
     authority, application = _authority(folder), Application.read(request)
     print(f"The {application.role} {application.name} has the fingerprint {application.fingerprint}")

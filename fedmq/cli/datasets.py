@@ -11,8 +11,8 @@ from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
 if TYPE_CHECKING:
-    from fedmq.node.datasets.catalog import Dataset
     from fedmq.node.site import Site
+    from fedmq.node.state.catalog import Dataset
 
 app = common.group("The data that this node offers.")
 
@@ -96,9 +96,9 @@ def add(
 ) -> None:
     """Register data, say who may do what with it, and see how it was read."""
     given = locals()
-    from fedmq.node.datasets import registration
-    from fedmq.node.datasets.reading import Reading, from_flags
-    from fedmq.node.ledger import Budget
+    from fedmq.node.governance import registration
+    from fedmq.node.state.ledger import Budget
+    from fedmq.node.state.reading import Reading, from_flags
 
     site, access = open_site(home), {"allow": common.split(allow), "researchers": common.split(researcher)}
     if not all(access.values()):
@@ -136,9 +136,9 @@ def update(
 ) -> None:
     """Accept that the file has changed, and drop every copy of what it held. Earlier flags still apply."""
     given = locals()
-    from fedmq.node.datasets import registration
-    from fedmq.node.datasets.reading import from_flags
-    from fedmq.node.ledger import Budget
+    from fedmq.node.governance import registration
+    from fedmq.node.state.ledger import Budget
+    from fedmq.node.state.reading import from_flags
 
     site = open_site(home)
     old = site.catalog.get(name)
@@ -176,7 +176,7 @@ def show(name: str, home: HomeOption = None, as_json: JsonOption = False) -> Non
 @app.command()
 def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
     """Stop offering a dataset. Your file stays where it is."""
-    from fedmq.node.datasets import registration
+    from fedmq.node.governance import registration
 
     site = open_site(home)
     common.confirm(f"Remove {site.catalog.get(name).name}, and the approvals for it?", yes)
@@ -192,7 +192,7 @@ def _waiting(dataset: "Dataset") -> str:
 
 
 def _print(site: "Site", dataset: "Dataset") -> None:
-    from fedmq.node.datasets import registration
+    from fedmq.node.governance import registration
     from fedmq.shared.serde.messages import EVERYONE, Role
 
     facts = site.about(dataset)

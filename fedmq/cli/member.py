@@ -31,8 +31,8 @@ def join(
     yes: YesOption = False,
 ) -> None:
     """Join a federation, or take up a renewed certificate."""
+    from fedmq.shared.trust.enrolment import Grant
     from fedmq.shared.trust.home import Home
-    from fedmq.shared.trust.papers import Grant
 
     opened, paper = Home.open(home), Grant.read(grant)
     print(f"The federation at {visible(', '.join(paper.brokers))} has the fingerprint {paper.fingerprint}")

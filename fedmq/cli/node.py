@@ -89,7 +89,7 @@ def unpause(home: HomeOption = None) -> None:
 @policy.command("show")
 def show_policy(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Print every rule as it now applies."""
-    from fedmq.node.policy import describe
+    from fedmq.node.state.policy import describe
 
     rules = open_site(home).policy.read()
     common.print_json(dataclasses.asdict(rules)) if as_json else print(describe(rules))
@@ -108,12 +108,12 @@ def check_policy(home: HomeOption = None) -> None:
 @job.command("list")
 def list_jobs(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List the jobs that have no reply yet."""
-    from fedmq.node import jobs
+    from fedmq.node.jobs import oversight
 
     site = open_site(home)
     rows = [
         job | {"plan": job["plan"][: None if as_json else 12], "received": common.moment(job["received"])}
-        for job in jobs.listing(site, site.status())
+        for job in oversight.listing(site, site.status())
     ]
     columns = ["id", "status", "researcher", "command", "round", "dataset", "plan", "received", "detail"]
     common.show(rows, as_json, "No jobs.", columns)
@@ -122,9 +122,9 @@ def list_jobs(home: HomeOption = None, as_json: JsonOption = False) -> None:
 @job.command("cancel")
 def cancel_job(number: Annotated[int, typer.Argument(metavar="ID")], home: HomeOption = None) -> None:
     """Stop a job. Its researcher is told, and may ask again."""
-    from fedmq.node import jobs
+    from fedmq.node.jobs import oversight
 
-    jobs.cancel(open_site(home), number)
+    oversight.cancel(open_site(home), number)
     print(f"Cancelled job {number}.")
 
 
@@ -138,7 +138,7 @@ def show_audit(
     as_json: JsonOption = False,
 ) -> None:
     """Print the audit log."""
-    from fedmq.node.audit import as_csv, matching
+    from fedmq.node.state.audit import as_csv, matching
 
     found = matching(open_site(home).audit.entries(None if event or text else last), event, text)
     entries = deque(found, last) if last else found

@@ -10,7 +10,7 @@ from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
 from fedmq.shared.text import visible
 
 if TYPE_CHECKING:
-    from fedmq.node.approvals import Approval
+    from fedmq.node.state.approvals import Approval
 
 app = common.group("The code that researchers ask to run here.")
 
@@ -24,7 +24,7 @@ _COLUMNS = ["status", "researcher", "dataset", "asked", "until", "reason"]
 @app.command("list")
 def list_plans(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List every request to run a plan, and where it stands."""
-    from fedmq.node.review import name_of
+    from fedmq.node.governance.review import name_of
 
     site = open_site(home)
     rows = [
@@ -36,7 +36,7 @@ def list_plans(home: HomeOption = None, as_json: JsonOption = False) -> None:
 @app.command()
 def show(prefix: Hash, home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Show a plan's exact text, who asks, and what has changed since their last approved one."""
-    from fedmq.node.review import review
+    from fedmq.node.governance.review import review
 
     site = open_site(home)
     plan = review(site, prefix)
@@ -107,7 +107,7 @@ def revoke(
 def _decide(
     home: Path | None, prefix: str, decision: str, researcher: str | None, dataset: str | None, yes: bool, **terms: Any
 ) -> None:
-    from fedmq.node import review
+    from fedmq.node.governance import review
 
     site = open_site(home)
     requests = review.select(site, prefix, decision, researcher, dataset, terms.get("until"))

@@ -9,7 +9,7 @@ from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
 from fedmq.shared.text import visible
 
 if TYPE_CHECKING:
-    from fedmq.node.objects.releases import Release
+    from fedmq.node.state.releases import Release
 
 app = common.group("The values, computed from your data through pointers, that researchers ask to have.")
 

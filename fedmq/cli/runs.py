@@ -18,7 +18,7 @@ Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run's direct
 @app.command()
 def show(directory: Directory, as_json: JsonOption = False) -> None:
     """Show a run's settings and rounds. It may be running."""
-    from fedmq.researcher.run_directory import RunDirectory
+    from fedmq.researcher.training.run_directory import RunDirectory
 
     stored = RunDirectory(directory)
     manifest = stored.manifest()
@@ -53,10 +53,10 @@ def report(
     directory: Directory, out: Annotated[Path | None, typer.Option(help="Default: report.html in DIR.")] = None
 ) -> None:
     """Write a run's curves, evaluation, privacy and settings as one HTML page."""
-    from fedmq.researcher import page
-    from fedmq.researcher.run_directory import RunDirectory
+    from fedmq.researcher.display.report import render
+    from fedmq.researcher.training.run_directory import RunDirectory
 
-    html, out = page.render(stored := RunDirectory(directory)), out or stored.path / "report.html"
+    html, out = render(stored := RunDirectory(directory)), out or stored.path / "report.html"
     out.write_text(html, encoding="utf-8")
     print(f"Wrote {out}")
 
@@ -67,9 +67,9 @@ def cancel(
     home: Annotated[Path | None, typer.Option(help="The researcher's home. Default: the one that ran it.")] = None,
 ) -> None:
     """Stop a run's work, here and on every node. The run can be continued later."""
-    from fedmq.researcher import requests
     from fedmq.researcher.federation import connect
-    from fedmq.researcher.run_directory import RunDirectory
+    from fedmq.researcher.training import calls
+    from fedmq.researcher.training.run_directory import RunDirectory
     from fedmq.shared.serde.messages import Role
     from fedmq.shared.trust.home import Home
 
@@ -82,5 +82,5 @@ def cancel(
     if manifest["simulated"]:
         return print("Cancelled. The simulation that runs it stops its own nodes.")
     with connect(home) as federation:
-        offline = requests.cancel(federation, stored)
+        offline = calls.cancel(federation, stored)
     return print("Cancelled." + f" {listed(offline)} will drop the work when back online." * bool(offline))

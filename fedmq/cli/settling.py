@@ -7,11 +7,11 @@ from typing import Any
 import typer
 
 from fedmq.cli import common
-from fedmq.node.datasets import registration
 from fedmq.node.datasets.pseudonyms import Pseudonyms
-from fedmq.node.datasets.reading import Reading
+from fedmq.node.governance import registration
 from fedmq.node.site import Site
-from fedmq.shared.table import CODE, IMAGES, RECORD_NUMBER, Table
+from fedmq.node.state.reading import Reading
+from fedmq.shared.data.table import CODE, IMAGES, RECORD_NUMBER, Table
 from fedmq.shared.text import listed, visible
 
 _NONE = "none"

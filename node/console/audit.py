@@ -6,8 +6,8 @@ from typing import Any
 import flask
 from flask import request
 
-from fedmq.node.audit import as_csv, matching
 from fedmq.node.console.guard import done, site
+from fedmq.node.state.audit import as_csv, matching
 
 pages = flask.Blueprint("audit", __name__, url_prefix="/audit")
 _PAGE = 100

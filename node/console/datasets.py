@@ -8,11 +8,11 @@ import flask
 from flask import request
 
 from fedmq.node.console.guard import done, site
-from fedmq.node.datasets import registration
-from fedmq.node.datasets.reading import Reading, from_flags
-from fedmq.node.ledger import Budget
+from fedmq.node.governance import registration
+from fedmq.node.state.ledger import Budget
+from fedmq.node.state.reading import Reading, from_flags
+from fedmq.shared.data.table import IMAGES
 from fedmq.shared.errors import ConfigError, FedmqError
-from fedmq.shared.table import IMAGES
 
 pages = flask.Blueprint("datasets", __name__, url_prefix="/datasets")
 _ANSWER = "column:"  # and its name

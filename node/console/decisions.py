@@ -10,10 +10,10 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from fedmq.node import review
-from fedmq.node.approvals import APPROVED, PENDING, REJECTED, REVOKED, Approval
 from fedmq.node.console.guard import done, site
+from fedmq.node.governance import review
 from fedmq.node.site import operator
+from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, REVOKED, Approval
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import visible
 

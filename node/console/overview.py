@@ -4,10 +4,11 @@ from typing import Any
 
 import flask
 
-from fedmq.node import jobs, monitoring
-from fedmq.node.approvals import PENDING
+from fedmq.node import monitoring
 from fedmq.node.console.guard import done, site
+from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
+from fedmq.node.state.approvals import PENDING
 
 pages = flask.Blueprint("overview", __name__)
 
@@ -25,14 +26,14 @@ def show() -> str:
         running=bool(status),
         problem=monitoring.problem(status),
         paused=site().paused,
-        jobs=jobs.listing(site(), status),
+        jobs=oversight.listing(site(), status),
         datasets=[site().about(dataset) for dataset in site().catalog.all()],
     )
 
 
 @pages.post("/jobs/<int:number>/cancel")
 def cancel(number: int) -> Any:
-    jobs.cancel(site(), number)
+    oversight.cancel(site(), number)
     return done(f"Job {number} is cancelled, and its researcher is told.", ".show")
 
 

@@ -9,11 +9,11 @@ import unicodedata
 
 import numpy as np
 
-from fedmq.node.datasets.reading import Reading
-from fedmq.shared.plans.split import BY_CHANCE
+from fedmq.node.state.reading import Reading
+from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.split import BY_CHANCE
+from fedmq.shared.data.table import CODE, DATE, FLOAT, INTEGER, OWN_TEXT, RECORD_NUMBER, TEXT, Series, Table
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.spelling import Spelled
-from fedmq.shared.table import CODE, DATE, FLOAT, INTEGER, OWN_TEXT, RECORD_NUMBER, TEXT, Series, Table
 
 NAME, BIRTH_DATE, CONTACT = "a name", "a date of birth", "a way to reach someone"
 

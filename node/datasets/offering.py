@@ -6,10 +6,10 @@ from typing import Any
 
 from fedmq.node.datasets import identifying
 from fedmq.node.datasets.pseudonyms import Pseudonyms
-from fedmq.node.datasets.reading import Notes, Reading
-from fedmq.shared import spelling
+from fedmq.node.state.reading import Notes, Reading
+from fedmq.shared.data import spelling
+from fedmq.shared.data.table import DATE, FLOAT, IMAGES, TEXT, Table
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.table import DATE, FLOAT, IMAGES, TEXT, Table
 from fedmq.shared.text import listed
 
 _MOST_CLASSES = 100

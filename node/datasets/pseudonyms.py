@@ -9,8 +9,8 @@ import secrets
 
 import numpy as np
 
-from fedmq.node.store import Store
-from fedmq.shared.table import INTEGER, Series
+from fedmq.node.state.database import Database
+from fedmq.shared.data.table import INTEGER, Series
 
 _BITS = 53  # so that a column with gaps, which is stored as floats, holds each exactly
 
@@ -20,7 +20,7 @@ class Pseudonyms:
         self._secret = secret
 
     @classmethod
-    def of(cls, store: Store, dataset: str) -> "Pseudonyms":
+    def of(cls, store: Database, dataset: str) -> "Pseudonyms":
         with store.transaction():
             if store.setting("pseudonym secret") is None:
                 store.set("pseudonym secret", secrets.token_bytes(32))

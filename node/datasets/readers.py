@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedmq.node.datasets import cells, delimited, folders, footers, frames, grid, spreadsheets
-from fedmq.node.datasets.reading import Notes, Reading
+from fedmq.node.datasets.sources import cells, delimited, folders, footers, frames, grid, spreadsheets
+from fedmq.node.state.reading import Notes, Reading
+from fedmq.shared.data.table import FLOAT, INTEGER, Series, Table
 from fedmq.shared.errors import DataError
-from fedmq.shared.table import FLOAT, INTEGER, Series, Table
 
 _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
 

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmq.node.datasets.catalog import files_of
 from fedmq.node.datasets.pseudonyms import Pseudonyms
-from fedmq.shared import selection
+from fedmq.node.state.catalog import files_of
+from fedmq.shared.data import selection
+from fedmq.shared.data.table import IMAGES, Table
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Criterion
-from fedmq.shared.table import IMAGES, Table
 
 
 def load(snapshot: Path) -> Table:

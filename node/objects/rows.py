@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmq.shared import images
+from fedmq.shared.data import images
+from fedmq.shared.data.table import ARRAYS, DATE, IMAGES, TABLE, TEXT, Series, Table
 from fedmq.shared.errors import DataError, ObjectNotFoundError
 from fedmq.shared.objects import trees
 from fedmq.shared.serde.messages import Listing
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.table import ARRAYS, DATE, IMAGES, TABLE, TEXT, Series, Table
 
 _ORDERS = 16  # passes that can be under way at once
 

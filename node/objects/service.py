@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmq.broker import topology
-from fedmq.node.approvals import APPROVED, REJECTED
-from fedmq.node.gate import Gate
-from fedmq.node.objects.keeper import Keeper
+from fedmq.node.governance.authorize import Gate
 from fedmq.node.objects.peers import Peers
+from fedmq.node.objects.worker_handle import WorkerHandle
+from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
-from fedmq.node.worker.pool import Pool
+from fedmq.node.state.approvals import APPROVED, REJECTED
 from fedmq.shared.errors import NO_OBJECT, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import (
@@ -45,7 +45,7 @@ class Command:
 class Service:
     def __init__(self, site: Site, gate: Gate, pool: Pool, peers: Peers) -> None:
         self._site, self._gate, self._pool, self._peers = site, gate, pool, peers
-        self._keepers: dict[str, Keeper] = {}
+        self._keepers: dict[str, WorkerHandle] = {}
 
     def check(self, command: Command, sizes: Sequence[int]) -> None:
         """Before its file is taken in. Anyone may look for what others have let them have."""
@@ -59,7 +59,7 @@ class Service:
 
     def carry_out(self, command: Command) -> Returned:
         if command.sender.role == Role.RESEARCHER and command.login not in self._keepers:
-            self._keepers[command.login] = Keeper(self._site, self._gate, self._pool, command.login)
+            self._keepers[command.login] = WorkerHandle(self._site, self._gate, self._pool, command.login)
         match command.remote.action:
             case ObjectRequestMessage() as request:
                 return self._get(command, request)
@@ -94,16 +94,16 @@ class Service:
         for keeper in list(self._keepers.values()):
             keeper.close()
 
-    def _occupied(self, command: Command) -> list[Keeper]:
+    def _occupied(self, command: Command) -> list[WorkerHandle]:
         """The sender's own comes first."""
         self.review()
         keepers = [keeper for keeper in list(self._keepers.values()) if keeper.has_objects]
         return sorted(keepers, key=lambda keeper: keeper.researcher != command.login)
 
-    def _visit(self, keeper: Keeper, command: Command, also: str = "", released: Sequence[str] = ()) -> Returned:
+    def _visit(self, keeper: WorkerHandle, command: Command, also: str = "", released: Sequence[str] = ()) -> Returned:
         remote = command.remote if keeper.researcher == command.login else Remote(command.remote.action)
-        askers = [command.sender.name, *[also] * bool(also)]
-        return keeper.visit(remote, askers, command.payload, command.result, command.working, released)
+        requesters = [command.sender.name, *[also] * bool(also)]
+        return keeper.visit(remote, requesters, command.payload, command.result, command.working, released)
 
     def _get(self, command: Command, request: ObjectRequestMessage) -> Returned:
         """A node asks for a researcher, and then the object's rule must allow both. A release is for neither."""

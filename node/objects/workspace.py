@@ -14,7 +14,7 @@ import torch
 from fedmq.node.objects.evaluator import Evaluator
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.secrecy import Taint
-from fedmq.node.objects.shelf import Entry, Shelf
+from fedmq.node.objects.store import Entry, ObjectStore
 from fedmq.shared.errors import FedmqError, GetNotPermittedError, OperationError, ProtocolError, require
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
@@ -24,12 +24,12 @@ from fedmq.shared.serde.messages import (
     Disclosure,
     Failure,
     Graph,
+    ObjectCommand,
     ObjectMessage,
     ObjectRequestMessage,
     Reference,
     Search,
     Symbol,
-    Visit,
 )
 
 _SHOWN = 10_000  # elements of a tensor that its owner is shown in full
@@ -44,11 +44,11 @@ class Outcome:
 
 class Workspace:
     def __init__(self, node: str, researcher: str, device: str = "cpu") -> None:
-        self.node, self.shelf, self._evaluator = node, Shelf(researcher), Evaluator(device)
+        self.node, self.shelf, self._evaluator = node, ObjectStore(researcher), Evaluator(device)
         self._salt = secrets.token_hex(16)
         self._datasets: Mapping[str, Rows] = {}
 
-    def handle(self, visit: Visit, payload: Any, datasets: Mapping[str, Rows]) -> Outcome:
+    def handle(self, visit: ObjectCommand, payload: Any, datasets: Mapping[str, Rows]) -> Outcome:
         shelf, done, self._datasets = self.shelf, list[Any](), datasets
         shelf.quota, shelf.lease = visit.quota, visit.lease
         shelf.expire()
@@ -57,10 +57,13 @@ class Workspace:
         try:
             match visit.remote.action:
                 case ObjectRequestMessage(id):
-                    return Outcome(self._hand_over(id, visit.askers, visit.released))
+                    return Outcome(self._hand_over(id, visit.requesters, visit.released))
                 case Search(tags):
                     return Outcome(
-                        [self._label(id, e, self._reference(id, e.value)) for id, e in shelf.tagged(tags, visit.askers)]
+                        [
+                            self._label(id, e, self._reference(id, e.value))
+                            for id, e in shelf.tagged(tags, visit.requesters)
+                        ]
                     )
                 case Disclose(id):
                     return Outcome(disclosure=self._disclosure(shelf.get(id)))
@@ -208,10 +211,12 @@ class Workspace:
         """Every write to a private tensor is a step, so the token changes when the value does, and never with it."""
         return hashlib.sha256(f"{self._salt} {entry.serial} {taint.steps:x}".encode()).hexdigest()
 
-    def _hand_over(self, id: int, askers: Sequence[str], released: Sequence[str]) -> ObjectMessage:
+    def _hand_over(self, id: int, requesters: Sequence[str], released: Sequence[str]) -> ObjectMessage:
         entry = self.shelf.get(id)
-        if not self.shelf.allows(entry, askers):
-            raise GetNotPermittedError(f"The object {id} is {self.shelf.owner}'s, who has not let {askers[0]} get it.")
+        if not self.shelf.allows(entry, requesters):
+            raise GetNotPermittedError(
+                f"The object {id} is {self.shelf.owner}'s, who has not let {requesters[0]} get it."
+            )
         if (taint := self._taint(entry)) and self._token(entry, taint) not in released:
             raise GetNotPermittedError(
                 "This object is computed from private data, and its owner has not released it as it is now. "

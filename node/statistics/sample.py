@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.spelling import Spelled
-from fedmq.shared.table import BOOLEAN, DATE, INTEGER, TEXT, Series, Table
 
 OR_SECURE = "or pass secure=True"
 

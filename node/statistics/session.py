@@ -7,13 +7,13 @@ import numpy as np
 
 from fedmq.node.statistics import counts, models
 from fedmq.node.statistics.sample import Sample
-from fedmq.shared import selection
+from fedmq.shared.data import selection
+from fedmq.shared.data.split import split
+from fedmq.shared.data.table import Table
 from fedmq.shared.errors import PolicyError, ProtocolError
-from fedmq.shared.plans.split import split
-from fedmq.shared.privacy import summands
+from fedmq.shared.privacy.secure_sum import summands
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed, Job, Statistic
-from fedmq.shared.table import Table
 
 _STATISTICS: dict[str, Callable[..., dict[str, Any]]] = {
     function.__name__: function

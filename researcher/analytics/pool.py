@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from fedmq.researcher.cohort import Entry
-from fedmq.shared import spelling
+from fedmq.shared.data import spelling
+from fedmq.shared.data.table import BOOLEAN, FLOAT, INTEGER
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError
 from fedmq.shared.serde.messages import Statistic
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.table import BOOLEAN, FLOAT, INTEGER
 from fedmq.shared.text import listed
 
 Sums = Mapping[str, Any]  # arrays, and Counters whose keys are tuples of labels

@@ -8,9 +8,9 @@ import pandas as pd
 
 from fedmq.researcher.analytics.pool import Pool, names
 from fedmq.researcher.cohort import Cohort
+from fedmq.shared.data.recipe import Recipe
+from fedmq.shared.data.spelling import Spelled, plain
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.preprocessing import Recipe
-from fedmq.shared.spelling import Spelled, plain
 from fedmq.shared.text import listed
 
 

@@ -14,10 +14,10 @@ from scipy import stats
 from fedmq.researcher.analytics import plots
 from fedmq.researcher.analytics.pool import Pool, names
 from fedmq.shared import checks
+from fedmq.shared.data.recipe import dummy_name
+from fedmq.shared.data.table import TEXT
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.preprocessing import dummy_name
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.table import TEXT
 from fedmq.shared.text import Tabular, listed
 
 _RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio", "cox": "hazard ratio", "gaussian": None}

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedmq.broker.parcels import MAX_PARCEL, Outgoing
-from fedmq.researcher.asker import Question
-from fedmq.researcher.collection import Patience
-from fedmq.researcher.progress import Notices
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.inbox import Question
+from fedmq.researcher.display.progress import Notices
 from fedmq.researcher.remote.node import Node
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.objects import trees
@@ -31,7 +31,7 @@ class RemoteNode(Node):
     def __init__(self, federation: "Federation", name: str) -> None:
         super().__init__(name, federation._home.name)
         self._federation, self._client = federation, f"client-{secrets.token_hex(8)}"
-        self._numbers, self._patience = itertools.count(1), Patience()
+        self._numbers, self._wait = itertools.count(1), WaitPolicy()
         self._cleanup = ExitStack()
         self._spool: Path | None = None
 
@@ -47,7 +47,7 @@ class RemoteNode(Node):
         with self._cleanup, suppress(FedmqError):
             if self._dropped and self._lock.acquire(timeout=_FAREWELL_SECONDS):
                 self._cleanup.callback(self._lock.release)
-                self._patience = Patience(timeout=_FAREWELL_SECONDS)
+                self._wait = WaitPolicy(timeout=_FAREWELL_SECONDS)
                 self.search(secrets.token_hex(8))
 
     def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
@@ -62,6 +62,6 @@ class RemoteNode(Node):
         ticket = Ticket(self._client, next(self._numbers), "objects")
         request = Request(ticket, time.time_ns(), dataclasses.replace(remote, payload=inline))
         question = Question(request, [self.name], attached, self._spool, MAX_PARCEL)
-        answer = asker.ask(question, self._patience, Notices().watch)[self.name]
+        answer = asker.ask(question, self._wait, Notices().watch)[self.name]
         failure = answer.expect(Returned).failure
         return answer.tree(), failure

@@ -54,7 +54,7 @@ class Plan:
 
     def source(self) -> str:
         """The text that nodes run and their owners approve: this class and all that it uses, as one module."""
-        from fedmq.shared.plans.capture import capture
+        from fedmq.shared.plans.capture.assembly import capture
 
         return capture(self)
 

@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
+from fedmq.shared.data.source import Source
 from fedmq.shared.plans.plan import Plan
-from fedmq.shared.plans.source import Source
 
 
 class SklearnPlan(Plan):

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from fedmq.shared.data.source import Source
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.plan import Plan
-from fedmq.shared.plans.source import Source
 
 try:
     import torch

@@ -842,21 +842,21 @@ class Status(_message.Message):
     detail: str
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
-class Errand(_message.Message):
-    __slots__ = ("briefing", "job", "progress", "reply", "visit")
-    BRIEFING_FIELD_NUMBER: _ClassVar[int]
+class WorkerMessage(_message.Message):
+    __slots__ = ("config", "job", "progress", "reply", "visit")
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     VISIT_FIELD_NUMBER: _ClassVar[int]
-    briefing: Briefing
+    config: WorkerConfig
     job: Job
     progress: Progress
     reply: Reply
-    visit: Visit
-    def __init__(self, briefing: _Optional[_Union[Briefing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., visit: _Optional[_Union[Visit, _Mapping]] = ...) -> None: ...
+    visit: ObjectCommand
+    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., visit: _Optional[_Union[ObjectCommand, _Mapping]] = ...) -> None: ...
 
-class Briefing(_message.Message):
+class WorkerConfig(_message.Message):
     __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "researcher", "folders")
     NODE_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_FIELD_NUMBER: _ClassVar[int]
@@ -926,23 +926,23 @@ class Mechanism(_message.Message):
     rows: int
     def __init__(self, noise: _Optional[float] = ..., rate: _Optional[float] = ..., steps: _Optional[int] = ..., clip: _Optional[float] = ..., rows: _Optional[int] = ...) -> None: ...
 
-class Visit(_message.Message):
-    __slots__ = ("remote", "askers", "files", "datasets", "released", "quota", "lease")
+class ObjectCommand(_message.Message):
+    __slots__ = ("remote", "requesters", "files", "datasets", "released", "quota", "lease")
     REMOTE_FIELD_NUMBER: _ClassVar[int]
-    ASKERS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTERS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     DATASETS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     QUOTA_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     remote: Remote
-    askers: _containers.RepeatedScalarFieldContainer[str]
+    requesters: _containers.RepeatedScalarFieldContainer[str]
     files: _containers.RepeatedScalarFieldContainer[str]
     datasets: _containers.RepeatedCompositeFieldContainer[Listing]
     released: _containers.RepeatedScalarFieldContainer[str]
     quota: int
     lease: int
-    def __init__(self, remote: _Optional[_Union[Remote, _Mapping]] = ..., askers: _Optional[_Iterable[str]] = ..., files: _Optional[_Iterable[str]] = ..., datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ..., released: _Optional[_Iterable[str]] = ..., quota: _Optional[int] = ..., lease: _Optional[int] = ...) -> None: ...
+    def __init__(self, remote: _Optional[_Union[Remote, _Mapping]] = ..., requesters: _Optional[_Iterable[str]] = ..., files: _Optional[_Iterable[str]] = ..., datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ..., released: _Optional[_Iterable[str]] = ..., quota: _Optional[int] = ..., lease: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("done", "total")

@@ -22,9 +22,9 @@ from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import EVERYONE, Role, Signed
 from fedmq.shared.text import checked_name
 from fedmq.shared.trust import certificates, keys
+from fedmq.shared.trust.enrolment import Application, Grant, to_bytes, to_text
 from fedmq.shared.trust.keys import Keys
 from fedmq.shared.trust.membership import Membership, verified_roster
-from fedmq.shared.trust.papers import Application, Grant, to_bytes, to_text
 
 _FORMAT = 1
 _MAX_NAME = 48  # A certificate's common name holds 64 characters, and the login adds the key generation.

@@ -9,7 +9,7 @@ import pytest
 
 from fedmq.broker.install import find_or_install
 from fedmq.broker.server import Server, free_ports
-from fedmq.shared.processes import Tethered
+from fedmq.shared.processes import ChildProcess
 from support import ROOT, until
 from support.trial import kill
 from support.world import World
@@ -24,7 +24,7 @@ def world(tmp_path_factory):
         made = World(folder, stack, ports, approval=False, threads=1, min_secure_nodes=2)
         made.nodes = {name: made.node(name) for name in ("lyon", "nice")}
         environment = {"ERL_EPMD_PORT": str(epmd), "ERL_EPMD_ADDRESS": "127.0.0.1"}
-        stack.callback(Tethered([str(find_or_install().erlang / "epmd")], env=environment).stop)
+        stack.callback(ChildProcess([str(find_or_install().erlang / "epmd")], env=environment).stop)
         made.servers = [server(made, number, ports) for number in (1, 2, 3)]
 
         def start(number):

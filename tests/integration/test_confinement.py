@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from fedmq import DataError, Experiment, PlanError, PolicyError
-from fedmq.node.worker import confinement
-from fedmq.node.worker.forking import ForkServer
+from fedmq.node.sandbox import confinement
+from fedmq.node.sandbox.forking import ForkServer
 from support import until
 from support.plans import Logistic
 
@@ -112,7 +112,7 @@ def test_only_variables_that_are_known_by_name_reach_a_worker(monkeypatch):
 ATTEMPTS = """
 import ctypes, fcntl, os, signal, struct, sys
 from pathlib import Path
-from fedmq.node.worker import confinement
+from fedmq.node.sandbox import confinement
 
 abi, folder, bystander = int(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
 pipe, _ = os.pipe()

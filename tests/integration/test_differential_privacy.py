@@ -9,7 +9,7 @@ from torch import nn
 
 import fedmq
 from fedmq import DP, BudgetExceededError, Experiment, PolicyError
-from fedmq.researcher.progress import Notices
+from fedmq.researcher.display.progress import Notices
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Statistic
 from support import hospitals, table

@@ -21,8 +21,8 @@ from sklearn.preprocessing import StandardScaler
 import fedmq
 from fedmq import DataError, Experiment, Preprocessor
 from fedmq.node.datasets import readers
-from fedmq.shared.plans import literals
-from fedmq.shared.plans.split import split
+from fedmq.shared.data import literals
+from fedmq.shared.data.split import split
 from support import ROOT, bits, hospitals, until
 from support.clinics import clinics
 from support.commands import offer

@@ -332,7 +332,7 @@ def test_training_on_a_gpu_agrees_with_the_cpu(simulate):
 def test_nested_batches_move_to_the_device():
     from collections import namedtuple
 
-    from fedmq.node.worker.torch_trainer import moved
+    from fedmq.node.training.torch_trainer import moved
 
     pair = namedtuple("Pair", "x name")
     batch = moved({"a": [pair(torch.ones(1), "text")], "b": (torch.ones(1), 3)}, torch.device("meta"))

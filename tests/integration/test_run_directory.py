@@ -127,7 +127,7 @@ def test_a_torn_last_line_is_a_round_that_never_happened(cohort, tmp_path):
 
 def test_a_second_process_is_refused(cohort, tmp_path):
     experiment = Experiment(Linear(), cohort, tmp_path)
-    other = f"from fedmq.researcher.run_directory import RunDirectory; RunDirectory({str(tmp_path)!r}).lock()"
+    other = f"from fedmq.researcher.training.run_directory import RunDirectory; RunDirectory({str(tmp_path)!r}).lock()"
     assert (
         "Another process is using"
         in subprocess.run([sys.executable, "-c", other], capture_output=True, text=True).stderr

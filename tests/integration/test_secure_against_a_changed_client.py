@@ -12,8 +12,8 @@ from fedmq import Experiment, PolicyError, ProtocolError, RoundError, Secure, Sy
 from fedmq.broker.courier import Courier
 from fedmq.broker.link import MAIN, Mailbox
 from fedmq.broker.parcels import Outgoing
-from fedmq.node.policy import PolicyFile
-from fedmq.shared.privacy import collusion, masks
+from fedmq.node.state.policy import PolicyFile
+from fedmq.shared.privacy.secure_sum import collusion, masks
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed
 from support import table, until

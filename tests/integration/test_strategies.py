@@ -15,8 +15,8 @@ from torch import nn
 
 import fedmq
 from fedmq import Experiment, RoundError, optim
-from fedmq.researcher.aggregation import Aggregate, checked
-from fedmq.researcher.aggregators import Update
+from fedmq.researcher.training.aggregation import Aggregate, checked
+from fedmq.researcher.training.aggregators import Update
 from support import FEATURES, ROOT, bits, hospitals, shared, table
 from support.plans import Linear, Logistic, Net, flat, gradient
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from fedmq import ConfigError, DataError, Experiment
 from fedmq.node.datasets import readers
-from fedmq.node.datasets.reading import Reading
+from fedmq.node.state.reading import Reading
 from support import table, until
 from support.commands import offer
 from support.plans import Linear
@@ -83,7 +83,7 @@ class Searching(Linear):
 
 
 def found_by_a_plan(cohort, caplog):
-    caplog.set_level("INFO", "fedmq.node.worker.pool")
+    caplog.set_level("INFO", "fedmq.node.sandbox.pool")
     caplog.clear()
     Experiment(Searching(), cohort).run(1)
     until(lambda: "printed: end" in caplog.text)

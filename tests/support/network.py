@@ -3,8 +3,8 @@
 import dataclasses
 
 from fedmq import RoundError
-from fedmq.researcher.collection import Patience
-from fedmq.researcher.progress import Notices
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.display.progress import Notices
 from fedmq.shared.serde import bundle
 
 STAGES = ["train", *(f"train-{verb}-{part}" for part in (0, 1) for verb in ("mask", "confirm", "unmask"))]
@@ -25,14 +25,14 @@ class Network:
         requests, self.forward = experiment._requests, experiment._requests._ask
         requests._ask = self
 
-    def __call__(self, question, patience):
+    def __call__(self, question, wait):
         step = question.request.ticket.step
         self.asked[step] = question
         gone = [node for node, since in self.silent.items() if STAGES.index(step) >= STAGES.index(since)]
         heard = [node for node in question.nodes if node not in gone]
-        if len(heard) < (patience.quorum or len(question.nodes)):
+        if len(heard) < (wait.quorum or len(question.nodes)):
             raise RoundError("too few have answered")
-        answers = self.forward(dataclasses.replace(question, nodes=heard), Patience())
+        answers = self.forward(dataclasses.replace(question, nodes=heard), WaitPolicy())
         self.trees[step] = {node: bundle.load(answer.file) for node, answer in answers.items()}
         return answers
 
@@ -42,4 +42,4 @@ class Network:
             question.request, command=dataclasses.replace(question.request.command, **changes)
         )
         request = dataclasses.replace(request, ticket=dataclasses.replace(request.ticket, step=ticket or step))
-        return self.forward(dataclasses.replace(question, request=request, nodes=[node]), Patience())[node].tree()
+        return self.forward(dataclasses.replace(question, request=request, nodes=[node]), WaitPolicy())[node].tree()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedmq import RoundError
-from fedmq.researcher.collection import OFFLINE, Collection, Patience
+from fedmq.researcher.client.collection import OFFLINE, Collection, WaitPolicy
 from fedmq.shared.serde.messages import Computed, Failure, Phase, Reply, Status, Ticket
 
 NODES = ["a", "b", "c"]
@@ -40,7 +40,7 @@ def test_only_a_nodes_first_reply_to_this_question_counts(events):
             given_up = isinstance(message.result, Failure) and message.attempt < 5
             first = first if given_up else {node: message} | first
         assert {name: collection.nodes[name].reply for name in collection.answered} == first
-        assert collection.complete(Patience(), now) == (len(first) == 3)
+        assert collection.complete(WaitPolicy(), now) == (len(first) == 3)
     assert set(collection.to_remind(now + 16)) == set(NODES) - first.keys()
 
 
@@ -59,7 +59,7 @@ def test_quorum_and_timeout():
     collection = waiting()
     collection.receive("a", Reply(NOW, 5, Computed(1)), 1)
     collection.receive("b", Status(NOW, Phase.APPROVAL, "Ask its owner."), 1)
-    assert collection.complete(Patience(quorum=1), 1) and not collection.complete(Patience(quorum=2), 1e9)
-    assert not collection.complete(Patience(1, 10), 9.9) and collection.complete(Patience(1, 10), 10)
+    assert collection.complete(WaitPolicy(quorum=1), 1) and not collection.complete(WaitPolicy(quorum=2), 1e9)
+    assert not collection.complete(WaitPolicy(1, 10), 9.9) and collection.complete(WaitPolicy(1, 10), 10)
     with pytest.raises(RoundError, match=r"1 of 3 .* 2 are needed.*b \(approval pending. Ask its owner\), c \(offline"):
-        collection.complete(Patience(2, 10), 10)
+        collection.complete(WaitPolicy(2, 10), 10)

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedmq.node.datasets import registration
-from fedmq.node.datasets.reading import Reading
+from fedmq.node.governance import registration
+from fedmq.node.state.reading import Reading
 
 ROWS = 120
 RNG = np.random.default_rng(0)

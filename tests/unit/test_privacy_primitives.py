@@ -14,8 +14,9 @@ from scipy import stats
 
 import fedmq
 from fedmq.shared import compression
-from fedmq.shared.privacy import accounting, shamir, summands
+from fedmq.shared.privacy.dp import accounting
 from fedmq.shared.privacy.randomness import Stream
+from fedmq.shared.privacy.secure_sum import shamir, summands
 from fedmq.shared.serde.messages import Compression, Mechanism, Train
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fedmq import DataError
 from fedmq.node.datasets import readers
-from fedmq.node.datasets.reading import Reading
+from fedmq.node.state.reading import Reading
 from support import shared
 from support.commands import cli_json, offer
 

@@ -18,14 +18,14 @@ from torch import nn
 from torch.nn import functional
 
 import fedmq
-from fedmq.node.datasets import registration
-from fedmq.node.datasets.reading import Reading
-from fedmq.node.worker.patients import PrivateData
-from fedmq.node.worker.sklearn_trainer import SklearnTrainer
-from fedmq.node.worker.torch_trainer import TorchTrainer
-from fedmq.shared.plans.split import split
-from fedmq.shared.privacy import clipping
-from fedmq.shared.serde.messages import Briefing, Labels, Setup
+from fedmq.node.governance import registration
+from fedmq.node.state.reading import Reading
+from fedmq.node.training.patients import PrivateData
+from fedmq.node.training.sklearn_trainer import SklearnTrainer
+from fedmq.node.training.torch_trainer import TorchTrainer
+from fedmq.shared.data.split import split
+from fedmq.shared.privacy.dp import clipping
+from fedmq.shared.serde.messages import Labels, Setup, WorkerConfig
 
 FEATURES = ["a", "b", "c", "d"]
 CLASS_WEIGHTS = torch.tensor([1.0, 50.0, 3.0])
@@ -146,7 +146,7 @@ def visits(patients, most, seed, scale=1.0):
 
 def trainer_for(plan, setup):
     if plan.framework == "torch":
-        return TorchTrainer(plan, setup, Briefing("node", "", None, "cpu", 1, False, 0, 0))
+        return TorchTrainer(plan, setup, WorkerConfig("node", "", None, "cpu", 1, False, 0, 0))
     trainer = SklearnTrainer(plan, setup)
     shape = (3, 4) if trainer.has_classes else (4,)
     start = {"coef_": np.random.default_rng(0).normal(size=shape), "intercept_": np.zeros(shape[:-1] or 1)}

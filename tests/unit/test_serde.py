@@ -182,7 +182,9 @@ def test_damaged_bytes_give_a_value_or_a_protocol_error(edits, cut):
     assert serialize(value)
 
 
-@given(st.binary(max_size=60), st.sampled_from([messages.Frame, messages.Content, messages.Header, messages.Errand]))
+@given(
+    st.binary(max_size=60), st.sampled_from([messages.Frame, messages.Content, messages.Header, messages.WorkerMessage])
+)
 def test_random_bytes_give_a_message_or_a_protocol_error(data, kind):
     try:
         message = codec.decode(kind, data)

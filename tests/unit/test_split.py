@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedmq import DataError
-from fedmq.node.datasets import registration
-from fedmq.node.datasets.reading import Reading
-from fedmq.node.worker.trainer import index_batches
-from fedmq.shared.plans.split import split
+from fedmq.node.governance import registration
+from fedmq.node.state.reading import Reading
+from fedmq.node.training.trainer import index_batches
+from fedmq.shared.data.split import split
 
 ROWS = st.lists(
     st.tuples(st.integers(0, 12) | st.none(), st.integers(0, 3), st.sampled_from(["a", "b", None])), min_size=1

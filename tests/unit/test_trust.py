@@ -14,8 +14,8 @@ from fedmq.broker.endpoint import Address
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Header, Letter, Role
 from fedmq.shared.trust import keys
+from fedmq.shared.trust.enrolment import Application
 from fedmq.shared.trust.home import Home
-from fedmq.shared.trust.papers import Application
 from support import until
 from support.commands import cli, cli_json
 from support.post import federation

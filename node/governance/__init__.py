@@ -1,0 +1,1 @@
+"""What an owner allows: registering datasets, reviewing plans, and authorising each request."""

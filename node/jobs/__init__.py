@@ -1,0 +1,1 @@
+"""A request's way through a node, from the inbox to its reply."""

@@ -1,0 +1,137 @@
+"""The letters about remote objects: which are new, in what order they run, and what goes back.
+
+Nothing here is journaled, since objects die with their worker. Each client numbers its commands and has one open at
+a time. The last reply to each client is kept, so a command that is repeated is answered again but never run again.
+"""
+
+import logging
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedmq.broker import topology
+from fedmq.broker.courier import Courier, Mail
+from fedmq.broker.parcels import Outgoing
+from fedmq.node.governance.authorize import Gate
+from fedmq.node.objects.peers import Peers
+from fedmq.node.objects.service import Command, Service
+from fedmq.node.sandbox.pool import Pool
+from fedmq.node.site import Site
+from fedmq.shared.errors import ConfigError, FedmqError
+from fedmq.shared.serde.messages import Failure, Phase, Remote, Reply, Request, Returned, Status
+
+log = logging.getLogger(__name__)
+
+_CLIENTS = 256  # whose last reply is kept
+
+
+@dataclass
+class _Exchange:
+    mail: Mail
+    request: Request
+    reply: Reply | None = None
+    attached: tuple[Outgoing, ...] = ()
+
+
+class ObjectHandler:
+    def __init__(self, site: Site, gate: Gate, courier: Courier, pool: Pool) -> None:
+        self._site, self._courier, self._folder = site, courier, site.home.path / "scratch"
+        self._peers = Peers(courier)
+        self._service = Service(site, gate, pool, self._peers)
+        self.review = self._service.review
+        self._latest: dict[tuple[str, str], _Exchange] = {}  # by sender and client
+        self._lines: dict[str, ThreadPoolExecutor] = {}  # A member's commands run in turn, and hold up nobody else's.
+        self._closed = False
+
+    def concerns(self, mail: Mail) -> bool:
+        return isinstance(mail.message.command, Remote) if isinstance(mail.message, Request) else Peers.concerns(mail)
+
+    def admit(self, mail: Mail) -> dict[str, Path] | None:
+        if isinstance(request := mail.message, Request):
+            if not (self._is_new(mail, request) and self._may_start(_Exchange(mail, request))):
+                return None
+        elif not self._peers.wants(mail):
+            return None
+        self._folder.mkdir(exist_ok=True)
+        return {parcel.label: self._folder / parcel.id.hex() for parcel in mail.parcels}
+
+    def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
+        sender, file = topology.login(mail.sender), next(iter(files.values()), None)
+        if not isinstance(mail.message, Request):
+            return self._peers.deliver(mail, file)
+        self._latest.pop((sender, mail.message.ticket.run), None)
+        exchange = self._latest[sender, mail.message.ticket.run] = _Exchange(mail, mail.message)
+        for key in list(self._latest)[:-_CLIENTS]:
+            del self._latest[key]
+        if sender not in self._lines:
+            self._lines[sender] = ThreadPoolExecutor(1, "fedmq-objects")
+        self._lines[sender].submit(self._serve, exchange, file)
+        return None
+
+    def close(self) -> None:
+        self._closed = True
+        self._peers.close()
+        self._service.close()
+        for line in self._lines.values():
+            line.shutdown(cancel_futures=True)
+        self._service.close()  # A command that was just starting may have made a worker.
+
+    def _is_new(self, mail: Mail, request: Request) -> bool:
+        latest = self._latest.get((topology.login(mail.sender), request.ticket.run))
+        if latest and latest.request.ticket == request.ticket:
+            self._send(latest) if latest.reply else self._tell(latest, Phase.WORKING)
+        return not latest or latest.request.ticket.round < request.ticket.round
+
+    def _may_start(self, exchange: _Exchange) -> bool:
+        """A command that must wait is not kept. Its sender's next reminder brings it again."""
+        try:
+            self._service.check(self._command(exchange), [parcel.size for parcel in exchange.mail.parcels])
+        except ConfigError:
+            self._tell(exchange, Phase.BLOCKED, "Its policy.toml has an error.")
+        except FedmqError as error:
+            self._finish(exchange, Failure.of(error))
+        else:
+            if not self._site.paused:
+                return True
+            self._tell(exchange, Phase.PAUSED, "Its owner resumes it with `fedmq node unpause`.")
+        return False
+
+    def _command(self, exchange: _Exchange, payload: Path | None = None) -> Command:
+        remote, result = exchange.request.command, self._folder / secrets.token_hex(16)
+        assert isinstance(remote, Remote)
+        return Command(exchange.mail.sender, remote, payload, result, lambda: self._tell(exchange, Phase.WORKING))
+
+    def _serve(self, exchange: _Exchange, payload: Path | None) -> None:
+        command = self._command(exchange, payload)
+        try:
+            returned = self._service.carry_out(command)
+            exchange.attached = (Outgoing("result", command.result, shared=False),) if returned.payload is None else ()
+            return self._finish(exchange, returned)
+        except FedmqError as error:
+            outcome = Failure.of(error)
+        except Exception as error:
+            log.error("A command on objects failed: %s", error, exc_info=not isinstance(error, OSError))
+            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+            outcome = Failure("OperationError", f"The node could not carry it out ({cause}).")
+        finally:
+            for path in filter(None, (payload, command.result)):
+                path.unlink(missing_ok=True)
+        return self._finish(exchange, outcome)
+
+    def _finish(self, exchange: _Exchange, result: Returned | Failure) -> None:
+        size = sum(outgoing.parcel.size for outgoing in exchange.attached)
+        try:
+            self._service.audit(self._command(exchange), result, size)
+        except OSError as error:  # Nothing leaves that is not on record.
+            result, exchange.attached = Failure("OperationError", f"Its disk is failing: {error.strerror}."), ()
+        exchange.reply = Reply(exchange.request.ticket, exchange.request.attempt, result)
+        self._send(exchange)
+
+    def _send(self, exchange: _Exchange) -> None:
+        if exchange.reply and not self._closed:
+            self._courier.send([exchange.mail.sender.name], exchange.mail.reply_to, exchange.reply, exchange.attached)
+
+    def _tell(self, exchange: _Exchange, phase: Phase, detail: str = "") -> None:
+        status = Status(exchange.request.ticket, phase, detail)
+        self._courier.send([exchange.mail.sender.name], exchange.mail.reply_to, status, ttl=60)

@@ -1,0 +1,140 @@
+"""The consumer's handle on the worker that keeps one researcher's objects. They live and die with it."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from fedmq.node.governance.authorize import Gate
+from fedmq.node.sandbox.pool import Pool, Terms, Worker, WorkerDied
+from fedmq.node.site import Site
+from fedmq.node.state.catalog import Dataset
+from fedmq.node.state.policy import Policy
+from fedmq.shared.errors import ConfigError, FedmqError, OperationError, PolicyError, named
+from fedmq.shared.serde.messages import Failure, Folder, ObjectCommand, Remote, Reply, Returned, WorkerConfig
+
+_STATUS_EVERY = 2.0
+_LOST = "All of your objects on this node are gone."
+
+
+class WorkerHandle:
+    def __init__(self, site: Site, gate: Gate, pool: Pool, researcher: str) -> None:
+        self._site, self._gate, self._pool, self.researcher = site, gate, pool, researcher
+        self._worker: Worker | None = None
+        self._snapshots: dict[str, str] = {}  # of the datasets that the worker has seen
+        self._suspended = False
+        self._lock, self._used = threading.Lock(), time.monotonic()
+
+    @property
+    def has_objects(self) -> bool:
+        return self._worker is not None
+
+    def visit(
+        self,
+        remote: Remote,
+        requesters: Sequence[str],
+        payload: Path | None,
+        result: Path,
+        working: Callable[[], None],
+        released: Sequence[str] = (),
+    ) -> Returned:
+        with self._lock, ExitStack() as stack:
+            self._end_unless_allowed()
+            policy, datasets, confine = self._gate.clear_objects(self.researcher, remote.datasets)
+            if datasets and self._suspended:
+                raise PolicyError("Your worker crashed on private data, so you get no more until the node restarts.")
+            if self._worker and not set(self._folders(datasets)) <= set(self._worker.terms.config.folders):
+                self._end()  # A worker cannot be let into a folder that was registered after it locked itself in.
+            self._worker = self._worker or self._pool.hire(self._terms(policy, confine))
+            self._snapshots |= {dataset.name: dataset.snapshot for dataset in datasets}
+            paths = {f"dataset {dataset.name}": self._site.catalog.snapshot(dataset) for dataset in datasets}
+            paths |= {"payload": payload} if payload else {}
+            files: dict[str, BinaryIO] = {label: stack.enter_context(path.open("rb")) for label, path in paths.items()}
+            files["result"] = stack.enter_context(result.open("wb"))
+            listings = tuple(dataset.listing for dataset in datasets)
+            limits = policy.max_objects_mib << 20, policy.object_seconds
+            try:
+                self._worker.start(
+                    ObjectCommand(remote, tuple(requesters), tuple(files), listings, tuple(released), *limits),
+                    list(files.values()),
+                )
+                return self._await(self._worker, policy, working)
+            except WorkerDied as death:
+                self._site.audit.record("worker died", researcher=self.researcher, datasets=sorted(self._snapshots))
+                # A crash that depends on a private value tells one bit of it, and must not be had for the asking.
+                self._suspended |= bool(self._snapshots) and "crashed" in str(death)
+                self._end()
+                raise OperationError(f"The worker {death}. {_LOST}") from None
+
+    def review(self) -> None:
+        """End the worker if its researcher or its data is no longer allowed, or all of its leases have run out."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._end_unless_allowed()
+            except ConfigError:
+                pass  # Nothing is served until the policy is mended, and that should not cost anyone's objects.
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        if worker := self._worker:
+            worker.interrupt()
+        with self._lock:
+            self._end()
+
+    def _end_unless_allowed(self) -> None:
+        if not self._worker:
+            return
+        try:
+            policy, datasets, _ = self._gate.clear_objects(self.researcher, self._snapshots)
+        except ConfigError:
+            raise
+        except FedmqError:
+            self._end()
+            return
+        changed = {dataset.name: dataset.snapshot for dataset in datasets} != self._snapshots
+        if changed or not self._worker.alive or time.monotonic() - self._used > policy.object_seconds:
+            self._end()
+
+    def _end(self) -> None:
+        if self._worker:
+            self._worker.end()
+        self._worker, self._snapshots = None, {}
+
+    def _await(self, worker: Worker, policy: Policy, working: Callable[[], None]) -> Returned:
+        deadline = time.monotonic() + policy.max_seconds
+        while not isinstance(reply := worker.receive(min(_STATUS_EVERY, deadline - time.monotonic())), Reply):
+            if time.monotonic() >= deadline:
+                self._end()
+                raise PolicyError(
+                    f"The command ran longer than this node's max_seconds, {policy.max_seconds:,}. {_LOST}"
+                )
+            working()
+        self._used = time.monotonic()
+        if isinstance(reply.result, Failure):
+            raise named(reply.result.kind)(reply.result.message)
+        assert isinstance(reply.result, Returned)
+        return reply.result
+
+    def _folders(self, datasets: Sequence[Dataset]) -> tuple[Folder, ...]:
+        return tuple(folder for one in datasets for folder in one.folders(self._site.catalog.snapshot(one)))
+
+    def _terms(self, policy: Policy, confine: bool) -> Terms:
+        name = self.researcher.partition(".")[0]
+        opened = [dataset for dataset in self._site.catalog.all() if "pointers" in policy._uses(dataset.name, name)]
+        config = WorkerConfig(
+            node=self._site.home.name,
+            scratch="",
+            path=None,
+            device=policy.device,
+            threads=policy.threads or 1,
+            confine=confine,
+            # An operation needs room beside the objects, but one result must not take the machine before it is counted.
+            max_memory=(policy.max_memory_mib or 3 * policy.max_objects_mib + 1024) << 20,
+            max_file=policy.max_payload_mib << 20,
+            folders=self._folders(opened),
+            researcher=name,
+        )
+        return Terms((self.researcher, "objects"), "objects", ("objects",), "", config)

@@ -1,0 +1,1 @@
+"""Worker processes: how they are forked, confined, talked to and kept for reuse."""

@@ -1,0 +1,143 @@
+"""How a worker locks itself in before it reads a line of a plan. Nothing here needs root, and nothing can be undone.
+
+Landlock limits files: reading to Python's libraries and the one dataset, writing to the scratch folder. It also
+keeps the worker from looking into other processes. A seccomp filter takes away what Landlock leaves: sockets of
+every kind, signals to others, shared memory, changes to the modes and times of files, and leaving the process group.
+"""
+
+import ctypes
+import os
+import platform
+import site
+import socket
+import struct
+import sys
+import sysconfig
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from fedmq.node.sandbox import seccomp
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE, _IOCTL = 1, 2, 4, 8, 1 << 14, 1 << 15
+_RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many file rights each knows; 16 from then on
+_SYSTEM = [
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo"),
+    *("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/random"),
+    *("/proc/cpuinfo", "/proc/meminfo", "/proc/self", "/sys/devices/system", "/sys/fs/cgroup"),
+]
+_GPU = ["/proc/driver/nvidia", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/sys", "/usr/local/cuda"]
+
+
+def _call(function: str, *arguments: object) -> int:
+    wide = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
+    result = getattr(ctypes.CDLL(None, use_errno=True), function)(*wide)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def landlock_abi() -> int:
+    """The newest version of Landlock that this kernel has."""
+    return _call("syscall", _CREATE_RULESET, None, 0, 1)
+
+
+@cache
+def unavailable() -> str | None:
+    """Why this host cannot confine a worker, or None if it can."""
+    if sys.platform != "linux" or platform.machine() not in seccomp.ARCHITECTURES:
+        return "that needs Linux on x86-64 or AArch64"
+    try:
+        landlock_abi()
+    except OSError:
+        return "its kernel has no Landlock (Linux 5.13 or later, with landlock among its security modules)"
+    return None if "Seccomp" in Path("/proc/self/status").read_text() else "its kernel has no seccomp"
+
+
+def python_path() -> list[str]:
+    """PYTHONPATH, without the empty entries that would stand for whichever folder is current."""
+    return [str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+@cache
+def libraries() -> list[Path]:
+    """What every worker may read."""
+    package = Path(sys.modules["fedmq"].__path__[0])
+    folders: list[str | Path] = [
+        *_SYSTEM,
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")),
+        *(Path(prefix) / "lib" for prefix in (sys.prefix, sys.base_prefix)),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        *python_path(),
+        package,
+        *(package / name for name in ("broker", "node", "researcher", "shared")),  # links, in a checkout
+    ]
+    return [Path(folder) for folder in folders]
+
+
+def can_read(path: str | Path) -> bool:
+    real = Path(path).resolve()
+    return any(real.is_relative_to(folder) for folder in _real_libraries())
+
+
+@cache
+def _real_libraries() -> list[Path]:
+    return [folder.resolve() for folder in libraries()]
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        _call("prctl", 1, 9, 0, 0, 0)  # PR_SET_PDEATHSIG, SIGKILL
+
+
+def confine(readable: Iterable[Path], scratch: Path, gpu: bool, abi: int | None = None) -> None:
+    """Restrict this process for good. It must have only one thread, since Landlock binds the calling one alone.
+
+    With an `abi`, Landlock is asked for no more than a kernel of that version could give.
+    """
+    if len(list(Path("/proc/self/task").iterdir())) != 1:
+        raise OSError("A worker has started threads before it was confined.")
+    devices = [Path("/dev/null"), *(Path("/dev").glob("nvidia*") if gpu else ())]
+    _call("prctl", 38, 1, 0, 0, 0)  # PR_SET_NO_NEW_PRIVS
+    _limit_files([*libraries(), *readable, *map(Path, _GPU if gpu else ())], devices, scratch, abi or landlock_abi())
+    # A node that runs as root must not lend its workers root's powers.
+    _call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
+    _limit_calls()
+
+
+def _limit_files(readable: Iterable[Path], devices: Iterable[Path], scratch: Path, abi: int) -> None:
+    handled = (1 << _RIGHTS_BY_ABI.get(abi, 16)) - 1
+    scoped = 3 if abi >= 6 else 0  # abstract sockets and signals
+    ruleset = _call("syscall", _CREATE_RULESET, struct.pack("QQQ", handled, 0, scoped), 24, 0)
+    rules = dict.fromkeys(readable, _READ_FILE | _READ_FOLDER)
+    rules |= dict.fromkeys(devices, _READ_FILE | _WRITE_FILE | _TRUNCATE | _IOCTL) | {scratch: ~_EXECUTE}
+    for path, rights in rules.items():
+        if os.access(path, os.F_OK):
+            descriptor = os.open(path, os.O_PATH)
+            allowed = rights & handled & ~(0 if path.is_dir() else _READ_FOLDER)
+            _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0)
+            os.close(descriptor)
+    _call("syscall", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _limit_calls() -> None:
+    program = seccomp.program(platform.machine(), os.getpid())
+    code = ctypes.create_string_buffer(b"".join(program))
+    _call("prctl", 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)  # PR_SET_SECCOMP
+
+
+def _trial(secret: Path) -> None:
+    """For `fedmq doctor`: exit with an error unless confinement really holds on this host."""
+    confine([], Path("/nonexistent"), gpu=False)
+    for forbidden in (secret.read_bytes, socket.socket):
+        with suppress(PermissionError):
+            forbidden()
+            sys.exit("a confined process could still read a key or open a socket")
+
+
+if __name__ == "__main__":
+    _trial(Path(sys.argv[1]))

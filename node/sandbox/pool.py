@@ -1,0 +1,192 @@
+"""A node's workers. Each serves one run on one dataset, and stays alive between its rounds."""
+
+import dataclasses
+import logging
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from fedmq.node.sandbox import channel
+from fedmq.node.sandbox.forking import ForkServer
+from fedmq.shared.errors import ProtocolError
+from fedmq.shared.serde.messages import Criterion, Failure, Job, ObjectCommand, Progress, Reply, WorkerConfig
+from fedmq.shared.text import visible
+
+log = logging.getLogger(__name__)
+
+_MAX_LINE = 4096
+_MAX_OUTPUT = 10 << 20  # bytes that one job may print into the log
+_STALL_SECONDS = 120  # in the middle of a message, or before a new worker reads its first
+
+
+class WorkerDied(Exception):
+    """The message completes "the worker ..."."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """All that is fixed for a worker's life. Other terms need another worker."""
+
+    run: tuple[str, str]
+    plan_hash: str
+    libraries: tuple[str, ...]
+    snapshot: str
+    config: WorkerConfig
+    where: tuple[Criterion, ...] = ()
+
+
+# Writes an extract of the dataset to the given path, and returns the config of a worker that may read only that.
+Extracting = Callable[[Path], WorkerConfig]
+
+
+class Worker:
+    def __init__(
+        self, forks: ForkServer, terms: Terms, folders: Path, echo: bool, extracting: Extracting | None
+    ) -> None:
+        self.terms, self._forks, self._echo = terms, forks, echo
+        self.reusable, self.idle_since, self._printed = True, 0.0, 0
+        self._pid: int | None = None
+        folders.mkdir(exist_ok=True)
+        self._folder = Path(tempfile.mkdtemp(dir=folders))
+        (scratch := self._folder / "scratch").mkdir()
+        self.extract = self._folder / "extract" if extracting else None
+        try:
+            config = extracting(self.extract) if extracting and self.extract else terms.config
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        self._channel, theirs = socket.socketpair()
+        self._channel.settimeout(_STALL_SECONDS)
+        output, printed = os.pipe()
+        threading.Thread(target=self._relay, args=[output], name="fedmq-prints", daemon=True).start()
+        with theirs, open(printed, "wb"), self._talking():
+            self._pid = forks.fork(terms.libraries, terms.config.device != "cpu", [theirs.fileno(), printed])
+            channel.send(self._channel, dataclasses.replace(config, scratch=str(scratch)))
+
+    def start(self, job: Job | ObjectCommand, files: Sequence[BinaryIO]) -> None:
+        self.reusable, self._printed = False, 0
+        with self._talking():
+            channel.send(self._channel, job, [file.fileno() for file in files])
+
+    def receive(self, timeout: float) -> Progress | Reply | None:
+        if not self._readable(timeout):
+            return None
+        with self._talking():
+            message, _ = channel.receive(self._channel, most_files=0)
+            if not isinstance(message, Progress | Reply):
+                raise ProtocolError("A worker sent what only a consumer may.")
+        result = message.result if isinstance(message, Reply) else None
+        if isinstance(result, Failure) and result.kind == "OSError":
+            raise OSError(None, result.message)
+        # After a failure, whatever the plan left half-done must not reach the next job.
+        self.reusable = result is not None and not isinstance(result, Failure)
+        return message
+
+    @property
+    def alive(self) -> bool:
+        """Of an idle worker, which has nothing to say unless it has hung up."""
+        return not self._readable(0)
+
+    def interrupt(self) -> None:
+        """From any thread: make whoever waits for this worker give up."""
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def end(self) -> int | None:
+        pid, self._pid = self._pid, None
+        code = self._forks.end(pid) if pid else None
+        self._channel.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return code
+
+    def _readable(self, timeout: float) -> bool:
+        waiting = select.poll()
+        waiting.register(self._channel, select.POLLIN)
+        return bool(waiting.poll(max(0.0, timeout) * 1000))
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError, ProtocolError):
+            raise WorkerDied(_cause_of_death(self.end())) from None
+
+    def _relay(self, descriptor: int) -> None:
+        with open(descriptor, "rb") as output:
+            while line := output.readline(_MAX_LINE):
+                self._printed += len(line)
+                text = visible(line.decode(errors="replace").rstrip(), keep="\t")
+                if self._printed > _MAX_OUTPUT:
+                    continue
+                if self._echo:
+                    with suppress(ValueError, OSError):
+                        sys.stdout.write(f"[{self.terms.config.node}] {text}\n")
+                        sys.stdout.flush()
+                else:
+                    log.info("Plan %s printed: %s", self.terms.plan_hash[:12], text)
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    if code is not None and code < 0:
+        return f"crashed ({signal.strsignal(-code)})"
+    return "exited"  # The exit code is the plan's to choose, and so could carry data.
+
+
+class Pool:
+    def __init__(self, forks: ForkServer, scratch: Path, echo: bool) -> None:
+        self._forks, self._scratch, self._echo = forks, scratch, echo
+        self._idle: dict[Terms, Worker] = {}
+        self._lock = threading.Lock()
+
+    def hire(self, terms: Terms, extracting: Extracting | None = None) -> Worker:
+        """A new worker, which the caller ends."""
+        return Worker(self._forks, terms, self._scratch, self._echo, extracting)
+
+    @contextmanager
+    def worker(self, terms: Terms, keep: int, extracting: Extracting | None = None) -> Iterator[Worker]:
+        """A worker for one job. Afterwards, only the `keep` most recently used stay alive."""
+        with self._lock:
+            worker = self._idle.pop(terms, None)
+        if worker and not worker.alive:
+            worker.end()
+            worker = None
+        worker = worker or self.hire(terms, extracting)
+        try:
+            yield worker
+        finally:
+            surplus = [worker]
+            if worker.reusable:
+                worker.idle_since = time.monotonic()
+                with self._lock:
+                    self._idle[terms] = worker
+                    surplus = [self._idle.pop(oldest) for oldest in list(self._idle)[:-keep]]
+            for other in surplus:
+                other.end()
+
+    def retire(self, idle_for: float = float("inf"), snapshots: set[str] | None = None) -> None:
+        """End the idle workers that have waited this long, or hold data other than the current `snapshots`."""
+        with self._lock:
+            retired = [
+                self._idle.pop(terms)
+                for terms, worker in list(self._idle.items())
+                if time.monotonic() - worker.idle_since >= idle_for
+                or (snapshots is not None and terms.snapshot not in snapshots)
+            ]
+        for worker in retired:
+            worker.end()
+
+    def close(self) -> None:
+        self.retire(idle_for=0)

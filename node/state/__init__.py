@@ -1,0 +1,1 @@
+"""What a node stores: its database, journal, policy, catalog, approvals, ledger, audit log and releases."""

@@ -1,0 +1,156 @@
+"""The datasets that a node offers.
+
+Registering a file parses it once, into a snapshot in the node's home. Workers read only that, so a hidden column is
+out of their reach, and a file that changes later cannot change a run unnoticed.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from fedmq.node.state.database import Database
+from fedmq.node.state.reading import Reading
+from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.serde.messages import Column, Folder, Listing
+from fedmq.shared.text import listed
+
+_LITTER = ("thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file behind a snapshot, as it was then. Of a folder, `sha256` covers the files' names, sizes and times."""
+
+    path: str
+    size: int
+    modified: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Origin":
+        if path.is_dir():
+            listing = [(name, *_stamp(f"{path}/{name}")) for name in _visible_names(path)]
+            return cls(str(path.resolve()), 0, 0, hashlib.sha256(json.dumps(listing).encode()).hexdigest())
+        return cls(str(path), *_stamp(path), _hash(path, *_stamp(path), path.stat().st_ctime_ns))
+
+    def change(self) -> str | None:
+        """What has happened to it since, if anything."""
+        try:
+            untouched = _stamp(Path(self.path)) == (self.size, self.modified)
+            return None if untouched or Origin.of(Path(self.path)).sha256 == self.sha256 else "changed"
+        except OSError:
+            return "been removed"
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Without what operating systems and editors leave lying about."""
+    return [folder / name for name in _visible_names(folder)]
+
+
+def _visible_names(folder: Path) -> list[str]:
+    """Relative, and as plain text: every job lists its folder again, and a Path costs more than the file's status."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        kept = (name for name in names if not name.startswith((".", "~$")) and name.lower() not in _LITTER)
+        within = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        found += [within + name for name in kept]
+    return sorted(found, key=lambda name: name.split("/"))
+
+
+def _stamp(path: Path | str) -> tuple[int, int]:
+    status = os.stat(path)  # noqa: PTH116
+    return status.st_size, status.st_mtime_ns
+
+
+@lru_cache(256)
+def _hash(path: Path, *stamp: int) -> str:
+    """Remembered, or a file that was merely touched would be read again for every request."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`patients` counts the distinct identifiers, and each row that has none. See `Table` for the last two fields."""
+
+    name: str
+    tags: list[str]
+    rows: int
+    patients: int
+    columns: dict[str, str]
+    identifier: str | None
+    snapshot: str
+    reading: Reading
+    origin: Origin | None  # None for a simulation's DataFrame
+    data_type: str
+    notes: list[str]
+    revision: int
+    whole: Sequence[str] = ()
+    unsettled: Mapping[str, str] = field(default_factory=dict)
+    is_whole_file: bool = False
+
+    @property
+    def listing(self) -> Listing:
+        """What researchers may know of it."""
+        columns = tuple(Column(*pair) for pair in self.columns.items())
+        whole, unsettled = tuple(self.whole), tuple(self.unsettled)
+        return Listing(self.name, self.rows, columns, self.identifier, self.data_type, whole, unsettled)
+
+    @property
+    def has_files(self) -> bool:
+        return self.data_type in ("images", "scans")
+
+    def folders(self, snapshot: Path) -> tuple[Folder, ...]:
+        """Where a worker finds the files of this snapshot of it, or of an extract."""
+        return (Folder(self.name, str(files_of(snapshot))),) if self.has_files else ()
+
+    def require_unchanged(self) -> None:
+        if change := self.origin and self.origin.change():
+            raise DataError(
+                f"The file behind the dataset {self.name!r} has {change} since it was registered. "
+                f"Its owner accepts a change with `fedmq node dataset update {self.name}`."
+            )
+
+
+def files_of(snapshot: Path) -> Path:
+    """The folder with a snapshot's images or scans."""
+    return snapshot.with_name(f"{snapshot.name}.files")
+
+
+class Catalog:
+    def __init__(self, store: Database, home: Path) -> None:
+        self._store, self.folder = store, home / "datasets"
+
+    def snapshot(self, dataset: Dataset) -> Path:
+        return self.folder / dataset.snapshot
+
+    def all(self) -> list[Dataset]:
+        return [_dataset(row["description"]) for row in self._store.execute("SELECT * FROM datasets ORDER BY name")]
+
+    def find(self, name: str) -> Dataset | None:
+        rows = self._store.execute("SELECT description FROM datasets WHERE name = ?", name)
+        return _dataset(rows[0]["description"]) if rows else None
+
+    def get(self, name: str) -> Dataset:
+        if dataset := self.find(name):
+            return dataset
+        raise ConfigError(f"There is no dataset {name!r}. This node has: {listed(d.name for d in self.all())}.")
+
+    def put(self, dataset: Dataset) -> None:
+        description = json.dumps(dataclasses.asdict(dataset))
+        self._store.execute("INSERT OR REPLACE INTO datasets VALUES (?, ?)", dataset.name, description)
+
+    def remove(self, name: str) -> None:
+        self._store.execute("DELETE FROM datasets WHERE name = ?", name)
+
+
+def _dataset(description: str) -> Dataset:
+    fields = json.loads(description)
+    origin = fields["origin"] and Origin(**fields["origin"])
+    return Dataset(**fields | {"reading": Reading(**fields["reading"]), "origin": origin})

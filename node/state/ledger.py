@@ -1,0 +1,131 @@
+"""Privacy budgets, and what has been spent of them by every researcher and run.
+
+A ledger belongs to the data, not to its registration. It is found by the dataset's name, its path or the hash of its
+content, so removing a dataset, adding it again or offering the same file twice does not start a new one.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from fedmq.node.state.catalog import Dataset
+from fedmq.node.state.database import Database
+from fedmq.shared import checks
+from fedmq.shared.errors import BudgetExceededError, ConfigError, FedmqError, PolicyError
+from fedmq.shared.serde.messages import Mechanism
+
+
+@dataclass(frozen=True)
+class Budget:
+    epsilon: float
+    delta: float
+
+    def __post_init__(self) -> None:
+        checks.number("--epsilon", self.epsilon, lambda value: 0 <= value < 1e6, "a number, 0 or more")
+        if self.delta is None:
+            raise ConfigError("A budget needs a --delta beside its --epsilon, such as 1e-5.")
+        checks.number("--delta", self.delta, lambda value: 0 < value < 1, "above 0 and below 1, such as 1e-5")
+
+    @staticmethod
+    def of(epsilon: Any, delta: Any) -> "Budget | None":
+        return None if epsilon is None and delta is None else Budget(epsilon, delta)
+
+
+@dataclass(frozen=True)
+class Balance:
+    epsilon: float
+    delta: float
+    spent: float
+
+
+class Ledger:
+    """What is spent is a vector of Rényi divergences, so that all mechanisms compose by addition."""
+
+    def __init__(self, store: Database) -> None:
+        self._store = store
+
+    def open(self, dataset: Dataset, budget: Budget | None) -> None:
+        """Tie the dataset to any ledger that its data already has, or else start one with this `budget`."""
+        ledgers = self._rows(dataset)
+        if budget:
+            require_small_delta(budget.delta, dataset, "A --delta", ConfigError)
+            if other := [row for row in ledgers if Budget(row["epsilon"], row["delta"]) != budget]:
+                raise ConfigError(
+                    f"This data already has a budget: epsilon {other[0]['epsilon']:g} at delta {other[0]['delta']:g}. "
+                    "Add it without --epsilon and --delta, and it shares that one. Only "
+                    f"`fedmq node dataset update {dataset.name} --epsilon E` then changes the limit."
+                )
+        numbers = [row["id"] for row in ledgers]
+        if budget and not ledgers:
+            self._store.execute("INSERT INTO ledgers VALUES (NULL, ?, ?, '0')", budget.epsilon, budget.delta)
+            numbers = [self._store.execute("SELECT last_insert_rowid()")[0][0]]
+        for number in numbers:
+            for alias in _aliases(dataset):
+                self._store.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, number)
+
+    def change_limit(self, dataset: Dataset, budget: Budget) -> None:
+        for row in self._rows(dataset):
+            limit = (budget.epsilon, budget.delta)
+            self._store.execute("UPDATE ledgers SET epsilon = ?, delta = ? WHERE id = ?", *limit, row["id"])
+
+    def covers(self, dataset: Dataset) -> bool:
+        return bool(self._rows(dataset))
+
+    def balance(self, dataset: Dataset) -> Balance | None:
+        """If its data has several ledgers, the one with the least left."""
+        balances = [Balance(row["epsilon"], row["delta"], _epsilon(row, row["spent"])) for row in self._rows(dataset)]
+        return min(balances, key=lambda balance: balance.epsilon - balance.spent, default=None)
+
+    def charge(self, job: int, dataset: Dataset, mechanism: Mechanism) -> None:
+        """Spend a job's cost before its plan runs, since a failure tells something too.
+
+        The job notes which revision of the dataset it has paid for, so a restart does not pay again.
+        """
+        from fedmq.shared.privacy.dp import accounting
+
+        cost = json.dumps(accounting.cost(mechanism).tolist())
+        with self._store.transaction():
+            unpaid = self._store.execute("SELECT id FROM jobs WHERE id = ? AND charged != ?", job, dataset.revision)
+            for row in self._rows(dataset) if unpaid else ():
+                require_small_delta(row["delta"], dataset, "The budget's delta", PolicyError)
+                before, after = _epsilon(row, row["spent"]), _epsilon(row, row["spent"], cost)
+                if after > row["epsilon"] * (1 + 1e-9):
+                    raise BudgetExceededError(
+                        f"This round would take the dataset {dataset.name!r} to an epsilon of {after:.4g}. Its budget "
+                        f"is {row['epsilon']:g} at a delta of {row['delta']:g}, of which {before:.4g} is spent "
+                        f"and {max(0, row['epsilon'] - before):.4g} is left. More noise or fewer steps cost less."
+                    )
+                spent = json.dumps(_total(row["spent"], cost).tolist())
+                self._store.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
+                self._store.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
+
+    def _rows(self, dataset: Dataset) -> list[Any]:
+        known = "SELECT ledger FROM aliases WHERE alias IN (SELECT value FROM json_each(?))"
+        return self._store.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(_aliases(dataset)))
+
+
+def require_small_delta(delta: float, dataset: Dataset, whose: str, refusal: type[FedmqError]) -> None:
+    """A mechanism that published one patient at random would meet any epsilon at a delta of 1 / patients."""
+    if delta * dataset.patients >= 1:
+        suitable = 10.0 ** -(len(str(dataset.rows)) + 1)
+        raise refusal(
+            f"{whose} of {delta:g} is too large for the dataset {dataset.name!r}: it would allow a whole patient to be "
+            f"revealed. It must be well below 1 / patients, such as {min(suitable, 1e-5):g}."
+        )
+
+
+def _aliases(dataset: Dataset) -> list[str]:
+    origin = dataset.origin
+    return [f"name {dataset.name}", *([f"path {origin.path}", f"content {origin.sha256}"] if origin else [])]
+
+
+def _total(*costs: str) -> Any:
+    import numpy as np
+
+    return sum((np.array(json.loads(cost), np.float64) for cost in costs), np.zeros(()))
+
+
+def _epsilon(ledger: Any, *costs: str) -> float:
+    from fedmq.shared.privacy.dp import accounting
+
+    return accounting.epsilon(_total(*costs), ledger["delta"])

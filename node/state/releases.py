@@ -1,0 +1,83 @@
+"""Researchers' requests for private objects, and what the owner decided."""
+
+import json
+import time
+from dataclasses import dataclass
+
+from fedmq.node.state.approvals import APPROVED, PENDING
+from fedmq.node.state.audit import AuditLog
+from fedmq.node.state.database import Database
+from fedmq.shared.errors import ConfigError, PolicyError
+from fedmq.shared.serde.messages import Disclose, Disclosure
+
+
+@dataclass(frozen=True)
+class Release:
+    """`value` is patient data, and `reason` and `operations` are partly a researcher's own words."""
+
+    id: int
+    researcher: str
+    token: str
+    object: int
+    reason: str
+    value: str
+    operations: list[str]
+    poisoned: bool
+    asked: float
+    status: str
+    answer: str
+    decided_by: str | None
+
+    @property
+    def name(self) -> str:
+        return self.researcher.partition(".")[0]
+
+
+class Releases:
+    def __init__(self, store: Database, audit: AuditLog) -> None:
+        self._store, self._audit = store, audit
+
+    def ask(self, researcher: str, request: Disclose, shown: Disclosure, most_pending: int) -> Release:
+        """Asking again for an object that has not changed finds the first request."""
+        with self._store.transaction():
+            if not self._select("token = ?", shown.token):
+                if len(self._select("(researcher, status) = (?, ?)", researcher, PENDING)) >= most_pending:
+                    raise PolicyError(f"{most_pending} releases of yours already await a decision (max_queued).")
+                self._store.execute(
+                    "INSERT INTO releases (researcher, token, object, reason, value, operations, poisoned, asked, "
+                    "status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    *(researcher, shown.token, request.id, request.reason[:2000], shown.value),
+                    *(json.dumps(shown.operations), shown.poisoned, time.time(), PENDING),
+                )
+            return self._select("token = ?", shown.token)[0]
+
+    def all(self) -> list[Release]:
+        return self._select("1")
+
+    def of(self, researcher: str, object: int) -> list[Release]:
+        return self._select("(researcher, object) = (?, ?)", researcher, object)
+
+    def pending(self, id: int) -> Release:
+        if found := self._select("(id, status) = (?, ?)", max(0, min(id, 2**62)), PENDING):
+            return found[0]
+        raise ConfigError(f"No release {id} awaits a decision. `fedmq node release list` shows those that do.")
+
+    def decide(self, id: int, status: str, by: str, answer: str = "") -> Release:
+        """The value goes once it has served its purpose, so that no copy of it stays behind."""
+        with self._store.transaction():
+            release = self.pending(id)
+            if status == APPROVED and release.poisoned:
+                raise ConfigError(f"Release {id} failed on the real data, so it has no value to release. Reject it.")
+            self._store.execute(
+                "UPDATE releases SET status = ?, answer = ?, decided_by = ?, value = '' WHERE id = ?",
+                *(status, answer, by, id),
+            )
+            self._audit.record(f"release {status}", release=id, researcher=release.researcher, by=by, reason=answer)
+        return release
+
+    def _select(self, where: str, *values: object) -> list[Release]:
+        found = []
+        for row in map(dict, self._store.execute(f"SELECT * FROM releases WHERE {where} ORDER BY id", *values)):
+            row.update(operations=json.loads(row["operations"]), poisoned=bool(row["poisoned"]))
+            found.append(Release(**row))
+        return found

@@ -1,0 +1,1 @@
+"""What a worker does with a plan: training with torch, scikit-learn or DP-SGD, and scoring."""

@@ -1,0 +1,91 @@
+"""Measuring a `TorchPlan`'s model: its loss, the built-in metrics, and the plan's own."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedmq.node.training.trainer import Batch
+from fedmq.shared import metrics
+from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.serde.tensors import Array
+
+_RESHAPING = ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice", "ToCopy")
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """`batches` begins a pass over the rows."""
+
+    plan: TorchPlan
+    model: torch.nn.Module
+    batches: Callable[[], Iterator[Batch]]
+
+    @torch.no_grad()
+    def tally(self, names: Sequence[str]) -> metrics.Tally:
+        from_scores = [name for name in names if name in metrics.FROM_SCORES]
+        tally: dict[str, Array] = {}
+        total, rows, predictions = 0.0, 0, []
+        for batch in self.batches() if from_scores or "loss" in names else ():
+            if "loss" in names:
+                total += number(self.plan.loss(self.model, batch.content), "loss") * batch.rows
+                rows += batch.rows
+            if from_scores:
+                predictions.append([_doubles(part) for part in self._predicted(batch)])
+        if "loss" in names:
+            tally |= metrics.of_mean("loss", total, rows)
+        if from_scores:
+            scores, targets = map(np.concatenate, zip(*predictions, strict=True))
+            chances = scores.min() >= 0 and scores.max() <= 1 and self._ends_in_sigmoid(batch)
+            tally |= metrics.of_scores(from_scores, scores, targets, "chances" if chances else "logits")
+        return tally | self._own([name for name in names if name not in metrics.BUILT_IN])
+
+    def _predicted(self, batch: Batch) -> Sequence[Any]:
+        pair = self.plan.predict(self.model, batch.content)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise PlanError("`predict` must return a pair, (scores, targets).")
+        return pair
+
+    @torch.enable_grad()
+    def _ends_in_sigmoid(self, batch: Batch) -> bool:
+        """Taken for logits, such scores would all mean the positive class."""
+        step = getattr(self._predicted(batch)[0], "grad_fn", None)
+        while step and step.name().startswith(_RESHAPING):
+            step = step.next_functions[0][0]
+        return bool(step and step.name().startswith("Sigmoid"))
+
+    def _own(self, names: Sequence[str]) -> dict[str, Array]:
+        made = self.plan.metrics(self.model, _Contents(self.batches)) if names else {}
+        tally: dict[str, Array] = {}
+        for name in names:
+            if name not in made:
+                raise PlanError(f"{name!r} is neither a built-in metric nor one that the plan's `metrics` returns.")
+            if not isinstance(made[name], tuple | list) or len(made[name]) != 2:
+                raise PlanError(f"The plan's metric {name!r} must be a pair, (sum, weight).")
+            tally |= metrics.of_mean(name, *(number(part, "metrics") for part in made[name]))
+        return tally
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """Unlike a generator, it can be gone through twice."""
+
+    batches: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch.content for batch in self.batches())
+
+
+def _doubles(values: Any) -> Array:
+    return np.atleast_1d(torch.as_tensor(values).detach().to_dense().cpu().double().numpy())
+
+
+def number(value: Any, hook: str) -> float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    if not isinstance(value, int | float | np.number):
+        raise PlanError(f"`{hook}` must give a single number, not {type(value).__name__}.")
+    return float(value)

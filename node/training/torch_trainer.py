@@ -1,0 +1,228 @@
+"""Training a `TorchPlan`."""
+
+import itertools
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+
+from fedmq.node.training import torch_datasets
+from fedmq.node.training.torch_examining import require_learning
+from fedmq.node.training.torch_measuring import Measuring, number
+from fedmq.node.training.trainer import MERSENNE_WORDS, Batch, Trainer, fingerprint, index_batches
+from fedmq.shared import metrics, weights
+from fedmq.shared.data.source import Source
+from fedmq.shared.errors import OnError, PlanError, PolicyError
+from fedmq.shared.optim.torch_model import TorchModel
+from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer, build_optimizer
+from fedmq.shared.plans import torch_batches, torch_weights
+from fedmq.shared.plans.plan import overrides, set_context
+from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.privacy.dp import clipping, layers
+from fedmq.shared.privacy.dp.isolation import isolated
+from fedmq.shared.privacy.dp.per_row import PerRow
+from fedmq.shared.serde.messages import Labels, Setup, WorkerConfig
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
+from fedmq.shared.weights import Weights
+
+_SOLE = ""  # the name of a plan's only optimizer
+_STATE_OFFSET = 24  # bytes in the state of torch's generator before its words, each of which is stored in 64 bits
+
+
+class TorchTrainer(Trainer):
+    def __init__(self, plan: TorchPlan, setup: Setup, config: WorkerConfig) -> None:
+        self._plan, self._batch_size, self._device = plan, setup.batch_size, _available(config.device)
+        self._own_step = overrides(plan, "step")
+        torch.set_num_threads(config.threads)
+        self._model = torch_weights.build(plan, setup.seed).to(self._device)
+        self._frozen_versions: dict[str, int] | None = None
+        if setup.private:
+            layers.require_suitable(plan, self._model)
+        self._per_row = PerRow(plan, self._model)
+        self._outline: Weights = {}
+
+    def seed(self, seed: int) -> None:
+        torch_weights.seed_everything(seed, self._device.type)
+
+    def seed_secretly(self) -> None:
+        torch_weights.seed_everything(secrets.randbits(63), self._device.type)
+        super().seed_secretly()
+        state = torch.get_rng_state()
+        words = state.numpy()[_STATE_OFFSET:].view(np.uint64)[:MERSENNE_WORDS]
+        words[:] = np.frombuffer(os.urandom(4 * MERSENNE_WORDS), np.uint32)
+        torch.set_rng_state(state)
+
+    def to_array(self, value: Any) -> Array:
+        return torch_weights.to_array(value)
+
+    def dataset(self, source: Source) -> Sized:
+        dataset = self._plan.data(source)
+        if isinstance(dataset, IterableDataset | tuple) or not (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        ):
+            raise PlanError(f"`data` must return a map-style Dataset, with a length, not {type(dataset).__name__}.")
+        return dataset
+
+    def joined(self, datasets: Sequence[Any]) -> Sized:
+        return torch_datasets.joined(datasets)
+
+    def fingerprints(self, dataset: Any) -> Array:
+        rows = (torch_datasets.numbers_in(dataset[row]) for row in range(len(dataset)))
+        return np.array([sum(map(fingerprint, parts)) for parts in rows], np.float64)
+
+    def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
+        parts = torch_weights.partition(self._model, self._plan)
+        self._outline = self._outline or torch_weights.outline(parts.all)
+        if problem := weights.mismatch(shared | fixed, self._outline):
+            raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
+        if self._frozen_versions is None:
+            torch_weights.assign(parts.all, fixed)
+            self._frozen_versions = {name: tensor._version for name, tensor in parts.frozen.items()}
+        torch_weights.assign(parts.all, shared | {name: fixed[name] for name in parts.local} | local)
+        self._parts = parts
+
+    def weights(self) -> tuple[Weights, Weights]:
+        # A plan may have put new tensors in the place of buffers, so they are looked up again.
+        now, versions = self._model.state_dict(keep_vars=True), self._frozen_versions or {}
+        if thawed := [name for name, version in versions.items() if now[name]._version != version]:
+            raise PlanError(f"{listed(thawed, 3)} changed in training, but was frozen when `model` built it.")
+        shared, local = ({name: now[name] for name in part} for part in (self._parts.shared, self._parts.local))
+        return torch_weights.to_arrays(shared), torch_weights.to_arrays(local)
+
+    def batches(self, dataset: Any, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+        if overrides(self._plan, "loader"):
+            yield from self._from_own_loader(dataset, seed, skip)
+            return
+        for indices in index_batches(len(dataset), self._batch_size, seed)[skip:]:
+            yield Batch(self._collated(dataset, indices), len(indices), indices)
+
+    def _collated(self, dataset: Any, indices: Array) -> Any:
+        if type(dataset) is TensorDataset:  # One gather for each tensor is many times faster than collating rows.
+            return self._moved([tensor.index_select(0, torch.from_numpy(indices)) for tensor in dataset.tensors])
+        return self._moved(default_collate([dataset[index] for index in indices.tolist()]))
+
+    def _from_own_loader(self, dataset: Any, seed: int | None, skip: int) -> Iterator[Batch]:
+        watched = _Watched(dataset)
+
+        def watch() -> Iterator[Batch]:
+            for content in self._plan.loader(watched, self._batch_size or len(dataset), seed is not None):
+                indices, watched.fetched = np.array(watched.fetched, np.int64), []
+                yield Batch(self._moved(content), len(indices) or _rows(content), indices if len(indices) else None)
+
+        # Samplers draw their order with the first batch. With a seed of its own, a pass can be taken up again.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed or 0)
+            rest = watch()
+            head = list(itertools.islice(rest, skip, skip + 1))
+        yield from itertools.chain(head, rest)
+
+    def optimizers(self) -> dict[str, BaseOptimizer]:
+        made = self._plan.optimizer(self._model)
+        named = made if isinstance(made, dict) else {_SOLE: made}
+        built = {name: build_optimizer(TorchModel(self._model), optimizer) for name, optimizer in named.items()}
+        own = set(map(id, self._model.parameters()))
+        for one in built.values():
+            groups = one.optimizer.param_groups if isinstance(one, NativeTorchOptimizer) else ()
+            if groups and own.isdisjoint(id(tensor) for group in groups for tensor in group["params"]):
+                raise PlanError("`optimizer` must optimize the parameters of the model that it is given.")
+        return built
+
+    @contextmanager
+    def training(self, optimizers: dict[str, BaseOptimizer]) -> Iterator[None]:
+        self._model.train()
+        for layer in torch_weights.frozen_layers(self._model):
+            if next(layer.buffers(recurse=False), None) is not None:
+                layer.training = False
+        yield
+        self._model.zero_grad()
+
+    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float:
+        given: Any = optimizers
+        if self._own_step:  # It gets its torch optimizers as it made them.
+            given = {name: o.optimizer if isinstance(o, NativeTorchOptimizer) else o for name, o in optimizers.items()}
+        return number(self._plan.step(self._model, batch.content, given.get(_SOLE, given)), "step")
+
+    def trainable(self) -> set[str]:
+        return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
+
+    def examine(self, dataset: Any, rows: Array) -> None:
+        with isolated([self._plan], shared=(*self._model.modules(), *self._model.parameters(), *self._model.buffers())):
+            set_context(self._plan, round=1)
+            with self.training(self.optimizers()):  # `loss` may use what the `optimizer` hook puts on the plan.
+                require_learning(self._per_row, partial(self._collated, dataset), rows)
+
+    def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
+        gradients_of = partial(self._per_row.gradients, partial(self._collated, dataset), on_error=on_error)
+        return torch_weights.to_arrays(
+            clipping.clipped_sum(self._per_row.parameters, gradients_of, rows, patients, clip)
+        )
+
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+        optimizer.model.set_gradients(gradients)
+        optimizer.step()
+
+    def gradients(self, dataset: Any) -> tuple[Weights, float]:
+        self._model.eval()
+        wanted = {name: tensor for name, tensor in self._parts.shared.items() if tensor.requires_grad}
+        sums = {n: torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for n, t in wanted.items()}
+        total, rows = 0.0, 0
+        for batch in self.batches(dataset, None):
+            loss = self._plan.loss(self._model, batch.content)
+            total, rows = total + number(loss, "loss") * batch.rows, rows + batch.rows
+            for name, gradient in zip(
+                wanted, torch.autograd.grad(loss, list(wanted.values()), allow_unused=True), strict=True
+            ):
+                if gradient is not None:
+                    sums[name].add_(gradient, alpha=batch.rows)
+        return torch_weights.to_arrays({name: summed.div_(rows) for name, summed in sums.items()}), total / rows
+
+    def tally(self, dataset: Any, names: Sequence[str]) -> metrics.Tally:
+        return Measuring(self._plan, self._model.eval(), lambda: self.batches(dataset, None)).tally(names)
+
+    def _moved(self, content: Any) -> Any:
+        return content if self._device.type == "cpu" else moved(content, self._device)
+
+
+def moved(content: Any, device: torch.device) -> Any:
+    return torch_batches.mapped(lambda part: part.to(device) if hasattr(part, "to") else part, content)
+
+
+class _Watched(Dataset[Any]):
+    """A dataset that notes which rows are fetched, so that the node can count those behind an update."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.fetched = dataset, list[int]()
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        self.fetched.extend(range(len(self))[index] if isinstance(index, slice) else np.ravel(index).tolist())
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # `__getitems__` above all, which would fetch unseen
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+
+def _rows(content: Any) -> int:
+    if hasattr(content, "shape"):
+        return content.shape[0] if content.shape else 1
+    inner = list(content.values()) if isinstance(content, Mapping) else content
+    return _rows(inner[0]) if isinstance(inner, list | tuple) and inner else 1
+
+
+def _available(name: str) -> torch.device:
+    device = torch.device(name)
+    found = torch.cuda.device_count() if device.type == "cuda" else name == "cpu" or torch.backends.mps.is_available()
+    if (device.index or 0) >= found:
+        raise PolicyError(f"This node's policy names the device {name!r}, but its torch finds no such device.")
+    return device

@@ -1,0 +1,131 @@
+"""What a worker needs from a framework. Everything that is the same for all of them is in `session` and `training`."""
+
+import os
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedmq.shared.data.source import Source
+from fedmq.shared.errors import OnError
+from fedmq.shared.metrics import Tally
+from fedmq.shared.optim.wrappers import BaseOptimizer
+from fedmq.shared.serde.messages import Labels
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.weights import Weights
+
+MERSENNE_WORDS = 624  # of 32 bits, in the state of Python's, NumPy's and torch's global generators
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`indices` are those of its rows in the plan's dataset, unless the plan's own loader hides them."""
+
+    content: Any
+    rows: int
+    indices: Array | None
+
+
+def index_batches(rows: int, size: int | None, seed: int | None) -> list[Array]:
+    """One pass, shuffled if there is a seed. A lone last row joins the batch before it, as BatchNorm needs."""
+    size = min(size or rows, rows)
+    order = np.arange(rows) if seed is None or size == rows else np.random.default_rng(seed).permutation(rows)
+    starts = list(range(0, rows - (size > 1 and rows % size == 1), size))
+    return [order[start:end] for start, end in zip(starts, [*starts[1:], rows], strict=True)]
+
+
+def fingerprint(numbers: Array) -> float:
+    """One number for a row's values. Zeros at its end, as padding adds them, make no difference."""
+    with np.errstate(all="ignore"):
+        return float(np.arcsinh(numbers) @ np.cos(np.arange(len(numbers))))
+
+
+class Trainer(ABC):
+    has_classes = False  # on which the model's shape depends
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed every global generator."""
+
+    def seed_secretly(self) -> None:
+        """Fill every global generator's whole state from the operating system. A seed of 32 bits could be guessed."""
+        np.random.seed(np.frombuffer(os.urandom(4 * MERSENNE_WORDS), np.uint32))
+        random.seed(os.urandom(32))
+
+    @abstractmethod
+    def dataset(self, source: Source) -> Sized:
+        """Call the plan's `data`, and check what it returns."""
+
+    @abstractmethod
+    def joined(self, datasets: Sequence[Any]) -> Sized:
+        """One after the other."""
+
+    @abstractmethod
+    def fingerprints(self, dataset: Any) -> Array:
+        """The `fingerprint` of each row."""
+
+    def require_fitting(self, dataset: Any, own: Labels, agreed: Labels) -> None:  # noqa: B027
+        """Refuse rows that do not fit this node's declared labels, or the model that the cohort's labels shape."""
+
+    def examine(self, dataset: Any, rows: Array) -> None:  # noqa: B027
+        """Refuse a plan that cannot learn from these rows one at a time."""
+
+    def features(self, dataset: Any) -> int:
+        """Their number, where the model's shape depends on it."""
+        return 0
+
+    def outline(self, source: Source) -> tuple[int, list[Any]]:
+        """The number of features and the targets that `data` makes of a source whose values may mean nothing."""
+        return 0, []
+
+    def classes(self, datasets: Sequence[Any], min_cell: int) -> tuple[Any, ...]:
+        return ()
+
+    @abstractmethod
+    def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
+        """Make the model hold these weights. `local` replaces its part of `fixed`."""
+
+    @abstractmethod
+    def weights(self) -> tuple[Weights, Weights]:
+        """The shared and the local ones."""
+
+    @abstractmethod
+    def batches(self, dataset: Any, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+        """The rest of one pass: for training if there is a seed, else for evaluation."""
+
+    @abstractmethod
+    def optimizers(self) -> dict[str, BaseOptimizer]:
+        """New ones, from the plan. There is exactly one unless the plan has its own `step`."""
+
+    @abstractmethod
+    def training(self, optimizers: dict[str, BaseOptimizer]) -> AbstractContextManager[None]:
+        """The context in which to `step`."""
+
+    @abstractmethod
+    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float: ...
+
+    @abstractmethod
+    def trainable(self) -> set[str]:
+        """The shared weights that a gradient moves."""
+
+    @abstractmethod
+    def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
+        """The sum of the patients' gradients, each cut to the norm `clip`. `patients` has a number for each row."""
+
+    @abstractmethod
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+        """Step as if these were the gradients of a batch of so many rows."""
+
+    @abstractmethod
+    def gradients(self, dataset: Any) -> tuple[Weights, float]:
+        """Of the mean loss over all rows, and that loss."""
+
+    @abstractmethod
+    def tally(self, dataset: Any, metrics: Sequence[str]) -> Tally: ...
+
+    @abstractmethod
+    def to_array(self, value: Any) -> Array: ...

@@ -1,0 +1,117 @@
+"""A worker's life: take its config, lock itself in, then answer jobs until the consumer hangs up."""
+
+import errno
+import os
+import re
+import resource
+import socket
+import sys
+import tempfile
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+from fedmq.node.sandbox import channel, confinement
+from fedmq.node.training import hints
+from fedmq.shared.errors import FedmqError
+from fedmq.shared.plans.loading import FILE_PREFIX
+from fedmq.shared.serde.messages import (
+    Failure,
+    Job,
+    ObjectCommand,
+    Progress,
+    Reply,
+    Result,
+    Statistic,
+    Ticket,
+    WorkerConfig,
+)
+
+_ANY_TICKET = Ticket("worker", 0, "reply")  # The consumer knows what it asked.
+_OUTPUTS = ("result", "next_state")
+
+
+def serve(consumer: socket.socket) -> NoReturn:
+    confinement.die_with_parent()
+    session: Any = None
+    with suppress(EOFError, ConnectionError):
+        config, _ = channel.receive(consumer)
+        assert isinstance(config, WorkerConfig)
+        _settle_in(config)
+        while True:
+            job, descriptors = channel.receive(consumer)
+            assert isinstance(job, Job | ObjectCommand)
+            result: Result
+            try:
+                with ExitStack() as stack:
+                    files = {
+                        label: stack.enter_context(open(descriptor, "wb" if label in _OUTPUTS else "rb"))
+                        for label, descriptor in zip(job.files, descriptors, strict=True)
+                    }
+                    session = session or _session(config, job, files)
+                    result = session.run(job, files, lambda *steps: channel.send(consumer, Progress(*steps)))
+            except BaseException as error:  # A plan may call sys.exit().
+                result = _failure(error)
+            with suppress(Exception):
+                sys.stdout.flush()
+            channel.send(consumer, Reply(_ANY_TICKET, 0, result))
+    os._exit(0)
+
+
+def _session(config: WorkerConfig, job: Job | ObjectCommand, files: dict[str, BinaryIO]) -> object:
+    # Only now, because NumPy starts threads as it loads, and a fresh worker must be confined before it has any.
+    if isinstance(job, ObjectCommand):
+        from fedmq.node.objects.object_worker import ObjectWorker
+
+        return ObjectWorker(config)
+    if isinstance(job.request.command, Statistic):
+        from fedmq.node.statistics.session import StatisticsSession
+
+        return StatisticsSession(files)
+    from fedmq.node.training.plan_worker import Session
+
+    return Session(config, job, files)
+
+
+def _settle_in(config: WorkerConfig) -> None:
+    os.chdir(config.scratch)
+    tempfile.tempdir = config.scratch
+    os.environ.update(HOME=config.scratch, TMPDIR=config.scratch, USER="fedmq")
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(config.threads)))
+    sys.dont_write_bytecode = True
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: config.max_file}  # A core file would hold data.
+    if config.max_memory and sys.platform == "linux":
+        [imports] = re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
+        limits[resource.RLIMIT_DATA] = (int(imports) << 10) + config.max_memory
+    for kind, limit in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+    if config.confine:
+        readable = [Path(path) for path in (config.path, *(folder.path for folder in config.folders)) if path]
+        confinement.confine(readable, Path(config.scratch), gpu=config.device != "cpu")
+
+
+def _failure(error: BaseException) -> Failure:
+    """An error's own words may quote patients' data, so only those that fedmq itself wrote are public."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    in_plan = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(FILE_PREFIX)]
+    ours = frames[-1][0].f_globals.get("__name__", "").startswith("fedmq.")
+    if isinstance(error, FedmqError) and ours:
+        return Failure.of(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not in_plan:
+        return Failure("OSError", os.strerror(error.errno))
+    kind = MemoryError if "can't allocate memory" in str(error) else type(error)
+    if in_plan:
+        where = f"The plan raised {kind.__name__} at its line {in_plan[-1].lineno}, in {in_plan[-1].name}:"
+        where += f"\n    {in_plan[-1].line}"
+    else:
+        own = [frame for frame, _ in frames if frame.f_globals.get("__name__", "").startswith("fedmq.")]
+        where = f"{kind.__name__} was raised outside the plan's own lines, in fedmq's {own[-1].f_code.co_name}."
+    message = "\n".join([where, *hints.about(error, kind)])
+    return Failure("PlanError", message, "".join(traceback.format_exception(error))[-20_000:])
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

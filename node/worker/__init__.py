@@ -1,1 +1,0 @@
-"""The processes that run plans, and the consumer's handles on them."""

@@ -1,0 +1,1 @@
+"""Sending requests to nodes, waiting for their replies, and adding up their sums."""

@@ -1,0 +1,226 @@
+"""Scatter a request and gather its replies: a `Collection`, connected to a courier and a clock."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedmq.broker import envelopes
+from fedmq.broker.courier import Courier, Mail
+from fedmq.broker.link import MAIN, Link, Mailbox
+from fedmq.broker.parcels import Outgoing
+from fedmq.researcher.client.collection import Awaited, Collection, WaitPolicy
+from fedmq.shared import errors
+from fedmq.shared.errors import ConfigError, ProtocolError, RoundError
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.messages import Phase, Ping, Pong, Reply, Request, Result, Returned, Role, Status, Ticket
+from fedmq.shared.text import visible
+from fedmq.shared.trust.membership import Membership
+from fedmq.shared.versions import PROTOCOL, UNSTATED_PROTOCOL, who_must_upgrade
+
+log = logging.getLogger(__name__)
+
+_R = TypeVar("_R")
+_TICK = 0.2  # seconds between looks at the clock and the display
+_REMINDER_TTL = 300  # so that they do not pile up for a node that is away
+_WHICH_PROTOCOL = Request(Ticket("protocol", 0, "ping"), 0, Ping())
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """A reply's file goes to `spool`, and may have `max_reply` bytes. After `ttl` seconds nobody need answer."""
+
+    request: Request
+    nodes: Sequence[str]
+    attached: Sequence[Outgoing] = ()
+    spool: Path | None = None
+    max_reply: int = 0
+    ttl: float | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    node: str
+    round: int
+    result: Result
+    file: Path | None
+
+    def expect(self, kind: type[_R]) -> _R:
+        if not isinstance(self.result, kind):
+            raise ProtocolError(f"It sent {type(self.result).__name__} in place of {kind.__name__}.", node=self.node)
+        return self.result
+
+    def tree(self) -> Any:
+        """What the reply's file holds. Its arrays stay mapped after the file is gone."""
+        if isinstance(self.result, Returned) and self.result.payload is not None:
+            return bundle.deserialize(self.result.payload)
+        if not self.file:
+            raise ProtocolError(f"It sent {type(self.result).__name__} in place of a result.", node=self.node)
+        try:
+            return bundle.load(self.file, allow_torch=isinstance(self.result, Returned))
+        except ProtocolError as error:
+            raise ProtocolError(str(error), node=self.node) from None
+        finally:
+            self.file.unlink()
+
+
+Watcher = Callable[[Mapping[str, Awaited], str | None], None]  # each node's state, and any trouble with the link
+
+
+class Asker:
+    """The researcher's `Addressee`, on one mailbox. Each node has at most one open question."""
+
+    def __init__(self, link: Link, membership: Membership, mailbox: Mailbox, interval: float) -> None:
+        self._link, self._membership, self._interval = link, membership, interval
+        self.courier = Courier(link, membership, mailbox, self, durable=False)
+        self._collection = Collection(interval)
+        self._questions: dict[str, Question] = {}
+        self._files: dict[str, Path] = {}
+        self._error: OSError | None = None
+        self._same_protocol: set[str] = set()
+        self._changed = threading.Condition()
+        self._listening = self._closed = self.interrupted = False
+
+    @property
+    def open_questions(self) -> set[str]:
+        return set(self._questions)
+
+    def listen(self) -> None:
+        if self._closed:
+            raise ConfigError("This federation is closed. Do this inside its `with` block.")
+        if not self._listening:
+            self._listening = True
+            self.courier.open()
+
+    def close(self, delete_mailbox: bool) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self.courier.close(delete_mailbox and self._listening)
+
+    def ask(self, question: Question, wait: WaitPolicy, watcher: Watcher) -> dict[str, Answer]:
+        self.forget()
+        try:
+            self.post([question])
+            return self.wait(wait, watcher)
+        finally:
+            self.forget()
+
+    def post(self, questions: Sequence[Question]) -> None:
+        with self._changed:
+            for question in questions:
+                request = question.request
+                self._collection.expect(question.nodes, request.ticket, request.attempt, time.monotonic())
+                self._questions |= dict.fromkeys(question.nodes, question)
+        self.listen()  # Only now, so that replies which waited for a restarted researcher are expected.
+        for question in questions:
+            self.courier.send(question.nodes, MAIN, question.request, question.attached, question.ttl)
+
+    def wait(self, wait: WaitPolicy, watcher: Watcher, most: int | None = None) -> dict[str, Answer]:
+        """The first `most` answers, in name order. The other questions stay open. A node's failure is raised."""
+        started, connections = time.monotonic(), self._link.connections
+        self.interrupted = True
+        with self._changed:
+            while not self._complete(wait, time.monotonic() - started):
+                if connections != self._link.connections:
+                    connections = self._link.connections
+                    self._collection.reconnected(time.monotonic())
+                self._remind(time.monotonic())
+                watcher(self._collection.nodes, self._link.trouble)
+                self._changed.wait(min(_TICK, self._interval))
+            watcher(self._collection.nodes, None)
+            self.interrupted = False
+            return {node: self._take(node) for node in sorted(self._collection.answered[:most])}
+
+    def forget(self) -> None:
+        with self._changed:
+            for path in self._files.values():
+                path.unlink(missing_ok=True)
+            self._collection, self._questions, self._files, self._error = Collection(self._interval), {}, {}, None
+
+    def _complete(self, wait: WaitPolicy, waited: float) -> bool:
+        if self._closed:
+            raise ConfigError("The federation was closed while waiting for its nodes.")
+        if self._error:
+            raise self._error
+        if failed := self._collection.failure():
+            raise failed[1].error(node=failed[0])
+        if not self._membership.member(self._membership.name):
+            raise errors.PolicyError(f"{self._membership.name} has been revoked from this federation.")
+        for node in self._questions:
+            if not self._membership.member(node):
+                raise RoundError("It is no longer a member. Go on without it, with `cohort.without`.", node=node)
+        return self._collection.complete(wait, waited)
+
+    def _remind(self, now: float) -> None:
+        for node in self._questions:
+            self._collection.receiving(node, self.courier.last_chunk.get(node, 0.0))
+        if self.courier.busy or self._link.trouble:
+            self._collection.sending(now)
+        due: dict[Question, list[str]] = {}
+        for node in self._collection.to_remind(now):
+            due.setdefault(self._questions[node], []).append(node)
+        for question, nodes in due.items():
+            self.courier.send(nodes, MAIN, question.request, question.attached, question.ttl or _REMINDER_TTL)
+            # A node of an earlier protocol may be silent because it cannot read the request.
+            unknown = [node for node in nodes if node not in self._same_protocol]
+            if unknown and not envelopes.is_timeless(question.request):
+                self.courier.send(unknown, MAIN, _WHICH_PROTOCOL, ttl=_REMINDER_TTL)
+
+    def _heard_protocol(self, node: str, pong: Pong) -> None:
+        stated = pong.versions.get("protocol", "")
+        protocol = int(stated) if stated.isdecimal() and len(stated) < 10 else UNSTATED_PROTOCOL
+        if protocol == PROTOCOL:
+            self._same_protocol.add(node)
+        elif (question := self._questions.get(node)) and not envelopes.is_timeless(question.request):
+            detail = who_must_upgrade(node=protocol, researcher=PROTOCOL)
+            self._collection.receive(node, Status(question.request.ticket, Phase.BLOCKED, detail), time.monotonic())
+
+    def _take(self, node: str) -> Answer:
+        reply = self._collection.nodes[node].reply
+        assert reply
+        self._collection.forget(node)
+        del self._questions[node]
+        return Answer(node, reply.ticket.round, reply.result, self._files.pop(node, None))
+
+    def admit(self, mail: Mail) -> dict[str, Path] | None:
+        node, message = mail.sender.name, mail.message
+        if mail.sender.role != Role.NODE or not isinstance(message, Reply | Status):
+            raise ProtocolError(f"{node} sent something other than a node's reply.")
+        with self._changed:
+            if isinstance(message, Reply) and isinstance(message.result, Pong):
+                self._heard_protocol(node, message.result)
+            if not self._collection.wants(node, message):
+                return None
+            spool, limit = self._questions[node].spool, self._questions[node].max_reply
+        expected = ["result"] if isinstance(message, Reply) and message.has_file else []
+        if [parcel.label for parcel in mail.parcels] != expected or any(p.size > limit for p in mail.parcels):
+            raise ProtocolError(f"A reply from {node} has the wrong attachments, or too large a one.")
+        return {parcel.label: spool / f"{node}.{parcel.id.hex()}" for parcel in mail.parcels if spool}
+
+    def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
+        node, message = mail.sender.name, mail.message
+        assert isinstance(message, Reply | Status)
+        with self._changed:
+            for path in files.values():
+                if self._collection.wants(node, message):
+                    self._files[node] = path
+                elif path != self._files.get(node):
+                    path.unlink(missing_ok=True)
+            self._collection.receive(node, message, time.monotonic())
+            self._changed.notify_all()
+
+    def cannot_store(self, mail: Mail, error: OSError) -> None:
+        with self._changed:
+            if isinstance(mail.message, Reply) and self._collection.wants(mail.sender.name, mail.message):
+                self._error = error
+                self._changed.notify_all()
+
+    def dropped(self, reason: str) -> None:
+        log.warning("Dropped a message. %s", visible(reason))
+
+    def roster_changed(self) -> None:
+        log.info("The roster is now at version %d.", self._membership.roster.version)

@@ -1,0 +1,1 @@
+"""Showing a run: live progress, plots, the HTML report and experiment trackers."""

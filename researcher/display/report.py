@@ -1,0 +1,57 @@
+"""A run as one HTML page that needs nothing else, and that can be made while the run goes on."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from fedmq.researcher.cohort import Entry
+from fedmq.researcher.display import plots
+from fedmq.researcher.training import spending
+from fedmq.researcher.training.reports import Report
+from fedmq.researcher.training.run_directory import RunDirectory
+from fedmq.shared.plans.loading import summary
+from fedmq.shared.text import visible
+
+
+def render(directory: RunDirectory) -> str:
+    manifest = directory.manifest()
+    directory.refresh()
+    reports, settings = [record.report for record in directory.records], manifest["experiment"]["settings"]
+    charts = [plots.loss, *[plots.validation] * bool(reports and reports[-1].metrics)]
+    charts += [plots.participation, plots.seconds, plots.traffic]
+    source, entries = (directory.path / "plan.py").read_text(), [Entry._restore(one) for one in manifest["cohort"]]
+    rows = {node: count for record in directory.records for node, count in record.rows.items()}
+    gone = [Entry(node, "(has left)", rows[node], {}) for node in sorted(rows.keys() - {one.node for one in entries})]
+    environment = jinja2.Environment(autoescape=True, finalize=lambda x: visible(x, "\n") if type(x) is str else x)
+    return environment.from_string(Path(__file__).with_name("report.html").read_text()).render(
+        name=summary(source).get("PLAN", "Run"),
+        manifest=manifest,
+        source=source,
+        entries=entries + gone,
+        reports=reports,
+        pictures={chart.__name__: _picture(chart, reports) for chart in charts if reports},
+        evaluations=directory.evaluations(),
+        privacy=spending.epsilons(settings, entries, directory.records) if settings["dp"] else {},
+        settings=manifest["experiment"]["fields"] | {key: _spelled(value) for key, value in settings.items() if value},
+    )
+
+
+def _picture(chart: Callable[[Sequence[Report], Any], None], reports: Sequence[Report]) -> str:
+    figure, svg = Figure((5.2, 3.1), layout="constrained"), io.BytesIO()
+    chart(reports, figure.subplots())
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return base64.b64encode(svg.getvalue()).decode()
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        given = (
+            f"{key}={item}" for key, item in value.items() if key not in ("kind", "order") and item not in (None, [])
+        )
+        return f"{value.get('kind', '')} {', '.join(given)}".strip() or "yes"
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

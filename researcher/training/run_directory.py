@@ -1,0 +1,188 @@
+"""A run on disk. One line appended to its history commits a round; whatever else a crash leaves is ignored.
+
+run.json          the format version, the run's id, and what the experiment is
+plan.py           the text that the nodes run
+setup.bin         what the nodes agreed on before round 1. Once it exists, so do round 0 and `fixed`.
+fixed, assets     what is sent only once, with assets.d/ holding the assets as files
+history.jsonl     a line for each committed round
+evaluations.json  the latest results of `evaluate`, for the report
+rounds/N.KIND     weights, server state, Scaffold variates and the stages of a secure sum, while still needed
+spool/            replies on their way in
+simulated/        the state of a simulation's nodes, so that running its script again continues the run
+"""
+
+import dataclasses
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedmq.researcher.training import migrations
+from fedmq.researcher.training.reports import Report
+from fedmq.shared import files
+from fedmq.shared.errors import ConfigError, RoundError
+from fedmq.shared.text import listed
+from fedmq.shared.trust.home import PathLike
+
+_EVALUATIONS = 10
+_OURS = (
+    "plan.py",
+    "setup.bin",
+    "fixed",
+    "assets",
+    "assets.d",
+    "history.jsonl",
+    "evaluations.json",
+    "rounds",
+    "spool",
+    "simulated",
+    "cancelled",
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line of the history.
+
+    For each node that was counted, `rows` has its training rows, and `asked` the round in which it was asked, which
+    names its state. `open` has that round for nodes that are still at work on a `Buffered` run. `revisions`
+    says which state of its dataset each node had. `validated` has the nodes behind the report's metrics, or is None if
+    some were absent.
+    """
+
+    report: Report
+    rows: Mapping[str, int]
+    asked: Mapping[str, int]
+    open: Mapping[str, int]
+    revisions: Mapping[str, int]
+    validated: Sequence[str] | None
+
+
+class RunDirectory:
+    def __init__(self, path: PathLike | None) -> None:
+        self.path = (
+            Path(path).expanduser().absolute() if path is not None else Path(tempfile.mkdtemp(prefix="fedmq-run-"))
+        )
+        self.temporary = path is None
+        if self.temporary:
+            weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        self.spool, self.records = self.path / "spool", list[Record]()
+        self._read_up_to = 0
+        self._lock: int | None = None
+        self._migrated = False
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.exists:
+            raise ConfigError(f"{self.path} holds no fedmq run.")
+        return files.read_versioned(self.path / "run.json", migrations.FORMAT)
+
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
+        files.write_versioned(self.path / "run.json", migrations.FORMAT, manifest)
+
+    def lock(self) -> None:
+        """Keep other processes out, until this one ends or drops the experiment.
+
+        A POSIX record lock belongs to the process, so a notebook may open the same directory again.
+        """
+        if self._lock is None:
+            if not self.exists and (taken := [name for name in _OURS if (self.path / name).exists()]):
+                raise ConfigError(f"{self.path} is not a fedmq run, but has {listed(taken)}. Choose another directory.")
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._lock)
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ConfigError(f"Another process is using {self.path}. Stop it, or choose another directory.") from None
+        if self.exists and not self._migrated:
+            migrations.migrate(self.path)
+        self._migrated = True
+
+    def clear(self) -> None:
+        for path in (self.path / name for name in _OURS):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        """Remove what an interrupted round left."""
+        shutil.rmtree(self.spool, ignore_errors=True)
+        for folder in (self.spool, self.path / "rounds"):
+            folder.mkdir(exist_ok=True)
+        files.remove_drafts(self.path / "rounds")
+
+    def file(self, round: int, kind: str = "weights") -> Path:
+        return self.path / "rounds" / f"{round}.{kind}"
+
+    def keep_only(self, wanted: set[Path]) -> None:
+        for path in (self.path / "rounds").iterdir():
+            if path not in wanted:
+                path.unlink()
+
+    def refresh(self) -> None:
+        """Read the rounds that were committed since we last looked. A line without its end was never committed."""
+        path = self.path / "history.jsonl"
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            file.seek(self._read_up_to)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self.records.append(self._parse(line))
+                    self._read_up_to += len(line)
+
+    def commit(self, record: Record) -> None:
+        line = json.dumps(vars(record.report) | {key: value for key, value in vars(record).items() if key != "report"})
+        with (self.path / "history.jsonl").open("ab") as file:
+            file.truncate(self._read_up_to)
+            file.write(f"{line}\n".encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if not self.records:
+            files.sync_folder(self.path)
+        self.refresh()
+
+    def last_counted(self, node: str, until: int | None = None) -> Record | None:
+        rounds = range(len(self.records) if until is None else min(until, len(self.records)))
+        return next((self.records[i] for i in reversed(rounds) if node in self.records[i].asked), None)
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        path = self.path / "evaluations.json"
+        return json.loads(path.read_bytes()) if path.exists() else []
+
+    def note_evaluation(self, new: dict[str, Any]) -> None:
+        def subject(one: dict[str, Any]) -> object:
+            return one["round"], one["on"], list(one["overall"])
+
+        kept = [one for one in self.evaluations() if subject(one) != subject(new)]
+        files.write(self.path / "evaluations.json", json.dumps([*kept, new][-_EVALUATIONS:]))
+
+    def mark_cancelled(self) -> int:
+        """Tell whichever process is running it. Every attempt that began before now is over."""
+        files.write(self.path / "cancelled", str(now := time.time_ns()))
+        return now
+
+    def require_not_cancelled(self, since: int) -> None:
+        if (path := self.path / "cancelled").exists() and int(path.read_text()) >= since:
+            raise RoundError("The run was cancelled. Running it again continues from its last round.")
+
+    def _parse(self, line: bytes) -> Record:
+        try:
+            fields = json.loads(line)
+            fields |= {key: tuple(fields[key]) for key in ("nodes", "missing")}
+            report = Report(**{field.name: fields[field.name] for field in dataclasses.fields(Report)})
+            if report.round != len(self.records) + 1:
+                raise ValueError
+            validated = fields.get("validated", [])
+            return Record(report, fields["rows"], fields["asked"], fields["open"], fields["revisions"], validated)
+        except (ValueError, KeyError, TypeError):
+            raise ConfigError(f"Line {len(self.records) + 1} of {self.path / 'history.jsonl'} is damaged.") from None

@@ -1,0 +1,186 @@
+"""An experiment's arguments: checked once, stored with the run, and compared when the run is continued."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.training import aggregators, schedules
+from fedmq.researcher.training.aggregators import Aggregator
+from fedmq.researcher.training.options import DP, Secure, TopK, as_compression
+from fedmq.researcher.training.schedules import Schedule
+from fedmq.shared import checks, metrics
+from fedmq.shared.errors import ConfigError, OptimizerError
+from fedmq.shared.optim.model import is_a
+from fedmq.shared.optim.wrappers import is_pipeline
+from fedmq.shared.plans.plan import Plan, overrides
+from fedmq.shared.serde.messages import Train
+from fedmq.shared.text import listed
+
+_AGGREGATORS = {
+    kind.__name__: kind for kind in (aggregators.Mean, aggregators.Median, aggregators.TrimmedMean, aggregators.Krum)
+}
+_SCHEDULES = {kind.__name__: kind for kind in (schedules.Sync, schedules.Cyclic, schedules.Buffered)}
+_OPTIONS: dict[str, type] = {"secure": Secure, "dp": DP, "compression": TopK}
+_PREPROCESSOR = "fedmq.researcher.analytics.preprocessor"
+# How long to wait, and for how many, is no part of what an experiment is.
+_MAY_CHANGE = ("schedule.quorum", "schedule.timeout", "secure.threshold")
+
+
+@dataclass(frozen=True)
+class Settings:
+    epochs: int | None
+    steps: int | None
+    batch_size: int | None
+    aggregator: Aggregator
+    server_optimizer: Any
+    scaffold: bool
+    schedule: Schedule
+    holdout: float
+    group: str | None
+    validate: tuple[str, ...]
+    keep_best: str | None
+    seed: int
+    preprocess: Any = None
+    secure: Secure | None = None
+    dp: DP | None = None
+    compression: str | TopK | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "steps", "batch_size"):
+            checks.count(name, getattr(self, name), optional=True)
+        checks.count("seed", self.seed, least=0)
+        object.__setattr__(self, "seed", int(self.seed))
+        checks.number("holdout", self.holdout, lambda share: 0 <= share < 1, "a share: at least 0 and below 1")
+        if self.epochs and self.steps:
+            raise ConfigError("Give epochs or steps, not both.")
+        for name, kind, example in (
+            ("aggregator", Aggregator, "fedmq.Mean()"),
+            ("schedule", Schedule, "fedmq.Sync()"),
+            ("group", str | None, "the name of a column"),
+            ("keep_best", str | None, '"auc"'),
+            ("scaffold", bool, "True"),
+            ("dp", DP | None, "fedmq.DP(epsilon=3, delta=1e-5, rounds=20)"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise ConfigError(f"{name} must be something like {example}, not {getattr(self, name)!r}.")
+        if self.server_optimizer is not None and not is_pipeline(self.server_optimizer):
+            raise OptimizerError(f"server_optimizer must be a fedmq.optim.Optimizer, not {self.server_optimizer!r}.")
+        if (self.validate or self.keep_best) and not self.holdout:
+            raise ConfigError("validate and keep_best measure the held-out rows, so they need a holdout, such as 0.2.")
+        if self.preprocess is not None and not is_a(self.preprocess, _PREPROCESSOR, "Preprocessor"):
+            raise ConfigError(f"preprocess must be a fedmq.Preprocessor, not {self.preprocess!r}.")
+        as_compression(self.compression)
+        options = {
+            type(self.aggregator).__name__: type(self.aggregator) is not aggregators.Mean,
+            type(self.schedule).__name__: not isinstance(self.schedule, schedules.Sync),
+            "TopK": isinstance(self.compression, TopK),
+        }
+        if self.secure and (needy := [name for name, needs_updates in options.items() if needs_updates]):
+            raise ConfigError(f"{needy[0]} needs each node's own update, which secure aggregation hides.")
+
+    @property
+    def command(self) -> Train:
+        work = {"steps": int(self.steps)} if self.steps else {"epochs": int(self.epochs or 1)}
+        return Train(
+            **work, privacy=self.dp._message if self.dp else None, compression=as_compression(self.compression)
+        )
+
+    @property
+    def wait(self) -> WaitPolicy:
+        """Whoever names a threshold and a timeout means to go on with that many."""
+        own, threshold = self.schedule._wait, self.secure.threshold if self.secure else None
+        return WaitPolicy(own.quorum or threshold, own.timeout) if own.timeout else own
+
+    @property
+    def best_by(self) -> tuple[str, int] | None:
+        """The metric that picks the best round, and 1 if more of it is better, else -1."""
+        if not self.keep_best:
+            return None
+        name = self.keep_best.removeprefix("-")
+        return name, -1 if name != self.keep_best or name in metrics.LOWER_IS_BETTER else 1
+
+    @property
+    def validated(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.validate, *(self.best_by or ())[:1]]))
+
+    def describe(self) -> dict[str, Any]:
+        """As JSON would give it back."""
+        described = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name in ("aggregator", "schedule"):
+            arguments = inspect.signature(type(described[name]).__init__).parameters  # and not what it keeps count of
+            own = {
+                key: value
+                for key, value in vars(described[name]).items()
+                if key.lstrip("_") in arguments and _is_plain(value)
+            }
+            builtin = type(described[name]) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
+            described[name] = {"kind": "own " * (not builtin) + type(described[name]).__name__} | own
+        described["server_optimizer"] = self.server_optimizer and self.server_optimizer._config()
+        described["preprocess"] = self.preprocess and self.preprocess._state()
+        described |= {name: vars(described[name]) for name in _OPTIONS if dataclasses.is_dataclass(described[name])}
+        return as_json(described)
+
+    @classmethod
+    def restore(cls, described: Mapping[str, Any], aggregator: Aggregator | None) -> "Settings":
+        settings: dict[str, Any] = dict(described, validate=tuple(described["validate"]))
+        kind, own = _split(settings["aggregator"])
+        if aggregator is None and kind not in _AGGREGATORS:
+            raise ConfigError(f"This run uses your {kind} aggregator. Pass one to resume as `aggregator=`.")
+        settings["aggregator"] = aggregator or _AGGREGATORS[kind](**own)
+        kind, own = _split(settings["schedule"])
+        settings["schedule"] = _SCHEDULES[kind](**own)
+        if settings["server_optimizer"]:
+            from fedmq.shared.optim.pipeline import Optimizer
+
+            settings["server_optimizer"] = Optimizer._from_state({"config": settings["server_optimizer"]})
+        if settings["preprocess"]:
+            settings["preprocess"] = importlib.import_module(_PREPROCESSOR).Preprocessor._restore(
+                settings["preprocess"]
+            )
+        settings |= {
+            name: kind(**settings[name]) for name, kind in _OPTIONS.items() if isinstance(settings[name], dict)
+        }
+        restored = cls(**settings)
+        if changes := differences(described["aggregator"], restored.describe()["aggregator"], "aggregator."):
+            raise ConfigError(f"That is not this run's aggregator: {'; '.join(changes)}.")
+        return restored
+
+
+def check_metrics(names: tuple[str, ...], plan: Plan) -> None:
+    own = [name for name in names if name not in metrics.BUILT_IN]
+    if own and not (plan.framework == "torch" and overrides(plan, "metrics")):
+        raise ConfigError(
+            f"{listed(own)} is not a metric, and the plan has none of its own. Choose from {listed(metrics.BUILT_IN)}."
+        )
+
+
+def as_json(tree: Any) -> Any:
+    return json.loads(json.dumps(tree, default=lambda value: value.item() if hasattr(value, "item") else repr(value)))
+
+
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for key in dict.fromkeys([*stored, *given]):
+        old, new = stored.get(key), given.get(key)
+        if isinstance(old, dict) and isinstance(new, dict) and old.get("kind") == new.get("kind"):
+            found += differences(old, new, "" if key == "settings" else f"{prefix}{key}.")
+        elif repr(old) != repr(new) and old != new and prefix + key not in _MAY_CHANGE:
+            found.append(f"{prefix}{key} was {old!r} and is now {new!r}")
+    return found
+
+
+def _split(described: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    return described["kind"], {key: value for key, value in described.items() if key != "kind"}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str) or getattr(value, "shape", None) == ()

@@ -1,0 +1,1 @@
+"""A dataset as a table of typed columns, and the ways to select and read its rows."""

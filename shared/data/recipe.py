@@ -1,0 +1,83 @@
+"""What a fitted `Preprocessor` does to a column. Nodes and researchers apply it with the same code."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.table import DATE, FLOAT, TEXT, Series, Table
+from fedmq.shared.errors import DataError, require
+from fedmq.shared.serde.messages import Column
+from fedmq.shared.serde.tensors import Array
+
+_LARGEST = 1e30
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """By column: what takes a missing value's place, then either its mean and deviation or its categories."""
+
+    fill: dict[str, Any] = field(default_factory=dict)
+    scale: dict[str, Sequence[float]] = field(default_factory=dict)
+    categories: dict[str, Sequence[Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        numbers = [value for value in self.fill.values() if not isinstance(value, str)]
+        sound = np.isfinite([*numbers, *(number for pair in self.scale.values() for number in pair)]).all()
+        require(sound and all(deviation > 0 for _, deviation in self.scale.values()), "A preprocessor is malformed.")
+
+    def columns(self, columns: Sequence[Column]) -> tuple[Column, ...]:
+        """A cohort's columns, as they are afterwards."""
+        encoded, scaled = Spelled(self.categories), Spelled(self.scale)
+        return tuple(
+            Column(name, FLOAT if old.name in encoded or old.name in scaled else old.type)
+            for old in columns
+            for name in (self._dummies(encoded.own(old.name)) if old.name in encoded else [old.name])
+        )
+
+    def apply(self, name: str, values: Array) -> Iterator[tuple[str, Array]]:
+        """Text is an array of objects, with None where it is missing. What needs nothing is yielded as it is."""
+        fill, scale, categories = (Spelled(part) for part in (self.fill, self.scale, self.categories))
+        if name in categories:
+            numbers = Spelled({label: number for number, label in enumerate(categories[name])})
+            given = [None if label != label else label for label in values.tolist()]
+            known = {isinstance(label, str) for label in categories[name]}
+            if known and {isinstance(label, str) for label in set(given) - {None}} - known:
+                kind = "text" if True in known else "numbers"
+                raise DataError(f"The column {name!r} must hold {kind} to be one-hot encoded, as it did in the fit.")
+            labels = [fill.get(name) if label is None else label for label in given]
+            found = {label: numbers.get(label, -1) for label in set(labels)}
+            codes = np.array([found[label] for label in labels], np.int64)
+            for number, dummy in enumerate(self._dummies(categories.own(name))):
+                yield dummy, (codes == number).astype(np.float32)
+            return
+        if values.dtype.kind in "OM" and (name in scale or name in fill):
+            raise DataError(f"The column {name!r} must hold numbers, to be standardised or imputed.")
+        if name in fill and np.isnan(values).any():
+            values = np.where(np.isnan(values), fill[name], values)
+        if name in scale:  # An overflow would be an error that tells a researcher where the largest value lies.
+            with np.errstate(over="ignore"):
+                values = ((values.astype(np.float64) - scale[name][0]) / scale[name][1]).clip(-_LARGEST, _LARGEST)
+        yield name, values
+
+    def table(self, table: Table) -> Table:
+        table.require([*self.scale, *self.categories])
+        touched, columns = Spelled(dict.fromkeys([*self.fill, *self.scale, *self.categories])), {}
+        for name, series in table.columns.items():
+            if name not in touched:
+                columns[name] = series
+                continue
+            plain = series.plain(np.arange(table.rows)) if series.type in (TEXT, DATE) else series.values
+            columns |= {
+                new: series if values is plain else Series(FLOAT, values) for new, values in self.apply(name, plain)
+            }
+        return replace(table, columns=columns)
+
+    def _dummies(self, name: str) -> list[str]:
+        return [dummy_name(name, label) for label in self.categories[name]]
+
+
+def dummy_name(column: str, label: Any) -> str:
+    return f"{column}_{int(label) if isinstance(label, float) and label.is_integer() else label}"

@@ -1,0 +1,142 @@
+"""A dataset as a node keeps it: named, typed arrays of equal length, which map from a file without parsing."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.errors import DataError
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
+
+INTEGER, FLOAT, BOOLEAN, DATE, TEXT = "integer", "float", "boolean", "date", "text"
+TABLE, ARRAYS, IMAGES, SCANS = "table", "arrays", "images", "scans"
+# Of all that an unsettled column can look like: a record number by its name, one by its values alone, and free text.
+RECORD_NUMBER, CODE, OWN_TEXT = "a record number", "a code for each patient", "text of each patient's own"
+
+
+@dataclass(frozen=True)
+class Series:
+    """One column, or an array with a row along its first axis.
+
+    Missing numbers and booleans are NaN, so such a column is stored as floats whatever its type. Dates are
+    microseconds. Text is an index into `labels`, a JSON list, or -1 where it is missing.
+    """
+
+    type: str
+    values: Array
+    labels: str = "[]"
+
+    @cached_property
+    def categories(self) -> list[str]:
+        return json.loads(self.labels)
+
+    @property
+    def whole(self) -> bool:
+        """Whether it is a column of floats that might as well be integers."""
+        if self.type != FLOAT or self.values.ndim > 1:
+            return False
+        present = self.values[~np.isnan(self.values)]
+        return bool(len(present) and np.abs(present).max() < np.float64(2**31) and not (present % 1).any())
+
+    def plain(self, rows: Array) -> Array:
+        """These rows, as pandas would hold them."""
+        values = self.values[rows]
+        if self.type == TEXT:
+            return np.array([*self.categories, None], dtype=object)[values]
+        return values.view("datetime64[us]") if self.type == DATE else values
+
+    @property
+    def present(self) -> Array:
+        """The rows that have a value."""
+        return np.flatnonzero(~self.missing(np.arange(len(self.values))))
+
+    def counted(self) -> tuple[Array, Array]:
+        """Its distinct values in order, as `plain` gives them, and how many rows have each."""
+        rows = self.present
+        _, first, counts = np.unique(self.values[rows], return_index=True, return_counts=True)
+        return self.plain(rows[first]), counts
+
+    def as_texts(self) -> tuple[list[str], Array]:
+        """Its distinct values, in which 7 and 7.0 are both "7", and for each row an index into those."""
+        _, first, codes = np.unique(self.values, return_index=True, return_inverse=True)
+        values = self.plain(first).tolist()
+        return [f"{value:.17g}" if isinstance(value, float) else str(value) for value in values], codes
+
+    def subset(self, rows: Array) -> "Series":
+        """Only these rows, and only the labels that they have."""
+        values = self.values[rows]
+        if self.type != TEXT:
+            return Series(self.type, values)
+        used = np.unique(values[values >= 0])
+        codes = np.where(values < 0, -1, np.searchsorted(used, values)).astype(values.dtype)
+        return Series(TEXT, codes, json.dumps([self.categories[code] for code in used]))
+
+    def missing(self, rows: Array) -> Array:
+        if self.type == TEXT:
+            return self.values[rows] < 0
+        return np.isnat(self.plain(rows)) if self.type == DATE else np.isnan(self.values[rows])
+
+
+@dataclass(frozen=True)
+class Table:
+    """`columns` finds a name in any spelling. Those in `paths` name files, and `shape` is what all images have.
+
+    `declared` has the categories that the owner has stated, for a dataset in which none may be discovered.
+    `unsettled` has the columns that seem to identify patients and await the owner's word, each with what it looks like.
+    `is_whole_file` says that the file which it was read from holds nothing more. Without an `identifier`, `patients`
+    may still say which rows are one patient's, by a number for each row that is no column.
+    """
+
+    columns: Any
+    data_type: str = TABLE
+    shape: tuple[int, ...] = ()
+    paths: tuple[str, ...] = ()
+    identifier: str | None = None
+    declared: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    unsettled: Mapping[str, str] = field(default_factory=dict)
+    is_whole_file: bool = False
+    patients: Array | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "columns", Spelled[Series](self.columns))
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> Self:
+        return cls({name: Series(*fields) for name, fields in tree.pop("columns").items()}, **tree)
+
+    def tree(self) -> dict[str, Any]:
+        return vars(self) | {"columns": {name: (s.type, s.values, s.labels) for name, s in self.columns.items()}}
+
+    @property
+    def rows(self) -> int:
+        return next((len(series.values) for series in self.columns.values()), 0)
+
+    @property
+    def who(self) -> Series | None:
+        """What is equal in the rows of one patient, if anything is known to be."""
+        if self.identifier:
+            return self.columns[self.identifier]
+        return None if self.patients is None else Series(INTEGER, self.patients)
+
+    def subset(self, rows: Array) -> Self:
+        columns = {name: series.subset(rows) for name, series in self.columns.items()}
+        return replace(self, columns=columns, patients=None if self.patients is None else self.patients[rows])
+
+    def located(self, folder: str | None) -> Self:
+        """With its paths, which are stored relative to a folder, made absolute."""
+        columns = dict(self.columns)
+        for name in self.paths:
+            paths = [f"{folder}/{path}" for path in columns[name].categories]
+            columns[name] = replace(columns[name], labels=json.dumps(paths))
+        return replace(self, columns=columns)
+
+    def require(self, names: Sequence[str]) -> None:
+        if absent := [name for name in names if name not in self.columns]:
+            raise DataError(
+                f"The dataset has no column {listed(map(repr, absent))}. Its columns: {listed(self.columns, 30)}."
+            )

@@ -1,0 +1,245 @@
+"""A plan class and everything that it uses, as the text of one stand-alone module.
+
+Capture follows live objects, not files. Each outside name in a definition is looked up where that definition was
+made. What an installed package provides becomes an import, a constant becomes its value, and the researcher's own
+classes and functions are copied and followed in turn. A definition keeps its text, comments included, unless it
+reaches through a local module (`helpers.scale`) or uses a name that is taken, and so must be rewritten.
+
+The text holds no path and no time, and its order depends on names alone, so the same code gives the same hash.
+"""
+
+import __future__
+
+import ast
+import builtins
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from fedmq.shared.data import literals
+from fedmq.shared.errors import PlanError
+from fedmq.shared.plans import loading
+from fedmq.shared.plans.capture import constants, drift, imports
+from fedmq.shared.plans.capture.definitions import MISSING, Definition, Namespace, global_names, locate, underlying
+from fedmq.shared.plans.capture.imports import Libraries
+from fedmq.shared.plans.plan import Plan, values_of, variable_values
+
+
+def capture(plan: Plan) -> str:
+    module, variable = _Module(Libraries(type(plan).__module__)), variable_values(plan)
+    name = module.bind(type(plan), type(plan).__name__, {})
+    fixed = {key: value for key, value in values_of(plan).items() if key not in variable}
+    spelled = ", ".join(f"{key!r}: {module.spell(value, f'The field {key}', set())}" for key, value in fixed.items())
+    source = module.text(f"PLAN = {name}\nFIXED = {{{spelled}}}\nVARIABLE = {tuple(variable)!r}\n")
+    try:
+        loading.load(source, variable)
+    except Exception as error:
+        raise PlanError(
+            f"{type(plan).__name__} does not work apart from its surroundings: {type(error).__name__}: {error}. "
+            "Move whatever it relies on into its methods."
+        ) from error
+    if changed := next(module.drift(plan, source), None):
+        raise PlanError(
+            f"{changed} is not what the text of its definition gives, which is all that nodes get. It was set "
+            "afterwards, or comes from a name that has changed since. Make it an annotated field of the plan."
+        )
+    return source
+
+
+@dataclass
+class _Item:
+    """One statement of the module. `needs` are the names that must be defined above it."""
+
+    value: Any
+    text: str = ""
+    kind: str = "definition"
+    needs: set[str] = field(default_factory=set)
+
+
+class _Module:
+    def __init__(self, libraries: Libraries) -> None:
+        self._libraries = libraries
+        self._items: dict[str, _Item] = {}
+        self._finished: list[str] = []
+        self._submodules: set[str] = set()
+        self._builtins_used: set[str] = set()
+        self._lazy_annotations = False
+
+    def bind(self, value: Any, name: str | None, namespace: Namespace, avoid: frozenset[str] = frozenset()) -> str:
+        """Put `value` into the module, as `name` if that is free. Returns the name that it got."""
+        wanted = name or getattr(value, "__name__", "value").strip("<>").replace("lambda", "function")
+        for bound in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2))):
+            if bound in self._items and self._items[bound].value is value and bound not in avoid:
+                return bound
+            if bound not in {*self._items, *avoid, *self._builtins_used, *loading.TRAILER}:
+                break
+        twin = next((other for other, item in self._items.items() if item.value is value), None)
+        item = self._items[bound] = _Item(value)
+        if origin := self._libraries.origin(value, name, namespace):
+            item.text, item.kind = imports.statement(*origin, bound), "import"
+        elif (target := underlying(value, name)) and not self._libraries.has(target.__module__):
+            if twin:  # One class under two names must stay one class.
+                item.text, item.needs = f"{bound} = {twin}", {twin}
+            else:
+                self._define(item, bound, locate(value, target))
+        else:
+            item.text, item.kind = f"{bound} = {self.spell(value, wanted, item.needs)}", "constant"
+        self._finished.append(bound)
+        return bound
+
+    def spell(self, value: Any, label: str, needs: set[str]) -> str:
+        def refer(named: Any) -> str:
+            needs.add(bound := self.bind(named, None, {}))
+            return bound
+
+        def can_refer(named: Any) -> bool:
+            target = underlying(named, None)
+            return bool(
+                self._libraries.origin(named, None, {}) or (target and not self._libraries.has(target.__module__))
+            )
+
+        return constants.spell(value, label, refer, can_refer)
+
+    def text(self, trailer: str) -> str:
+        ordered: dict[str, _Item] = {}
+
+        def place(name: str, above: tuple[str, ...] = ()) -> None:
+            if name not in ordered and name not in above:
+                for needed in sorted(self._items[name].needs):
+                    place(needed, (*above, name))
+                ordered[name] = self._items[name]
+
+        for name in self._finished:
+            place(name)
+        lines = {item.text for item in ordered.values() if item.kind == "import"}
+        lines |= {f"import {dotted}" for dotted in self._submodules}
+        plain = sorted(item.text for item in ordered.values() if item.kind == "constant" and not item.needs)
+        head = [
+            "from __future__ import annotations" * self._lazy_annotations,
+            "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line))),
+            "\n".join(plain),
+        ]
+        body = [item.text for item in ordered.values() if item.kind != "import" and item.text not in plain]
+        return "\n\n\n".join(filter(None, ["\n\n".join(filter(None, head)), *body, trailer]))
+
+    def drift(self, plan: Plan, source: str) -> Iterator[str]:
+        """What differs from `source`, which has been loaded."""
+        loaded, state = sys.modules[loading.module_name(source)], literals.assigned_attributes(source)
+        yield from drift.of_instance(plan, state)
+        for name, item in self._items.items():
+            if item.kind == "definition":
+                yield from drift.of_definition(item.value, getattr(loaded, name), state)
+
+    def _define(self, item: _Item, bound: str, definition: Definition) -> None:
+        tree, label = ast.parse(definition.text), definition.target.__qualname__
+        _refuse_own_imports(tree, label, self._libraries)
+        lazy = definition.namespace.get("annotations") is __future__.annotations
+        self._lazy_annotations |= lazy
+        now, later = global_names(definition.text)
+        required = set().union(*global_names(f"from __future__ import annotations\n{definition.text}"))
+        rewriter = _Rewriter(tree)
+        for name in sorted(now | later):
+            value = definition.lookup(name)
+            if value is MISSING and name not in required and not hasattr(builtins, name):
+                self._lazy_annotations = True
+                continue
+            for dotted, new in self._resolve(name, value, definition, rewriter).items():
+                rewriter.rename(dotted, new, label)
+                item.needs.update([new] if name in now and new in self._items else [])
+        rewriter.name_statement(bound)
+        item.text = rewriter.text() or definition.text
+
+    def _resolve(self, name: str, value: Any, definition: Definition, rewriter: "_Rewriter") -> dict[str, str]:
+        """The module's name for each expression that starts with `name`."""
+        label = definition.target.__qualname__
+        if name == "__file__":
+            raise PlanError(f"{label} uses __file__, but a node has none of your files. Send them as `assets`.")
+        if value is MISSING and not hasattr(builtins, name):
+            raise PlanError(f"{label} uses {name}, which is not defined. Define or import it at the top level.")
+        if value is MISSING and name not in self._items:
+            self._builtins_used.add(name)
+            return {}
+        if value is MISSING:  # Another module's namesake hides the built-in.
+            return {name: self.bind(getattr(builtins, name), name, {})}
+        if not self._libraries.is_own_module(value):
+            if isinstance(value, ModuleType):
+                self._submodules |= imports.submodules(name, value, rewriter.tree, definition.namespace)
+            return {name: self.bind(value, name, definition.namespace, rewriter.identifiers - {name})}
+        resolved = {}
+        for dotted, (home, attribute) in sorted(
+            _members_used(name, value, rewriter.tree, label, self._libraries).items()
+        ):
+            resolved[dotted] = self.bind(getattr(home, attribute), attribute, vars(home), rewriter.identifiers)
+        return resolved
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree, self._renames, self._changed = tree, dict[str, str](), False
+        nodes = list(ast.walk(tree))
+        self._locals = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        self._locals |= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+        self.identifiers = frozenset(self._locals | {node.id for node in nodes if isinstance(node, ast.Name)})
+
+    def rename(self, dotted: str, new: str, label: str) -> None:
+        root = dotted.partition(".")[0]
+        if dotted != new and root in self._locals:
+            raise PlanError(f"{label} uses {root} both for something outside it and as a variable. Rename one of them.")
+        if dotted != new:
+            self._renames[dotted] = new
+
+    def name_statement(self, name: str) -> None:
+        statement: Any = self.tree.body[0]
+        holder, attribute = (statement.targets[0], "id") if isinstance(statement, ast.Assign) else (statement, "name")
+        self._changed = getattr(holder, attribute) != name
+        self._name = (holder, attribute, name)
+
+    def text(self) -> str | None:
+        """None if the original will do."""
+        if not (self._renames or self._changed):
+            return None
+        self.visit(self.tree)
+        setattr(*self._name)
+        return ast.unparse(self.tree)
+
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
+        new = self._renames.get(ast.unparse(node))
+        return ast.Name(new, node.ctx) if new else self.generic_visit(node)
+
+    visit_Attribute = visit_Name
+
+
+def _members_used(
+    name: str, module: ModuleType, tree: ast.AST, label: str, libraries: Libraries
+) -> dict[str, tuple[ModuleType, str]]:
+    """For `helpers.layers.Block`: the local module at the end of the chain, and what is taken from it."""
+    parents = {child: parent for parent in ast.walk(tree) for child in ast.iter_child_nodes(parent)}
+    members = {}
+    for start in [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]:
+        node: ast.AST = start
+        value: Any = module
+        while libraries.is_own_module(value):
+            parent = parents[node]
+            if not isinstance(parent, ast.Attribute) or not hasattr(value, parent.attr):
+                raise PlanError(
+                    f"{label} uses your module {value.__name__} itself, or a name that it lacks: "
+                    f"`{ast.unparse(parent)}`. Use only its members, as in `{name}.member`."
+                )
+            home, value, node = value, getattr(value, parent.attr), parent
+        assert isinstance(node, ast.Attribute)
+        members[ast.unparse(node)] = home, node.attr
+    return members
+
+
+def _refuse_own_imports(tree: ast.AST, label: str, libraries: Libraries) -> None:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+            if getattr(node, "level", 0) or any(map(libraries.is_own, modules)):
+                raise PlanError(
+                    f"{label} has `{ast.unparse(node)}` inside it, and nodes do not have your modules. "
+                    "Move that import to the top of the file, so that what it brings can be captured."
+                )

@@ -1,0 +1,1 @@
+"""Differential privacy: per-patient gradients, clipping and accounting."""

@@ -1,0 +1,1 @@
+"""Secure sums: masks, encodings and the statements that nodes sign."""
