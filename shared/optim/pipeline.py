@@ -17,7 +17,8 @@ from declearn.optimizer.regularizers import Regularizer
 from declearn.optimizer.schedulers import Scheduler
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim import plugins, scaffold
+from fedmq.shared.optim import plugins
+from fedmq.shared.optim.aux_variables import SCAFFOLD, scaffold_delta, scaffold_modules
 from fedmq.shared.optim.model import Values
 from fedmq.shared.optim.plugins import Native
 
@@ -44,11 +45,6 @@ class Optimizer:
     def _needs_weights(self) -> bool:
         return bool(self.regularizers or self.decay)
 
-    @property
-    def _scaffold_sides(self) -> list[str]:
-        """ "client" or "server", for each Scaffold module."""
-        return [module.name.removeprefix("scaffold-") for module in self.modules if module.aux_name == scaffold.NAME]
-
     def start_round(self) -> None:
         for plugin in self._all():
             plugins.start_round(plugin)
@@ -72,12 +68,12 @@ class Optimizer:
         """On a node, `{"scaffold": {"state": s}}`. On the server, `{"scaffold": {node: {"delta": d}}}`."""
         if client := self._scaffold_client():
             mean = client._grads / client._steps if client._steps else client.state
-            return {scaffold.NAME: {"state": plugins.to_aux(mean)}}
+            return {SCAFFOLD: {"state": plugins.to_aux(mean)}}
         if not self._variates:
             return {}
         table = sorted(self._variates.items())
         mean = sum(state * weight for _, (state, weight) in table) / sum(weight for _, (_, weight) in table)
-        return {scaffold.NAME: {node: {"delta": plugins.to_aux(state - mean)} for node, (state, _) in table}}
+        return {SCAFFOLD: {node: {"delta": plugins.to_aux(state - mean)} for node, (state, _) in table}}
 
     def set_aux(self, aux: Mapping[str, Any], native: Native = _unchanged) -> None:
         """On a node, `{"scaffold": {"delta": d}}`. On the server, `{"scaffold": {node: {"state": s}}}`.
@@ -86,17 +82,17 @@ class Optimizer:
         """
         client = self._scaffold_client()
         is_server = any(isinstance(module, ScaffoldServerModule) for module in self.modules)
-        if not isinstance(aux, Mapping) or set(aux) - ({scaffold.NAME} if client or is_server else set()):
+        if not isinstance(aux, Mapping) or set(aux) - ({SCAFFOLD} if client or is_server else set()):
             raise OptimizerError("No module of this optimizer takes those aux variables.")
         if aux and client:
-            client.delta = plugins.from_aux(scaffold.delta_in(aux), native)
-            client.state = plugins.from_aux(self.get_aux()[scaffold.NAME]["state"], native)
+            client.delta = plugins.from_aux(scaffold_delta(aux), native)
+            client.state = plugins.from_aux(self.get_aux()[SCAFFOLD]["state"], native)
             client._grads, client._steps = 0.0, 0
         elif aux:
             with _refusing("read {node: {'state': ...}}"):
                 given = {
                     node: entry and (plugins.from_aux(entry["state"], native), float(entry.get("weight", 1)))
-                    for node, entry in aux[scaffold.NAME].items()
+                    for node, entry in aux[SCAFFOLD].items()
                 }
             if not all(entry is None or (entry and entry[1] > 0) for entry in given.values()):
                 raise OptimizerError("Each node needs a state, and its weight must be above 0.")
@@ -140,7 +136,7 @@ class Optimizer:
         return [*schedulers, *self.modules, *self.regularizers]
 
     def _scaffold_client(self) -> Any:
-        if len(self._scaffold_sides) > 1:
+        if len(scaffold_modules(self.modules)) > 1:
             raise OptimizerError("An optimizer with several Scaffold modules can step, but has no aux variables.")
         return next((module for module in self.modules if isinstance(module, ScaffoldClientModule)), None)
 

@@ -7,24 +7,18 @@ Its next variate is the mean of its uncorrected gradients, which for plain SGD i
 from collections.abc import Mapping
 from typing import Any
 
-from fedmq.shared.errors import OptimizerError
+from fedmq.shared.optim import aux_variables
 from fedmq.shared.optim.model import Values
 from fedmq.shared.optim.wrappers import BaseOptimizer, DeclearnOptimizer
 
-NAME = "scaffold"
-
-
-def delta_in(aux: Mapping[str, Any]) -> Any:
-    given = aux[NAME]
-    if not isinstance(given, Mapping) or set(given) != {"delta"}:
-        raise OptimizerError('A Scaffold client takes {"scaffold": {"delta": ...}}: its own entry, not one by node.')
-    return given["delta"]
+NAME = aux_variables.SCAFFOLD
 
 
 def with_scaffold(optimizer: BaseOptimizer) -> BaseOptimizer:
-    """`optimizer` itself if it has declearn's client module."""
-    has_module = isinstance(optimizer, DeclearnOptimizer) and optimizer.optimizer._scaffold_sides
-    return optimizer if has_module else _Corrected(optimizer)
+    """An optimizer that corrects its gradients: `optimizer` itself, if it already has declearn's Scaffold module."""
+    if isinstance(optimizer, DeclearnOptimizer) and aux_variables.scaffold_modules(optimizer.optimizer.modules):
+        return optimizer
+    return _Corrected(optimizer)
 
 
 class _Corrected(BaseOptimizer):
@@ -56,7 +50,8 @@ class _Corrected(BaseOptimizer):
         return {NAME: {"state": {name: total / self._steps for name, total in self._sums.items()}}}
 
     def set_aux(self, aux: Mapping[str, Any]) -> None:
-        self._delta = {name: self.model._native(value) for name, value in delta_in(aux).items()}
+        delta = aux_variables.scaffold_delta(aux)
+        self._delta = {name: self.model._native(value) for name, value in delta.items()}
 
     def save_state(self) -> dict[str, Any]:
         return self._inner.save_state()

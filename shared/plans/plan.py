@@ -54,9 +54,7 @@ class Plan:
 
     def source(self) -> str:
         """The text that nodes run and their owners approve: this class and all that it uses, as one module."""
-        from fedmq.shared.plans.capture.assembly import capture
-
-        return capture(self)
+        raise NotImplementedError  # `capture` builds on this class, so the plan of each framework calls it.
 
 
 def _fitted(label: str, value: object, hint: Any) -> Any:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from fedmq.shared.data.source import Source
+from fedmq.shared.plans.capture.assembly import capture
 from fedmq.shared.plans.plan import Plan
 
 
@@ -22,3 +23,6 @@ class SklearnPlan(Plan):
     def optimizer(self, model: Any) -> Any:
         """None for the estimator's own rate and penalty, or a `fedmq.optim.Optimizer` in their place."""
         return None
+
+    def source(self) -> str:
+        return capture(self)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.capture.assembly import capture
 from fedmq.shared.plans.plan import Plan
 
 try:
@@ -63,3 +64,6 @@ class TorchPlan(Plan):
         loss.backward()
         optimizer.step()
         return loss
+
+    def source(self) -> str:
+        return capture(self)

@@ -7,7 +7,9 @@ A bundle has no limit on size. It is written in one pass, and read by mapping it
 
 import mmap
 import os
+import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,8 +17,8 @@ import numpy as np
 
 from fedmq.shared import files
 from fedmq.shared.errors import ProtocolError
-from fedmq.shared.serde import codec, wire_pb2
-from fedmq.shared.serde.tensors import Array, Packer, Unpacker
+from fedmq.shared.serde import codec, numpy_tensors, wire_pb2
+from fedmq.shared.serde.tensors import Array, Blocks, Packer, Unpacker
 
 _MAGIC = b"fedmq-bundle\r\n\x1a\n"
 _ALIGNMENT = 64
@@ -24,16 +26,16 @@ _ALIGNMENT = 64
 
 def serialize(value: object) -> bytes:
     """Tensors, arrays, plain values, object messages and nested containers of those, as protobuf."""
-    return codec.encode_tree(value, _Inline().store)
+    return codec.encode_tree(value, partial(_store_tensor, _Inline()))
 
 
 def deserialize(data: bytes) -> Any:
     """The value that `serialize` was given. Anything else raises `ProtocolError`."""
-    return codec.decode_tree(data, _Inline().load)
+    return codec.decode_tree(data, partial(_load_tensor, _Inline(), allow_torch=True))
 
 
 def write(file: BinaryIO, tree: object) -> None:
-    manifest = codec.encode_tree(tree, _Writer(file).store)
+    manifest = codec.encode_tree(tree, partial(_store_tensor, _Writer(file)))
     file.write(manifest + len(manifest).to_bytes(8, "little"))
     file.flush()
 
@@ -48,7 +50,8 @@ def read(file: BinaryIO, allow_torch: bool = True) -> Any:
     start = size - 8 - length
     if start < len(_MAGIC) or length > codec.MAX_DOCUMENT:
         raise ProtocolError("This bundle is cut short or damaged.")
-    return codec.decode_tree(mapped[start:-8], _Reader(np.frombuffer(mapped, np.uint8, start), allow_torch).load)
+    reader = _Reader(np.frombuffer(mapped, np.uint8, count=start))
+    return codec.decode_tree(mapped[start:-8], partial(_load_tensor, reader, allow_torch=allow_torch))
 
 
 def save(path: Path, tree: object) -> None:
@@ -61,7 +64,38 @@ def load(path: Path, allow_torch: bool = True) -> Any:
         return read(file, allow_torch)
 
 
+def _store_tensor(packer: Packer, value: object, out: wire_pb2.Tensor) -> bool:
+    """Describe `value` in `out` and give its bytes to `packer`. Returns False if `value` is not a tensor."""
+    torch = sys.modules.get("torch")  # If nothing has imported torch, no value is a torch tensor.
+    if torch and isinstance(value, torch.Tensor):
+        from fedmq.shared.serde import torch_tensors
+
+        torch_tensors.store(value, out, packer)
+    elif isinstance(value, Blocks):
+        numpy_tensors.store_blocks(value, out, packer)
+    elif isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.ma.MaskedArray):
+        numpy_tensors.store(value, out, packer)
+    else:
+        return False
+    return True
+
+
+def _load_tensor(unpacker: Unpacker, described: wire_pb2.Tensor, *, allow_torch: bool) -> object:
+    """Rebuild a tensor. torch is imported only if it is a torch tensor."""
+    if described.kind in (described.ARRAY, described.SCALAR):
+        return numpy_tensors.load(described, unpacker)
+    if described.kind not in (described.TORCH, described.PARAMETER) or not allow_torch:
+        raise ProtocolError("A tensor is not of a kind that is expected here.")
+    try:
+        from fedmq.shared.serde import torch_tensors
+    except ImportError:
+        raise ProtocolError("These bytes hold a torch tensor. Install fedmq[torch].") from None
+    return torch_tensors.load(described, unpacker)
+
+
 class _Inline(Packer, Unpacker):
+    """Keeps each tensor's bytes inside the protobuf message."""
+
     def put(self, blocks: Iterable[Array], out: wire_pb2.Dense) -> None:
         data = b"".join(block.data for block in blocks)
         if len(data) > codec.MAX_DOCUMENT:
@@ -85,8 +119,7 @@ class _Writer(Packer):
 
 
 class _Reader(Unpacker):
-    def __init__(self, data: Array, allow_torch: bool) -> None:
-        super().__init__(allow_torch)
+    def __init__(self, data: Array) -> None:
         self._data = data
         self._position = len(_MAGIC)
 

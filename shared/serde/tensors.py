@@ -1,11 +1,10 @@
-"""NumPy arrays and torch tensors as a description plus raw bytes.
+"""What NumPy arrays and torch tensors have in common on the wire: a description, plus raw bytes in dense parts.
 
-Whatever is dense in memory keeps its order of axes and is never copied on its way out. torch is imported only when
-a torch tensor is met, and `torch_tensors` takes it apart into dense parts.
+Whatever is dense in memory keeps its order of axes and is never copied on its way out. `numpy_tensors` and
+`torch_tensors` take their library's tensors apart, and `bundle` chooses between them.
 """
 
 import math
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,10 +19,6 @@ from fedmq.shared.serde import wire_pb2
 Array = NDArray[Any]
 MAX_AXES = 32
 
-_NUMPY = [np.dtype(code).newbyteorder(order) for code in "?bBhHiIqQefdgFDG" for order in ("<", ">")]
-_DTYPES = {dtype.str: dtype for dtype in _NUMPY}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
 
 @dataclass(frozen=True)
 class Blocks:
@@ -35,10 +30,10 @@ class Blocks:
 
 
 def narrow(name: str) -> np.dtype[Any] | None:
-    """bfloat16 or a float8, which NumPy lacks. Their library takes most of a second to load, so it waits until then."""
+    """The dtype of this name if it is bfloat16 or a float8, which NumPy lacks. Otherwise None."""
     if not name.startswith(("bfloat", "float8")):
         return None
-    import ml_dtypes
+    import ml_dtypes  # It takes most of a second to load.
 
     return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
 
@@ -56,63 +51,25 @@ def raw_bytes(array: Array) -> Array:
 
 
 class Packer(ABC):
-    """Describes tensors. A subclass says where their bytes go."""
+    """Where the bytes of tensors are written."""
 
     @abstractmethod
     def put(self, blocks: Iterable[Array], out: wire_pb2.Dense) -> None:
         """Keep these bytes, and note their place in `out`."""
 
-    def store(self, value: object, out: wire_pb2.Tensor) -> bool:
-        """Describe `value` in `out` and keep its bytes, or return False if it is no tensor."""
-        torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.Tensor):
-            from fedmq.shared.serde import torch_tensors
-
-            torch_tensors.store(value, out, self)
-        elif isinstance(value, Blocks):
-            self.put(map(raw_bytes, value.blocks), out.parts.add(dtype=_name(value.dtype), shape=value.shape))
-        elif isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.ma.MaskedArray):
-            out.kind = out.ARRAY if isinstance(value, np.ndarray) else out.SCALAR
-            array = np.asarray(value)
-            order = [] if array.flags.c_contiguous else memory_order(array.strides, array.shape)
-            dense = out.parts.add(dtype=_name(array.dtype), shape=array.shape, order=order)
-            self.put([raw_bytes(array.transpose(order) if order else array)], dense)
-        else:
-            return False
-        return True
-
 
 class Unpacker(ABC):
-    """Rebuilds tensors. A subclass says where their bytes lie."""
-
-    def __init__(self, allow_torch: bool = True) -> None:
-        self._allow_torch = allow_torch
+    """Where the bytes of tensors are read from."""
 
     @abstractmethod
     def get(self, dense: wire_pb2.Dense, size: int) -> Array:
         """Up to `size` writable, aligned bytes from the place that `dense` names."""
 
-    def load(self, tensor: wire_pb2.Tensor) -> object:
-        if tensor.kind in (tensor.TORCH, tensor.PARAMETER) and self._allow_torch:
-            try:
-                from fedmq.shared.serde import torch_tensors
-            except ImportError:
-                raise ProtocolError("These bytes hold a torch tensor. Install fedmq[torch].") from None
-            return torch_tensors.load(tensor, self)
-        if tensor.kind not in (tensor.ARRAY, tensor.SCALAR):
-            raise ProtocolError("A tensor is not of a kind that is expected here.")
-        [dense] = tensor.parts
-        if (dtype := _DTYPES.get(dense.dtype, narrow(dense.dtype))) is None:
-            raise ProtocolError(f"An array has the unknown dtype {dense.dtype[:40]!r}.")
-        data, stored_shape, axes = self.unpack(dense, dtype.itemsize, boolean=dtype.kind == "b")
-        array = np.ndarray(stored_shape, dtype, data).transpose(axes)
-        return array if tensor.kind == tensor.ARRAY else array.reshape(())[()]
-
     def unpack(self, dense: wire_pb2.Dense, itemsize: int, boolean: bool) -> tuple[Array, list[int], list[int]]:
-        """The checked bytes of a dense part, their shape as stored, and the axes that restore the real one."""
+        """The checked bytes of a dense part, their shape as stored, and the axes that restore the real shape."""
         shape, order = dense.shape[:], dense.order[:]
-        plain = list(range(len(shape)))
-        if len(shape) > MAX_AXES or (order and sorted(order) != plain):
+        axes = list(range(len(shape)))
+        if len(shape) > MAX_AXES or (order and sorted(order) != axes):
             raise ProtocolError(f"A tensor has more than {MAX_AXES} axes, or an impossible order of them.")
         size = math.prod(shape) * itemsize
         data = self.get(dense, size)
@@ -120,12 +77,6 @@ class Unpacker(ABC):
             raise ProtocolError(f"A tensor of shape {tuple(shape)} needs {size:,} bytes, and has {data.size:,}.")
         if boolean and size and data.max() > 1:
             raise ProtocolError("A boolean tensor holds something other than 0 and 1.")
-        return (data, [shape[axis] for axis in order], list(map(order.index, plain))) if order else (data, shape, plain)
-
-
-def _name(dtype: np.dtype[Any]) -> str:
-    if dtype in _NAMES:
-        return _NAMES[dtype]
-    if narrow(dtype.name) is None or not dtype.isnative:
-        raise ProtocolError(f"An array of dtype {dtype} cannot be sent: only numbers and booleans can.")
-    return dtype.name
+        if not order:
+            return data, shape, axes
+        return data, [shape[axis] for axis in order], [order.index(axis) for axis in axes]
