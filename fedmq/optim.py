@@ -1,4 +1,11 @@
-"""Optimizers for nodes and for the server, built on declearn."""
+"""Optimizers for nodes and for the server, built on declearn.
+
+- `Optimizer` is what a plan's `optimizer` hook may return, and what an experiment's `server_optimizer` takes.
+- `FedAvgM`, `FedAdam`, `FedYogi` and `FedAdagrad` are ready-made ones for the server.
+- `TorchModel`, `SklearnModel` and `build_optimizer` step a model as a node does. A plan does not need them.
+
+Each name loads on first use, so importing this module loads neither declearn nor torch.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -10,7 +10,7 @@ from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
 
 COLUMN, LABEL = "image", "label"
-_ORIENTATION = 0x0112
+_ORIENTATION = 0x0112  # the EXIF tag; a value above 4 swaps width and height
 
 
 def outline(path: Path) -> tuple[int, int, int]:
@@ -18,12 +18,14 @@ def outline(path: Path) -> tuple[int, int, int]:
     with Image.open(path) as image:
         turned = image.format == "JPEG" and image.getexif().get(_ORIENTATION, 1) > 4
         width, height = image.size[::-1] if turned else image.size
-        return 1 if Image.getmodebase(image.mode) == "L" and image.mode != "P" else 3, height, width
+        is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"  # A palette may hold colours.
+        return (1 if is_grey else 3), height, width
 
 
 def load(table: Table, row: int, channels: int | None = None) -> Array:
-    """As float32, channels first, from 0 to 1. A 16-bit image keeps its depth."""
-    series, channels = table.columns[COLUMN], channels or table.shape[0]
+    """The image of one row, as float32 from 0 to 1, channels first. A 16-bit image keeps its depth."""
+    series = table.columns[COLUMN]
+    channels = channels or table.shape[0]
     with Image.open(series.categories[series.values[row]]) as opened:
         image = ImageOps.exif_transpose(opened) if opened.format == "JPEG" else opened
         if image.mode.startswith(("I", "F")):

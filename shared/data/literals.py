@@ -7,11 +7,12 @@ _MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that com
 
 
 def quoted(source: str) -> set[object]:
+    """Every literal string and number in the text."""
     return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
 
 
 def compared(source: str) -> list[str]:
-    """The texts that it compares something with, directly or through a constant or a field."""
+    """The strings that the plan compares something with, directly or through a constant or a field."""
     nodes = list(ast.walk(ast.parse(source)))
     named = dict(pair for node in nodes for pair in _bindings(node))
     operands = [part for node in nodes if isinstance(node, ast.Compare) for part in (node.left, *node.comparators)]
@@ -21,11 +22,13 @@ def compared(source: str) -> list[str]:
 
 
 def assigned_attributes(source: str) -> set[str]:
+    """The names of the attributes that the text assigns to, such as `seen` in `self.seen = 0`."""
     nodes = ast.walk(ast.parse(source))
     return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """If `node` assigns a constant or the fixed fields: each expression that reads one, with its value."""
     match node:
         case ast.Assign([ast.Name("FIXED")], ast.Dict(keys, values)):
             yield from ((f"self.{getattr(key, 'value', '')}", value) for key, value in zip(keys, values, strict=True))

@@ -22,4 +22,6 @@ class Images(torch.utils.data.Dataset[tuple[Any, int]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         image = torch.from_numpy(images.load(self._table, self._rows[index], self._channels))
-        return self._transform(image) if self._transform else image, self.targets[index]
+        if self._transform:
+            image = self._transform(image)
+        return image, self.targets[index]

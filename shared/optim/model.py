@@ -12,33 +12,40 @@ Values = dict[str, Any]  # by parameter name: tensors for torch, arrays for scik
 
 
 class Model(ABC):
-    """Weights, gradients and updates are all dicts by parameter name. What is returned is a copy."""
+    """The base of `TorchModel` and `SklearnModel`.
+
+    Weights, gradients and updates are all dicts by parameter name. What a method returns is a copy.
+    """
 
     model: Any
 
     @abstractmethod
-    def get_weights(self, trainable: bool = False) -> Values: ...
+    def get_weights(self, trainable: bool = False) -> Values:
+        """A copy of the weights, by name. With `trainable`, only those that training moves."""
 
     @abstractmethod
-    def set_weights(self, weights: Mapping[str, Any]) -> None: ...
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replace the weights that `weights` names. Raises `OptimizerError` for an unknown name or a wrong shape."""
 
     @abstractmethod
     def get_gradients(self) -> Values:
-        """Of the trainable parameters."""
+        """A copy of the gradients of the trainable parameters, by name."""
 
     @abstractmethod
-    def set_gradients(self, gradients: Mapping[str, Any]) -> None: ...
+    def set_gradients(self, gradients: Mapping[str, Any]) -> None:
+        """Replace the gradients that an optimizer's next `step` will use."""
 
     @abstractmethod
     def apply_updates(self, updates: Mapping[str, Any]) -> None:
-        """Add `updates` to the weights."""
+        """Add `updates` to the weights that it names."""
 
     @abstractmethod
     def _native(self, value: Any) -> Any:
-        """An array or a tensor as this model computes with it."""
+        """An array or a tensor, converted to the type and the device that this model computes with."""
 
 
 def check_fit(given: Mapping[str, Any], own: Mapping[str, Any], what: str) -> None:
+    """Raise unless each of `given` has the name and shape of one of the model's `own`. `what` starts the message."""
     if not isinstance(given, Mapping):
         raise OptimizerError(f"{what} must be a dict by parameter name, not {type(given).__name__}.")
     if unknown := [name for name in given if name not in own]:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from declearn.optimizer.modules import OptiModule, ScaffoldClientModule, ScaffoldServerModule
 from declearn.optimizer.regularizers import Regularizer
@@ -23,20 +23,44 @@ from fedmq.shared.optim.model import Values
 from fedmq.shared.optim.plugins import Native
 
 
+class _Variate(NamedTuple):
+    """A node's control variate in Scaffold, and its weight in the mean of all nodes' variates."""
+
+    state: Any  # a number or a declearn vector
+    weight: float
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
 
 class Optimizer:
-    """`lr` and `decay` are numbers or declearn schedulers. As in declearn, `decay` is not multiplied by the rate."""
+    """An optimizer made of declearn's plug-ins, for a plan's `optimizer` hook or an experiment's `server_optimizer`.
+
+    Each step adds `-(lr * modules(regularizers(gradient)) + decay * weights)` to the weights.
+
+    Args:
+        lr: The learning rate: a number, or a declearn scheduler.
+        decay: The weight decay, likewise. As in declearn, it is not multiplied by the learning rate.
+        modules: declearn `OptiModule`s, such as momentum, which transform the gradient in this order.
+        regularizers: declearn `Regularizer`s, such as FedProx, which add their terms to the gradient first.
+
+    Example:
+        from declearn.optimizer.modules import MomentumModule
+
+        optimizer = Optimizer(lr=0.1, modules=[MomentumModule(0.9)])
+        optimizer.start_round()
+        optimizer.step({"w": np.ones(2)})  # {'w': array([-0.1, -0.1])}
+    """
 
     def __init__(
         self, lr: Any, decay: Any = 0.0, modules: Sequence[Any] = (), regularizers: Sequence[Any] = ()
     ) -> None:
-        self.lr, self.decay = _rate(lr, "lr"), _rate(decay, "decay")
+        self.lr = _rate(lr, "lr")
+        self.decay = _rate(decay, "decay")
         self.modules = _plugins(modules, OptiModule, "modules")
         self.regularizers = _plugins(regularizers, Regularizer, "regularizers")
-        self._variates: dict[str, tuple[Any, float]] = {}  # a Scaffold server's: each node's, with its weight
+        self._variates: dict[str, _Variate] = {}  # by node; empty unless this is a Scaffold server
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._config()})"
@@ -46,11 +70,16 @@ class Optimizer:
         return bool(self.regularizers or self.decay)
 
     def start_round(self) -> None:
+        """Tell the plug-ins that a round begins. Schedulers count it, and FedProx will take a new anchor."""
         for plugin in self._all():
             plugins.start_round(plugin)
 
     def step(self, gradients: Values, weights: Values | None = None) -> Values:
-        """The updates to add to the weights. `weights` may be kept, so they must not be the model's live ones."""
+        """Return the updates to add to the weights, by parameter name.
+
+        `weights` are needed only with regularizers or decay. A regularizer may keep them, so pass a copy and not the
+        model's own tensors.
+        """
         if self._needs_weights and weights is None:
             raise OptimizerError("An optimizer with regularizers or decay needs the weights to step.")
         with _refusing("step"):
@@ -65,43 +94,58 @@ class Optimizer:
             return {name: updates.coefs[name].reshape(gradient.shape) for name, gradient in gradients.items()}
 
     def get_aux(self) -> dict[str, Any]:
-        """On a node, `{"scaffold": {"state": s}}`. On the server, `{"scaffold": {node: {"delta": d}}}`."""
+        """The aux variables to send to the other side. They are empty without a Scaffold module.
+
+        A node gives `{"scaffold": {"state": s}}`, and the server `{"scaffold": {node: {"delta": d}}}`.
+        """
         if client := self._scaffold_client():
-            mean = client._grads / client._steps if client._steps else client.state
-            return {SCAFFOLD: {"state": plugins.to_aux(mean)}}
+            mean_gradient = client._grads / client._steps if client._steps else client.state
+            return {SCAFFOLD: {"state": plugins.to_aux(mean_gradient)}}
         if not self._variates:
             return {}
-        table = sorted(self._variates.items())
-        mean = sum(state * weight for _, (state, weight) in table) / sum(weight for _, (_, weight) in table)
-        return {SCAFFOLD: {node: {"delta": plugins.to_aux(state - mean)} for node, (state, _) in table}}
+        variates = dict(sorted(self._variates.items()))
+        total_weight = sum(variate.weight for variate in variates.values())
+        mean = sum(variate.state * variate.weight for variate in variates.values()) / total_weight
+        return {SCAFFOLD: {node: {"delta": plugins.to_aux(variate.state - mean)} for node, variate in variates.items()}}
 
     def set_aux(self, aux: Mapping[str, Any], native: Native = _unchanged) -> None:
-        """On a node, `{"scaffold": {"delta": d}}`. On the server, `{"scaffold": {node: {"state": s}}}`.
+        """Take the aux variables that the other side sent.
 
-        A node may give a `"weight"` beside its state, and one that has left is given as None.
+        A node takes `{"scaffold": {"delta": d}}`, and the server `{"scaffold": {node: {"state": s}}}`. A node's
+        entry may have a "weight" beside its state, and is None if the node has left. `native` converts each array
+        to what the model computes with.
         """
         client = self._scaffold_client()
         is_server = any(isinstance(module, ScaffoldServerModule) for module in self.modules)
-        if not isinstance(aux, Mapping) or set(aux) - ({SCAFFOLD} if client or is_server else set()):
+        accepted = {SCAFFOLD} if client or is_server else set()
+        if not isinstance(aux, Mapping) or set(aux) - accepted:
             raise OptimizerError("No module of this optimizer takes those aux variables.")
         if aux and client:
             client.delta = plugins.from_aux(scaffold_delta(aux), native)
             client.state = plugins.from_aux(self.get_aux()[SCAFFOLD]["state"], native)
             client._grads, client._steps = 0.0, 0
         elif aux:
-            with _refusing("read {node: {'state': ...}}"):
-                given = {
-                    node: entry and (plugins.from_aux(entry["state"], native), float(entry.get("weight", 1)))
-                    for node, entry in aux[SCAFFOLD].items()
-                }
-            if not all(entry is None or (entry and entry[1] > 0) for entry in given.values()):
-                raise OptimizerError("Each node needs a state, and its weight must be above 0.")
-            variates = {node: entry for node, entry in (self._variates | given).items() if entry}
-            if len({frozenset(state.coefs) for state, _ in variates.values() if hasattr(state, "coefs")}) > 1:
-                raise OptimizerError("The nodes' states do not name the same parameters.")
-            self._variates = variates
+            self._update_variates(aux[SCAFFOLD], native)
+
+    def _update_variates(self, entries: Mapping[str, Any], native: Native) -> None:
+        with _refusing("read {node: {'state': ...}}"):
+            reported = {
+                node: _Variate(plugins.from_aux(entry["state"], native), float(entry.get("weight", 1)))
+                for node, entry in entries.items()
+                if entry
+            }
+        departed = {node for node, entry in entries.items() if entry is None}
+        has_empty_entry = len(reported) + len(departed) < len(entries)
+        if has_empty_entry or not all(variate.weight > 0 for variate in reported.values()):
+            raise OptimizerError("Each node needs a state, and its weight must be above 0.")
+        variates = {node: variate for node, variate in (self._variates | reported).items() if node not in departed}
+        parameter_names = {frozenset(state.coefs) for state, _ in variates.values() if hasattr(state, "coefs")}
+        if len(parameter_names) > 1:
+            raise OptimizerError("The nodes' states do not name the same parameters.")
+        self._variates = variates
 
     def _config(self) -> dict[str, Any]:
+        """The arguments of this optimizer as a plain tree, under declearn's names for them."""
         return {
             "lrate": plugins.spec(self.lr) if isinstance(self.lr, Scheduler) else self.lr,
             "w_decay": plugins.spec(self.decay) if isinstance(self.decay, Scheduler) else self.decay,
@@ -110,26 +154,38 @@ class Optimizer:
         }
 
     def save_state(self) -> dict[str, Any]:
+        """The configuration and the state of every plug-in, as a tree that `fedmq.serialize` takes."""
         variates = {node: (plugins.to_aux(state), weight) for node, (state, weight) in sorted(self._variates.items())}
         return {"config": self._config(), "states": [plugins.save(p) for p in self._all()], "variates": variates}
 
     def set_state(self, state: Mapping[str, Any], native: Native = _unchanged) -> None:
+        """Continue from the `save_state` of an optimizer with the same plug-ins.
+
+        A scheduler's position is restored, but not the base value of `lr` or `decay`. `native` converts each array to
+        what the model computes with.
+        """
         with _refusing("restore its state"):
             saved = [name for name, _ in (*state["config"]["modules"], *state["config"]["regularizers"])]
             if saved != [plugin.name for plugin in (*self.modules, *self.regularizers)]:
                 raise OptimizerError(f"This state is of an optimizer with other plug-ins: {saved}.")
             for plugin, own in zip(self._all(), state["states"], strict=True):
                 plugins.restore(plugin, own, native)
-            self._variates = {node: (plugins.from_aux(s, native), w) for node, (s, w) in state["variates"].items()}
+            self._variates = {
+                node: _Variate(plugins.from_aux(variate, native), weight)
+                for node, (variate, weight) in state["variates"].items()
+            }
 
     @staticmethod
     def _from_state(state: Mapping[str, Any]) -> "Optimizer":
         """A new optimizer with the configuration in `state`."""
         with _refusing("read its configuration"):
             config = state["config"]
-            rates = [r if isinstance(r, Real) else plugins.from_spec(*r) for r in (config["lrate"], config["w_decay"])]
-            parts = [[plugins.from_spec(*spec) for spec in config[key]] for key in ("modules", "regularizers")]
-            return Optimizer(rates[0], rates[1], *parts)
+            return Optimizer(
+                lr=_rate_from_spec(config["lrate"]),
+                decay=_rate_from_spec(config["w_decay"]),
+                modules=[plugins.from_spec(*spec) for spec in config["modules"]],
+                regularizers=[plugins.from_spec(*spec) for spec in config["regularizers"]],
+            )
 
     def _all(self) -> list[Any]:
         schedulers = [rate for rate in (self.lr, self.decay) if isinstance(rate, Scheduler)]
@@ -142,15 +198,24 @@ class Optimizer:
 
 
 def as_optimizer(optimizer: Any) -> Optimizer:
-    """Ours as it is, or declearn's own with its plug-ins and their state."""
+    """Return an `Optimizer` as it is. Convert declearn's own to one, with the same plug-ins and their state."""
     if isinstance(optimizer, Optimizer):
         return optimizer
-    config, state, rates = optimizer.get_config(), optimizer.get_state(), []
-    for key in ("lrate", "w_decay"):
-        rates.append(rate := config[key] if isinstance(config[key], float) else Scheduler.from_specs(*config[key]))
-        if isinstance(rate, Scheduler) and state[key]["steps"] > 1:
-            rate.set_state(state[key] | {"steps": state[key]["steps"] - 1})  # It has fetched one rate ahead.
-    return Optimizer(rates[0], rates[1], optimizer.modules, optimizer.regularizers)
+    config, state = optimizer.get_config(), optimizer.get_state()
+
+    def rate(key: str) -> Any:
+        if isinstance(config[key], float):
+            return config[key]
+        scheduler = Scheduler.from_specs(*config[key])
+        if state[key]["steps"] > 1:
+            scheduler.set_state(state[key] | {"steps": state[key]["steps"] - 1})  # It has fetched one rate ahead.
+        return scheduler
+
+    return Optimizer(rate("lrate"), rate("w_decay"), optimizer.modules, optimizer.regularizers)
+
+
+def _rate_from_spec(spec: Any) -> Any:
+    return spec if isinstance(spec, Real) else plugins.from_spec(*spec)
 
 
 def _rate(value: Any, name: str) -> Any:
@@ -162,6 +227,7 @@ def _rate(value: Any, name: str) -> Any:
 
 
 def _next(rate: Any) -> float:
+    """The value of a rate for this step, which moves a scheduler on."""
     if isinstance(rate, Scheduler) and rate.rounds < 0:
         rate.on_round_start()
     return float(rate.get_next_rate()) if isinstance(rate, Scheduler) else rate
@@ -178,6 +244,7 @@ def _plugins(given: Any, kind: type, name: str) -> list[Any]:
 
 @contextmanager
 def _refusing(action: str) -> Iterator[None]:
+    """Report a failure inside declearn, or on a malformed tree, as an `OptimizerError`."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:

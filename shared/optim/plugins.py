@@ -9,7 +9,7 @@ a module that imports by name.
 import random
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from declearn.model.api import Vector
@@ -19,7 +19,7 @@ from declearn.optimizer import modules, regularizers, schedulers
 from fedmq.shared.errors import OptimizerError
 from fedmq.shared.optim.model import is_a
 
-Native = Callable[[Any], Any]
+Native = Callable[[Any], Any]  # converts an array or a tensor to what the model computes with
 _KINDS = (modules.OptiModule, regularizers.Regularizer, schedulers.Scheduler)
 _VECTOR = "declearn vector"
 
@@ -29,10 +29,9 @@ class AdaptiveModule(modules.OptiModule, register=False):  # type: ignore[misc, 
 
     name = "fedmq-adaptive"
 
-    def __init__(self, rule: str, beta_1: float, beta_2: float, tau: float) -> None:
-        if not all(isinstance(x, Real) for x in (beta_1, beta_2, tau)) or not (
-            0 <= beta_1 < 1 and 0 <= beta_2 < 1 and tau > 0
-        ):
+    def __init__(self, rule: Literal["adam", "yogi", "adagrad"], beta_1: float, beta_2: float, tau: float) -> None:
+        are_numbers = all(isinstance(value, Real) for value in (beta_1, beta_2, tau))
+        if not (are_numbers and 0 <= beta_1 < 1 and 0 <= beta_2 < 1 and tau > 0):
             raise OptimizerError("Each beta must be at least 0 and below 1, and tau above 0.")
         self.rule, self.beta_1, self.beta_2, self.tau = rule, float(beta_1), float(beta_2), float(tau)
         self.first: Any = 0.0
@@ -61,7 +60,7 @@ _BUILT_IN: dict[str, Any] = {
 
 
 def to_vector(values: Mapping[str, Any]) -> Any:
-    """Scalars get an axis, since several of declearn's operations fail without."""
+    """Arrays or tensors as a declearn vector. Scalars get an axis, since some of its operations fail without one."""
     shaped = {name: value.reshape(value.shape or 1) for name, value in values.items()}
     if any(is_a(value, "torch", "Tensor") for value in shaped.values()):
         from declearn.model.torch import TorchVector
@@ -71,7 +70,7 @@ def to_vector(values: Mapping[str, Any]) -> Any:
 
 
 def from_aux(value: Any, native: Native) -> Any:
-    """A number, a dict by parameter name or a declearn vector, as declearn computes with it."""
+    """An aux variable as declearn computes with it. It is given as a number, a dict of arrays or a declearn vector."""
     if isinstance(value, Real) and not isinstance(value, bool):
         return float(value)
     values = value.coefs if isinstance(value, Vector) else value
@@ -85,6 +84,7 @@ def to_aux(value: Any) -> Any:
 
 
 def spec(plugin: Any) -> tuple[str, dict[str, Any]]:
+    """A plug-in's name and configuration, from which `from_spec` makes it again."""
     config = dict(plugin.get_config())
     if getattr(getattr(plugin, "ewma", plugin), "round_reset", False):
         config["round_reset"] = True
@@ -106,6 +106,7 @@ def start_round(plugin: Any) -> None:
 
 
 def save(plugin: Any) -> dict[str, Any]:
+    """A plug-in's state, as a tree that `serialize` takes."""
     if type(plugin) in _BUILT_IN.values():
         # A scheduler's base rate is left to whoever builds it, like a torch optimizer's rate.
         state = {name: value for name, value in vars(plugin).items() if name != "base"}
@@ -115,6 +116,7 @@ def save(plugin: Any) -> dict[str, Any]:
 
 
 def restore(plugin: Any, state: Mapping[str, Any], native: Native) -> None:
+    """Give a plug-in the state that `save` returned."""
     if type(plugin) not in _BUILT_IN.values():
         if state:
             plugin.set_state(_revived(state, native))

@@ -5,6 +5,7 @@ Its next variate is the mean of its uncorrected gradients, which for plain SGD i
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fedmq.shared.optim import aux_variables
@@ -22,7 +23,7 @@ def with_scaffold(optimizer: BaseOptimizer) -> BaseOptimizer:
 
 
 class _Corrected(BaseOptimizer):
-    """Behaves as declearn's client module does at the head of a pipeline, for the length of one round."""
+    """Wraps an optimizer for one round, and corrects its gradients as declearn's Scaffold client module would."""
 
     def __init__(self, inner: BaseOptimizer) -> None:
         self._inner, self.model, self.optimizer = inner, inner.model, inner.optimizer
@@ -36,7 +37,7 @@ class _Corrected(BaseOptimizer):
     def end_training(self, loss: float) -> None:
         self._inner.end_training(loss)
 
-    def optimizer_processing(self) -> Any:
+    def optimizer_processing(self) -> AbstractContextManager[None]:
         return self._inner.optimizer_processing()
 
     def step(self) -> None:

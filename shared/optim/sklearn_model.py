@@ -22,7 +22,17 @@ _RATES = ("constant", "adaptive", "invscaling", "optimal")
 
 
 class SklearnModel(Model):
-    """Wraps an estimator, or makes one from its class."""
+    """An `SGDClassifier` or `SGDRegressor` as fedmq's optimizers see it: weights and gradients in dicts.
+
+    It takes an estimator, which is not copied, or the class of one. The estimator is the attribute `model`, and its
+    weights are "coef_" and "intercept_". Call `set_init_params` first, unless it is already fitted.
+
+    Example:
+        model = SklearnModel(SGDClassifier(loss="log_loss"))
+        model.set_init_params({"n_features": 2, "n_classes": 2})
+        loss = model.train([[0.0, 1.0], [1.0, 0.0]], [0, 1])
+        model.apply_updates({name: -0.1 * gradient for name, gradient in model.get_gradients().items()})
+    """
 
     def __init__(self, model: Any) -> None:
         if not issubclass(model if isinstance(model, type) else type(model), SGDClassifier | SGDRegressor):
@@ -35,9 +45,11 @@ class SklearnModel(Model):
         self._validate()
 
     def get_params(self) -> dict[str, Any]:
+        """The estimator's hyperparameters, as its own `get_params` gives them."""
         return self.model.get_params()
 
     def set_params(self, **params: Any) -> dict[str, Any]:
+        """Set hyperparameters of the estimator, and return `params`. If one is invalid, raise and change nothing."""
         before = self.get_params()
         try:
             self.model.set_params(**params)
@@ -48,9 +60,14 @@ class SklearnModel(Model):
         return params
 
     def set_init_params(self, sizes: Mapping[str, Any]) -> None:
-        """Start from zero weights, given `n_features`, and for a classifier `n_classes` or the `classes` themselves."""
+        """Give the estimator zero weights of the right shape.
+
+        `sizes` has "n_features". For a classifier it also has "classes", the labels themselves, or "n_classes" for
+        labels that count from 0.
+        """
         sizes = sizes if isinstance(sizes, Mapping) else {}
-        features, count = sizes.get("n_features"), sizes.get("n_classes", len(sizes.get("classes", ())))
+        features = sizes.get("n_features")
+        count = sizes.get("n_classes", len(sizes.get("classes", ())))
         if not _at_least(features, 1) or (self.is_classifier and not _at_least(count, 2)):
             raise OptimizerError(
                 "set_init_params needs n_features of 1 or more, and for a classifier n_classes of 2 or more."
@@ -58,13 +75,15 @@ class SklearnModel(Model):
         outputs = count if self.is_classifier and count > 2 else 1
         if self.is_classifier:
             self.model.classes_ = np.array(sizes.get("classes", range(count)))
-            weighted, classes = set(self.model.class_weight or ()), set(self.model.classes_.tolist())
+            weighted = set(self.model.class_weight or ())
+            classes = set(self.model.classes_.tolist())
             if weighted - classes and classes - weighted:
-                raise OptimizerError(
-                    f"class_weight names {listed(sorted(map(repr, weighted - classes)))}, which is no class."
-                )
+                unknown = sorted(map(repr, weighted - classes))
+                raise OptimizerError(f"class_weight names {listed(unknown)}, which is no class.")
         self.model.coef_ = np.zeros((outputs, features) if self.is_classifier else features)
-        self.model.intercept_, self.model.n_features_in_, self.model.t_ = np.zeros(outputs), features, 1.0
+        self.model.intercept_ = np.zeros(outputs)
+        self.model.n_features_in_ = features
+        self.model.t_ = 1.0
         self._gradients = None
 
     def _own(self) -> Values:
@@ -84,11 +103,13 @@ class SklearnModel(Model):
             setattr(self.model, name, np.array(value, np.float64))
 
     def get_gradients(self) -> Values:
+        """A copy of the gradients from the last `train` or `set_gradients`. Raises if there has been neither."""
         if self._gradients is None:
             raise OptimizerError("There are no gradients yet. Call train(X, y) first.")
         return {name: array.copy() for name, array in self._gradients.items()}
 
     def set_gradients(self, gradients: Mapping[str, Any]) -> None:
+        """Replace the gradients that an optimizer's next `step` will use. One that is not named becomes zero."""
         check_fit(gradients, self._own(), "The gradients")
         own = self._trainable()
         self._gradients = {name: np.array(gradients.get(name, 0 * own[name]), np.float64) for name in own}
@@ -110,7 +131,10 @@ class SklearnModel(Model):
         return X @ np.atleast_2d(own["coef_"]).T + own["intercept_"]
 
     def train(self, X: Any, y: Any) -> float:
-        """Compute the batch's mean gradient, with the estimator's L2 penalty, and return its loss. No weight moves."""
+        """Compute the mean gradient of a batch, and return its mean loss. The weights move only in an optimizer's step.
+
+        The gradient includes the estimator's L2 penalty, and the loss includes no penalty. X may be sparse.
+        """
         try:
             X = X if sparse.issparse(X) else np.asarray(X, np.float64)
             y = np.ravel(y) if self.is_classifier else np.ravel(y).astype(np.float64)
@@ -118,7 +142,8 @@ class SklearnModel(Model):
             raise OptimizerError("X must hold numbers, and so must the y of a regression.") from None
         losses, slopes = self._losses_and_slopes(X, y)
         sums = {"coef_": np.ascontiguousarray((X.T @ slopes).T).reshape(self.model.coef_.shape)}
-        sums |= {"intercept_": slopes.sum(axis=0)} if self.model.fit_intercept else {}
+        if self.model.fit_intercept:
+            sums["intercept_"] = slopes.sum(axis=0)
         self._take_gradients({name: total / len(y) for name, total in sums.items()}, len(y))
         return float(losses.sum() / len(y))
 
@@ -132,8 +157,9 @@ class SklearnModel(Model):
         return losses * weights, slopes * weights
 
     def _take_gradients(self, means: Values, rows: int) -> None:
-        """Make these the gradients of a batch of `rows`, and add the L2 penalty's."""
-        self._gradients = means | {"coef_": means["coef_"] + self._penalties()[1] * self.model.coef_}
+        """Keep `means` as the gradients of a batch of so many `rows`, with the L2 penalty's gradient added."""
+        _, l2 = self._penalties()
+        self._gradients = means | {"coef_": means["coef_"] + l2 * self.model.coef_}
         self.batch_rows = rows
 
     def _penalties(self) -> tuple[float, float]:
@@ -155,21 +181,22 @@ class SklearnModel(Model):
         return float(1 / (model.alpha * (1 / (first * model.alpha) + model.t_ - 1)))
 
     def _one_against_rest(self, y: Array) -> tuple[Array, Array | float]:
-        classes = self.model.classes_
+        """For each row and output: the target, -1 or +1, and the weight from `class_weight`."""
+        classes, class_weight = self.model.classes_, self.model.class_weight
         is_class = y[:, None] == classes
         if not is_class.any(axis=1).all():
             raise OptimizerError(f"A label is not among the model's {len(classes)} classes.")
-        targets, weights = (
-            np.where(is_class[:, 1:] if len(classes) == 2 else is_class, 1.0, -1.0),
-            self.model.class_weight,
-        )
-        if not weights:
+        is_binary = len(classes) == 2  # Two classes have one output, which is positive for the second.
+        targets = np.where(is_class[:, 1:] if is_binary else is_class, 1.0, -1.0)
+        if not class_weight:
             return targets, 1.0
-        by_class = np.array([weights.get(label, 1.0) for label in classes.tolist()])
-        return targets, (is_class @ by_class)[:, None] if len(classes) == 2 else np.where(is_class, by_class, 1.0)
+        by_class = np.array([class_weight.get(label, 1.0) for label in classes.tolist()])
+        if is_binary:
+            return targets, (is_class @ by_class)[:, None]
+        return targets, np.where(is_class, by_class, 1.0)
 
     def _validate(self) -> None:
-        """scikit-learn checks only in `fit`, which is never called."""
+        """Check the hyperparameters. scikit-learn checks them only in `fit`, which is never called here."""
         model, weights = self.model, getattr(self.model, "class_weight", None)
         rules = {
             "loss is unknown": model.loss in (sklearn_losses.ALL if self.is_classifier else sklearn_losses.REGRESSION),

@@ -10,6 +10,16 @@ from fedmq.shared.optim.model import Model, Values, check_fit
 
 
 class TorchModel(Model):
+    """A torch module as fedmq's optimizers see it: weights and gradients in dicts, by parameter name.
+
+    The module is not copied, and is the attribute `model`.
+
+    Example:
+        model = TorchModel(torch.nn.Linear(3, 1))
+        model.model(torch.ones(3)).sum().backward()
+        model.apply_updates({name: -0.1 * gradient for name, gradient in model.get_gradients().items()})
+    """
+
     def __init__(self, model: torch.nn.Module) -> None:
         if not isinstance(model, torch.nn.Module):
             raise OptimizerError(f"TorchModel wraps a torch.nn.Module, not {type(model).__name__}.")
@@ -19,7 +29,7 @@ class TorchModel(Model):
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def get_weights(self, trainable: bool = False) -> Values:
-        """Parameters and buffers, or only the parameters that are not frozen."""
+        """A copy of the parameters and buffers, by name. With `trainable`, only the parameters that are not frozen."""
         tensors = self._trainable() if trainable else self.model.state_dict()
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
@@ -30,7 +40,7 @@ class TorchModel(Model):
             own[name].copy_(torch.as_tensor(value))
 
     def get_gradients(self) -> Values:
-        """Zero for a parameter that the last backward pass did not reach."""
+        """A copy of each trainable parameter's gradient. It is zero for one that `backward` has not reached."""
         return {
             name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach().to_dense().clone()
             for name, parameter in self._trainable().items()
@@ -50,9 +60,10 @@ class TorchModel(Model):
                 own[name].add_(torch.as_tensor(value, device=own[name].device))
 
     def zero_grad(self) -> None:
+        """Clear the module's gradients."""
         self.model.zero_grad()
 
     def _native(self, value: Any) -> torch.Tensor:
-        """On the model's device, and in at least single precision."""
+        """The value as a tensor on the model's device, in at least single precision."""
         tensor = torch.as_tensor(value, device=next(self.model.parameters()).device)
         return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor

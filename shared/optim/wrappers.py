@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,9 +13,12 @@ from fedmq.shared.optim.model import Model, is_a
 if TYPE_CHECKING:
     from fedmq.shared.optim.pipeline import Optimizer
 
+# An estimator's hyperparameters while an `Optimizer` takes the place of its own learning rate and penalty.
 _SWITCHED_OFF = {"learning_rate": "constant", "eta0": 1.0, "penalty": None, "alpha": 0.0}
 
 
+# These classes are named by strings, since importing them would load torch, scikit-learn or declearn. A wrong name
+# matches nothing, and only the tests of `build_optimizer` would show it.
 def _is_torch(model: object) -> bool:
     return is_a(model, "fedmq.shared.optim.torch_model", "TorchModel")
 
@@ -25,9 +28,9 @@ def _is_sklearn(model: object) -> bool:
 
 
 def is_pipeline(optimizer: object) -> bool:
-    return is_a(optimizer, "fedmq.shared.optim.pipeline", "Optimizer") or is_a(
-        optimizer, "declearn.optimizer", "Optimizer"
-    )
+    """Whether this is a `fedmq.optim.Optimizer`, or declearn's own."""
+    is_ours = is_a(optimizer, "fedmq.shared.optim.pipeline", "Optimizer")
+    return is_ours or is_a(optimizer, "declearn.optimizer", "Optimizer")
 
 
 def _require(fits: bool, wrapper: object, wanted: str, given: object) -> None:
@@ -36,6 +39,8 @@ def _require(fits: bool, wrapper: object, wanted: str, given: object) -> None:
 
 
 class BaseOptimizer(ABC):
+    """A `model` together with its `optimizer`. A round is `init_training`, some steps, and `end_training`."""
+
     model: Any
     optimizer: Any
 
@@ -43,9 +48,10 @@ class BaseOptimizer(ABC):
         """Call at the start of each round, once the model has the round's weights."""
 
     def end_training(self, loss: float) -> None:  # noqa: B027
-        """Call at the end of each round."""
+        """Call at the end of each round, with the round's mean loss. A torch scheduler steps here."""
 
     def zero_grad(self) -> None:
+        """Clear a torch model's gradients. Raises `OptimizerError` for a scikit-learn model."""
         if not _is_torch(self.model):
             raise OptimizerError(
                 "zero_grad is for torch models. A scikit-learn model's `train` replaces its gradients."
@@ -60,30 +66,45 @@ class BaseOptimizer(ABC):
     def _processing(self) -> Iterator[None]:
         yield
 
-    def optimizer_processing(self) -> Any:
-        """The context in which to train a scikit-learn model."""
+    def optimizer_processing(self) -> AbstractContextManager[None]:
+        """The context in which to call a scikit-learn model's `train`, and then `step`.
+
+        With an `Optimizer`, the estimator's own learning rate and penalty are switched off inside it. Raises
+        `OptimizerError` for a torch model.
+        """
         if not _is_sklearn(self.model):
             raise OptimizerError("optimizer_processing is for scikit-learn models only.")
         return self._processing()
 
     def get_aux(self) -> dict[str, Any]:
+        """The aux variables to send to the other side. Only an `Optimizer` with a Scaffold module has any."""
         return {}
 
     def set_aux(self, aux: Mapping[str, Any]) -> None:
+        """Take the aux variables that the other side sent. Raises `OptimizerError` for any that nothing here takes."""
         if aux:
             raise OptimizerError(f"{type(self).__name__} takes no aux variables.")
 
     @abstractmethod
     def save_state(self) -> dict[str, Any]:
-        """A tree that `fedmq.serialize` takes."""
+        """The optimizer's state, without the model's weights, as a tree that `fedmq.serialize` takes."""
 
     @abstractmethod
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Carry on from the `save_state` of an optimizer that was built like this one."""
+        """Continue from the `save_state` of an optimizer that was built like this one."""
 
 
 class DeclearnOptimizer(BaseOptimizer):
-    """A `TorchModel` or a `SklearnModel`, with a `fedmq.optim.Optimizer` or declearn's own."""
+    """Steps a `TorchModel` or a `SklearnModel` with a `fedmq.optim.Optimizer`, or with declearn's own.
+
+    Example:
+        model = TorchModel(torch.nn.Linear(3, 1))
+        optimizer = DeclearnOptimizer(model, Optimizer(lr=0.1))
+        optimizer.init_training()
+        optimizer.zero_grad()
+        model.model(torch.ones(3)).sum().backward()
+        optimizer.step()
+    """
 
     optimizer: "Optimizer"
 
@@ -96,6 +117,7 @@ class DeclearnOptimizer(BaseOptimizer):
 
     @classmethod
     def load_state(cls, model: Model, state: Mapping[str, Any]) -> Self:
+        """Make an optimizer for `model` from a `save_state`. All its plug-ins must be built into declearn or fedmq."""
         from fedmq.shared.optim.pipeline import Optimizer
 
         loaded = cls(model, Optimizer._from_state(state))
@@ -136,13 +158,22 @@ class DeclearnOptimizer(BaseOptimizer):
 
 
 class NativeTorchOptimizer(BaseOptimizer):
-    """A torch optimizer, and perhaps a scheduler that moves once a round."""
+    """Steps a `TorchModel` with a torch optimizer. Its `scheduler`, if it has one, steps once a round.
+
+    Example:
+        model = TorchModel(torch.nn.Linear(3, 1))
+        optimizer = NativeTorchOptimizer(model, torch.optim.Adam(model.model.parameters(), lr=0.01))
+        optimizer.zero_grad()
+        model.model(torch.ones(3)).sum().backward()
+        optimizer.step()
+    """
 
     def __init__(self, model: Model, optimizer: Any, scheduler: Any = None) -> None:
         _require(_is_torch(model), self, "a TorchModel", model)
         _require(is_a(optimizer, "torch.optim", "Optimizer"), self, "a torch optimizer", optimizer)
         _require(getattr(scheduler, "optimizer", None) is optimizer or not scheduler, self, "its scheduler", scheduler)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        # Each group's hyperparameters as they were given, before a scheduler or a saved state changes them.
         self._built = [
             {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
         ]
@@ -154,11 +185,13 @@ class NativeTorchOptimizer(BaseOptimizer):
         self.optimizer.step()
 
     def end_training(self, loss: float) -> None:
-        if self.scheduler:
-            on_plateau = is_a(self.scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau")
-            self.scheduler.step(*[loss] * on_plateau)
+        if is_a(self.scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau"):
+            self.scheduler.step(loss)
+        elif self.scheduler:
+            self.scheduler.step()
 
     def get_learning_rate(self) -> list[float]:
+        """The current learning rate of each parameter group."""
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def save_state(self) -> dict[str, Any]:
@@ -166,20 +199,25 @@ class NativeTorchOptimizer(BaseOptimizer):
         return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "built": self._built}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """A setting that this one was built with anew holds, since a plan may compute it from `self.round`."""
+        """Continue from the `save_state` of an optimizer of the same kind, with the same groups of parameters.
+
+        If this optimizer was built with another value of a hyperparameter than the saved one was, the new value
+        holds. So a plan may compute one from `self.round`.
+        """
         try:
             self.optimizer.load_state_dict(state["optimizer"])
             if self.scheduler:
                 self.scheduler.load_state_dict(state["scheduler"])
-            for group, now, then in zip(
-                self.optimizer.param_groups, self._built, state.get("built", self._built), strict=True
-            ):
-                changed = {key: value for key, value in now.items() if repr(value) != repr(then[key])}
+            built_before = state.get("built", self._built)
+            for group, now, before in zip(self.optimizer.param_groups, self._built, built_before, strict=True):
+                changed = {key: value for key, value in now.items() if repr(value) != repr(before[key])}
                 if self.scheduler and changed.keys() & {"lr", "initial_lr"}:
                     raise OptimizerError(
                         "The rate comes from a scheduler, and also changes by itself. Use one of them."
                     )
-                group.update(changed | ({} if self.scheduler or "lr" not in now else {"lr": now["lr"]}))
+                group.update(changed)
+                if not self.scheduler and "lr" in now:
+                    group["lr"] = now["lr"]
         except (KeyError, ValueError, TypeError, AttributeError):
             raise OptimizerError(
                 "The saved state is not that of such an optimizer. Its kind, its scheduler and the parameters in "
@@ -188,7 +226,17 @@ class NativeTorchOptimizer(BaseOptimizer):
 
 
 class NativeSklearnOptimizer(BaseOptimizer):
-    """The estimator's own rate and penalty. With batches of one row, it steps as `partial_fit` does."""
+    """Steps a `SklearnModel` at the estimator's own learning rate and penalty. `optimizer` must be None.
+
+    With batches of one row, it steps as `partial_fit` does.
+
+    Example:
+        model = SklearnModel(SGDRegressor(learning_rate="constant", eta0=0.1))
+        model.set_init_params({"n_features": 1})
+        optimizer = NativeSklearnOptimizer(model)
+        model.train([[1.0], [2.0]], [2.0, 4.0])
+        optimizer.step()
+    """
 
     def __init__(self, model: Model, optimizer: None = None) -> None:
         _require(_is_sklearn(model), self, "a SklearnModel", model)
@@ -196,13 +244,15 @@ class NativeSklearnOptimizer(BaseOptimizer):
         self.model, self.optimizer = model, None
 
     def step(self) -> None:
-        model, gradients = self.model, self.model.get_gradients()
-        rate = model._rate()
-        model.apply_updates({name: -rate * gradient for name, gradient in gradients.items()})
-        if shrinkage := rate * model._penalties()[0]:  # L1 stops at zero, so it is no part of the gradient.
-            coef = model.model.coef_
-            model.set_weights({"coef_": np.sign(coef) * np.maximum(0, np.abs(coef) - shrinkage)})
-        model.model.t_ += model.batch_rows
+        estimator = self.model.model
+        gradients = self.model.get_gradients()
+        rate = self.model._rate()
+        self.model.apply_updates({name: -rate * gradient for name, gradient in gradients.items()})
+        l1, _ = self.model._penalties()
+        if shrinkage := rate * l1:  # L1 stops at zero, so it is no part of the gradient.
+            coef = estimator.coef_
+            self.model.set_weights({"coef_": np.sign(coef) * np.maximum(0, np.abs(coef) - shrinkage)})
+        estimator.t_ += self.model.batch_rows
 
     def save_state(self) -> dict[str, Any]:
         return {"samples": getattr(self.model.model, "t_", 1.0)}
@@ -213,12 +263,23 @@ class NativeSklearnOptimizer(BaseOptimizer):
 
 
 def build_optimizer(model: Model, optimizer: Any = None) -> BaseOptimizer:
-    """The wrapper for this kind of model and optimizer. A torch optimizer may come paired with its scheduler."""
+    """Wrap a model and an optimizer in the class that suits them.
+
+    - A `fedmq.optim.Optimizer`, or declearn's own, gives a `DeclearnOptimizer`.
+    - A torch optimizer, or a pair of one and its scheduler, gives a `NativeTorchOptimizer`.
+    - None, with a `SklearnModel`, gives a `NativeSklearnOptimizer`.
+
+    Example:
+        model = TorchModel(torch.nn.Linear(3, 1))
+        optimizer = build_optimizer(model, torch.optim.SGD(model.model.parameters(), lr=0.1))
+    """
     if not isinstance(model, Model):
         raise OptimizerError(f"A TorchModel or a SklearnModel is needed, not {type(model).__name__}.")
     if is_pipeline(optimizer):
         return DeclearnOptimizer(model, optimizer)
     if _is_sklearn(model):
         return NativeSklearnOptimizer(model, optimizer)
-    paired = isinstance(optimizer, tuple | list) and len(optimizer) == 2
-    return NativeTorchOptimizer(model, *(optimizer if paired else [optimizer]))
+    scheduler = None
+    if isinstance(optimizer, tuple | list) and len(optimizer) == 2:
+        optimizer, scheduler = optimizer
+    return NativeTorchOptimizer(model, optimizer, scheduler)

@@ -17,14 +17,14 @@ _MAX_FILES = 10_000
 
 
 def gather(assets: Mapping[str, str | os.PathLike[str]]) -> dict[str, Array]:
-    """Each file's bytes, under `NAME/file` or `NAME/folder/...`. Hidden files in a folder stay behind."""
+    """Each file's bytes, under `NAME/file` or `NAME/folder/...`. Hidden files in a folder are left out."""
     if not isinstance(assets, Mapping):
         raise ConfigError('assets must map each name to a path, as in {"tokenizer": "models/tokenizer"}.')
     files: dict[str, Path] = {}
     for name, given in sorted(assets.items()):
-        path, prefix = Path(given).expanduser().absolute(), checked_name(name, "asset")
-        inside = (file for file in sorted(path.rglob("*")) if "/." not in f"/{file.relative_to(path)}")
-        found = [file for file in (inside if path.is_dir() else [path]) if file.is_file()]
+        path = Path(given).expanduser().absolute()
+        prefix = checked_name(name, "asset")
+        found = _files_of(path)
         if not found:
             raise ConfigError(f"The asset {name!r} is {path}, which does not exist or holds no file.")
         files |= {f"{prefix}/{file.relative_to(path.parent).as_posix()}": file for file in found}
@@ -33,12 +33,24 @@ def gather(assets: Mapping[str, str | os.PathLike[str]]) -> dict[str, Array]:
     return {name: _mapped(file) for name, file in files.items()}
 
 
+def _files_of(path: Path) -> list[Path]:
+    """The file itself, or the files in a folder that are not hidden."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+
+    def is_hidden(file: Path) -> bool:
+        return any(part.startswith(".") for part in file.relative_to(path).parts)
+
+    return [file for file in sorted(path.rglob("*")) if not is_hidden(file) and file.is_file()]
+
+
 def describe(files: Mapping[str, Array]) -> tuple[Asset, ...]:
+    """The path, size and hash of each file, which is what a request lists and an owner is shown."""
     return tuple(Asset(path, data.size, hashlib.sha256(data.data).hexdigest()) for path, data in files.items())
 
 
 def unpack(files: Mapping[str, Array], listed: Sequence[Asset], folder: Path) -> dict[str, Path]:
-    """Write the files that the owner was shown, read-only. Returns the path of each asset."""
+    """Write the files into `folder`, read-only, if they are the `listed` ones. Returns the path of each asset."""
     if describe(files) != tuple(listed):
         raise ProtocolError("The assets that were sent are not the ones that the request lists.")
     for name, data in files.items():

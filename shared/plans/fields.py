@@ -2,15 +2,17 @@
 
 import types
 import typing
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from fedmq.shared.errors import PlanError
 
 RESERVED = ("round", "assets", "local_parameters")
+_CHECKED = (bool, int, float, str, tuple, type(None))
 
 
 def declared(plan_class: type) -> dict[str, Any]:
-    """Each field's annotation."""
+    """The annotation of each of a plan's fields, by the field's name."""
     try:
         hints = typing.get_type_hints(plan_class)
     except NameError as error:
@@ -23,25 +25,37 @@ def declared(plan_class: type) -> dict[str, Any]:
 
 
 def fitted(value: Any, hint: Any) -> Any:
-    """`value` in the form that `hint` names: 1 becomes 1.0, a list a tuple. Raises TypeError if it has none."""
+    """`value` as the type `hint`: 1 becomes 1.0, and a list a tuple. Raises TypeError if it does not fit.
+
+    Only unions, literals, tuples and the types in `_CHECKED` are checked. Any value fits any other type.
+    """
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = value.item()
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return _fitted_to_any(value, sorted(arguments, key=lambda option: option is not type(value)))
+        own_type_first = sorted(arguments, key=lambda option: option is not type(value))
+        return _fitted_to_any(value, own_type_first)
+    if origin is tuple and isinstance(value, tuple | list):
+        return _fitted_tuple(value, arguments)
+    if origin is float and type(value) is int:
+        return float(value)
     if origin is Literal:
         fits = any(type(value) is type(choice) and value == choice for choice in arguments)
-    elif origin is tuple and isinstance(value, tuple | list):
-        hints = [*arguments[:1], Any][:1] * len(value) if not arguments or arguments[-1] is ... else arguments
-        if fits := len(hints) == len(value):
-            value = tuple(map(fitted, value, hints))
-    elif origin is float and type(value) is int:
-        value, fits = float(value), True
     else:
-        fits = origin not in (bool, int, float, str, tuple, type(None)) or type(value) is origin
+        fits = origin not in _CHECKED or type(value) is origin
     if not fits:
         raise TypeError
     return value
+
+
+def _fitted_tuple(items: Sequence[object], hints: tuple[Any, ...]) -> tuple[object, ...]:
+    if not hints:
+        hints = (Any,) * len(items)
+    elif hints[-1] is ...:
+        hints = (hints[0],) * len(items)
+    if len(hints) != len(items):
+        raise TypeError
+    return tuple(map(fitted, items, hints))
 
 
 def _fitted_to_any(value: Any, options: list[Any]) -> Any:
@@ -54,7 +68,10 @@ def _fitted_to_any(value: Any, options: list[Any]) -> Any:
 
 
 def may_vary(value: object, hint: Any) -> bool:
-    """Free text could name a column, a file or code, so only numbers and listed choices escape approval."""
+    """Whether a field with this value may change without a new approval.
+
+    Free text could name a column, a file or code, so only numbers and listed choices may.
+    """
     if isinstance(value, tuple):
         return all(may_vary(item, hint) for item in value)
     return value is None or type(value) in (bool, int, float) or (type(value) is str and value in _choices(hint))

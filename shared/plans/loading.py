@@ -21,8 +21,13 @@ TRAILER = ("PLAN", "FIXED", "VARIABLE")
 
 
 def load(source: str, fields: Mapping[str, Any]) -> Plan:
-    """Run the text. On a node, only a confined worker calls this, and only after approval."""
-    filename, module = f"{FILE_PREFIX}{plan_hash(source)[:12]}>", types.ModuleType(module_name(source))
+    """Run a plan's text, and make the plan with these variable `fields`.
+
+    On a node, only a confined worker calls this, and only after approval.
+    """
+    filename = f"{FILE_PREFIX}{plan_hash(source)[:12]}>"
+    module = types.ModuleType(module_name(source))
+    # So that a traceback shows the plan's lines.
     linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
     sys.modules[module.__name__] = module  # Dataclasses and type hints look their module up by name.
     exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
@@ -39,7 +44,7 @@ def module_name(source: str) -> str:
 
 
 def summary(source: str) -> dict[str, str]:
-    """The three assignments as text, read without running anything."""
+    """The values of PLAN, FIXED and VARIABLE as text, read without running anything. Empty if it cannot be parsed."""
     try:
         return {
             statement.targets[0].id: ast.unparse(statement.value)

@@ -12,7 +12,17 @@ from fedmq.shared.text import listed
 
 @dataclass_transform(kw_only_default=True)
 class Plan:
-    """A plan's annotated class attributes are its fields, and the keyword arguments of its constructor."""
+    """The base of `TorchPlan` and `SklearnPlan`.
+
+    A plan's annotated class attributes are its fields, and the keyword arguments of its constructor. A field that
+    holds numbers, booleans, None or `Literal` choices may change without a new approval. Any other value, such as
+    free text, is written into the text that the owners approve.
+
+    Attributes that hooks may read, and must not set:
+        round: The number of the current round. The first is 1.
+        assets: For each name in the experiment's `assets`, the path of that file or folder.
+        framework: "torch" or "sklearn".
+    """
 
     framework: ClassVar[str]
 
@@ -40,9 +50,9 @@ class Plan:
                 f"{name} has no field {listed(unknown)}. Its fields: {listed(declared)}. "
                 "A field is a class attribute with an annotation."
             )
-        ours = [vars(cls) for cls in type(self).__mro__ if cls.__module__.startswith(f"{__package__}.")]
+        library_members = [vars(cls) for cls in type(self).__mro__ if _is_library_class(cls)]
         for field, hint in declared.items():
-            if any(callable(members.get(field)) for members in ours):
+            if any(callable(members.get(field)) for members in library_members):
                 raise PlanError(f"{name} has a field {field}, which would hide the method of that name. Rename it.")
             if field not in values and not hasattr(self, field):
                 raise PlanError(f"{name} needs a value for its field {field}.")
@@ -50,11 +60,21 @@ class Plan:
             setattr(self, field, _fitted(f"{name}.{field}", value, hint))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values_of(self).items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in values_of(self).items())
+        return f"{type(self).__name__}({arguments})"
 
     def source(self) -> str:
-        """The text that nodes run and their owners approve: this class and all that it uses, as one module."""
+        """The text that nodes run and their owners approve: this class and all that it uses, as one module.
+
+        Your own classes, functions and constants are copied in, and installed packages are imported. The same code
+        always gives the same text. Raises `PlanError` if the plan uses something that cannot be written as text.
+        """
         raise NotImplementedError  # `capture` builds on this class, so the plan of each framework calls it.
+
+
+def _is_library_class(cls: type) -> bool:
+    """Whether fedmq defines this class. `Plan`, `TorchPlan` and `SklearnPlan` must stay in one package for this."""
+    return cls.__module__.startswith(f"{__package__}.")
 
 
 def _fitted(label: str, value: object, hint: Any) -> Any:
@@ -66,6 +86,7 @@ def _fitted(label: str, value: object, hint: Any) -> Any:
 
 
 def values_of(plan: Plan) -> dict[str, Any]:
+    """The value of each field, checked against its annotation."""
     declared = fields.declared(type(plan))
     return {
         name: _fitted(f"{type(plan).__name__}.{name}", getattr(plan, name), hint) for name, hint in declared.items()
@@ -73,14 +94,15 @@ def values_of(plan: Plan) -> dict[str, Any]:
 
 
 def variable_values(plan: Plan) -> dict[str, Any]:
-    """The fields that travel beside the text. The others are written into it."""
+    """The fields that a request may set without a new approval. The others are written into the plan's text."""
     declared = fields.declared(type(plan))
     return {name: value for name, value in values_of(plan).items() if fields.may_vary(value, declared[name])}
 
 
 def overrides(plan: Plan, hook: str) -> bool:
+    """Whether the researcher has defined this hook, in place of fedmq's default."""
     owner = next(cls for cls in type(plan).__mro__ if hook in vars(cls))
-    return not owner.__module__.startswith(f"{__package__}.")
+    return not _is_library_class(owner)
 
 
 def set_context(plan: Plan, **context: object) -> None:

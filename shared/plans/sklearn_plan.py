@@ -8,20 +8,44 @@ from fedmq.shared.plans.plan import Plan
 
 
 class SklearnPlan(Plan):
-    """Define `model` and `data`."""
+    """What the nodes run to train a scikit-learn linear model. Subclass it, and define `model` and `data`.
+
+    Annotated class attributes are the plan's fields, and the keyword arguments of its constructor. A field that
+    holds numbers, booleans, None or `Literal` choices may change without a new approval. Hooks may also read
+    `self.round`, and `self.assets`, which has the path of each of the experiment's assets.
+
+    Example:
+        class Heart(fedmq.SklearnPlan):
+            alpha: float = 1e-4
+
+            def model(self):
+                return SGDClassifier(loss="log_loss", alpha=self.alpha)
+
+            def data(self, source):
+                return source.arrays(target="disease")
+
+        fedmq.Experiment(Heart(alpha=1e-3), cohort).run(rounds=10)
+    """
 
     framework: ClassVar[str] = "sklearn"
 
     def model(self) -> Any:
-        """An unfitted `SGDClassifier` or `SGDRegressor`."""
+        """Return an unfitted `SGDClassifier` or `SGDRegressor`. Its features and classes are found from the data."""
         raise NotImplementedError
 
     def data(self, source: Source) -> tuple[Any, Any]:
-        """`(X, y)`. Called once for the training rows, and once for the evaluation rows."""
+        """Return `(X, y)` for the node's rows in `source`, usually with `source.arrays(target)`. X may be sparse.
+
+        It is called once for the training rows and once for the evaluation rows, and `source.training` says which.
+        With `dp`, it is called for each patient alone.
+        """
         raise NotImplementedError
 
     def optimizer(self, model: Any) -> Any:
-        """None for the estimator's own rate and penalty, or a `fedmq.optim.Optimizer` in their place."""
+        """Return a `fedmq.optim.Optimizer` to use in place of the estimator's own learning rate and penalty.
+
+        The default, None, keeps the estimator's own. `model` is the estimator.
+        """
         return None
 
     def source(self) -> str:

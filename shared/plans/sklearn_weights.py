@@ -28,6 +28,7 @@ def build(plan: SklearnPlan, seed: int) -> Any:
 
 
 def sized(plan: SklearnPlan, labels: Labels) -> SklearnModel:
+    """The plan's model with zero weights, for the cohort's features and classes."""
     model = wrap(plan)
     if model.is_classifier and len(labels.classes) < 2:
         raise DataError("A classifier needs two classes or more, and the whole cohort has released fewer.")
@@ -35,7 +36,8 @@ def sized(plan: SklearnPlan, labels: Labels) -> SklearnModel:
     return model
 
 
-def starting_weights(start: Any) -> Weights:
+def starting_weights(start: object) -> Weights:
+    """The arrays in an experiment's `weights` argument: a fitted estimator, its joblib file, or a dict."""
     if isinstance(start, str | Path):
         try:
             start = joblib.load(Path(start).expanduser())
@@ -50,6 +52,7 @@ def starting_weights(start: Any) -> Weights:
 
 
 def initial(plan: SklearnPlan, seed: int, labels: Labels, start: Weights | None) -> Parts:
+    """The weights that a run begins with: `start`, or zeros."""
     model = sized(plan, labels)
     if start is not None:
         if problem := weights.mismatch(start, model.get_weights()):
@@ -59,6 +62,7 @@ def initial(plan: SklearnPlan, seed: int, labels: Labels, start: Weights | None)
 
 
 def assemble(plan: SklearnPlan, seed: int, labels: Labels, arrays: Weights) -> Any:
+    """A fitted estimator with these weights."""
     model = sized(plan, labels)
     model.set_weights(arrays)
     return model.model

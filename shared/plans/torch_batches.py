@@ -5,7 +5,10 @@ from typing import Any
 
 
 def mapped(function: Callable[[Any], Any], content: Any) -> Any:
-    """`function` of each part. A container that moves itself with `to`, as a tokenizer's output does, is one part."""
+    """Apply `function` to each tensor or other leaf of a batch, and keep the nesting.
+
+    A container that has its own `to` method, as a tokenizer's output does, counts as one leaf.
+    """
     if isinstance(content, Mapping) and not hasattr(content, "to"):
         return {key: mapped(function, item) for key, item in content.items()}
     if isinstance(content, list | tuple) and not hasattr(content, "to"):

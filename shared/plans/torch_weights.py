@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +25,8 @@ _CARRIERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 @dataclass(frozen=True)
 class Partition:
+    """A model's tensors by name: those that are aggregated, those that never change, and those that stay on a node."""
+
     shared: Tensors
     frozen: Tensors
     local: Tensors
@@ -36,7 +37,7 @@ class Partition:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """Without a copy, if the tensor is contiguous and on the CPU."""
+    """A tensor as a NumPy array. It is not copied if it is contiguous and on the CPU."""
     tensor = tensor.detach().to_dense().cpu().contiguous()
     if (dtype := narrow(str(tensor.dtype).removeprefix("torch."))) is not None:
         return tensor.view(_CARRIERS[dtype.itemsize][0]).numpy().view(dtype)
@@ -54,7 +55,7 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> Weights:
 
 
 def frozen_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Those whose own parameters are all frozen. Their running statistics are frozen with them."""
+    """The layers whose own parameters are all frozen. Their running statistics are frozen with them."""
     return [
         layer
         for layer in model.modules()
@@ -77,11 +78,15 @@ def partition(model: torch.nn.Module, plan: TorchPlan) -> Partition:
     frozen.update(id(buffer) for layer in frozen_layers(model) for buffer in layer.buffers(recurse=False))
     parts, seen = Partition({}, {}, {}), set()
     for name, tensor in state.items():
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            (parts.frozen if id(tensor) in frozen else parts.local if id(tensor) in local else parts.shared)[name] = (
-                tensor
-            )
+        if id(tensor) in seen:  # A tied tensor goes by the first of its names.
+            continue
+        seen.add(id(tensor))
+        if id(tensor) in frozen:
+            parts.frozen[name] = tensor
+        elif id(tensor) in local:
+            parts.local[name] = tensor
+        else:
+            parts.shared[name] = tensor
     return parts
 
 
@@ -98,23 +103,29 @@ def outline(tensors: Tensors) -> Weights:
 
 
 def seed_everything(seed: int, device: str = "cpu") -> None:
-    """`torch.manual_seed` would also queue a call, with a stack trace, for each kind of GPU that is never used."""
-    (torch.default_generator.manual_seed if device == "cpu" else torch.manual_seed)(seed)
+    """Seed the global generators of torch, NumPy and Python."""
+    if device == "cpu":
+        # `torch.manual_seed` would also queue a call, with a stack trace, for each kind of GPU that is never used.
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, and leave them to their owner as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    """Seed the global generators for the length of the block, and then restore their states."""
+    torch_state = torch.get_rng_state()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     seed_everything(seed)
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 def build(plan: TorchPlan, seed: int) -> torch.nn.Module:
@@ -126,6 +137,7 @@ def build(plan: TorchPlan, seed: int) -> torch.nn.Module:
 
 
 def initial(plan: TorchPlan, seed: int, labels: Labels, start: Weights | None) -> Parts:
+    """The weights that a run begins with: `start`, or those of a newly built model."""
     model = build(plan, seed)
     parts = partition(model, plan)
     if start is not None:
@@ -140,6 +152,7 @@ def initial(plan: TorchPlan, seed: int, labels: Labels, start: Weights | None) -
 
 
 def assemble(plan: TorchPlan, seed: int, labels: Labels, arrays: Weights) -> torch.nn.Module:
+    """The plan's model with these weights, in evaluation mode."""
     model = build(plan, seed)
     tensors = partition(model, plan).all
     if problem := weights.mismatch(arrays, outline(tensors)):
@@ -148,7 +161,8 @@ def assemble(plan: TorchPlan, seed: int, labels: Labels, arrays: Weights) -> tor
     return model.eval()
 
 
-def starting_weights(start: Any) -> Weights:
+def starting_weights(start: object) -> Weights:
+    """The arrays in an experiment's `weights` argument: a module, a state dict, or the path of one."""
     if isinstance(start, str | Path):
         path = Path(start).expanduser()
         try:
@@ -170,7 +184,10 @@ def starting_weights(start: Any) -> Weights:
 
 
 def export(model: torch.nn.Module, path: Path) -> None:
-    """A tied tensor is written under each of its names, so that `load_state_dict` takes the file as it is."""
+    """Save the model's state dict: with `torch.save` for a path in .pt or .pth, and otherwise as safetensors.
+
+    A tied tensor is written under each of its names, so that `load_state_dict` takes the file as it is.
+    """
     from safetensors.torch import save_file
 
     write = torch.save if path.suffix.lower() in (".pt", ".pth") else save_file

@@ -25,7 +25,15 @@ _ALIGNMENT = 64
 
 
 def serialize(value: object) -> bytes:
-    """Tensors, arrays, plain values, object messages and nested containers of those, as protobuf."""
+    """Turn a value into protobuf bytes, which `fedmq.deserialize` turns back. Nothing is pickled.
+
+    The value may be a torch tensor, a NumPy array, a plain Python value, a pointer, an object message, or nested
+    dicts, lists and tuples of those. Raises `ProtocolError` for any other.
+
+    Example:
+        data = fedmq.serialize({"weights": np.ones(3), "round": 2})
+        fedmq.deserialize(data)  # {'weights': array([1., 1., 1.]), 'round': 2}
+    """
     return codec.encode_tree(value, partial(_store_tensor, _Inline()))
 
 

@@ -16,6 +16,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +30,9 @@ from fedmq.shared.plans.plan import Plan, values_of, variable_values
 
 
 def capture(plan: Plan) -> str:
-    module, variable = _Module(Libraries(type(plan).__module__)), variable_values(plan)
+    """The plan's text. It is run once here, to check that it stands alone and gives the same plan."""
+    module = _Module(Libraries(type(plan).__module__))
+    variable = variable_values(plan)
     name = module.bind(type(plan), type(plan).__name__, {})
     fixed = {key: value for key, value in values_of(plan).items() if key not in variable}
     spelled = ", ".join(f"{key!r}: {module.spell(value, f'The field {key}', set())}" for key, value in fixed.items())
@@ -49,17 +52,25 @@ def capture(plan: Plan) -> str:
     return source
 
 
+class _Kind(Enum):
+    IMPORT = auto()
+    CONSTANT = auto()
+    DEFINITION = auto()
+
+
 @dataclass
 class _Item:
     """One statement of the module. `needs` are the names that must be defined above it."""
 
     value: Any
     text: str = ""
-    kind: str = "definition"
+    kind: _Kind = _Kind.DEFINITION
     needs: set[str] = field(default_factory=set)
 
 
 class _Module:
+    """The module that is being written: one statement for each name that the plan needs."""
+
     def __init__(self, libraries: Libraries) -> None:
         self._libraries = libraries
         self._items: dict[str, _Item] = {}
@@ -79,18 +90,22 @@ class _Module:
         twin = next((other for other, item in self._items.items() if item.value is value), None)
         item = self._items[bound] = _Item(value)
         if origin := self._libraries.origin(value, name, namespace):
-            item.text, item.kind = imports.statement(*origin, bound), "import"
+            item.kind = _Kind.IMPORT
+            item.text = imports.statement(*origin, bound)
         elif (target := underlying(value, name)) and not self._libraries.has(target.__module__):
             if twin:  # One class under two names must stay one class.
                 item.text, item.needs = f"{bound} = {twin}", {twin}
             else:
                 self._define(item, bound, locate(value, target))
         else:
-            item.text, item.kind = f"{bound} = {self.spell(value, wanted, item.needs)}", "constant"
+            item.kind = _Kind.CONSTANT
+            item.text = f"{bound} = {self.spell(value, wanted, item.needs)}"
         self._finished.append(bound)
         return bound
 
     def spell(self, value: Any, label: str, needs: set[str]) -> str:
+        """An expression for a constant. What it refers to is put into the module, and those names added to `needs`."""
+
         def refer(named: Any) -> str:
             needs.add(bound := self.bind(named, None, {}))
             return bound
@@ -104,6 +119,7 @@ class _Module:
         return constants.spell(value, label, refer, can_refer)
 
     def text(self, trailer: str) -> str:
+        """The whole module: imports, plain constants, then the rest with each after what it needs, and `trailer`."""
         ordered: dict[str, _Item] = {}
 
         def place(name: str, above: tuple[str, ...] = ()) -> None:
@@ -114,26 +130,29 @@ class _Module:
 
         for name in self._finished:
             place(name)
-        lines = {item.text for item in ordered.values() if item.kind == "import"}
-        lines |= {f"import {dotted}" for dotted in self._submodules}
-        plain = sorted(item.text for item in ordered.values() if item.kind == "constant" and not item.needs)
-        head = [
-            "from __future__ import annotations" * self._lazy_annotations,
-            "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line))),
+        import_lines = {item.text for item in ordered.values() if item.kind is _Kind.IMPORT}
+        import_lines |= {f"import {dotted}" for dotted in self._submodules}
+        plain = sorted(item.text for item in ordered.values() if item.kind is _Kind.CONSTANT and not item.needs)
+        sections = [
+            "from __future__ import annotations" if self._lazy_annotations else "",
+            "\n".join(sorted(import_lines, key=lambda line: (line.startswith("from"), line))),
             "\n".join(plain),
         ]
-        body = [item.text for item in ordered.values() if item.kind != "import" and item.text not in plain]
-        return "\n\n\n".join(filter(None, ["\n\n".join(filter(None, head)), *body, trailer]))
+        head = "\n\n".join(filter(None, sections))
+        body = [item.text for item in ordered.values() if item.kind is not _Kind.IMPORT and item.text not in plain]
+        return "\n\n\n".join(filter(None, [head, *body, trailer]))
 
     def drift(self, plan: Plan, source: str) -> Iterator[str]:
-        """What differs from `source`, which has been loaded."""
-        loaded, state = sys.modules[loading.module_name(source)], literals.assigned_attributes(source)
+        """The names of the live objects that differ from what `source` makes. `source` must have been loaded."""
+        loaded = sys.modules[loading.module_name(source)]
+        state = literals.assigned_attributes(source)
         yield from drift.of_instance(plan, state)
         for name, item in self._items.items():
-            if item.kind == "definition":
+            if item.kind is _Kind.DEFINITION:
                 yield from drift.of_definition(item.value, getattr(loaded, name), state)
 
     def _define(self, item: _Item, bound: str, definition: Definition) -> None:
+        """Give `item` the text of a class or function, named `bound`, and put all that it uses into the module."""
         tree, label = ast.parse(definition.text), definition.target.__qualname__
         _refuse_own_imports(tree, label, self._libraries)
         lazy = definition.namespace.get("annotations") is __future__.annotations
@@ -148,7 +167,8 @@ class _Module:
                 continue
             for dotted, new in self._resolve(name, value, definition, rewriter).items():
                 rewriter.rename(dotted, new, label)
-                item.needs.update([new] if name in now and new in self._items else [])
+                if name in now and new in self._items:
+                    item.needs.add(new)
         rewriter.name_statement(bound)
         item.text = rewriter.text() or definition.text
 
@@ -168,17 +188,20 @@ class _Module:
             if isinstance(value, ModuleType):
                 self._submodules |= imports.submodules(name, value, rewriter.tree, definition.namespace)
             return {name: self.bind(value, name, definition.namespace, rewriter.identifiers - {name})}
+        members = _members_used(name, value, rewriter.tree, label, self._libraries)
         resolved = {}
-        for dotted, (home, attribute) in sorted(
-            _members_used(name, value, rewriter.tree, label, self._libraries).items()
-        ):
+        for dotted, (home, attribute) in sorted(members.items()):
             resolved[dotted] = self.bind(getattr(home, attribute), attribute, vars(home), rewriter.identifiers)
         return resolved
 
 
 class _Rewriter(ast.NodeTransformer):
+    """Renames a definition, and the outside names in it, to the names that they have in the plan's module."""
+
     def __init__(self, tree: ast.Module) -> None:
-        self.tree, self._renames, self._changed = tree, dict[str, str](), False
+        self.tree = tree
+        self._renames: dict[str, str] = {}
+        self._changed = False
         nodes = list(ast.walk(tree))
         self._locals = {node.arg for node in nodes if isinstance(node, ast.arg)}
         self._locals |= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
@@ -192,13 +215,14 @@ class _Rewriter(ast.NodeTransformer):
             self._renames[dotted] = new
 
     def name_statement(self, name: str) -> None:
+        """Have the definition itself bind `name`. The change is made in `text`, after the other names are rewritten."""
         statement: Any = self.tree.body[0]
         holder, attribute = (statement.targets[0], "id") if isinstance(statement, ast.Assign) else (statement, "name")
         self._changed = getattr(holder, attribute) != name
         self._name = (holder, attribute, name)
 
     def text(self) -> str | None:
-        """None if the original will do."""
+        """The rewritten definition, or None if nothing was renamed and the original text can be kept."""
         if not (self._renames or self._changed):
             return None
         self.visit(self.tree)

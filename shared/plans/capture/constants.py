@@ -17,7 +17,11 @@ _MAX_LENGTH = 100_000  # characters; a person has to read it
 
 
 def spell(value: Any, label: str, refer: Callable[[Any], str], can_refer: Callable[[Any], bool]) -> str:
-    """`refer` names a module, class or function that the value contains."""
+    """An expression that evaluates to `value`. `label` names the value in an error.
+
+    `refer` gives the name, in the plan's text, of a module, class or function that the value contains. `can_refer`
+    says whether it can.
+    """
 
     def expression(item: Any) -> str:
         kind, package = type(item), type(item).__module__.partition(".")[0]
@@ -29,7 +33,9 @@ def spell(value: Any, label: str, refer: Callable[[Any], str], can_refer: Callab
             return "{" + ", ".join(f"{expression(key)}: {expression(inner)}" for key, inner in item.items()) + "}"
         if kind in (list, tuple):
             inner = ", ".join(map(expression, item))
-            return f"[{inner}]" if kind is list else f"({inner}{',' * (len(item) == 1)})"
+            if kind is list:
+                return f"[{inner}]"
+            return f"({inner},)" if len(item) == 1 else f"({inner})"
         if kind in (set, frozenset):
             return f"{kind.__name__}([{', '.join(sorted(map(expression, item)))}])"
         if isinstance(item, Flag):
@@ -62,7 +68,7 @@ def spell(value: Any, label: str, refer: Callable[[Any], str], can_refer: Callab
 
 
 def _type_expression(item: Any, expression: Callable[[Any], str], refer: Callable[[Any], str]) -> str | None:
-    """For a type that is made by an expression, and so has no definition to copy."""
+    """The expression of a type that has no definition to copy, such as `list[int]`. None for anything else."""
     if isinstance(item, typing.TypeVar):
         return f"{refer(typing)}.TypeVar({item.__name__!r})"
     if is_made_by_namedtuple(item):

@@ -71,12 +71,13 @@ def underlying(value: Any, name: str | None) -> Any:
 
 
 def is_made_by_namedtuple(value: Any) -> bool:
-    """Such a class has no text, unlike one that derives from it or from `typing.NamedTuple`."""
+    """Whether `collections.namedtuple` made this class. It then has no text, unlike a subclass or a `NamedTuple`."""
     own = vars(value) if isinstance(value, type) else {}
     return "_fields" in own and "_field_defaults" in own and not own.get("__annotations__")
 
 
 def locate(value: Any, target: Any) -> Definition:
+    """The definition of `target`, which is the class or function that `underlying` found in `value`."""
     namespace = _namespace(target)
     source, node = _class_statement(target, namespace) if isinstance(target, type) else _function_statement(target)
     decorated = getattr(node, "decorator_list", None)
@@ -84,7 +85,8 @@ def locate(value: Any, target: Any) -> Definition:
         raise PlanError(f"{target.__name__} is wrapped after its definition. Write the wrapper as a @decorator.")
     if isinstance(node, ast.Lambda):
         return Definition(target, f"function = {ast.unparse(node)}", namespace)
-    text = textwrap.dedent("\n".join(source.split("\n")[_first_line(node) - 1 : node.end_lineno]))
+    lines = source.split("\n")[_first_line(node) - 1 : node.end_lineno]
+    text = textwrap.dedent("\n".join(lines))
     with suppress(SyntaxError):
         if ast.dump(ast.parse(text).body[0]) == ast.dump(node):
             return Definition(target, text, namespace)
@@ -124,6 +126,7 @@ def global_names(text: str) -> tuple[set[str], set[str]]:
 
 
 def _code_objects(code: CodeType, deferred: bool) -> Iterator[tuple[CodeType, bool]]:
+    """`code` and all the code nested in it, each with whether it runs only when a function is called."""
     yield code, deferred
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -145,7 +148,8 @@ def _functions(target: Any) -> Iterator[FunctionType]:
         return
     for name, member in vars(target).items():
         if isinstance(member, type):
-            yield from _functions(member) if member.__qualname__.startswith(f"{target.__qualname__}.") else ()
+            if member.__qualname__.startswith(f"{target.__qualname__}."):
+                yield from _functions(member)
             continue
         inner = getattr(member, "__func__", None) or getattr(member, "fget", None) or getattr(member, "func", member)
         function = underlying(inner, name)
@@ -199,7 +203,7 @@ def _classes(parent: ast.AST, prefix: str) -> Iterator[tuple[str, ast.ClassDef]]
             yield from _classes(node, prefix)
 
 
-def _no_source(target: Any) -> PlanError:
+def _no_source(target: type | FunctionType) -> PlanError:
     return PlanError(
         f"The source of {target.__qualname__} cannot be found. Write it with `class` or `def` in a file or a notebook "
         "cell, not at the bare prompt or through exec. If its file was edited since, restart Python."

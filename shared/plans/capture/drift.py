@@ -16,11 +16,14 @@ _ABSENT = object()
 
 
 def of_definition(live: Any, loaded: Any, state: Set[str]) -> Iterator[str]:
-    """The names of what differs. `state` are attributes that the text assigns as it runs, and so may."""
+    """The names of what differs between a live class or function and the one that was loaded from its text.
+
+    `state` names the attributes that the text itself assigns as it runs. Those may differ.
+    """
     if isinstance(live, type) and isinstance(loaded, type):
-        travel = fields.declared(live) if issubclass(live, Plan) else {}
+        plan_fields = fields.declared(live) if issubclass(live, Plan) else {}
         for name, member in vars(live).items():
-            if name not in travel and name not in state:
+            if name not in plan_fields and name not in state:
                 yield from _of_member(live, name, member, loaded, state)
         return
     ours, theirs = _function(live), _function(loaded)
@@ -29,7 +32,9 @@ def of_definition(live: Any, loaded: Any, state: Set[str]) -> Iterator[str]:
 
 
 def of_instance(plan: Plan, state: Set[str]) -> Iterator[str]:
-    kind, exempt = type(plan), {*fields.declared(type(plan)), *state, "round", "assets"}
+    """The names of the attributes that were set on the plan itself, and hide a method or a value of its class."""
+    kind = type(plan)
+    exempt = {*fields.declared(kind), *state, "round", "assets"}
     for name, value in vars(plan).items():
         original = inspect.getattr_static(kind, name, _ABSENT)
         replaced = isinstance(original, FunctionType) or (_is_plain(original) and _differs(value, original))
@@ -52,7 +57,7 @@ def _is_written_in(cls: type, member: Any) -> bool:
     return bool(inner and inner.__qualname__.startswith(f"{cls.__qualname__}."))
 
 
-def _function(member: Any) -> FunctionType | None:
+def _function(member: object) -> FunctionType | None:
     inner = member.__func__ if isinstance(member, staticmethod | classmethod) else member
     inner = inspect.unwrap(inner) if isinstance(inner, FunctionType) else None
     return inner if isinstance(inner, FunctionType) else None

@@ -23,10 +23,11 @@ class Libraries:
         self._own = plan_module if plan_module.startswith("fedmq.") else plan_module.partition(".")[0]
 
     def has(self, module: str) -> bool:
+        """Whether the module is part of Python or of an installed package."""
         return not f"{module}.".startswith(f"{self._own}.") and _in_library(module.partition(".")[0])
 
     def is_own(self, module: str) -> bool:
-        """A module that is nowhere to be found is not: the nodes may have it."""
+        """Whether the module is the researcher's own. One that cannot be found is not, since the nodes may have it."""
         package = module.partition(".")[0]
         return not self.has(module) and (package in sys.modules or bool(importlib.util.find_spec(package)))
 
@@ -49,13 +50,17 @@ class Libraries:
 
 
 def statement(module: str, attribute: str | None, name: str) -> str:
-    if attribute is None:
-        return f"import {module}" + f" as {name}" * (name != module)
-    return f"from {module} import {attribute}" + f" as {name}" * (name != attribute)
+    """The statement that imports a module, or its `attribute`, as `name`."""
+    plain = f"import {module}" if attribute is None else f"from {module} import {attribute}"
+    own_name = module if attribute is None else attribute
+    return plain if name == own_name else f"{plain} as {name}"
 
 
 def submodules(name: str, module: ModuleType, tree: ast.AST, namespace: Namespace) -> set[str]:
-    """Those that the text reaches through `name` and that its author imported, as the package alone may not."""
+    """The submodules of `module` that `tree` uses through `name`, and that its author imported.
+
+    Each needs an import of its own, since importing the package alone may not load it.
+    """
     written = set()
     for node in _statements(namespace):
         written |= {alias.name for alias in node.names} if isinstance(node, ast.Import) else {node.module or ""}
@@ -93,6 +98,7 @@ def _import_nodes(source: str) -> list[ast.Import | ast.ImportFrom]:
 
 
 def _imports_as(name: str, namespace: Namespace) -> list[tuple[str, str | None]]:
+    """The (module, attribute) of each import in the namespace's source that could have bound `name`."""
     return [
         (alias.name, None) if isinstance(node, ast.Import) else (node.module or "", alias.name.replace("*", name))
         for node in _statements(namespace)
