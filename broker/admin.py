@@ -34,6 +34,8 @@ _FORMAT = 1
 
 
 class Authority:
+    """A federation's administrator: it admits and revokes members, and signs the roster and their certificates."""
+
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).expanduser().absolute()
         if not (self.folder / "federation.json").is_file():
@@ -53,7 +55,9 @@ class Authority:
         files.claim_folder(folder, "a new federation")
         for name in ("keys", "broker"):
             (folder / name).mkdir(0o700)
-        signing, issuing, identity = Ed25519PrivateKey.generate(), certificates.new_key(), secrets.token_hex(8)
+        signing = Ed25519PrivateKey.generate()
+        issuing = certificates.new_key()
+        identity = secrets.token_hex(8)
         keys.save_key(folder / "keys" / "roster.pem", signing)
         keys.save_key(folder / "keys" / "certificates.pem", issuing)
         files.write(folder / "broker" / "ca.pem", Issuer(identity, issuing).own())
@@ -145,7 +149,8 @@ class Authority:
         return (self.broker_folder / "ca.pem").read_text()
 
     def _publish(self, changed: Roster) -> None:
-        # By the clock, so that a folder restored from a backup does not issue a version that members have had already.
+        """Sign and store a changed roster, and write the broker's definitions for it."""
+        # Versions follow the clock, so that a folder restored from a backup does not repeat one that members have had.
         roster = dataclasses.replace(changed, version=max(changed.version + 1, int(time.time())))
         files.write(self.folder / "roster.bin", codec.encode(signed_roster(roster, self._key)))
         self.write_definitions()
@@ -154,7 +159,13 @@ class Authority:
 def _card_for(application: Application, roster: Roster) -> Card:
     name, role = application.name, Role[application.role.upper()]
     generation = 1 + sum(card.name == name for card in roster.revoked)
-    card = Card(name, role, generation, to_bytes(application.signing_key), to_bytes(application.sealing_key))
+    card = Card(
+        name=name,
+        role=role,
+        generation=generation,
+        signing_key=to_bytes(application.signing_key),
+        sealing_key=to_bytes(application.sealing_key),
+    )
     if card in roster.members:
         return card
     _refuse_namesake(name, roster)

@@ -42,28 +42,31 @@ class _Session:
     tags: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     unconfirmed: dict[int, Post] = field(default_factory=dict)
     unconfirmed_bytes: int = 0
-    progressed: float = 0.0
+    progressed: float = 0.0  # when the wait for the next confirm began
     alarm: str | None = None
     failure: str | None = None
 
 
 def _keep_freed_memory() -> None:
-    """Each chunk passes through several short-lived buffers, and by default glibc hands their pages back at once.
+    """Have glibc keep the pages of freed buffers, which by default it hands back at once.
 
-    Faulting them in again costs more than the encryption. Freeing one larger block teaches it to keep such pages
-    (mallopt(3), on the dynamic mmap threshold). The block is never touched, so it takes no memory.
+    Each chunk passes through several short-lived buffers, and faulting their pages in again costs more than the
+    encryption. Freeing one larger block raises glibc's threshold (mallopt(3), on the dynamic mmap threshold). The
+    block is never touched, so it takes no memory.
     """
     bytes(12 << 20)
 
 
 def _read_in_larger_pieces(connection: Any) -> None:
-    """pika reads 64 KiB at a time, and has no setting for it. If its internals change, we only lose speed."""
+    """Raise pika's read size from 64 KiB. It has no setting for that. If its internals change, we only lose speed."""
     with suppress(AttributeError):
         transport = connection._connection._transport
         transport._MAX_RECV_BYTES, transport._MAX_CONSUME_BYTES = 512 << 10, 2 << 20
 
 
 class AmqpLink:
+    """A `Link` to RabbitMQ, which connects in the background and reconnects by itself."""
+
     def __init__(self, endpoint: Endpoint, member: str) -> None:
         _keep_freed_memory()
         self._endpoint, self._member = endpoint, member
@@ -165,7 +168,8 @@ class AmqpLink:
         if isinstance(frame.method, pika.spec.Basic.Nack):
             log.warning("The broker refused a message. It will be sent again if it is still needed.")
         with self._changed:
-            for tag in [tag for tag in session.unconfirmed if tag <= last] if frame.method.multiple else [last]:
+            tags = [tag for tag in session.unconfirmed if tag <= last] if frame.method.multiple else [last]
+            for tag in tags:
                 if post := session.unconfirmed.pop(tag, None):
                     session.unconfirmed_bytes -= len(post.body)
             session.progressed = time.monotonic()
@@ -190,7 +194,7 @@ class AmqpLink:
             except FAILURES as error:
                 self._fail(session, error)
             if session is self._session:
-                # Once only: a message that makes the broker close the channel must not do so for ever.
+                # A message is sent again only once: it may be what made the broker close the channel.
                 with self._changed:
                     resent = set(map(id, resend))
                     resend = [post for post in session.unconfirmed.values() if id(post) not in resent]
@@ -230,7 +234,9 @@ class AmqpLink:
         log.warning(session.alarm or "The broker takes messages again.")
 
     def _consume(self, session: _Session, mailbox: Mailbox) -> None:
-        receive, channels = self._listeners[mailbox], session.consumers.setdefault(mailbox, [])
+        receive = self._listeners[mailbox]
+        channels = session.consumers.setdefault(mailbox, [])
+        _, consuming = session.connections
 
         def on_message(channel: Any, method: Any, _properties: Any, body: bytes) -> None:
             try:
@@ -248,7 +254,8 @@ class AmqpLink:
         arguments = topology.queue_arguments(mailbox, self._endpoint.quorum)
         queues = {lane: topology.queue(self._member, mailbox.name, lane) for lane in Lane}
         for lane, queue in queues.items():
-            channels.append(channel := session.connections[1].channel())
+            channel = consuming.channel()
+            channels.append(channel)
             channel.queue_declare(queue, durable=True, arguments=arguments)
             key = topology.routing_key(self._member, mailbox.name, lane)
             channel.queue_bind(queue, topology.exchange(self._member), key)
@@ -258,6 +265,7 @@ class AmqpLink:
             channel.basic_consume(queue, on_message)
 
     def _watch(self, session: _Session) -> None:
+        """Wait until the link is closed or the session fails. Raises for the failures that pika does not report."""
         while not (self._closed or session.failure):
             self._wake.wait(_CHECK_EVERY)
             self._wake.clear()

@@ -40,8 +40,11 @@ class DelayedLink:
         self._link.close()
 
     def _forward(self) -> None:
-        while (item := self._under_way.get()) and not self._closed.wait(item[0] - time.monotonic()):
-            self._link.publish(item[1])
+        while item := self._under_way.get():
+            due, post = item
+            if self._closed.wait(due - time.monotonic()):
+                return
+            self._link.publish(post)
 
 
 def delayed(link: Link, latency: float) -> Link:

@@ -46,14 +46,14 @@ class Address:
 
 @dataclass(frozen=True)
 class Certificate:
-    """Ours, with its key, and the authority that must have signed the broker's."""
+    """A login by TLS: our certificate and its key, and the authority that must have signed the broker's."""
 
     path: Path
     key_path: Path
     authority: str
 
     def context(self) -> ssl.SSLContext:
-        """Read anew for each connection, so that a running node takes up a renewed certificate."""
+        """A TLS context. The files are read for each connection, so that a running node takes up a renewal."""
         context = ssl.create_default_context(cadata=self.authority)
         context.load_cert_chain(self.path, self.key_path)
         return context
@@ -61,7 +61,7 @@ class Certificate:
 
 @dataclass(frozen=True)
 class Password:
-    """For the private broker of a simulation, which listens on loopback only."""
+    """A login by password, for the private broker of a simulation, which listens on loopback only."""
 
     user: str
     secret: str = field(repr=False)
@@ -84,7 +84,8 @@ class Endpoint:
     def from_url(cls, url: str) -> Self:
         parts = urlsplit(url)
         password = Password(unquote(parts.username or "guest"), unquote(parts.password or "guest"))
-        return cls((Address(parts.hostname or "", parts.port or 5672),), password, unquote(parts.path[1:]) or "/")
+        address = Address(parts.hostname or "", parts.port or 5672)
+        return cls((address,), password, vhost=unquote(parts.path[1:]) or "/")
 
     def connect(self, address: Address, name: str, on_close: Callable[..., None] | None = None) -> pika.Connection:
         security: dict[str, Any]
@@ -110,7 +111,7 @@ class Endpoint:
 
     @contextmanager
     def channel(self, name: str) -> Iterator[Any]:
-        """A channel for a short errand, on the first address that answers."""
+        """A channel on a short-lived connection of its own, to the first address that answers."""
         problems = []
         for address in self.addresses:
             try:
@@ -129,7 +130,10 @@ class Endpoint:
 
 
 def declare_routes(endpoint: Endpoint, members: Iterable[str]) -> None:
-    """Lay out the topology over AMQP, with a login that may. A real federation imports definitions instead."""
+    """Declare the members' exchanges and queues over AMQP, which needs a login with the right to do so.
+
+    A real federation imports definitions instead.
+    """
     routes = topology.routes(members, endpoint.quorum)
     with endpoint.channel("topology") as channel:
         for exchange in routes["exchanges"]:

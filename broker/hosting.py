@@ -46,7 +46,7 @@ _ADVANCED = """\
 
 
 def default_listener(authority: Authority) -> Address:
-    """Every interface, unless the members were told to use loopback."""
+    """Where the broker listens: on every interface, unless the address that members were given is loopback."""
     address = authority.addresses[0]
     with suppress(ValueError):
         if ipaddress.ip_address(address.host).is_loopback:
@@ -55,6 +55,7 @@ def default_listener(authority: Authority) -> Address:
 
 
 def configure(authority: Authority, listener: Address) -> None:
+    """Write the broker's configuration and definitions. The files that an administrator may edit are kept."""
     folder = authority.broker_folder
     (folder / "conf.d").mkdir(exist_ok=True)
     files.write(folder / "rabbitmq.conf", _CONFIGURATION.format(folder=folder, host=listener.host, port=listener.port))

@@ -47,13 +47,16 @@ def _around(script: Path) -> Installation | None:
     if not script.is_file():
         return None
     prefixes = [script.parent.parent, *script.resolve().parents[1:4]]
-    folders = [script.resolve().parent] + [prefixes[0] / "lib" / "rabbitmq" / name for name in ("sbin", "bin")]
+    library = prefixes[0] / "lib" / "rabbitmq"
+    folders = [script.resolve().parent, library / "sbin", library / "bin"]
     scripts = next((folder for folder in folders if (folder / "rabbitmq-env").exists()), None)
-    erl = shutil.which("erl", path=os.pathsep.join([*(str(p / "bin") for p in prefixes), os.environ.get("PATH", "")]))
+    search_path = [*(str(prefix / "bin") for prefix in prefixes), os.environ.get("PATH", "")]
+    erl = shutil.which("erl", path=os.pathsep.join(search_path))
     return Installation(scripts.resolve(), Path(erl).parent) if scripts and erl else None
 
 
 def cached() -> Installation:
+    """The RabbitMQ in the user's cache, which is fetched from conda-forge the first time."""
     cache = Path(os.environ.get("FEDMQ_CACHE") or platformdirs.user_cache_dir("fedmq"))
     prefix = cache / "rabbitmq"
     try:

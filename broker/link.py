@@ -54,7 +54,7 @@ class Link(Protocol):
         """Stop listening. Unless deleted, the mailbox goes on collecting messages."""
 
     def publish(self, post: Post) -> None:
-        """Blocks while the broker is away or behind. Does nothing once the link is closed."""
+        """Send a post. It blocks while the broker is away or behind, and does nothing once the link is closed."""
 
     def close(self) -> None:
         """Give the broker a moment to take what was published, then disconnect."""

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Posts of one lane leave in order. They are made only as they leave, so a queued model takes no memory."""
+    """Publishes each lane's posts in order. A post is made only as it leaves, so a queued model takes no memory."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -31,7 +31,7 @@ class Outbox:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Waiting commands get a moment to leave. Waiting bulk is dropped, and can be asked for again."""
+        """Stop. Waiting commands get a moment to leave. Waiting bulk is dropped, and can be asked for again."""
         with self._changed:
             self._changed.wait_for(lambda: not self._lanes[Lane.COMMAND] or bool(self._link.trouble), 2)
             self._closed = True
@@ -50,6 +50,7 @@ class Outbox:
                     self._changed.notify_all()
 
     def _publish_next(self, posts: Iterator[Post]) -> bool:
+        """Publish one of `posts`. Returns False if there are no more, or if making or sending it failed."""
         try:
             if post := next(posts, None):
                 self.sent_bytes += len(post.body)

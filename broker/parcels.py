@@ -32,7 +32,7 @@ def _nonce(index: int) -> bytes:
 
 
 class Outgoing:
-    """A file on offer. Its chunks can be asked for as long as this object lives."""
+    """A file that is being sent, with `shared` if to several members. It serves chunks while this object lives."""
 
     def __init__(self, label: str, path: Path, shared: bool) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -41,13 +41,15 @@ class Outgoing:
         if size > MAX_PARCEL:
             raise ProtocolError(f"A payload of {size:,} bytes is over the limit of {MAX_PARCEL:,}.")
         self.chunks = count_chunks(size)
-        digests = b"".join(hashlib.sha256(self.read(i)).digest() for i in range(self.chunks)) if shared else b""
-        self.parcel = Parcel(label, secrets.token_bytes(16), size, secrets.token_bytes(32), digests)
+        digests = b""
+        if shared:
+            digests = b"".join(hashlib.sha256(self.read(index)).digest() for index in range(self.chunks))
+        self.parcel = Parcel(label, id=secrets.token_bytes(16), size=size, key=secrets.token_bytes(32), digests=digests)
         self._cipher = AESGCM(self.parcel.key)
         self.queued: dict[str, int] = {}  # for each recipient, when chunks for it were last queued
 
     def assume_sent(self, *recipients: str) -> None:
-        """From now on these get no chunks unless they ask."""
+        """Treat the file as sent to these recipients: from now on they get only the chunks that they ask for."""
         self.queued = dict.fromkeys(recipients, 0) | self.queued
 
     def read(self, index: int) -> bytes:
@@ -58,7 +60,7 @@ class Outgoing:
 
 
 class Incoming:
-    """A file on its way in. It appears at `path` once it is whole."""
+    """A file that is being received. It appears at `path` once it is whole."""
 
     def __init__(self, parcel: Parcel, path: Path, durable: bool) -> None:
         chunks = count_chunks(parcel.size)

@@ -30,9 +30,8 @@ class Probe:
         stamps: queue.Queue[float | None] = queue.Queue()
         try:
             channel = self._connection.channel()
-            channel.queue_declare(
-                name, durable=True, arguments=topology.queue_arguments(Mailbox(mailbox, 60), self._quorum)
-            )
+            arguments = topology.queue_arguments(Mailbox(mailbox, lifetime=60), self._quorum)
+            channel.queue_declare(name, durable=True, arguments=arguments)
             channel.queue_bind(name, topology.exchange(self._member), key)
             channel.basic_consume(name, lambda *delivery: stamps.put(delivery[2].timestamp), auto_ack=True)
             channel.basic_publish(topology.POST, "", b"", pika.BasicProperties(headers={"BCC": [key]}))

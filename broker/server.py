@@ -46,7 +46,7 @@ def _accepts(host: str, port: int) -> bool:
 
 
 class Server:
-    """`folder` holds rabbitmq.conf and enabled_plugins. The server adds its data and its log there."""
+    """A RabbitMQ server whose `folder` holds rabbitmq.conf and enabled_plugins. It adds its data and log there."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -59,17 +59,20 @@ class Server:
             stack.enter_context(files.locked(self.folder / "lock", f"A broker already runs from {self.folder}."))
             if port_in_use(host, port):
                 raise BrokerError(f"Cannot listen on port {port}: it is in use, or not allowed to this user.")
-            self._prepare(installation := find_or_install(), overrides or {})
+            installation = find_or_install()
+            self._prepare(installation, overrides or {})
             environment = self._environment()
             output = stack.enter_context(self.log.open("ab"))
             if not overrides or "ERL_EPMD_PORT" not in overrides:
                 # Left to itself, Erlang starts epmd as a daemon that outlives the broker.
-                stack.callback(ChildProcess([str(installation.erlang / "epmd")], env=environment, output=output).stop)
+                epmd = ChildProcess([str(installation.erlang / "epmd")], env=environment, output=output)
+                stack.callback(epmd.stop)
                 while not _accepts("127.0.0.1", int(environment["ERL_EPMD_PORT"])):
                     time.sleep(0.01)
             broker = ChildProcess([str(installation.scripts / "rabbitmq-server")], env=environment, output=output)
             stack.callback(broker.stop)
-            self._await(broker, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+            reachable_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+            self._await(broker, reachable_host, port)
             stack.enter_context(files.locked(self.folder / "booted"))
             yield broker
 
@@ -143,7 +146,8 @@ class PrivateBroker(Server):
 
     def __init__(self, folder: Path, settings: str = "") -> None:
         super().__init__(folder)
-        [self.port], password = free_ports(1), secrets.token_hex(16)
+        [self.port] = free_ports(1)
+        password = secrets.token_hex(16)
         self.url = f"amqp://fedmq:{password}@127.0.0.1:{self.port}/{topology.VHOST}"
         files.write(folder / "enabled_plugins", "[].\n")
         files.write(

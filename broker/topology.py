@@ -14,11 +14,12 @@ VHOST = "fedmq"
 POST = "post"
 AUTHORITY_LOGIN = "authority"  # A member's login has a dot, so none can be this.
 
+_NOTHING = "^$"  # a permission's pattern that matches no name
 _UNREAD_DAYS = 7  # Whoever still wants an answer after that long asks again anyway.
 
 
 def login(card: Card) -> str:
-    """With the key generation, so that admitting a name again does not revive its old certificate."""
+    """A member's user name on the broker. It has the key generation, so a readmitted name's old certificate is void."""
     return f"{card.name}.{card.generation}"
 
 
@@ -66,13 +67,15 @@ def definitions(roster: Roster, quorum: bool) -> dict[str, Any]:
     An import never deletes, so a revoked login stays in it, with no rights and no connections allowed.
     """
     users = [_user(AUTHORITY_LOGIN), *(_user(login(card)) for card in roster.members)]
-    permissions = [_permission(AUTHORITY_LOGIN, "^$", f"^{POST}$", "^$")]
+    permissions = [_permission(AUTHORITY_LOGIN, configure=_NOTHING, write=f"^{POST}$", read=_NOTHING)]
     for card in roster.members:
         own = rf"in\.{card.name}\."
-        permissions.append(_permission(login(card), f"^{own}", f"^({POST}$|{own})", rf"^(to\.{card.name}$|{own})"))
+        permissions.append(
+            _permission(login(card), configure=f"^{own}", write=f"^({POST}$|{own})", read=rf"^(to\.{card.name}$|{own})")
+        )
     for card in roster.revoked:
         users.append({**_user(login(card)), "limits": {"max-connections": 0}})
-        permissions.append(_permission(login(card), "^$", "^$", "^$"))
+        permissions.append(_permission(login(card), configure=_NOTHING, write=_NOTHING, read=_NOTHING))
     names = [card.name for card in roster.members]
     return {"vhosts": [{"name": VHOST}], "users": users, "permissions": permissions, **routes(names, quorum)}
 

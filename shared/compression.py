@@ -14,17 +14,30 @@ _PAGE = 1 << 16  # values within which a position takes two bytes
 
 
 def encode(change: Array, compression: Compression) -> tuple[Array, ...]:
-    """`change` is flat."""
+    """Compress a flat array into one, two or three parts. `decode` knows the method by their number."""
     if compression.kind == "bf16":
         return (_bf16(change),)
     if compression.kind == "int8":
-        starts = np.arange(0, change.size, _GROUP)
-        scales = (np.maximum.reduceat(np.abs(change), starts) / 127).astype(np.float32)
-        ratios = change / np.repeat(np.maximum(scales, np.finfo(np.float32).tiny), _GROUP)[: change.size]
-        return np.rint(ratios).clip(-127, 127).astype(np.int8), scales
-    cut = change.size - math.ceil(compression.fraction * change.size)
+        return _int8(change)
+    return _top_k(change, compression.fraction)
+
+
+def _int8(change: Array) -> tuple[Array, Array]:
+    """The values from -127 to 127, and the scale of each group of them."""
+    starts = np.arange(0, change.size, _GROUP)
+    scales = (np.maximum.reduceat(np.abs(change), starts) / 127).astype(np.float32)
+    divisors = np.maximum(scales, np.finfo(np.float32).tiny)
+    ratios = change / np.repeat(divisors, _GROUP)[: change.size]
+    return np.rint(ratios).clip(-127, 127).astype(np.int8), scales
+
+
+def _top_k(change: Array, fraction: float) -> tuple[Array, Array, Array]:
+    """The values of greatest magnitude, the place of each in its page, and how many of them each page has."""
+    cut = change.size - math.ceil(fraction * change.size)
     kept = np.sort(np.argpartition(np.abs(change), cut)[cut:])
-    return _bf16(change[kept]), (kept % _PAGE).astype(np.uint16), np.bincount(kept // _PAGE).astype(np.uint32)
+    places = (kept % _PAGE).astype(np.uint16)
+    counts = np.bincount(kept // _PAGE).astype(np.uint32)
+    return _bf16(change[kept]), places, counts
 
 
 def _bf16(values: Array) -> Array:
@@ -32,6 +45,7 @@ def _bf16(values: Array) -> Array:
 
 
 def decode(parts: Any, size: int) -> Array:
+    """The flat change of `size` values that `parts` encode. They come from a node, so they may be anything."""
     try:
         match parts:
             case (values,):

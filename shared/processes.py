@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 # `exec` makes the program itself the leader of the process group, so its pid is the one that we hold.
-_TETHER = """
+_WATCHER = """
 exec 3<&0
 (trap '' TERM; read -r _ <&3; kill -TERM 0; n=0
  while kill -0 $$ && [ $n -lt 50 ]; do sleep 0.2; n=$((n + 1)); done; kill -KILL 0) >/dev/null 2>&1 &
@@ -23,7 +23,7 @@ exec "$@" 3<&- </dev/null
 """
 
 # The second pass removes what a dying process wrote during the first.
-_JANITOR = 'read -r _; sleep 2; rm -rf -- "$1" || { sleep 10; rm -rf -- "$1"; }'
+_CLEANER = 'read -r _; sleep 2; rm -rf -- "$1" || { sleep 10; rm -rf -- "$1"; }'
 
 
 class ChildProcess:
@@ -33,7 +33,7 @@ class ChildProcess:
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None, output: IO[bytes] | None = None
     ) -> None:
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _TETHER, "fedmq-tether", *command],
+            ["/bin/sh", "-c", _WATCHER, "fedmq-watcher", *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -53,7 +53,7 @@ class ChildProcess:
         self._process.terminate()
 
     def stop(self, grace: float = 15) -> None:
-        """Ask the program to end, then kill whatever is left of its group."""
+        """Ask the program to end, wait up to `grace` seconds, and then kill whatever is left of its group."""
         assert self._process.stdin
         if self._process.stdin.closed:
             return
@@ -71,13 +71,16 @@ class ChildProcess:
 def scratch_folder() -> Iterator[Path]:
     """A private folder, removed at the end of the block or soon after this process is killed."""
     folder = tempfile.mkdtemp(prefix="fedmq-")
-    command = ["/bin/sh", "-c", _JANITOR, "fedmq-janitor", folder]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as janitor:
+    cleaner = subprocess.Popen(
+        ["/bin/sh", "-c", _CLEANER, "fedmq-cleaner", folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    with cleaner:
         try:
             yield Path(folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            janitor.kill()
+            cleaner.kill()

@@ -58,8 +58,12 @@ _SHORT_VALUE = r"(?=.*\d).{1,7}"  # such as 120/80, 14:35 or C50.9
 
 
 def unsettled(table: Table, reading: Reading) -> dict[str, str]:
-    """What each such column looks like. `table` is as researchers would get it, so what is hidden is gone."""
-    opened, found = Spelled(dict.fromkeys(reading.open)), {}
+    """The columns that look identifying and that the owner has not decided on, each with what it looks like.
+
+    `table` is as researchers would get it, so hidden columns are already gone.
+    """
+    opened = Spelled(dict.fromkeys(reading.open))
+    found = {}
     for name, series in table.columns.items():
         in_file = reading.name_in_file(name)
         if name in (table.identifier, *table.paths) or in_file in opened or series.values.ndim > 1:
@@ -70,24 +74,30 @@ def unsettled(table: Table, reading: Reading) -> dict[str, str]:
 
 
 def repeating_record_number(table: Table, reading: Reading) -> str | None:
-    """Of the columns that were hidden or opened in a table as it was read, the one that groups rows by patient.
+    """The hidden or opened column that groups rows by patient, if there is one. `table` is as it was read.
 
-    Hiding a record number does not make a patient's visits independent. Of several, such as a patient's and a stay's,
-    it is the one with the fewest values.
+    Hiding a record number does not make a patient's visits independent. Of several, such as a patient's number and a
+    stay's, this is the one with the fewest distinct values.
     """
     sizes = {}
     for name in map(table.columns.own, (*reading.hide, *reading.open)):
         series = table.columns.get(name)
-        if not series or series.values.ndim > 1 or (kind := _kind([_words(name)], series)) not in (RECORD_NUMBER, CODE):
+        if not series or series.values.ndim > 1:
+            continue
+        kind = _kind([_words(name)], series)
+        if kind not in (RECORD_NUMBER, CODE):
             continue
         _, counts = series.counted()
         rows, distinct = counts.sum(), len(counts)
-        if distinct >= _MANY_VALUES and rows - distinct > (BY_CHANCE * rows if kind == CODE else 0):
+        repeats_by_chance = BY_CHANCE * rows if kind == CODE else 0
+        if distinct >= _MANY_VALUES and rows - distinct > repeats_by_chance:
             sizes[name] = distinct
     return min(sizes, key=sizes.__getitem__, default=None)
 
 
 def _kind(names: list[str], series: Series) -> str | None:
+    """The kind of identifying column that this looks like, by one of its names or by its values. None if none."""
+
     def is_named(pattern: str) -> bool:
         return any(re.search(pattern, name) for name in names)
 
@@ -107,15 +117,18 @@ def _kind(names: list[str], series: Series) -> str | None:
         return CODE
     if series.type == TEXT:
         return _kind_of_text(_labels(series, distinct), mostly_distinct=2 * len(distinct) >= len(present))
-    return CODE if series.type in (INTEGER, FLOAT) and not is_named(_QUANTITY) and _are_serials(distinct) else None
+    if series.type in (INTEGER, FLOAT) and not is_named(_QUANTITY) and _are_serials(distinct):
+        return CODE
+    return None
 
 
 def _labels(series: Series, distinct: Array) -> list[str]:
+    """An evenly spaced sample of a text column's distinct labels."""
     return [series.categories[code] for code in distinct[:: max(1, len(distinct) // _SAMPLE)]]
 
 
 def _years(series: Series, distinct: Array) -> Array | None:
-    """Those of a column of dates, also where they are text, or numbers such as 19540317."""
+    """The years in a column of dates, also of dates as text or as numbers such as 19540317. None for other columns."""
     if series.type == DATE:
         return distinct.view("datetime64[us]").astype("datetime64[Y]").astype(np.int64)
     if series.type == TEXT:
@@ -124,7 +137,8 @@ def _years(series: Series, distinct: Array) -> Array | None:
     if not 18_800_101 <= float(distinct[0]) <= float(distinct[-1]) <= 21_001_231:
         return None
     months, days = distinct // 100 % 100, distinct % 100
-    return distinct // 10_000 if ((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all() else None
+    is_date = (months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)
+    return distinct // 10_000 if is_date.all() else None
 
 
 def _kind_of_text(labels: list[str], mostly_distinct: bool) -> str | None:
@@ -141,7 +155,7 @@ def _kind_of_text(labels: list[str], mostly_distinct: bool) -> str | None:
 
 
 def _are_serials(distinct: Array) -> bool:
-    """Record numbers are long and of one length. Counts and prices vary in length, or are rounded."""
+    """Whether sorted numbers look like record numbers: long, and of one length. Counts vary, or are rounded."""
     least, greatest = float(distinct[0]), float(distinct[-1])
     if not 100_000 <= least <= greatest < np.inf or (distinct % 1).any() or (distinct % 10 == 0).mean() > 0.5:
         return False

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from fedmq.node.datasets import identifying
 from fedmq.node.datasets.pseudonyms import Pseudonyms
@@ -16,10 +15,13 @@ _MOST_CLASSES = 100
 
 
 def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: Notes) -> Table:
+    """Apply the owner's identifier, hidden columns, new names and categories to a table as it was read."""
     table.require([*reading.hide, *reading.rename, *reading.text, *reading.categories])
     table.require([reading.identifier] if reading.identifier else [])
-    own, columns = table.columns.own, dict(table.columns)
-    identifier, hidden = own(reading.identifier) or table.identifier, set(map(own, reading.hide))
+    own = table.columns.own  # from any spelling of a column's name to the table's
+    columns = dict(table.columns)
+    identifier = own(reading.identifier) or table.identifier
+    hidden = set(map(own, reading.hide))
     if table.data_type == IMAGES and (reading.hide or reading.rename):
         raise ConfigError("A folder of images has no columns to hide or rename.")
     if identifier and columns[identifier].values.ndim > 1:
@@ -33,6 +35,7 @@ def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: No
             f"Rows that share a value of {record_number!r} count as one patient, unless --id names another column."
         )
     declared = {own(name): _declared(name, table, values) for name, values in reading.categories.items()}
+    # The offered name of each column that is kept.
     new = {name: name for name in columns if name not in hidden or name == identifier}
     new |= {own(old): spelling.plain(name) for old, name in reading.rename.items() if own(old) in new}
     if not new:
@@ -53,7 +56,7 @@ def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: No
 
 
 def with_declared_categories(table: Table, min_cell: int) -> Table:
-    """A simulation has no owner, so it declares what one would: the values of each column that has only a few."""
+    """Declare the values of each column that has only a few, as an owner would. A simulation has no owner to do it."""
     declared = {}
     for name, series in table.columns.items():
         personal = name in (table.identifier, *table.paths, *table.unsettled)
@@ -66,17 +69,19 @@ def with_declared_categories(table: Table, min_cell: int) -> Table:
     return dataclasses.replace(table, declared=declared)
 
 
-def _declared(name: str, table: Table, values: Sequence[str]) -> tuple[Any, ...]:
+def _parsed(text: str, column_type: str) -> str | float | int:
+    if column_type == TEXT:
+        return text
+    if column_type == FLOAT:
+        return float(text)
+    return int({"false": "0", "true": "1"}.get(text.lower(), text))
+
+
+def _declared(name: str, table: Table, values: Sequence[str]) -> tuple[str | float | int, ...]:
+    """The categories that the owner gave for a column, in its type. Raises unless they cover all its values."""
     series = table.columns[name]
     try:
-        typed = [
-            value
-            if series.type == TEXT
-            else float(value)
-            if series.type == FLOAT
-            else int({"false": "0", "true": "1"}.get(value.lower(), value))
-            for value in values
-        ]
+        typed = [_parsed(value, series.type) for value in values]
     except ValueError:
         raise ConfigError(f"The categories of {name!r} must be {series.type}, as the column is.") from None
     found = set(series.plain(series.present).tolist())

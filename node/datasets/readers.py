@@ -17,7 +17,9 @@ _ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
 
 
 def read(data: Path | pd.DataFrame, reading: Reading | None = None, notes: Notes | None = None) -> Table:
-    reading, notes = reading or Reading(), [] if notes is None else notes
+    """Read a file, a folder or a DataFrame. `reading` has the owner's flags, and remarks are appended to `notes`."""
+    reading = reading or Reading()
+    notes = [] if notes is None else notes
     if isinstance(data, pd.DataFrame):
         return _with_integers(frames.from_frame(data, reading, notes))
     if not data.is_file() and not data.is_dir():
@@ -33,7 +35,7 @@ def read(data: Path | pd.DataFrame, reading: Reading | None = None, notes: Notes
 
 
 def _with_integers(table: Table) -> Table:
-    """One gap makes pandas hold, and save, a column of integers as floats."""
+    """Type as integer the float columns that have gaps and only whole numbers: one gap makes pandas store floats."""
 
     def retyped(series: Series) -> Series:
         has_gaps = series.values.ndim == 1 and series.type == FLOAT and np.isnan(series.values).any()
@@ -44,7 +46,8 @@ def _with_integers(table: Table) -> Table:
 
 def _file(path: Path, reading: Reading, notes: Notes) -> Table:
     with path.open("rb") as file:
-        start, suffix = file.read(4), path.suffix.lower()
+        start = file.read(4)
+    suffix = path.suffix.lower()
     if suffix in (".pt", ".pth"):
         return frames.read_torch(path, reading, notes)
     if suffix == ".npz":
@@ -53,17 +56,19 @@ def _file(path: Path, reading: Reading, notes: Notes) -> Table:
         return frames.read_parquet(path, reading, notes)
     if start == _ZIP and "xl/workbook.xml" not in zipfile.ZipFile(path).namelist():
         raise DataError("This is an archive, and no Excel workbook. Unpack it, or save the table as .xlsx or .csv.")
-    if is_workbook := start in (_ZIP, _OLD_EXCEL):
-        rows, separator = spreadsheets.read_rows(path, start == _OLD_EXCEL, reading, notes), None
+    is_workbook = start in (_ZIP, _OLD_EXCEL)
+    if is_workbook:
+        rows = spreadsheets.read_rows(path, old_format=start == _OLD_EXCEL, reading=reading, notes=notes)
+        separator = None
     else:
         rows, separator = delimited.read_rows(path, reading, notes)
     found = grid.gather(rows, reading, notes)
     frames.require_distinct(found.names)
     conventions = cells.Conventions.of(found.columns, reading, separator)
-    typed = (
-        cells.Column(n, c, found.lines, reading, notes).typed(conventions)
-        for n, c in zip(found.names, found.columns, strict=True)
-    )
-    table = footers.without_bare_total(Table(dict(zip(found.names, typed, strict=True))), found.lines, notes)
+    columns = {
+        name: cells.Column(name, texts, found.lines, reading, notes).typed(conventions)
+        for name, texts in zip(found.names, found.columns, strict=True)
+    }
+    table = footers.without_bare_total(Table(columns), found.lines, notes)
     # A workbook has other sheets, comments and earlier values, which no reader shows.
     return replace(table, is_whole_file=not is_workbook and table.rows == found.filled_lines)

@@ -8,6 +8,7 @@ every kind, signals to others, shared memory, changes to the modes and times of 
 import ctypes
 import os
 import platform
+import signal
 import site
 import socket
 import struct
@@ -20,9 +21,26 @@ from pathlib import Path
 
 from fedmq.node.sandbox import seccomp
 
+# Landlock's system calls, and their arguments
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE, _IOCTL = 1, 2, 4, 8, 1 << 14, 1 << 15
-_RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many file rights each knows; 16 from then on
+_ASK_FOR_VERSION = 1
+_RULE_PATH_BENEATH = 1
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
+
+# prctl's options, and other arguments
+_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
+_SECCOMP_MODE_FILTER = 2
+_CAPABILITY_VERSION_3 = 0x20080522
+
+# Landlock's rights on files
+_EXECUTE = 1 << 0
+_WRITE_FILE = 1 << 1
+_READ_FILE = 1 << 2
+_READ_FOLDER = 1 << 3
+_TRUNCATE = 1 << 14
+_IOCTL = 1 << 15
+_RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many of them each version knows; 16 from then on
+
 _SYSTEM = [
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo"),
     *("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/random"),
@@ -32,6 +50,7 @@ _GPU = ["/proc/driver/nvidia", "/proc/devices", "/proc/modules", "/proc/sys/vm",
 
 
 def _call(function: str, *arguments: object) -> int:
+    """Call a function of the C library. Raises OSError if it fails."""
     wide = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
     result = getattr(ctypes.CDLL(None, use_errno=True), function)(*wide)
     if result < 0:
@@ -41,7 +60,7 @@ def _call(function: str, *arguments: object) -> int:
 
 def landlock_abi() -> int:
     """The newest version of Landlock that this kernel has."""
-    return _call("syscall", _CREATE_RULESET, None, 0, 1)
+    return _call("syscall", _CREATE_RULESET, None, 0, _ASK_FOR_VERSION)
 
 
 @cache
@@ -79,6 +98,7 @@ def libraries() -> list[Path]:
 
 
 def can_read(path: str | Path) -> bool:
+    """Whether `path` lies in one of the folders that every worker may read."""
     real = Path(path).resolve()
     return any(real.is_relative_to(folder) for folder in _real_libraries())
 
@@ -90,7 +110,7 @@ def _real_libraries() -> list[Path]:
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
-        _call("prctl", 1, 9, 0, 0, 0)  # PR_SET_PDEATHSIG, SIGKILL
+        _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def confine(readable: Iterable[Path], scratch: Path, gpu: bool, abi: int | None = None) -> None:
@@ -100,25 +120,33 @@ def confine(readable: Iterable[Path], scratch: Path, gpu: bool, abi: int | None 
     """
     if len(list(Path("/proc/self/task").iterdir())) != 1:
         raise OSError("A worker has started threads before it was confined.")
-    devices = [Path("/dev/null"), *(Path("/dev").glob("nvidia*") if gpu else ())]
-    _call("prctl", 38, 1, 0, 0, 0)  # PR_SET_NO_NEW_PRIVS
-    _limit_files([*libraries(), *readable, *map(Path, _GPU if gpu else ())], devices, scratch, abi or landlock_abi())
+    paths = [*libraries(), *readable]
+    devices = [Path("/dev/null")]
+    if gpu:
+        paths += map(Path, _GPU)
+        devices += Path("/dev").glob("nvidia*")
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _limit_files(readable=paths, devices=devices, scratch=scratch, abi=abi or landlock_abi())
     # A node that runs as root must not lend its workers root's powers.
-    _call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
+    _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
     _limit_calls()
 
 
 def _limit_files(readable: Iterable[Path], devices: Iterable[Path], scratch: Path, abi: int) -> None:
     handled = (1 << _RIGHTS_BY_ABI.get(abi, 16)) - 1
-    scoped = 3 if abi >= 6 else 0  # abstract sockets and signals
-    ruleset = _call("syscall", _CREATE_RULESET, struct.pack("QQQ", handled, 0, scoped), 24, 0)
+    scoped = (_SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS) if abi >= 6 else 0
+    attributes = struct.pack("QQQ", handled, 0, scoped)
+    ruleset = _call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     rules = dict.fromkeys(readable, _READ_FILE | _READ_FOLDER)
-    rules |= dict.fromkeys(devices, _READ_FILE | _WRITE_FILE | _TRUNCATE | _IOCTL) | {scratch: ~_EXECUTE}
+    rules |= dict.fromkeys(devices, _READ_FILE | _WRITE_FILE | _TRUNCATE | _IOCTL)
+    rules[scratch] = ~_EXECUTE
     for path, rights in rules.items():
         if os.access(path, os.F_OK):
             descriptor = os.open(path, os.O_PATH)
-            allowed = rights & handled & ~(0 if path.is_dir() else _READ_FOLDER)
-            _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0)
+            allowed = rights & handled
+            if not path.is_dir():
+                allowed &= ~_READ_FOLDER
+            _call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", allowed, descriptor), 0)
             os.close(descriptor)
     _call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
@@ -127,7 +155,8 @@ def _limit_files(readable: Iterable[Path], devices: Iterable[Path], scratch: Pat
 def _limit_calls() -> None:
     program = seccomp.program(platform.machine(), os.getpid())
     code = ctypes.create_string_buffer(b"".join(program))
-    _call("prctl", 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)  # PR_SET_SECCOMP
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, 0, 0)
 
 
 def _trial(secret: Path) -> None:

@@ -34,9 +34,16 @@ _OWN_PROCESS_ONLY: dict[str, Numbers] = {
     "prlimit64": (302, 261),
 }
 # fmt: on
-_OPEN, _OPENAT, _OPENAT2, _FCNTL, _IOCTL = (2, None), (257, 56), (437, 437), (72, 25), (16, 29)
+_OPEN: Numbers = (2, None)
+_OPENAT: Numbers = (257, 56)
+_OPENAT2: Numbers = (437, 437)
+_FCNTL: Numbers = (72, 25)
+_IOCTL: Numbers = (16, 29)
 
-_ACCESS_MODE, _O_TRUNC, _O_ASYNC, _F_SETFL = 0o3, 0o1000, 0o20000, 4
+_ACCESS_MODE = 0o3
+_O_TRUNC = 0o1000
+_O_ASYNC = 0o20000
+_F_SETFL = 4
 # These have the kernel signal a process of the caller's choice when a file becomes ready.
 _SIGNALLING_COMMANDS = {"F_SETOWN": 8, "F_SETSIG": 10, "F_SETOWN_EX": 15, "F_SETLEASE": 1024, "F_NOTIFY": 1026}
 _DENIED_REQUESTS = {
@@ -47,8 +54,8 @@ _DENIED_REQUESTS = {
     "FS_IOC_FSSETXATTR": 0x401C5820,
 }
 
-_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_CALL, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16  # where the kernel puts them
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06  # BPF's operations
+_CALL, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16  # offsets in the kernel's description of a call
 _X32_CALLS = 0x40000000
 
 
@@ -95,7 +102,10 @@ def _own_process_only(pid: int) -> _Steps:
 
 
 def _opening(flags: int) -> _Steps:
-    """Landlock checks an open by its access mode, so a file may be emptied only by opening it for writing."""
+    """The rule for an open whose flags are its argument number `flags`: a file may be emptied only if opened to write.
+
+    Landlock checks an open by its access mode alone, and would let O_TRUNC through on a file that is read-only.
+    """
     steps = [_argument(flags), _Instruction(_AND, _ACCESS_MODE | _O_TRUNC)]
     for refused in (_O_TRUNC, _ACCESS_MODE, _ACCESS_MODE | _O_TRUNC):  # Mode 3 asks for neither reading nor writing.
         steps += _when(refused, _DENY)

@@ -38,6 +38,7 @@ class Issuer:
         self._name, self._key = f"fedmq federation {federation}", key
 
     def own(self) -> str:
+        """The authority's self-signed certificate. Like the others, it is PEM text."""
         return self._issue(self._name, self._key.public_key(), AUTHORITY_DAYS, [])
 
     def for_member(self, login: str, key: ec.EllipticCurvePublicKey, days: float) -> str:
@@ -50,7 +51,8 @@ class Issuer:
     def _issue(
         self, subject: str, key: ec.EllipticCurvePublicKey, days: float, extensions: Sequence[x509.ExtensionType]
     ) -> str:
-        now, authority = datetime.now(UTC), subject == self._name
+        now = datetime.now(UTC)
+        authority = subject == self._name
         usage = x509.KeyUsage(
             digital_signature=True,
             key_cert_sign=authority,

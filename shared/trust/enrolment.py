@@ -1,6 +1,7 @@
 """The two files that cross between a newcomer and the administrator, by e-mail if need be. Neither is secret.
 
-Each is signed by its author. That proves it whole; who the author is, the two confirm by comparing fingerprints.
+Each is signed by its author, which proves that it was not altered. The two people confirm who the author is by
+comparing fingerprints.
 """
 
 import base64
@@ -29,33 +30,37 @@ def to_bytes(text: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class _Paper:
+class _SignedFile:
+    """A JSON file that holds its author's public key, and is signed with the private one."""
+
     KIND: ClassVar[str]
 
     signing_key: str  # the author's
 
     def signed(self, key: Ed25519PrivateKey) -> bytes:
+        """The bytes of the file, signed with `key`."""
         signature = to_text(keys.sign(key, self.KIND, self._body()))
         fields = {"format": _FORMAT, "kind": self.KIND, **asdict(self), "signature": signature}
         return json.dumps(fields, indent=2).encode() + b"\n"
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read the file and check its signature. Raises `ConfigError` if it is not an intact one of this kind."""
         try:
             fields = _parse(path)
             files.check_version(fields.pop("format"), _FORMAT, str(path))
             if (kind := fields.pop("kind")) != cls.KIND:
                 raise ConfigError(f"{path} is a {kind!r}, and a {cls.KIND!r} is needed here.")
             signature = to_bytes(fields.pop("signature"))
-            paper = cls(**fields)
-            keys.verify(to_bytes(paper.signing_key), cls.KIND, paper._body(), signature)
+            content = cls(**fields)
+            keys.verify(to_bytes(content.signing_key), cls.KIND, content._body(), signature)
         except ConfigError:
             raise
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ProtocolError):
             raise ConfigError(f"{path} is not a fedmq {cls.KIND}, or it was changed. Ask for it again.") from None
-        return paper
+        return content
 
     def _body(self) -> bytes:
         return json.dumps(asdict(self), sort_keys=True).encode()
@@ -68,7 +73,7 @@ def _parse(path: Path) -> Any:
 
 
 @dataclass(frozen=True)
-class Application(_Paper):
+class Application(_SignedFile):
     """A member's public keys, with which it asks to be admitted or to have its certificate renewed."""
 
     KIND = "request"
@@ -88,7 +93,7 @@ class Application(_Paper):
 
 
 @dataclass(frozen=True)
-class Grant(_Paper):
+class Grant(_SignedFile):
     """Everything that a member needs to reach its federation."""
 
     KIND = "grant"

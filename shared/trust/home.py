@@ -40,6 +40,7 @@ class Home:
 
     @classmethod
     def create(cls, path: PathLike | None, name: str, role: Role) -> Self:
+        """Make a home with new keys, and its request for admission."""
         home = cls(locate(path), checked_name(name, role.name.lower()), role)
         if name.lower() == EVERYONE:
             raise ConfigError(f"A member cannot be named {name!r}, which in a policy means everyone.")
@@ -55,6 +56,7 @@ class Home:
 
     @classmethod
     def open(cls, path: PathLike | None, role: Role | None = None) -> Self:
+        """Open an existing home. With a `role`, refuse the home of a member who has another."""
         folder = locate(path)
         if not (folder / "member.json").is_file():
             raise ConfigError(f"{folder} is not a fedmq home. Make one with `fedmq init`.")
@@ -83,8 +85,11 @@ class Home:
     def apply(self) -> Application:
         """Write the request for admission. The same request renews a certificate."""
         signing, sealing = map(to_text, self.keys.public)
-        tls = to_text(certificates.public_bytes(keys.load_key(self.tls_key_path, EllipticCurvePrivateKey)))
-        application = Application(signing, self.name, self.role.name.lower(), sealing, tls)
+        tls_key = keys.load_key(self.tls_key_path, EllipticCurvePrivateKey)
+        tls = to_text(certificates.public_bytes(tls_key))
+        application = Application(
+            signing_key=signing, name=self.name, role=self.role.name.lower(), sealing_key=sealing, tls_key=tls
+        )
         files.write(self.request_path, application.signed(self.keys.signing))
         return application
 
@@ -101,6 +106,7 @@ class Home:
         return Grant.read(self.path / "grant.json")
 
     def join(self, grant_path: Path) -> None:
+        """Take up the administrator's grant, if it is for this member's name, role and keys. It may be a renewal."""
         grant = Grant.read(grant_path)
         if self.joined and self.grant().signing_key != grant.signing_key:
             raise ConfigError(f"{self.path} belongs to another federation. Each federation needs a home of its own.")
@@ -120,6 +126,7 @@ class Home:
 
 
 def locate(path: PathLike | None) -> Path:
+    """The folder of a home: `path`, or else $FEDMQ_HOME."""
     path = path or os.environ.get("FEDMQ_HOME")
     if not path:
         raise ConfigError("No home was given. Name one (--home), or set FEDMQ_HOME.")

@@ -38,6 +38,7 @@ class Keys:
 
     @property
     def public(self) -> tuple[bytes, bytes]:
+        """The public signing key and the public sealing key, as raw bytes."""
         return self.signing.public_key().public_bytes_raw(), self.sealing.public_key().public_bytes_raw()
 
 
@@ -68,6 +69,7 @@ def verify(public: bytes, purpose: str, body: bytes, signature: bytes) -> None:
 
 
 def _statement(purpose: str, body: bytes) -> bytes:
+    """What is signed. It names the purpose, so that a signature for one purpose is no good for another."""
     return f"fedmq {purpose}\0".encode() + hashlib.sha256(body).digest()
 
 

@@ -37,11 +37,18 @@ def verified_roster(signed: Signed, authority: bytes) -> Roster:
 
 
 class Membership:
-    """Thread-safe. The roster only ever moves forward, also when several processes share the file."""
+    """A member's copy of the roster, with which it seals and opens letters. Thread-safe.
+
+    The roster is only ever replaced by a newer one, also when several processes share its file.
+    """
 
     def __init__(self, name: str, keys: Keys, authority: bytes, roster_path: Path) -> None:
-        self.name, self._keys, self._authority, self._path = name, keys, authority, roster_path
-        self._lock, self._forgotten_path = threading.Lock(), roster_path.with_suffix(".revoked")
+        self.name = name
+        self._keys = keys
+        self._authority = authority  # its public key
+        self._path = roster_path
+        self._forgotten_path = roster_path.with_suffix(".revoked")
+        self._lock = threading.Lock()
         self._load()
         everyone = (*self.roster.members, *self.roster.revoked)
         self.card = next(card for card in everyone if card.signing_key == keys.public[0])
@@ -58,12 +65,12 @@ class Membership:
         return self._forgotten_path.read_text().split() if self._forgotten_path.exists() else []
 
     def refresh(self) -> None:
-        """Take up what another process of this member has learnt."""
+        """Read the roster's file again, since another process of this member may have stored a newer one."""
         with self._lock:
             self._load()
 
     def adopt(self, signed: Signed) -> bool:
-        """Keep `signed` if the authority signed it and it is newer. Returns whether it was."""
+        """Store this roster if it is newer than ours, and return whether it was. Raises if its signature is wrong."""
         if signed == self.signed:
             return False
         roster = verified_roster(signed, self._authority)
@@ -85,21 +92,32 @@ class Membership:
         return sorted(card.name for card in self._cards.values() if card.role == role)
 
     def seal(self, content: bytes, to: Sequence[str], mailbox: str, reply_to: str, sent: int) -> Letter:
-        """A letter for those of `to` who are still members."""
-        key, context = secrets.token_bytes(32), self._context(self.card)
+        """Encrypt and sign `content` for those of `to` who are still members."""
+        key = secrets.token_bytes(32)
+        context = self._context(self.card)
         wrapped = {
             card.name: _HPKE.encrypt(key, X25519PublicKey.from_public_bytes(card.sealing_key), info=context)
             for card in filter(None, map(self.member, to))
         }
-        roster, generation = self.roster, self.card.generation
+        roster = self.roster
         header = codec.encode(
-            Header(roster.federation, roster.version, self.name, generation, reply_to, mailbox, wrapped, sent)
+            Header(
+                federation=roster.federation,
+                roster_version=roster.version,
+                sender=self.name,
+                generation=self.card.generation,
+                reply_to=reply_to,
+                mailbox=mailbox,
+                keys=wrapped,
+                sent=sent,
+            )
         )
         ciphertext = AESGCM(key).encrypt(_NONCE, content, header)
-        return Letter(header, ciphertext, sign(self._keys.signing, "letter", _signed_part(header, ciphertext)))
+        signature = sign(self._keys.signing, "letter", _signed_part(header, ciphertext))
+        return Letter(header, ciphertext, signature)
 
     def open(self, letter: Letter, mailbox: str) -> tuple[Header, Card, bytes]:
-        """Who sent a letter that arrived in our `mailbox`, and its content."""
+        """Check and decrypt a letter that arrived in our `mailbox`. Returns its header, sender and content."""
         header = codec.decode(Header, letter.header)
         if header.federation != self.roster.federation:
             raise ProtocolError("A letter is from another federation.")
@@ -117,7 +135,7 @@ class Membership:
         return Signed(body, sign(self._keys.signing, purpose, body))
 
     def seal_for(self, name: str, context: bytes, secret: bytes) -> bytes:
-        """For a secret that another member carries to `name` unread."""
+        """Encrypt a secret for the member `name`, so that another member can pass it on without reading it."""
         if not (card := self.member(name)):
             raise ProtocolError(f"{name} is not a member.")
         return _HPKE.encrypt(
@@ -125,6 +143,7 @@ class Membership:
         )
 
     def unseal(self, context: bytes, sealed: bytes) -> bytes:
+        """Decrypt what `seal_for` encrypted for us, with the same `context`."""
         try:
             return _HPKE.decrypt(sealed, self._keys.sealing, info=b"fedmq secret" + context)
         except (InvalidTag, ValueError):

@@ -44,8 +44,19 @@ def trimmed(cells: list[str]) -> list[str]:
 
 
 def _bare(cell: str) -> str:
+    """A number without its units, spaces and look-alike characters. An accountant's (12) or 12- becomes -12."""
     bare = _DECORATION.sub("", cell.translate(_LOOKALIKES))
     return f"-{negative[1] or negative[2]}" if (negative := _ACCOUNTING.fullmatch(bare)) else bare
+
+
+def _unwrapped(cell: str) -> str:
+    """The 007 in ="007" or '007."""
+    return _AS_TEXT.sub(r"\1\2", cell) if _AS_TEXT.fullmatch(cell) else cell
+
+
+def _is_limit(cell: str) -> bool:
+    """Whether the cell is a bound such as <0.5, as laboratories report them."""
+    return cell[0] in "<>≤≥" and is_number(cell.lstrip("<>≤≥= "))
 
 
 def is_number(cell: str) -> bool:
@@ -54,7 +65,7 @@ def is_number(cell: str) -> bool:
 
 @dataclass(frozen=True)
 class Conventions:
-    """What the file as a whole says about the cells that do not speak for themselves."""
+    """The decimal mark, date order and separator of a whole file, for the cells that could be read in two ways."""
 
     decimal: str | None
     dates: str | None
@@ -68,26 +79,30 @@ class Conventions:
             if all(map(is_number, cells)):
                 marks |= _decimal_marks(list(map(_bare, cells)))
             orders |= dates.orders(cells)
-        decimal, order = (next(iter(found)) if len(found) == 1 else None for found in (marks, orders))
-        return cls(reading.decimal or decimal, reading.dates or order, separator)
+        return cls(decimal=reading.decimal or _only(marks), dates=reading.dates or _only(orders), separator=separator)
+
+
+def _only(found: set[str]) -> str | None:
+    return next(iter(found)) if len(found) == 1 else None
 
 
 class Column:
+    """One column of text cells, which `typed` turns into a `Series`. `lines` has each cell's line, for errors."""
+
     def __init__(self, name: str, cells: pa.ChunkedArray, lines: Array, reading: Reading, notes: Notes) -> None:
-        self._name, self._cells, self._lines, self._reading, self._notes = name, cells, lines, reading, notes
+        self._name, self._cells, self._lines = name, cells, lines
+        self._reading, self._notes = reading, notes
         self._verbatim = spelling.key(name) in map(spelling.key, [reading.identifier, *reading.text])
-        self._own_missing = {
-            word.strip().lower() for word in (reading.na if self._verbatim else reading.missing_spellings)
-        }
+        own_missing = reading.na if self._verbatim else reading.missing_spellings
+        self._own_missing = {word.strip().lower() for word in own_missing}
 
     def typed(self, conventions: Conventions) -> Series:
         if not self._verbatim and (plain := self._plain_numbers(conventions)):
             return plain
         encoded = self._cells.combine_chunks().dictionary_encode()
-        self._codes, self._counts = encoded.indices.to_numpy(), np.bincount(encoded.indices.to_numpy())
-        self._distinct = [
-            _AS_TEXT.sub(r"\1\2", c) if _AS_TEXT.fullmatch(c) else c for c in encoded.dictionary.to_pylist()
-        ]
+        self._distinct = [_unwrapped(cell) for cell in encoded.dictionary.to_pylist()]
+        self._codes = encoded.indices.to_numpy()  # for each row, its cell's place in `_distinct`
+        self._counts = np.bincount(self._codes)
         present = [cell for cell in self._distinct if not self._is_missing(cell, MISSING)]
         if self._verbatim:
             return self._text()
@@ -103,9 +118,7 @@ class Column:
         if self._mostly(present, is_number, "a number"):
             return self._numbers(present, conventions)
         others = {cell for cell in present if not is_number(cell)}
-        if len(others) < len(present) and all(
-            cell[0] in "<>≤≥" and is_number(cell.lstrip("<>≤≥= ")) for cell in others
-        ):
+        if len(others) < len(present) and all(map(_is_limit, others)):
             self._refuse(others, "is a limit among numbers. Replace it, name it with --na, or say --text")
         return self._text()
 
@@ -113,14 +126,14 @@ class Column:
         return cell.lower() in words or cell.lower() in self._own_missing
 
     def _plain_numbers(self, conventions: Conventions) -> Series | None:
-        """The usual column, without a Python object for each cell. None leaves it to the careful way."""
+        """The fast path for a column of ordinary numbers, with no Python object for a cell. None for any other."""
         own = self._reading.missing_spellings
         absent = pc.is_in(self._cells, pa.array(["", "NA", "NaN", "nan", "?", "NULL", "N/A", *own]))
         cells = pc.if_else(absent, None, self._cells)
-        if (
-            cells.null_count == len(cells)
-            or pc.any(pc.match_substring_regex(cells, r"^0[\dxX]|^[+-]?\d{19,}$|[nN]")).as_py()
-        ):
+        if cells.null_count == len(cells):
+            return None
+        # Arrow would accept leading zeros, hexadecimals, overlong integers, and words such as "nan" and "inf".
+        if pc.any(pc.match_substring_regex(cells, r"^0[\dxX]|^[+-]?\d{19,}$|[nN]")).as_py():
             return None
         with suppress(pa.ArrowInvalid):
             return _numeric(INTEGER, pc.cast(cells, pa.int64()))
@@ -130,13 +143,14 @@ class Column:
         return None
 
     def _mostly(self, present: list[str], test: Callable[[str], bool], what: str) -> bool:
-        """Whether all cells pass. If most do, the others are mistakes, and must not turn the column into text."""
+        """Whether all cells pass `test`. Raises if only most do: a few mistakes must not turn a column into text."""
         wrong = {cell for cell in present if not test(cell)}
         count = dict.fromkeys(self._distinct, 0)
         for cell, times in zip(self._distinct, self._counts, strict=True):
             count[cell] += times
-        few = 2 * sum(count[cell] for cell in wrong) <= sum(count[cell] for cell in present)
-        if wrong and (few or (len(wrong) <= 3 and len(present) - len(wrong) >= 10)):
+        few_rows = 2 * sum(count[cell] for cell in wrong) <= sum(count[cell] for cell in present)
+        few_values = len(wrong) <= 3 and len(present) - len(wrong) >= 10
+        if wrong and (few_rows or few_values):
             self._refuse(
                 wrong,
                 f"is not {what}, as others in the column are. If it means a missing value, name it with --na. "
@@ -147,8 +161,8 @@ class Column:
     def _numbers(self, present: list[str], conventions: Conventions) -> Series:
         bare = {cell: _bare(cell) for cell in present}
         marks = {self._reading.decimal} if self._reading.decimal else _decimal_marks(list(bare.values()))
-        mark = marks.pop() if len(marks) == 1 else None if marks else conventions.decimal
-        if marks:
+        mark = _only(marks) if marks else conventions.decimal
+        if len(marks) > 1:
             fewer = min(([c for c in present if not form.fullmatch(bare[c])] for form in (_POINT, _COMMA)), key=len)
             self._refuse(set(fewer), "has another decimal mark than the rest of its column")
         if mark is None:
@@ -196,24 +210,31 @@ class Column:
 
     def _text(self) -> Series:
         missing = {""} if self._name in self._reading.text else _ALWAYS_MISSING
-        missing = missing - {"-", "--", "–"} if "+" in self._distinct else missing  # A test came out negative.
+        if "+" in self._distinct:  # Beside a plus, a dash means that a test came out negative.
+            missing = missing - {"-", "--", "–"}
         labels = [None if self._is_missing(cell, missing) else cell for cell in self._distinct]
         return text_series(self._name, labels, self._codes, self._verbatim, self._notes)
 
     def _refuse(self, wrong: set[str], problem: str) -> None:
-        if wrong:
-            row = int(np.array([cell in wrong for cell in self._distinct])[self._codes].argmax())
-            raise DataError(
-                f"Line {self._lines[row]}, column {self._name!r}: {self._distinct[self._codes[row]][:40]!r} {problem}."
-            )
+        """If any cells are `wrong`, raise an error that names the first of them and its line."""
+        if not wrong:
+            return
+        is_wrong = np.array([cell in wrong for cell in self._distinct])
+        row = int(is_wrong[self._codes].argmax())
+        cell = self._distinct[self._codes[row]]
+        raise DataError(f"Line {self._lines[row]}, column {self._name!r}: {cell[:40]!r} {problem}.")
 
 
 def text_series(name: str, labels: list[str | None], codes: Array, verbatim: bool, notes: Notes) -> Series:
-    """Unless `verbatim`, the spellings of one label all become its commonest."""
+    """A text column in which row i has `labels[codes[i]]`. A label of None, or a code of -1, is a missing value.
+
+    Unless `verbatim`, the spellings of one label all become its commonest.
+    """
     counts = np.bincount(codes[codes >= 0], minlength=len(labels))
     commonest: dict[object, str] = {}
-    for at in () if verbatim else sorted(range(len(labels)), key=lambda at: (-counts[at], labels[at] or "")):
-        commonest.setdefault(spelling.key(labels[at]), spelling.plain(labels[at] or ""))
+    if not verbatim:
+        for at in sorted(range(len(labels)), key=lambda at: (-counts[at], labels[at] or "")):
+            commonest.setdefault(spelling.key(labels[at]), spelling.plain(labels[at] or ""))
     spelled = [label and commonest.get(spelling.key(label), label) for label in labels]
     pairs = zip(labels, spelled, strict=True)
     changed = [f"{old!r} as {new!r}" for old, new in pairs if old and new not in (old, spelling.plain(old))]
@@ -229,5 +250,5 @@ def _numeric(kind: str, values: pa.ChunkedArray) -> Series:
 
 
 def _decimal_marks(cells: list[str]) -> set[str]:
-    """Those that some cell cannot be read without."""
+    """The decimal marks that these numbers prove: 1,5 can only have a decimal comma, while 1,500 proves nothing."""
     return {mark for mark, other in ((".", _COMMA), (",", _POINT)) if not all(map(other.fullmatch, cells))}

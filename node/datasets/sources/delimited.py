@@ -35,9 +35,11 @@ def read_rows(path: Path, reading: Reading, notes: Notes) -> tuple[Iterator[Row]
     encoding = reading.encoding or _encoding(path)
     lines = _lines(path, encoding)
     sample = list(itertools.islice(lines, _SAMPLE))
+    named_separator = None
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?\s*', sample[0])):  # Excel's way of naming the separator
+        named_separator = hint[1]
         sample[0] = "\n"
-    separator = reading.sep or (hint[1] if sample and hint else _separator(sample))
+    separator = reading.sep or named_separator or _separator(sample)
     notes.append(f"The encoding is {encoding}, and the separator {separator!r}.")
     return _rows(itertools.chain(sample, lines), separator), separator
 
@@ -61,7 +63,10 @@ def _encoding(path: Path) -> str:
 
 
 def _guess(sample: bytes, likeliest: str | None) -> str:
-    """A few accents are too little to tell the one-byte encodings apart, and one of them is by far the commonest."""
+    """The encoding of `sample`: `likeliest`, unless that garbles it.
+
+    A few accents are too little to tell the one-byte encodings apart, and one of them is by far the commonest.
+    """
     if likeliest and "\ufffd" not in (text := sample.decode(likeliest, "replace")) and not _GARBLED.search(text):
         return likeliest
     if (match := charset_normalizer.from_bytes(sample).best()) is None:
@@ -79,7 +84,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def _separator(sample: list[str]) -> str:
-    """The one that splits the most lines into the same number of cells."""
+    """The separator that splits the most lines into the same number of cells."""
 
     def agreement(separator: str) -> int:
         try:
@@ -93,11 +98,8 @@ def _separator(sample: list[str]) -> str:
     # One column of numbers with decimal commas has a header without any.
     if best == "," and filled and "," not in filled[0] and all(re.fullmatch(r"-?\d+(,\d+)?\s*", x) for x in filled[1:]):
         return ";"
-    if (
-        2 * agreement(best) < len(filled)
-        and agreement(" ") >= 0.9 * len(filled)
-        and re.search(r"\d\s+-?\d", filled[-1])
-    ):
+    fits_few_lines = 2 * agreement(best) < len(filled)
+    if fits_few_lines and agreement(" ") >= 0.9 * len(filled) and re.search(r"\d\s+-?\d", filled[-1]):
         return " "
     return best if agreement(best) else ","
 
@@ -107,18 +109,22 @@ def _reader(lines: Iterable[str], separator: str) -> "csv.Reader":  # type: igno
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
+def _holds_other_rows(cells: list[str], separator: str) -> bool:
+    """Whether the cells that span several lines have more separators than a remark would."""
+    swallowed = sum(cell.count(separator) for cell in cells if "\n" in cell)
+    return swallowed > 2 * len(cells) + 8
+
+
 def _rows(lines: Iterator[str], separator: str) -> Iterator[Row]:
     end = "\uffff"  # A quote that is never closed swallows this last line.
-    reader, line = _reader(itertools.chain(lines, [end]), separator), 1
+    reader = _reader(itertools.chain(lines, [end]), separator)
+    line = 1
     try:
         for cells in reader:
             if cells and cells[-1].endswith(end):
                 if cells != [end]:
                     raise csv.Error("a quote is never closed")
-            elif (
-                reader.line_num - line > 1
-                and sum(cell.count(separator) for cell in cells if "\n" in cell) > 2 * len(cells) + 8
-            ):
+            elif reader.line_num - line > 1 and _holds_other_rows(cells, separator):
                 raise csv.Error("a quote runs on over other rows")
             else:
                 yield line, cells

@@ -59,21 +59,25 @@ def _images(folder: Path, pictures: list[Path], notes: Notes) -> Table:
             outlines.add(images.outline(path))
         except Exception as error:  # Pillow's errors share no base class.
             raise DataError(f"{path} cannot be read as an image ({type(error).__name__}).") from None
-    channels, sizes = max(outline[0] for outline in outlines), {outline[1:] for outline in outlines}
-    shape = (channels, *(sizes.pop() if len(sizes) == 1 else ()))
+    channels = max(outline[0] for outline in outlines)
+    sizes = {outline[1:] for outline in outlines}
+    shape: tuple[int, ...] = (channels, *sizes.pop()) if len(sizes) == 1 else (channels,)
     size = f"{shape[2]} × {shape[1]}" if shape[1:] else "of several sizes"
     notes.append(f"The images are {'grey' if channels == 1 else 'in colour'}, and {size}.")
     labels = [parts[0] for parts in places]
     frame = pd.DataFrame({images.COLUMN: list(map(str, pictures)), images.LABEL: labels})
-    return Table(from_frame(frame, Reading(text=[images.COLUMN]), notes).columns, IMAGES, shape, (images.COLUMN,))
+    columns = from_frame(frame, Reading(text=[images.COLUMN]), notes).columns
+    return Table(columns, IMAGES, shape=shape, paths=(images.COLUMN,))
 
 
 def _scans(
     folder: Path, scans: list[Path], tables: list[Path], reading: Reading, notes: Notes, read_table: ReadTable
 ) -> Table:
-    nibabel, paths = require_extra("nibabel", "scans", "A folder of scans"), dict[str, dict[str, str]]()
+    nibabel = require_extra("nibabel", "scans", "A folder of scans")
+    paths: dict[str, dict[str, str]] = {}  # by modality, and then by subject
     for path in scans:
-        subject, modality = _named(path.relative_to(folder), len(list(path.parent.glob("*.nii*"))))
+        scans_in_its_folder = len(list(path.parent.glob("*.nii*")))
+        subject, modality = _subject_and_modality(path.relative_to(folder), scans_in_its_folder)
         if paths.setdefault(modality, {}).setdefault(subject, str(path)) != str(path):
             raise DataError(f"{subject} has two scans that are both {modality!r}: {path} is the second.")
         try:
@@ -94,10 +98,10 @@ def _scans(
     return Table(columns, SCANS, paths=tuple(frame), identifier=column)
 
 
-def _named(path: Path, in_its_folder: int) -> tuple[str, str]:
-    """SUBJECT/T1.nii.gz, SUBJECT/T1/anything.nii.gz, or as BIDS has it, SUBJECT/anat/SUBJECT_T1.nii.gz."""
+def _subject_and_modality(path: Path, scans_in_its_folder: int) -> tuple[str, str]:
+    """Reads SUBJECT/T1.nii.gz, SUBJECT/T1/anything.nii.gz, or as BIDS has it, SUBJECT/anat/SUBJECT_T1.nii.gz."""
     subject, *between, name = path.parts
-    if between and between[-1] not in _BIDS and in_its_folder == 1:
+    if between and between[-1] not in _BIDS and scans_in_its_folder == 1:
         return subject, "_".join(between)
     return subject, re.sub(r"(?i)\.nii(\.gz)?$", "", name).removeprefix(subject).strip("_-. ") or "scan"
 
@@ -119,10 +123,12 @@ def _participants(
     table = read_table(named[0], reading, [])
     column = max(table.columns, key=lambda name: len(set(matched(table, name))))
     table = read_table(named[0], replace(reading, text=[*reading.text, column]), notes)
-    if unlisted := sorted(set(subjects) - set(order := matched(table, column))):
+    order = matched(table, column)
+    if unlisted := sorted(set(subjects) - set(order)):
         raise DataError(f"{named[0].name} has no row for the folders {listed(unlisted, 5)}.")
     return table, column, order
 
 
 def _bare(subject: str) -> object:
+    """What the spellings of one subject have in common, such as sub-007 and 7."""
     return spelling.key(subject.removeprefix("sub-").lstrip("0"))

@@ -32,7 +32,8 @@ def require_distinct(names: Sequence[str]) -> None:
 
 
 def from_frame(frame: pd.DataFrame, reading: Reading, notes: Notes) -> Table:
-    require_distinct(names := [spelling.plain(str(name)) for name in frame.columns])
+    names = [spelling.plain(str(name)) for name in frame.columns]
+    require_distinct(names)
     return Table({name: _series(name, frame.iloc[:, at], reading, notes) for at, name in enumerate(names)})
 
 
@@ -113,7 +114,8 @@ def _typed(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Seri
         column = column.convert_dtypes().astype(object).map(str, na_action="ignore").astype(object)
     if column.dtype == object:
         sample = next(iter(column.dropna()), None)
-        column = column.astype(np.float64) if isinstance(sample, Decimal) else column
+        if isinstance(sample, Decimal):
+            column = column.astype(np.float64)
         is_dates = isinstance(sample, datetime.date)
         if is_dates and not all(isinstance(value, datetime.date) for value in column.dropna()):
             raise DataError(f"The column {name!r} mixes dates with other values.")
@@ -125,11 +127,12 @@ def _typed(name: str, column: pd.Series, reading: Reading, notes: Notes) -> Seri
     if column.dtype.kind not in "OU" or pd.api.types.infer_dtype(column) == "mixed":
         raise DataError(f"The column {name!r} holds something other than numbers, booleans, dates or text. --hide it.")
     codes, labels = pd.factorize(column.map(str, na_action="ignore"))
-    return text_series(name, list(labels), codes, name in (reading.identifier, *reading.text), notes)
+    verbatim = name in (reading.identifier, *reading.text)
+    return text_series(name, list(labels), codes, verbatim=verbatim, notes=notes)
 
 
 def _moments(column: pd.Series) -> pd.Series:
-    """In microseconds, since pandas' nanoseconds end before 9999-12-31, which stands for "not yet"."""
+    """Python dates in microseconds, since pandas' nanoseconds end before 9999-12-31, which stands for "not yet"."""
     naive = (
         value.replace(tzinfo=None) if isinstance(value, datetime.datetime) else value
         for value in column.where(column.notna(), None)

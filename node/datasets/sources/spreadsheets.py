@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fedmq.node.datasets.sources.cells import Row
 from fedmq.node.state.reading import Notes, Reading
@@ -34,13 +34,14 @@ def read_rows(path: Path, old_format: bool, reading: Reading, notes: Notes) -> I
 
 
 def _only_one(sheets: Mapping[str, Sheet]) -> str:
+    """The name of the one sheet that has content. Raises if several have."""
     filled = [name for name, rows in sheets.items() if any(map(any, itertools.islice(rows(), 100)))]
     if len(filled) > 1:
         raise DataError(f"Several sheets have content: {listed(filled)}. Choose one with --sheet.")
     return (filled or list(sheets))[0]
 
 
-def _xlsx(file: Any) -> dict[str, Sheet]:
+def _xlsx(file: IO[bytes]) -> dict[str, Sheet]:
     book = require_extra("openpyxl", "excel", "An Excel file").load_workbook(file, read_only=True, data_only=True)
 
     def rows(sheet: Any) -> Iterator[list[str]]:
@@ -69,11 +70,15 @@ def _xls(content: bytes) -> dict[str, Sheet]:
     return {sheet.name: partial(rows, sheet) for sheet in book.sheets()}
 
 
-def _text(value: Any, shown_as: str | None) -> str:
+def _text(value: object, shown_as: str | None) -> str:
+    """A cell's value as a CSV file would have it. `shown_as` is the cell's number format."""
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value)
-    if value == int(value) and abs(value) < 1e18:  # A format of zeros is how Excel keeps an identifier's own.
-        return str(int(value)).zfill(len(shown_as) if shown_as and not shown_as.strip("0") else 0)
-    return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value))  # so that its point cannot pass for one between thousands
+    if value == int(value) and abs(value) < 1e18:
+        # A format such as 00000 is how Excel keeps the leading zeros of an identifier.
+        digits = len(shown_as) if shown_as and not shown_as.strip("0") else 0
+        return str(int(value)).zfill(digits)
+    # 1.234 is written 1.2340, so that its point cannot pass for one between thousands.
+    return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value))

@@ -20,7 +20,11 @@ def clipped_sum(
     clip: float,
     most_elements: int = _ELEMENTS,
 ) -> Tensors:
-    """`patients` numbers the patient of each of the `rows`, in ascending order. What is not finite counts as zero."""
+    """The sum of the patients' gradients, each clipped to the norm `clip`. One that is not finite counts as zero.
+
+    `patients` numbers the patient of each of the `rows`, in ascending order. `gradients_of` gives the gradients of
+    some rows, stacked along a first axis.
+    """
     sums = {
         name: torch.zeros(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32), device=tensor.device)
         for name, tensor in parameters.items()
@@ -37,7 +41,7 @@ def clipped_sum(
 
 
 def _whole_patients(patients: Array, most_rows: int) -> Iterator[slice]:
-    """As many patients as fit in `most_rows`, and at least one."""
+    """Spans of rows that never split a patient. Each has as many patients as fit in `most_rows`, and at least one."""
     start = 0
     while start < len(patients):
         end = start + most_rows
@@ -49,6 +53,7 @@ def _whole_patients(patients: Array, most_rows: int) -> Iterator[slice]:
 
 
 def _by_patient(gradients_of: Callable[[Array], Tensors], rows: Array, patients: Array, most_rows: int) -> Tensors:
+    """Each patient's gradient, stacked along a first axis."""
     distinct, places = np.unique(patients, return_inverse=True)
     if len(distinct) == len(rows):
         return gradients_of(rows)
@@ -68,6 +73,6 @@ def _norms(each: Tensors) -> torch.Tensor:
 
 
 def _without_unsound(each: Tensors, norms: torch.Tensor) -> Tensors:
-    """A factor of zero would not do: zero times NaN is NaN."""
+    """The gradients, with zeros for those whose norm is not finite. Multiplying would not do: 0 times NaN is NaN."""
     unsound = (~norms.isfinite()).nonzero().ravel()
     return {name: stack.index_fill(0, unsound, 0) for name, stack in each.items()} if len(unsound) else each

@@ -16,7 +16,7 @@ _IMMUTABLE = (type(None), bool, int, float, str, bytes, MappingProxyType)
 
 @contextmanager
 def isolated(
-    owners: Sequence[Any], shared: Iterable[Any] = (), untouched: frozenset[str] = frozenset()
+    owners: Sequence[object], shared: Iterable[object] = (), untouched: frozenset[str] = frozenset()
 ) -> Iterator[None]:
     """Give each owner copies of its attributes for the length of the block, and then its own again.
 
@@ -28,7 +28,7 @@ def isolated(
     originals = set(copies)
     try:
         for owner in owners:
-            for name, value in _attributes(owner, type(owners[0]).__module__).items():
+            for name, value in _attributes(owner, plan_module=type(owners[0]).__module__).items():
                 if name not in untouched and not isinstance(value, _IMMUTABLE):
                     with suppress(Exception):  # What cannot be copied, such as a lock, holds no rows.
                         vars(owner)[name] = copy.deepcopy(value, copies)
@@ -41,15 +41,15 @@ def isolated(
             vars(owner).update(attributes)
 
 
-def _attributes(owner: Any, plan_module: str) -> dict[str, Any]:
-    """Its own, and the values in the bodies of the plan's classes."""
+def _attributes(owner: object, plan_module: str) -> dict[str, Any]:
+    """An object's own attributes, and the values in the bodies of those of its classes that the plan defines."""
     classes = [kind for kind in reversed(type(owner).__mro__) if kind.__module__ == plan_module]
     members = {name: value for kind in classes for name, value in vars(kind).items()}
     values = {name: value for name, value in members.items() if name[:2] != "__" and not hasattr(value, "__get__")}
     return values | vars(owner)
 
 
-def _seed_secretly(value: Any) -> None:
+def _seed_secretly(value: object) -> None:
     if isinstance(value, np.random.BitGenerator):
         value.state = type(value)().state
     elif isinstance(value, np.random.RandomState | random.Random):

@@ -8,7 +8,7 @@ from fedmq.shared.plans.torch_plan import TorchPlan
 
 
 def require_suitable(plan: TorchPlan, model: torch.nn.Module) -> None:
-    """Each row is alone in its batch and leaves no trace but its gradient, so these could not do their work."""
+    """Refuse the hooks and layers that cannot work when each row is alone in its batch and leaves only a gradient."""
     if own := [hook for hook in ("step", "loader") if overrides(plan, hook)]:
         raise PlanError(
             f"With `dp`, the node draws the batches and takes the steps, so a plan cannot define `{own[0]}`."
@@ -21,9 +21,11 @@ def require_suitable(plan: TorchPlan, model: torch.nn.Module) -> None:
 
 
 def _problem(layer: torch.nn.Module) -> str | None:
+    """Why a layer cannot be used, as the end of a sentence that starts with "it". None if it can."""
     if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.max_norm is not None:
         return "changes the weights that a row looks up. Leave out max_norm"
-    keeps_statistics, weights = getattr(layer, "track_running_stats", False), list(layer.parameters())
+    keeps_statistics = getattr(layer, "track_running_stats", False)
+    weights = list(layer.parameters())
     if keeps_statistics and weights and not any(weight.requires_grad for weight in weights):
         return None  # Frozen, it runs as in evaluation.
     if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):

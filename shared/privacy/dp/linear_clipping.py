@@ -9,13 +9,19 @@ from fedmq.shared.serde.tensors import Array
 
 
 def clipped_sum(X: Any, slopes: Array, patients: Array, clip: float) -> Array:
-    """A row's gradient is the outer product of its `slopes` and its X. What is not finite counts as zero."""
+    """The sum of the patients' gradients, each clipped to the norm `clip`. One that is not finite counts as zero.
+
+    A row's gradient is the outer product of its `slopes` and its row of `X`, which may be sparse.
+    """
     patients = np.unique(patients, return_inverse=True)[1]
     sound = np.flatnonzero(np.isfinite(slopes).all(axis=1) & np.isfinite(_squared_norms(X)))
-    X, slopes, shape = X[sound], slopes[sound], (patients.max() + 1, len(sound))
+    X, slopes = X[sound], slopes[sound]
+    shape = (patients.max() + 1, len(sound))
 
     def by_patient(output: int) -> Any:
-        return sparse.csr_array((slopes[:, output], (patients[sound], np.arange(len(sound)))), shape) @ X
+        """Each patient's gradient of the weights of one output."""
+        places = (patients[sound], np.arange(len(sound)))
+        return sparse.csr_array((slopes[:, output], places), shape) @ X
 
     outputs = range(slopes.shape[1])
     norms = np.sqrt(sum(_squared_norms(by_patient(output)) for output in outputs))

@@ -31,6 +31,8 @@ _CLASS_LOSSES = (functional.cross_entropy, functional.nll_loss)
 
 
 class PerRow:
+    """Computes the gradients of a plan's `loss` for each row alone, and never changes the plan or the model."""
+
     def __init__(self, plan: TorchPlan, model: torch.nn.Module) -> None:
         self._loss = _Loss(plan, model)
         self._vectorised = True
@@ -67,7 +69,7 @@ class PerRow:
         return {name: gradient.to_dense() for name, gradient in zip(parameters, gradients, strict=True)}
 
     def _all_at_once(self, fetch: Fetch, rows: Array) -> Tensors | None:
-        """None if vmap cannot do it, or if a row's random numbers would depend on its place among the others."""
+        """The rows' gradients by vmap. None if it fails, or if a row's random numbers would depend on its place."""
         copies = self._copies()
 
         def loss_of_row(parameters: Tensors, row: Any) -> torch.Tensor:
@@ -75,12 +77,15 @@ class PerRow:
 
         gradients = torch.func.vmap(torch.func.grad(loss_of_row), in_dims=(None, 0), randomness="different")
         try:
-            batch, generators = fetch(rows), _other_generators()
+            batch = fetch(rows)
+            generators_before = _other_generators()
             with self._isolated() as mode, warnings.catch_warnings(action="ignore"):
                 each = gradients({name: copies[name] for name in self.parameters}, batch)
         except Exception:  # If the fault is the plan's, the loop meets it again.
             return None
-        return None if mode.saw_own_generator or generators != _other_generators() else each
+        if mode.saw_own_generator or generators_before != _other_generators():
+            return None
+        return each
 
     def _one_by_one(self, fetch: Fetch, rows: Array, on_error: OnError) -> Tensors:
         each = {name: tensor.new_zeros(len(rows), *tensor.shape) for name, tensor in self.parameters.items()}
@@ -107,13 +112,17 @@ class PerRow:
     @contextmanager
     def _isolated(self) -> Iterator["_OneRow"]:
         model = self._loss.model
-        owners, shared = (self._loss.plan, *model.modules()), (*model.parameters(), *model.buffers())
+        owners = (self._loss.plan, *model.modules())
+        shared = (*model.parameters(), *model.buffers())
         with isolated(owners, shared, untouched=_MODULE_INTERNALS), _OneRow() as mode:
             yield mode
 
 
 class _Loss(torch.nn.Module):
-    """`functional_call` swaps weights for the length of one `forward`, and `loss` may use them outside the model's."""
+    """The plan's `loss` as a module.
+
+    `functional_call` swaps weights for the length of one `forward`, and `loss` may use them outside the model's own.
+    """
 
     def __init__(self, plan: TorchPlan, model: torch.nn.Module) -> None:
         super().__init__()
@@ -146,7 +155,10 @@ def _for_loss(tensors: Tensors) -> Tensors:
 
 
 def _other_generators() -> tuple[Any, ...]:
-    """vmap gives each row its own draws only from torch's generator, and only while nobody seeds that anew."""
+    """The state of the random sources that vmap does not handle, to see whether `loss` has used one.
+
+    vmap gives each row its own draws only from torch's generator, and only while nobody seeds that anew.
+    """
     _, words, position, *_ = np.random.get_state()
     return torch.initial_seed(), random.getstate(), np.asarray(words).tobytes(), position
 
