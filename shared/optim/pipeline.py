@@ -167,7 +167,7 @@ class Optimizer:
         with _refusing("restore its state"):
             saved = [name for name, _ in (*state["config"]["modules"], *state["config"]["regularizers"])]
             if saved != [plugin.name for plugin in (*self.modules, *self.regularizers)]:
-                raise OptimizerError(f"This state is of an optimizer with other plug-ins: {saved}.")
+                raise OptimizerError(f"This state was saved by an optimizer with other plug-ins: {saved}.")
             for plugin, own in zip(self._all(), state["states"], strict=True):
                 plugins.restore(plugin, own, native)
             self._variates = {

@@ -79,7 +79,7 @@ class SklearnModel(Model):
             classes = set(self.model.classes_.tolist())
             if weighted - classes and classes - weighted:
                 unknown = sorted(map(repr, weighted - classes))
-                raise OptimizerError(f"class_weight names {listed(unknown)}, which is no class.")
+                raise OptimizerError(f"class_weight names {listed(unknown)}, which the model's classes do not include.")
         self.model.coef_ = np.zeros((outputs, features) if self.is_classifier else features)
         self.model.intercept_ = np.zeros(outputs)
         self.model.n_features_in_ = features

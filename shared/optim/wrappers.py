@@ -213,15 +213,15 @@ class NativeTorchOptimizer(BaseOptimizer):
                 changed = {key: value for key, value in now.items() if repr(value) != repr(before[key])}
                 if self.scheduler and changed.keys() & {"lr", "initial_lr"}:
                     raise OptimizerError(
-                        "The rate comes from a scheduler, and also changes by itself. Use one of them."
+                        "The learning rate is set both by a scheduler and by a new `lr` in this round. Use one of them."
                     )
                 group.update(changed)
                 if not self.scheduler and "lr" in now:
                     group["lr"] = now["lr"]
         except (KeyError, ValueError, TypeError, AttributeError):
             raise OptimizerError(
-                "The saved state is not that of such an optimizer. Its kind, its scheduler and the parameters in "
-                "its groups must stay the same from round to round; a rate of 0 holds a group still."
+                "The saved state does not fit this optimizer. Its kind, its scheduler and the parameters in its groups "
+                "must stay the same from round to round. To hold a group still, give it a learning rate of 0."
             ) from None
 
 

@@ -84,7 +84,7 @@ class TorchPlan(Plan):
         default takes the batch for `(inputs, targets)`, and gives the inputs to the model.
         """
         if not isinstance(batch, list | tuple) or len(batch) < 2:
-            raise PlanError("A batch is no pair of inputs and targets, so the built-in metrics need a `predict`.")
+            raise PlanError("A batch is not a pair of inputs and targets, so the built-in metrics need a `predict`.")
         inputs = batch[0]
         weight = next(model.parameters())
         if isinstance(inputs, torch.Tensor) and inputs.is_floating_point() and weight.is_floating_point():

@@ -62,8 +62,11 @@ class Home:
             raise ConfigError(f"{folder} is not a fedmq home. Make one with `fedmq init`.")
         member = files.read_versioned(folder / "member.json", _FORMAT)
         home = cls(folder, member["name"], Role[member["role"].upper()])
-        if role not in (None, home.role):
-            raise ConfigError(f"{folder} is the home of the {member['role']} {home.name}, who cannot do this.")
+        if role is not None and role != home.role:
+            raise ConfigError(
+                f"{folder} is the home of the {member['role']} {home.name}, who cannot do this. "
+                f"It needs the home of a {role.name.lower()}."
+            )
         return home
 
     @cached_property

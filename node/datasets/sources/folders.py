@@ -39,11 +39,12 @@ def read_folder(folder: Path, reading: Reading, notes: Notes, read_table: ReadTa
         tables = [path for path in found if path.parent == folder and path.suffix.lower() in _TABLES]
         return _scans(folder, scans, tables, reading, notes, read_table)
     if not (pictures := [path for path in inside if path.suffix.lower() in _PICTURES]):
-        raise DataError("It needs a folder of images for each class, or one of NIfTI files for each subject.")
-    if others := sorted(set(found) - set(pictures)):
-        notes.append(
-            f"Left out, as no image in a class's folder: {listed((p.relative_to(folder) for p in others), 5)}."
+        raise DataError(
+            "A dataset's folder needs a folder of images for each class, or one of NIfTI files for each subject."
         )
+    if others := sorted(set(found) - set(pictures)):
+        names = [path.relative_to(folder) for path in others]
+        notes.append(f"These files are not images in a class's folder, and are left out: {listed(names, 5)}.")
     return _images(folder, pictures, notes)
 
 
@@ -112,7 +113,10 @@ def _participants(
     """The table, its column of subjects, and for each of its rows the subject's folder."""
     named = [path for path in tables if path.stem.lower() == "participants"] or tables
     if len(named) > 1:
-        raise DataError(f"Any of {listed(path.name for path in named)} could list the subjects. Name one participants.")
+        raise DataError(
+            f"Any of {listed(path.name for path in named)} could list the subjects. "
+            "Name the right one `participants`, as in participants.tsv."
+        )
     if not named:
         return from_frame(pd.DataFrame({"subject": subjects}), Reading("subject"), notes), "subject", subjects
     folders = {_bare(subject): subject for subject in subjects}

@@ -64,7 +64,7 @@ def read_torch(path: Path, reading: Reading, notes: Notes) -> Table:
         content = dict(zip(names, content, strict=True))
     if not isinstance(content, Mapping) or not all(isinstance(value, torch.Tensor) for value in content.values()):
         raise DataError(
-            "It must hold tensors, a dict or list of them, or a TensorDataset. Other objects could run code."
+            "A .pt file must hold tensors, a dict or list of them, or a TensorDataset. Other objects could run code."
         )
     wide = {str(name): t.float() if t.dtype == torch.bfloat16 else t for name, t in content.items()}
     table = _from_arrays({name: tensor.detach().to_dense().numpy() for name, tensor in wide.items()}, reading, notes)
