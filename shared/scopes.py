@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedmq.shared.errors import ConfigError
 
-# Factories that make floats unless told otherwise, and those that go by their arguments.
+# torch's factories, by the dtype that they make by default: floats, that of their arguments, or integers.
 _FLOAT = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.eye, torch.linspace, torch.logspace}
 _INFERRING = {torch.tensor, torch.full, torch.arange}
 _INTEGER = {torch.randint, torch.randperm}
@@ -22,7 +22,7 @@ _INTEGER = {torch.randint, torch.randperm}
 
 @dataclass(frozen=True)
 class Scope:
-    """A `device` or `dtype` of None leaves the choice to torch."""
+    """The defaults that `fedmq.scope` has set. A `device` or `dtype` of None leaves the choice to torch."""
 
     device: torch.device | None = None
     dtype: torch.dtype | None = None
@@ -33,7 +33,7 @@ class Scope:
     )
 
     def name(self, hint: str) -> str:
-        """The next automatic name, such as "trial/add_0"."""
+        """The next automatic name for an object, such as "trial/add_0" for the hint "add"."""
         return _joined(self.prefix, f"{hint}_{next(self._counts[hint])}")
 
 
@@ -41,13 +41,29 @@ _current: ContextVar[Scope] = ContextVar("fedmq scope")
 
 
 def current_scope() -> Scope:
-    if (found := _current.get(None)) is None:
-        _current.set(found := Scope())
+    """The defaults in force in this thread or asyncio task: its `device`, `dtype`, `attrs` and `prefix`.
+
+    >>> with fedmq.scope(prefix="trial"), fedmq.scope(prefix="arm"):
+    ...     fedmq.current_scope().prefix
+    'trial/arm'
+    """
+    found = _current.get(None)
+    if found is None:
+        found = Scope()
+        _current.set(found)
     return found
 
 
 def set_default_device(device: str | torch.device | None) -> None:
-    """Set the device of remote objects for this thread or task, until the scope that it is in ends."""
+    """Set the device on which nodes keep the objects that this thread or asyncio task makes. None unsets it.
+
+    Inside a `scope`, the setting ends with that scope. The node's policy must allow the device.
+
+    >>> fedmq.set_default_device("meta")
+    >>> fedmq.VirtualNode("lyon").torch.zeros(2).device
+    device(type='meta')
+    >>> fedmq.set_default_device(None)
+    """
     _current.set(replace(current_scope(), device=_device(device)))
 
 
@@ -58,17 +74,37 @@ def scope(
     attrs: Mapping[str, str] | None = None,
     prefix: str = "",
 ) -> Iterator[Scope]:
-    """Set the defaults for remote objects, and for torch's own factories. What is not given stays as it was."""
+    """A context that sets the defaults for new remote objects, and for torch's own factories such as `torch.zeros`.
+
+    Scopes nest, and what is not given stays as it was. Each thread and each asyncio task has its own.
+
+    >>> lyon = fedmq.VirtualNode("lyon")
+    >>> with fedmq.scope(dtype=torch.float64, attrs={"arm": "a"}, prefix="trial"):
+    ...     zeros = lyon.torch.zeros(2)
+    >>> zeros.name, zeros.dtype, zeros.attrs
+    ('trial/zeros_0', torch.float64, {'arm': 'a'})
+
+    Args:
+        device: The device of what factories make, and of what is put on a node.
+        dtype: The floating-point dtype that factories use. Those that make integers are not affected.
+        attrs: Text that is attached to each new remote object, added to that of the outer scope.
+        prefix: The start of the automatic names of remote objects, after the outer scope's prefix.
+    """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"A scope's dtype must be one of torch's floating-point dtypes, not {dtype!r}.")
-    texts = [prefix, *attrs, *attrs.values()] if isinstance(attrs, Mapping) else [prefix, attrs or ""]
-    if not all(isinstance(text, str) for text in texts) or isinstance(attrs, str):
+    if not isinstance(prefix, str) or not _valid_attrs(attrs):
         raise ConfigError("A scope's prefix must be text, and its attrs must map text to text.")
     outer = current_scope()
-    merged = MappingProxyType({**outer.attrs, **(attrs or {})})
-    inner = Scope(_device(device) or outer.device, dtype or outer.dtype, merged, _joined(outer.prefix, prefix))
-    # Without a prefix of its own, a scope that counted anew would repeat the names of the one around it.
-    token = _current.set(inner if prefix else replace(inner, _counts=outer._counts))
+    # The inner scope goes on counting names where the outer one is, unless a prefix of its own keeps them apart.
+    counting_from = Scope() if prefix else outer
+    inner = replace(
+        counting_from,
+        device=_device(device) or outer.device,
+        dtype=dtype or outer.dtype,
+        attrs=MappingProxyType({**outer.attrs, **(attrs or {})}),
+        prefix=_joined(outer.prefix, prefix),
+    )
+    token = _current.set(inner)
     try:
         with _Defaults():
             yield current_scope()
@@ -76,8 +112,8 @@ def scope(
         _current.reset(token)
 
 
-def with_defaults(factory: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of a call to one of torch's factories, with the current scope's where it has none."""
+def with_defaults(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a call to one of torch's factories, with the scope's device and dtype where it gives none."""
     current, given = current_scope(), dict(kwargs)
     if current.device and given.get("device") is None and factory in _FLOAT | _INFERRING | _INTEGER:
         given["device"] = current.device
@@ -88,10 +124,19 @@ def with_defaults(factory: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 
 
 class _Defaults(TorchFunctionMode):
-    """torch keeps modes by thread, so this one has no state and asks for the scope of the task that is running."""
+    """Applies the current scope to torch's own factories.
+
+    torch keeps modes by thread, and tasks share a thread. So this mode has no state, and looks up the scope each time.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **with_defaults(func, args, kwargs or {}))
+
+
+def _valid_attrs(attrs: object) -> bool:
+    if isinstance(attrs, Mapping):
+        return all(isinstance(text, str) for text in (*attrs, *attrs.values()))
+    return not attrs and not isinstance(attrs, str)
 
 
 def _has_float(value: object) -> bool:

@@ -2,6 +2,13 @@
 
 Left out on purpose: whatever touches files or storage, returns memory that was never written (`empty`, `resize_`,
 `as_strided`), takes a function, or turns a tensor into a Python value.
+
+An operator's name starts with its namespace:
+
+    torch.add, Tensor.add_, functional.relu, linalg.svd    torch's own functions and methods
+    operator.add, operator.iadd, operator.getitem          Python's operators
+    get.grad, set.grad                                     reading and setting a tensor's attribute
+    aten.add.Tensor                                        a kernel, in a traced function
 """
 
 import operator
@@ -21,7 +28,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 FACTORIES = _words("tensor zeros ones full eye arange linspace rand randn randint randperm")
-# As functions of torch and as methods, in place too, wherever torch has them.
+# Each is allowed as a function of torch, as a method, and as a method in place, where torch has those.
 _MATH = _words("""
     abs acos add addcdiv addcmul addmm addmv all amax amin aminmax any argmax argmin argsort argwhere asin atan atan2
     backward baddbmm bernoulli bfloat16 bincount bitwise_and bitwise_left_shift bitwise_not bitwise_or
@@ -48,7 +55,7 @@ _LAYERS = _words("""
     silu smooth_l1_loss softmax softplus softsign tanh unfold
 """)
 _LINALG = _words("cholesky det eigh inv matrix_norm norm pinv qr solve svd svdvals vector_norm")
-# What tracing turns the above into. A graph may use every overload of these that has a kernel and no `out`.
+# The kernels that tracing turns the above into. A graph may use each overload that has a kernel and no `out`.
 _TRACED = _MATH - {"backward", "requires_grad", "to"} | _words("""
     _adaptive_avg_pool2d _adaptive_avg_pool3d _log_softmax _native_batch_norm_legit _native_batch_norm_legit_no_training
     _prelu_kernel _safe_softmax _scaled_dot_product_flash_attention_for_cpu _softmax _to_copy _unsafe_view
@@ -66,7 +73,7 @@ COMPARISONS = _words("eq ne lt le gt ge")
 UNARY = _words("neg pos abs invert")
 ATTRIBUTES = _words("grad data T mT real imag requires_grad is_leaf")
 SETTABLE = _words("grad requires_grad")
-# How many results these give is known only once they have run.
+# These may give several tensors. How many is known only once they have run.
 SEVERAL = _words("""
     adaptive_max_pool1d adaptive_max_pool2d aminmax broadcast_tensors chunk cummax cummin eigh kthvalue max max_pool1d
     max_pool2d max_pool3d median min mode nonzero qr sort split std_mean svd topk unbind unique var_mean where
@@ -74,7 +81,7 @@ SEVERAL = _words("""
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """torch's own looks at the values even when it is told how many classes there are."""
+    """`one_hot` without reading the values. torch's own reads them even when it is told the number of classes."""
     if num_classes < 0:
         return functional.one_hot(tensor)
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
@@ -84,20 +91,24 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 def public() -> dict[str, Callable[..., Any]]:
     """Each of torch's own functions and methods that is allowed, by name."""
     in_place = {f"{name}_" for name in _MATH}
-    homes = {
+    namespaces = {
         "torch": (torch, FACTORIES | _MATH),
         "Tensor": (torch.Tensor, _MATH | in_place),
         "functional": (functional, _LAYERS),
         "linalg": (torch.linalg, _LINALG),
     }
-    found = {
-        f"{key}.{name}": getattr(home, name, None) for key, (home, names) in homes.items() for name in sorted(names)
-    }
-    return {name: function for name, function in found.items() if callable(function) and not isinstance(function, type)}
+    found = {}
+    for prefix, (namespace, names) in namespaces.items():
+        for name in sorted(names):
+            function = getattr(namespace, name, None)
+            if callable(function) and not isinstance(function, type):
+                found[f"{prefix}.{name}"] = function
+    return found
 
 
 @cache
 def _table() -> dict[str, Callable[..., Any]]:
+    """Every allowed operator but the kernels, by name."""
     python = [*BINARY, *(f"i{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem", "setitem"]
     table = public() | {f"operator.{name}": getattr(operator, f"__{name}__") for name in python}
     table |= {f"get.{name}": operator.attrgetter(name) for name in ATTRIBUTES}
@@ -106,16 +117,18 @@ def _table() -> dict[str, Callable[..., Any]]:
 
 
 def find(name: str) -> Callable[..., Any]:
-    if found := _table().get(name) or _traced(name):
+    """The function that carries out an operator. Raises `PolicyError` if the operator is not allowed."""
+    if found := _table().get(name) or _kernel(name):
         return found
     raise PolicyError(f"{visible(name[:80])} is not among the operators that nodes allow.")
 
 
 def is_allowed(name: str) -> bool:
-    return bool(_table().get(name) or _traced(name))
+    return bool(_table().get(name) or _kernel(name))
 
 
-def _traced(name: str) -> Any:
+def _kernel(name: str) -> Callable[..., Any] | None:
+    """The kernel with a name such as "aten.add.Tensor", if a graph may use it."""
     match name.split("."):
         case ["aten", packet, overload] if packet.removesuffix("_") in _TRACED:
             found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
@@ -126,12 +139,17 @@ def _traced(name: str) -> Any:
 
 def writes_first(name: str) -> bool:
     """Whether an operator changes its first operand and returns it."""
-    home, _, own = name.partition(".")
-    return own.endswith("_") if home == "Tensor" else home == "operator" and own[0] == "i" and own[1:] in BINARY
+    namespace, _, short_name = name.partition(".")
+    if namespace == "Tensor":
+        return short_name.endswith("_")
+    return namespace == "operator" and short_name.startswith("i") and short_name[1:] in BINARY
 
 
-def depends_on_values(kernel: Any, args: Any, unknown: Callable[[torch.Tensor], object]) -> bool:
-    """Whether a kernel gives a Python value, or a shape that its operands' shapes do not settle."""
+def depends_on_values(kernel: torch._ops.OpOverload, args: Any, is_unknown: Callable[[torch.Tensor], bool]) -> bool:
+    """Whether a kernel gives a Python value, or a shape that its operands' shapes do not determine.
+
+    Indexing with a mask counts only if `is_unknown` says that the mask's values cannot be used.
+    """
     if kernel is torch.ops.aten.index.Tensor:
-        return any(x is not None and x.dtype in (torch.bool, torch.uint8) and unknown(x) for x in args[1])
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) and is_unknown(x) for x in args[1])
     return torch.Tag.dynamic_output_shape in kernel.tags or torch.Tag.data_dependent_output in kernel.tags

@@ -1,7 +1,8 @@
-"""Nested operands and results: walking them, spelling their symbols for the wire, and choosing how they travel."""
+"""Trees are operands or results nested in lists, tuples and dicts. This walks them, and prepares them for the wire."""
 
 import secrets
 from collections.abc import Callable, Iterator
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Call, Graph, ObjectMessage, Symbol
 
 MAX_ID = 2**63
-_INLINE = 200 << 10  # bytes of a tree that ride inside their command
-_NAMED = torch.dtype | torch.memory_format | torch.layout
+_MAX_INLINE_TENSORS = 200 << 10  # bytes of tensors in a tree that is sent inside its command
+_MAX_INLINE_TOTAL = 8 * _MAX_INLINE_TENSORS  # bytes of such a tree once it is serialized
+_TORCH_CONSTANT = torch.dtype | torch.memory_format | torch.layout
 
 
 def new_id() -> int:
-    """Random, with room above it for the ids of an operator's further results."""
+    """A random id for an object. It leaves room above it, for an operator with several results to count upwards."""
     return secrets.randbits(62)
 
 
@@ -33,10 +35,14 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return (type(model) if type(model).__module__ == "torch.return_types" else tuple)(items)
+    """`items` as a tuple: of the type of `model` if that is one of torch's named tuples, or else a plain one."""
+    if type(model).__module__ == "torch.return_types":
+        return type(model)(items)
+    return tuple(items)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
+    """Everything in `tree` that is not a list, a tuple or a dict."""
     if isinstance(tree, list | tuple | dict):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(item)
@@ -44,12 +50,19 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
+def instances(tree: Any, kind: type | UnionType | tuple[type, ...]) -> list[Any]:
+    """The leaves that are instances of `kind`."""
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, kind)]
+
+
 def tensors(tree: Any) -> list[torch.Tensor]:
-    return [tree] if isinstance(tree, torch.Tensor) else [x for x in leaves(tree) if isinstance(x, torch.Tensor)]
+    """The leaves that are tensors."""
+    return [tree] if isinstance(tree, torch.Tensor) else instances(tree, torch.Tensor)
 
 
 def to_symbol(operand: Any) -> Any:
-    if isinstance(operand, _NAMED):
+    """An operand in a form that can be serialized: a `Symbol` for a dtype, a device, a slice and their like."""
+    if isinstance(operand, _TORCH_CONSTANT):
         return Symbol("torch", str(operand).removeprefix("torch."))
     if isinstance(operand, torch.device):
         return Symbol("device", str(operand))
@@ -57,12 +70,15 @@ def to_symbol(operand: Any) -> Any:
         return Symbol("slice", mapped(to_symbol, (operand.start, operand.stop, operand.step)))
     if isinstance(operand, np.generic):
         return operand.item()
-    return Symbol("ellipsis", None) if operand is ... else list(operand) if isinstance(operand, range) else operand
+    if operand is ...:
+        return Symbol("ellipsis", None)
+    return list(operand) if isinstance(operand, range) else operand
 
 
 def from_symbol(symbol: Symbol) -> Any:
+    """The operand that `to_symbol` made a `Symbol` of."""
     match symbol:
-        case Symbol("torch", str(name)) if isinstance(vars(torch).get(name), _NAMED):
+        case Symbol("torch", str(name)) if isinstance(vars(torch).get(name), _TORCH_CONSTANT):
             return vars(torch)[name]
         case Symbol("device", str(name)):
             return torch.device(name)
@@ -74,17 +90,17 @@ def from_symbol(symbol: Symbol) -> Any:
 
 def inline(tree: Any) -> bytes | None:
     """The tree as bytes, or None if it is large enough to go as a file."""
-    if _weight(tree) > _INLINE:
+    if _tensor_bytes(tree) > _MAX_INLINE_TENSORS:
         return None
     data = bundle.serialize(tree)
-    return data if len(data) <= 8 * _INLINE else None
+    return data if len(data) <= _MAX_INLINE_TOTAL else None
 
 
-def _weight(tree: Any) -> int:
+def _tensor_bytes(tree: Any) -> int:
     total = 0
     for leaf in leaves(tree):
         if isinstance(leaf, ObjectMessage | Call | Graph):
-            total += _weight(list(vars(leaf).values()))
+            total += _tensor_bytes(list(vars(leaf).values()))
         elif isinstance(leaf, torch.Tensor):
             total += leaf.numel() * leaf.element_size()
         elif isinstance(leaf, np.ndarray):

@@ -12,7 +12,7 @@ EVERYONE = "all"
 
 @dataclass(frozen=True)
 class AuxVariable:
-    """Something that an optimizer module on one side tells its twin on the other, such as a Scaffold variate."""
+    """A value that an optimizer module sends to its counterpart on the other side, such as a Scaffold variate."""
 
     module: str
     name: str
@@ -21,7 +21,22 @@ class AuxVariable:
 
 @dataclass(frozen=True)
 class ObjectMessage:
-    """An object on its way to another member. Besides its owner, the `readers` may get it; "all" is anyone."""
+    """An object with its labels, as it is sent to a node or comes back from one.
+
+    >>> lyon = fedmq.VirtualNode("lyon")
+    >>> answer = lyon.recv_msg(fedmq.serialize(fedmq.ObjectMessage(torch.ones(2), id=7, tags=("#demo",))))
+    >>> fedmq.deserialize(answer), lyon.get_obj(7)
+    (7, tensor([1., 1.]))
+
+    Args:
+        object: A tensor, an array, or a dict or list of those.
+        id: The object's id on the node. With None, the node draws one.
+        tags: Words by which `search` finds the object.
+        description: Free text, for whoever finds it.
+        readers: The members who may get the object, besides the researcher who owns it. "all" is anyone.
+        name: The name that pointers to the object show.
+        attrs: Text by key, as a `scope` attaches it.
+    """
 
     object: Any
     id: int | None = None
@@ -39,7 +54,13 @@ class ObjectMessage:
 
 @dataclass(frozen=True)
 class ObjectRequestMessage:
-    """Who asks for an object, and why."""
+    """A request for a copy of the object `id`, by the member named `requester`. The answer is an `ObjectMessage`.
+
+    >>> lyon, nice = fedmq.VirtualNode("lyon"), fedmq.VirtualNode("nice")
+    >>> id = lyon.set_obj(torch.ones(2))
+    >>> nice.send_msg(fedmq.ObjectRequestMessage(id, reason="to compare"), to=lyon).object
+    tensor([1., 1.])
+    """
 
     id: int
     requester: str = ""
@@ -48,7 +69,7 @@ class ObjectRequestMessage:
 
 @dataclass(frozen=True)
 class Reference:
-    """A pointer on the wire. One to something other than a tensor has no `dtype`."""
+    """A pointer as it is serialized. `dtype` is empty if its object is not a tensor."""
 
     id_at_location: int
     location: str
@@ -70,7 +91,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Call:
-    """An operator by its name on the allow-list. Its results get the ids from `result` upwards."""
+    """A call of an operator, by its name on the allow-list. Its results get the ids from `result` upwards."""
 
     operator: str
     args: Any
@@ -86,7 +107,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Graph:
-    """A function without branches. The symbol ("slot", n) stands for its nth input or, after those, result."""
+    """A traced function: a list of calls, without branches.
+
+    The symbol ("slot", n) stands for a value. The first slots hold the `inputs`, and each call's result takes the next.
+    """
 
     inputs: int
     calls: tuple[Call, ...]
@@ -95,7 +119,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class DatasetHandle:
-    """Names a registered dataset, never a path."""
+    """A `RemoteDataset` as it is serialized. `name` is that of a registered dataset, and never a path."""
 
     location: str
     name: str
@@ -106,6 +130,8 @@ class DatasetHandle:
 
 @dataclass(frozen=True)
 class LoaderHandle:
+    """A `RemoteDataLoader` as it is serialized."""
+
     dataset: DatasetHandle
     batch_size: int
     shuffle: bool
