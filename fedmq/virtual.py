@@ -108,13 +108,13 @@ class VirtualNode(Node):
             message = replace(message, requester=self.name)
         elif isinstance(message, ObjectMessage) and message.id is None:
             message = replace(message, id=hook.label_of(message.object).id)
-        self._meet(to)
+        self._add_peer(to)
         return bundle.deserialize(to.recv_msg(bundle.serialize(message)))
 
     def _peer(self, name: str) -> Node | str:
         return self._peers.get(name, name)
 
-    def _meet(self, other: Node) -> None:
+    def _add_peer(self, other: Node) -> None:
         self._peers[other.name] = other
 
     def _free(self) -> None:

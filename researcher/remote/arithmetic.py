@@ -1,14 +1,14 @@
-"""The base of kinds that can only add and multiply. Everything else that they offer is made of those two."""
+"""The base class of kinds that can only add and multiply. Their other operations are built from those two."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.shared.errors import OperationError
 
-# Each output is a plain sum of inputs, so these work on encoded or shared values as they do on the values.
+# Each output element is a plain sum of input elements, so these work unchanged on encoded or shared values.
 LINEAR = frozenset({"neg", "pos", "sum", "cumsum", "trace", "clone", "detach", "contiguous"}) | {
     *("reshape", "flatten", "squeeze", "unsqueeze", "expand", "repeat", "getitem", "cat", "stack", "split", "chunk"),
     *("t", "T", "mT", "transpose", "permute", "flip", "unbind"),
@@ -16,28 +16,34 @@ LINEAR = frozenset({"neg", "pos", "sum", "cumsum", "trace", "clone", "detach", "
 
 
 class Arithmetic(TensorKind):
+    """A kind whose child holds encoded values. A subclass implements "add", "mul" and "matmul"."""
+
     def dispatch(self, operation: Operation) -> Any:
-        kinds = operation.operands(TensorKind)
-        mixed = operation.name in ("cat", "stack") and operation.operands(torch.Tensor)
-        if operation.name not in LINEAR or mixed or not all(self._matches(other) for other in kinds):
+        """Run a linear operation, such as `sum` or `reshape`, on the encoded values. Refuse any other."""
+        joins_plain_tensor = operation.name in ("cat", "stack") and operation.operands(torch.Tensor)
+        encoded_alike = all(self._matches(other) for other in operation.operands(TensorKind))
+        if operation.name not in LINEAR or joins_plain_tensor or not encoded_alike:
             raise self._refusal(operation.name)
         return super().dispatch(operation)
 
-    def _matches(self, other: Any) -> bool:
+    def _matches(self, other: object) -> bool:
         """Whether `other` is of this kind, and encoded alike."""
         return type(other) is type(self)
 
     def _refusal(self, name: str) -> OperationError:
         return OperationError(
-            f"{type(self).__name__} cannot do {name} on these operands. docs/remote.md lists what it can."
+            f"{type(self).__name__} cannot do {name} on these operands. docs/remote.md lists what it can do."
         )
 
     def __bool__(self) -> bool:
         raise self._refusal("bool")
 
 
-def pair(kind: Any, a: Any, b: Any) -> Any:
-    """The operand that is of this kind. If both are, they must be encoded alike."""
+_Kind = TypeVar("_Kind", bound=Arithmetic)
+
+
+def operand_of(kind: type[_Kind], a: Any, b: Any) -> _Kind:
+    """Whichever of two operands is of this kind. If both are, they must be encoded alike, and it is the first."""
     own, other = (a, b) if isinstance(a, kind) else (b, a)
     if isinstance(other, kind) and not own._matches(other):
         raise OperationError(f"These two {kind.__name__} tensors differ in their precision or their nodes.")
@@ -52,8 +58,10 @@ def _sub(a: Any, b: Any) -> Any:
 @Arithmetic.implements("div")
 def _div(a: Any, b: Any) -> Any:
     if isinstance(b, TensorKind):
-        raise (b if isinstance(b, Arithmetic) else a)._refusal("division by anything but a plain number")
-    return a * (1 / (b.double() if isinstance(b, torch.Tensor) else b))
+        refusing = b if isinstance(b, Arithmetic) else a
+        raise refusing._refusal("division by anything but a plain number")
+    divisor = b.double() if isinstance(b, torch.Tensor) else b
+    return a * (1 / divisor)
 
 
 @Arithmetic.implements("square")
@@ -64,8 +72,10 @@ def _square(a: Any) -> Any:
 @Arithmetic.implements("pow")
 def _pow(a: Any, exponent: Any) -> Any:
     if not isinstance(exponent, int) or exponent < 1:
-        raise OperationError("Only whole powers of 1 or more can be had by multiplying.")
-    return math.prod([a] * (exponent - 1), start=a) if exponent > 1 else a.clone()
+        raise OperationError("This kind computes a power by multiplying, so the exponent must be an int, 1 or more.")
+    if exponent == 1:
+        return a.clone()
+    return math.prod([a] * (exponent - 1), start=a)
 
 
 @Arithmetic.implements("dot")
@@ -81,12 +91,15 @@ def _mean(a: Any, *args: Any, **kwargs: Any) -> Any:
 
 @Arithmetic.implements("linear")
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    return input @ weight.t() if bias is None else input @ weight.t() + bias
+    product = input @ weight.t()
+    return product if bias is None else product + bias
 
 
 @Arithmetic.implements("mse_loss")
 def _mse_loss(input: Any, target: Any, reduction: str = "mean", **others: Any) -> Any:
     if given := [name for name, value in others.items() if value is not None]:
-        raise OperationError(f"On these kinds, mse_loss takes no {given[0]}.")
+        raise OperationError(f"On encoded or shared tensors, mse_loss does not support `{given[0]}`.")
     squares = (input - target) ** 2
-    return squares if reduction == "none" else squares.sum() if reduction == "sum" else squares.mean()
+    if reduction == "none":
+        return squares
+    return squares.sum() if reduction == "sum" else squares.mean()

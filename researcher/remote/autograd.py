@@ -1,6 +1,6 @@
 """Gradients for kinds that torch's own autograd cannot see through, such as integers and shares of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,57 +13,86 @@ Rule = Callable[[Any], Any]  # from the gradient of a result to that of one oper
 
 
 class Autograd(Arithmetic):
-    """Reverse-mode differentiation, in the arithmetic of `child`. `grad` is of the same kind as that."""
+    """Adds `backward` and `grad` to a `FixedPrecision`, a `LargePrecision` or shares.
 
-    _keeps = frozenset({"grad", "requires_grad"})
+    Gradients are computed in the arithmetic of `child`, and `grad` is of the child's kind. So the gradient of a shared
+    tensor is shared too. Indexing and joining have no gradient here.
+
+    >>> w = fedmq.Autograd(fedmq.FixedPrecision(torch.tensor([1.0, 3.0])))
+    >>> (w * w).sum().backward()
+    >>> w.grad.get()
+    tensor([2., 6.])
+    """
+
+    _own_attributes = frozenset({"grad", "requires_grad"})
 
     def __init__(self, child: Any, requires_grad: bool = True) -> None:
         super().__init__(child)
         self.requires_grad = requires_grad
         self.grad: Any = None
-        self._sources: list[tuple[Autograd, Rule]] = []
+        self._sources: list[tuple[Autograd, Rule]] = []  # the operands that this was computed from
 
     def backward(self, gradient: Any = None) -> None:
+        """Add the gradient of this result to the `grad` of each parameter that it was computed from.
+
+        As in torch, a result of more than one element needs `gradient`: that of the loss with respect to the result.
+        """
         if gradient is None and self.numel() != 1:
             raise OperationError("backward() needs a gradient, unless the result is a single number.")
-        order: dict[Autograd, None] = {}
-        stack = [(self, False)]
-        while stack:
-            node, finished = stack.pop()
-            if finished:
-                order[node] = None
-            elif node not in order:
-                stack += [(node, True), *((source, False) for source, _ in node._sources)]
-        # Adding to zeros of our own kind turns a plain gradient into one.
-        pending = {self: self.child * 0 + (1 if gradient is None else _bare(gradient))}
-        for node in reversed(order):
-            own = pending.pop(node)
-            if not node._sources:
-                node.grad = own + (0 if node.grad is None else node.grad)  # never one that another parameter has too
-            for source, rule in node._sources:
+        seed = 1 if gradient is None else _bare(gradient)
+        pending = {self: self.child * 0 + seed}  # Adding it to zeros converts a plain seed to the child's kind.
+        for result in reversed(self._topological_order()):
+            own = pending.pop(result)
+            if not result._sources:
+                # Adding 0 makes a new object, so that no two parameters share one `grad`.
+                result.grad = own + (0 if result.grad is None else result.grad)
+            for source, rule in result._sources:
                 part = _summed_to(rule(own), source.shape)
                 pending[source] = pending[source] + part if source in pending else part
 
     def detach(self) -> "Autograd":
+        """The same value, through which no gradient flows."""
         return Autograd(self.child, requires_grad=False)
 
     def dispatch(self, operation: Operation) -> Any:
-        """Operations that only rearrange one operand."""
-        name, shape, args = operation.name, self.shape, operation.args[1:]
-        rules: dict[str, Rule] = {
-            **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), lambda g: g.reshape(shape)),
-            **dict.fromkeys(
-                ("t", "T", "mT", "transpose", "neg"), lambda g: Operation(operation.operator, (g, *args))()
-            ),
-            **dict.fromkeys(("clone", "pos", "expand"), lambda g: g),
-        }
-        if operation.args[0] is not self or (name not in rules and self.requires_grad and torch.is_grad_enabled()):
-            raise self._refusal(name)
-        return _result(operation.map(_bare)(), (self, rules.get(name, _bare)))
+        """Run an operation that only rearranges one operand, such as `reshape` or `t`, and record its gradient."""
+        rule = _rearranging_rule(operation, self.shape)
+        if operation.args[0] is not self or (rule is None and _is_tracked(self)):
+            raise self._refusal(operation.name)
+        value = operation.map(_bare)()
+        return _result(value, (self, rule)) if rule else _result(value)
 
-    def _become(self, result: Any) -> Any:
-        """Under torch.no_grad(), a step of gradient descent leaves this the same parameter."""
-        return result if result.requires_grad else super()._become(result)
+    def _assign(self, result: TensorKind) -> TensorKind:
+        """Under `torch.no_grad()`, `w -= step` leaves `w` the same parameter. Otherwise `w` is a new result."""
+        return result if result.requires_grad else super()._assign(result)
+
+    def _topological_order(self) -> list["Autograd"]:
+        """This result and all that it was computed from, each after its own sources."""
+        order: dict[Autograd, None] = {}
+        stack = [(self, False)]
+        while stack:
+            result, sources_done = stack.pop()
+            if sources_done:
+                order[result] = None
+            elif result not in order:
+                stack.append((result, True))
+                stack.extend((source, False) for source, _ in result._sources)
+        return list(order)
+
+
+def _rearranging_rule(operation: Operation, shape: torch.Size) -> Rule | None:
+    """The gradient of an operation that rearranges an operand of this shape, or None if it has none here."""
+    if operation.name in ("reshape", "flatten", "squeeze", "unsqueeze"):
+        return lambda g: g.reshape(shape)
+    if operation.name in ("t", "T", "mT", "transpose", "neg"):  # Each is its own inverse.
+        return lambda g: Operation(operation.operator, (g, *operation.args[1:]))()
+    if operation.name in ("clone", "pos", "expand"):  # `_summed_to` undoes the expanding.
+        return lambda g: g
+    return None
+
+
+def _is_tracked(operand: object) -> bool:
+    return isinstance(operand, Autograd) and operand.requires_grad and torch.is_grad_enabled()
 
 
 def _bare(operand: Any) -> Any:
@@ -71,16 +100,15 @@ def _bare(operand: Any) -> Any:
 
 
 def _result(value: Any, *sources: tuple[Any, Rule]) -> Autograd:
-    tracked = [
-        (x, rule) for x, rule in sources if isinstance(x, Autograd) and x.requires_grad and torch.is_grad_enabled()
-    ]
-    result = Autograd(value, bool(tracked))
+    """Wrap a computed value. `sources` are its operands, each with the rule for its gradient."""
+    tracked = [(operand, rule) for operand, rule in sources if _is_tracked(operand)]
+    result = Autograd(value, requires_grad=bool(tracked))
     result._sources = tracked
     return result
 
 
 def _summed_to(gradient: Any, shape: torch.Size) -> Any:
-    """Undo broadcasting."""
+    """Sum a gradient over the axes along which an operand of this shape was broadcast."""
     extra = gradient.ndim - len(shape)
     axes = [at for at, size in enumerate(gradient.shape) if at < extra or size != shape[at - extra]]
     return gradient.sum(axes).reshape(shape) if axes else gradient
@@ -109,8 +137,12 @@ def _matmul(a: Any, b: Any) -> Any:
 
 
 @Autograd.implements("sum")
-def _sum(a: Autograd, dim: Any = None, keepdim: bool = False) -> Autograd:
+def _sum(a: Autograd, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Autograd:
     shape = a.shape
-    axes = list(range(a.ndim)) if dim is None else [at % a.ndim for at in ([dim] if isinstance(dim, int) else dim)]
+    if dim is None:
+        dim = range(a.ndim)
+    elif isinstance(dim, int):
+        dim = [dim]
+    axes = [at % a.ndim for at in dim]
     kept = [1 if at in axes else size for at, size in enumerate(shape)]
     return _result(a.child.sum(axes, keepdim), (a, lambda g: g.reshape(kept).expand(shape)))

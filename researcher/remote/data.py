@@ -1,24 +1,34 @@
-"""Handles on a dataset that stays on its node. What they yield are pointers to private tensors."""
+"""Handles on a dataset that stays on its node. They yield pointers to private tensors."""
 
 from collections.abc import Iterator
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedmq.researcher.remote.kind import Operation
+from fedmq.researcher.remote.pointer import Location, reachable
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import DatasetHandle, LoaderHandle
 
-if TYPE_CHECKING:
-    from fedmq.researcher.remote.node import Node
-
 
 class RemoteDataset:
-    """Made by `node.dataset(name)`. `data_type` is "table", "arrays" or "images"."""
+    """A dataset that stays on its node, made by `node.dataset(name)`. Indexing it gives pointers to private tensors.
 
-    def __init__(self, location: "Node | str", handle: DatasetHandle) -> None:
-        self.location, self._handle = location, handle
-        self.name, self.data_type, self.target = handle.name, handle.data_type, handle.target
+    The index is a row's number, a slice of rows, or a column's name. A table's row is its numeric columns, as float32.
+    `len` is the number of rows, and `data_type` is "table", "arrays" or "images".
+
+    >>> ward = pd.DataFrame({"age": [61.0, 47.0, 75.0], "sick": [1, 0, 1]})
+    >>> dataset = fedmq.VirtualNode("lyon", datasets={"ward": ward}).dataset("ward")
+    >>> len(dataset), dataset[:2].shape, dataset["age"].shape
+    (3, torch.Size([2, 2]), torch.Size([3]))
+    """
+
+    def __init__(self, location: Location | str, handle: DatasetHandle) -> None:
+        self.location = location
+        self.name = handle.name
+        self.data_type = handle.data_type
+        self.target = handle.target
+        self._handle = handle
 
     def __len__(self) -> int:
         return self._handle.rows
@@ -28,28 +38,37 @@ class RemoteDataset:
         if isinstance(index, bool) or not isinstance(index, Integral | slice | str):
             raise ConfigError(f"A dataset is indexed by an integer, a slice or a column's name, not {index!r}.")
         if not isinstance(index, slice | str) and not -len(self) <= index < len(self):
-            raise IndexError(f"The dataset has {len(self)} rows, so no row {index}.")
-        return self._call("read", index)
+            raise IndexError(f"The dataset has {len(self)} rows, so there is no row {index}.")
+        return self._call("dataset.read", index)
 
     def loader(self, batch_size: int = 1, shuffle: bool = False, drop_last: bool = False) -> "RemoteDataLoader":
-        return RemoteDataLoader(self, batch_size, shuffle, drop_last)
+        """A `RemoteDataLoader`, to go through the rows in batches. The arguments are those of torch's `DataLoader`."""
+        return RemoteDataLoader(self, batch_size, shuffle=shuffle, drop_last=drop_last)
 
     def __repr__(self) -> str:
         return f"<RemoteDataset {self.name} on {self._handle.location}: {self.data_type}, {len(self):,} rows>"
 
-    def _call(self, name: str, *args: Any) -> Any:
-        if isinstance(self.location, str):
-            raise ConfigError(
-                f"This handle only knows the name {self.location!r}. Deserialize it with `at=federation`."
-            )
-        return self.location._call(Operation(f"dataset.{name}", (self._handle, *args)))
+    def _call(self, operator: str, *args: object) -> Any:
+        return reachable(self.location, "handle")._call(Operation(operator, (self._handle, *args)))
 
     def _record(self) -> DatasetHandle:
+        """The form in which the handle is serialized. The codec looks for a method of this name."""
         return self._handle
 
 
 class RemoteDataLoader:
-    """With `shuffle`, the node draws a new order for each pass, and keeps it to itself."""
+    """Goes through a `RemoteDataset` in batches, each a pointer or a tuple of pointers. `len` counts the batches.
+
+    With `shuffle`, the node draws a new order of the rows for each pass, and does not reveal it. With `drop_last`, a
+    last batch of fewer than `batch_size` rows is left out.
+
+    >>> ward = pd.DataFrame({"age": [61.0, 47.0, 75.0], "sick": [1, 0, 1]})
+    >>> dataset = fedmq.VirtualNode("lyon", datasets={"ward": ward}).dataset("ward", target="sick")
+    >>> for features, labels in fedmq.RemoteDataLoader(dataset, batch_size=2, shuffle=True):
+    ...     print(features.shape, labels.shape)
+    torch.Size([2, 1]) torch.Size([2])
+    torch.Size([1, 1]) torch.Size([1])
+    """
 
     def __init__(
         self, dataset: RemoteDataset, batch_size: int = 1, shuffle: bool = False, drop_last: bool = False
@@ -57,19 +76,24 @@ class RemoteDataLoader:
         if not isinstance(dataset, RemoteDataset):
             raise ConfigError(f"A RemoteDataLoader needs a RemoteDataset, not {type(dataset).__name__}.")
         checks.count("batch_size", batch_size)
-        self.dataset, self.batch_size = dataset, int(batch_size)
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.dataset = dataset
+        self.batch_size = int(batch_size)
+        self.shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
 
     def __len__(self) -> int:
-        return (len(self.dataset) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+        full_batches, rest = divmod(len(self.dataset), self.batch_size)
+        return full_batches + 1 if rest and not self.drop_last else full_batches
 
     def __iter__(self) -> Iterator[Any]:
-        order = [self.dataset._call("shuffle")] if self.shuffle else []
+        # The node keeps a shuffled order, and gives us only a key that names it.
+        order_key = [self.dataset._call("dataset.shuffle")] if self.shuffle else []
         for start in range(0, len(self) * self.batch_size, self.batch_size):
-            yield self.dataset._call("read", slice(start, start + self.batch_size), *order)
+            yield self.dataset._call("dataset.read", slice(start, start + self.batch_size), *order_key)
 
     def __repr__(self) -> str:
         return f"<RemoteDataLoader of {len(self):,} batches from {self.dataset!r}>"
 
     def _record(self) -> LoaderHandle:
-        return LoaderHandle(self.dataset._record(), self.batch_size, self.shuffle, self.drop_last)
+        """The form in which the loader is serialized. The codec looks for a method of this name."""
+        return LoaderHandle(self.dataset._record(), self.batch_size, shuffle=self.shuffle, drop_last=self.drop_last)

@@ -1,34 +1,35 @@
-"""`fedmq.hook()`: methods on torch's own tensors, for as long as someone asks for them."""
+"""`fedmq.hook()`, which adds methods such as `send` to torch's own tensors for a while."""
 
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fedmq.researcher.remote.pointer import MultiPointer, checked_id, checked_node
+from fedmq.researcher.remote.pointer import Location, MultiPointer, Pointer, checked_id, checked_node
 from fedmq.shared import checks
 from fedmq.shared.objects import trees
 from fedmq.shared.serde.messages import ObjectMessage
 
-if TYPE_CHECKING:
-    from fedmq.researcher.remote.node import Node
-
-_BLANK = ObjectMessage(None)
-# Beside the tensors and not in them, so that a tagged tensor is still saved and copied as a plain one.
+_NO_LABEL = ObjectMessage(None)
+# Labels are kept beside the tensors and not in them, so that a tagged tensor is still saved and copied as a plain one.
 _labels = WeakIdKeyDictionary()
-_hooks: set["Hook"] = set()
+_open_hooks: set["Hook"] = set()
 _lock = threading.Lock()
 
 
 def label_of(obj: object) -> ObjectMessage:
-    return _labels.get(obj, _BLANK) if _labels and isinstance(obj, torch.Tensor) else _BLANK
+    """The id, tags and description that a tensor was given under the hook, in a message without an object."""
+    if _labels and isinstance(obj, torch.Tensor):
+        return _labels.get(obj, _NO_LABEL)
+    return _NO_LABEL
 
 
 def labelled(obj: Any, message: ObjectMessage) -> Any:
-    if _hooks and isinstance(obj, torch.Tensor):
+    """Return `obj`. While a hook is open, a tensor first takes the message's id, tags and description."""
+    if _open_hooks and isinstance(obj, torch.Tensor):
         _relabel(obj, id=message.id, tags=message.tags, description=message.description)
     return obj
 
@@ -39,26 +40,36 @@ def _relabel(tensor: torch.Tensor, **changes: Any) -> torch.Tensor:
 
 
 def _id(tensor: torch.Tensor) -> int | None:
-    return label_of(tensor if label_of(tensor).id is not None else _relabel(tensor, id=trees.new_id())).id
+    """The id that this tensor has on any node that it is sent to. It is drawn on first use."""
+    if label_of(tensor).id is None:
+        _relabel(tensor, id=trees.new_id())
+    return label_of(tensor).id
 
 
 def _set_id(tensor: torch.Tensor, id: int) -> None:
     _relabel(tensor, id=checked_id(id))
 
 
-def _send(tensor: torch.Tensor, node: "Node", *others: "Node") -> Any:
+def _send(tensor: torch.Tensor, node: Location, *others: Location) -> Pointer | MultiPointer:
+    """Put a copy on a node and return a `Pointer`, or on several and return a `MultiPointer`."""
     pointers = [checked_node(one).put(tensor, id=_id(tensor)) for one in (node, *others)]
     return MultiPointer(pointers) if others else pointers[0]
 
 
 def _tag(tensor: torch.Tensor, *tags: str | Sequence[str]) -> torch.Tensor:
+    """Add tags, which are sent with the tensor. Returns the tensor."""
     return _relabel(tensor, tags=checks.tags([label_of(tensor).tags, *tags]))
 
 
-_ADDED = {
+def _describe(tensor: torch.Tensor, description: str) -> torch.Tensor:
+    """Set the description, which is sent with the tensor. Returns the tensor."""
+    return _relabel(tensor, description=str(description))
+
+
+_TENSOR_ATTRIBUTES = {
     "send": _send,
     "tag": _tag,
-    "describe": lambda tensor, description: _relabel(tensor, description=str(description)),
+    "describe": _describe,
     "id": property(_id, _set_id),
     "tags": property(lambda tensor: label_of(tensor).tags),
     "description": property(lambda tensor: label_of(tensor).description),
@@ -66,17 +77,21 @@ _ADDED = {
 
 
 class Hook:
+    """What `fedmq.hook()` returns. Tensors have the added methods for as long as any hook is open."""
+
     def __init__(self) -> None:
         with _lock:
-            _hooks.add(self)
-            for name, added in _ADDED.items():
-                setattr(torch.Tensor, name, added)
+            _open_hooks.add(self)
+            for name, attribute in _TENSOR_ATTRIBUTES.items():
+                setattr(torch.Tensor, name, attribute)
 
     def close(self) -> None:
+        """Close this hook. Closing the last one removes the added methods from torch's tensors."""
         with _lock:
-            for name in _ADDED if _hooks == {self} else ():
-                delattr(torch.Tensor, name)
-            _hooks.discard(self)
+            if _open_hooks == {self}:
+                for name in _TENSOR_ATTRIBUTES:
+                    delattr(torch.Tensor, name)
+            _open_hooks.discard(self)
 
     def __enter__(self) -> Self:
         return self
@@ -86,5 +101,15 @@ class Hook:
 
 
 def hook() -> Hook:
-    """Give every tensor `send`, `tag`, `describe` and `id`, until the last hook's block ends or it is closed."""
+    """Give every tensor the methods `send`, `tag` and `describe`, and the attributes `id`, `tags` and `description`.
+
+    Use the result in a `with` block, or call its `close()`. The hook affects the whole process. A tensor keeps its
+    `id`, so sending it to the same node again replaces the object there.
+
+    >>> lyon = fedmq.VirtualNode("lyon")
+    >>> with fedmq.hook():
+    ...     pointer = torch.tensor([1, 2]).tag("#demo").send(lyon)
+    >>> pointer.tags
+    ('#demo',)
+    """
     return Hook()

@@ -1,7 +1,7 @@
-"""Things that act like a tensor, and the one table through which every operation on them goes.
+"""The base class of objects that act like a tensor, and how an operation on them finds its handler.
 
 `torch.add(a, b)`, `a.add(b)` and `a + b` all become an `Operation` named "add". The operand with the deepest stack
-of children handles it: by the handler that its class has registered for that name, or else by `dispatch`.
+of children handles it: with the handler that its class has registered for that name, or else with `dispatch`.
 """
 
 import inspect
@@ -9,7 +9,8 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, ClassVar, TypeVar
+from types import UnionType
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
@@ -19,14 +20,24 @@ from fedmq.shared.objects import operators, trees
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _signature = cache(inspect.signature)
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "mv": "matmul", "view": "reshape"}
-# What torch passes on when its own tensor is on the left of an operator, or is being indexed.
+# torch's names for Python's operators, where they differ. We see them when a plain tensor is on the left.
 _FROM_DUNDER = {"div": "truediv", "idiv": "itruediv"}
-NEEDS_VALUES = frozenset({"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"})
+# These turn a tensor into Python values.
+_NEEDS_VALUES = frozenset({"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"})
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`operator` is a name on the allow-list. Calling the operation carries it out on its operands."""
+    """An operator with its operands, as `TensorKind.dispatch` receives it. Calling the operation carries it out.
+
+    `operator` is a name on the allow-list, such as "torch.add" or "Tensor.sum". `args` and `kwargs` are the operands.
+
+    >>> operation = fedmq.Operation("torch.add", (torch.tensor(1), torch.tensor(2)))
+    >>> operation.name, operation()
+    ('add', tensor(3))
+    >>> operation.map(lambda operand: operand * 10)()
+    tensor(30)
+    """
 
     operator: str
     args: tuple[Any, ...]
@@ -34,41 +45,58 @@ class Operation:
 
     @property
     def name(self) -> str:
+        """The short name that handlers are registered by: "add" for `torch.add`, `a.add(b)`, `a + b` and `a += b`."""
         name = self.operator.rpartition(".")[2]
-        name = name[1:] if self.operator.startswith("operator.") and operators.writes_first(self.operator) else name
+        if self.operator.startswith("operator.") and operators.writes_first(self.operator):
+            name = name.removeprefix("i")
         return _SYNONYMS.get(name, name)
 
     def map(self, function: Callable[[Any], Any]) -> "Operation":
         """The same operation, with `function` applied to each operand, also inside lists and keywords."""
         return replace(self, args=trees.mapped(function, self.args), kwargs=trees.mapped(function, self.kwargs))
 
-    def operands(self, kind: Any) -> list[Any]:
-        return [leaf for leaf in trees.leaves((self.args, self.kwargs)) if isinstance(leaf, kind)]
+    def operands(self, kind: type | UnionType | tuple[type, ...]) -> list[Any]:
+        """The operands that are instances of `kind`, also inside lists and keywords."""
+        return trees.instances((self.args, self.kwargs), kind)
 
     def __call__(self) -> Any:
-        if not (kinds := self.operands(TensorKind)):
+        kinds = self.operands(TensorKind)
+        if not kinds:
             return operators.find(self.operator)(*self.args, **self.kwargs)
         top = max(kinds, key=lambda kind: kind._depth)
-        for owner in type(top).__mro__:
-            if handler := vars(owner).get("_handlers", {}).get(self.name):
-                return self._handled(handler, top)
+        if handler := top._handler_for(self.name):
+            return self._run_handler(handler, top)
         return top.dispatch(self)
 
-    def _handled(self, handler: Callable[..., Any], top: "TensorKind") -> Any:
+    def _run_handler(self, handler: Callable[..., Any], top: "TensorKind") -> Any:
         try:
             _signature(handler).bind(*self.args, **self.kwargs)
         except TypeError as error:
-            raise OperationError(f"{type(top).__name__} cannot do {self.name} so: {error}.") from None
+            raise OperationError(f"{type(top).__name__} cannot do {self.name} with these arguments: {error}.") from None
         result = handler(*self.args, **self.kwargs)
         in_place = operators.writes_first(self.operator) and self.args[0] is top and top.child is not None
-        return top._become(result) if in_place and type(result) is type(top) else result
+        return top._assign(result) if in_place and type(result) is type(top) else result
 
 
 class TensorKind:
-    """Wraps a `child`: a tensor, or another kind. Unless a subclass says otherwise, operations pass through to it."""
+    """The base class of objects that act like a tensor. Each wraps a `child`: a tensor, or another kind.
+
+    Python's operators, a tensor's methods and torch's functions all work on a kind, as far as nodes allow them. By
+    default an operation runs on the child, and its result is wrapped again. A subclass changes single operations with
+    `implements`, or all of them by overriding `dispatch`.
+
+    >>> class Capped(fedmq.TensorKind):
+    ...     pass
+    >>> @Capped.implements("add")
+    ... def add(a, b):
+    ...     return Capped((a.child + b).clamp(max=3))
+    >>> ((Capped(torch.tensor([1, 5])) + 1) * 2).get()
+    tensor([4, 6])
+    """
 
     _handlers: ClassVar[dict[str, Callable[..., Any]]]
-    _keeps: ClassVar[frozenset[str]] = frozenset()  # those of a tensor's attributes that are its own, not its child's
+    # Attributes of a tensor, such as `grad`, that this kind stores itself instead of setting them on its child.
+    _own_attributes: ClassVar[frozenset[str]] = frozenset()
     __array_ufunc__ = None  # so that an array on the left leaves the operation to us
 
     def __init__(self, child: Any) -> None:
@@ -76,7 +104,11 @@ class TensorKind:
 
     @classmethod
     def implements(cls, *names: str) -> Callable[[_Handler], _Handler]:
-        """Decorates a function that takes an operation's operands, to handle it for this kind and its subclasses."""
+        """A decorator that makes a function handle the operations of these `names`, for this kind and its subclasses.
+
+        The names are those of `Operation.name`. The function gets the operands as they were written, so in `1 + x`
+        this kind is the second.
+        """
 
         def register(handler: _Handler) -> _Handler:
             cls._handlers = vars(cls).get("_handlers", {}) | dict.fromkeys(names, handler)
@@ -85,51 +117,66 @@ class TensorKind:
         return register
 
     def dispatch(self, operation: Operation) -> Any:
-        """Any operation without a handler."""
+        """Carry out an operation that has no handler. This default runs it on the children, and wraps the results."""
         result = operation.map(lambda x: x.child if isinstance(x, type(self)) else x)()
         if result is self.child:
             return self
         return trees.mapped(lambda x: self.wrap(x) if isinstance(x, torch.Tensor | TensorKind) else x, result)
 
     def wrap(self, child: Any) -> Any:
-        """One like this, around another child."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), child=child)
-        return twin
+        """A new object of this kind, with the same attributes, around another child. `__init__` is not called."""
+        wrapped = object.__new__(type(self))
+        vars(wrapped).update(vars(self), child=child)
+        return wrapped
 
     def get(self) -> Any:
-        """The plain value, here."""
+        """The plain local value, with every kind in the stack unwrapped, decoded or downloaded."""
         return self.child.get() if isinstance(self.child, TensorKind) else self.child
 
-    def _become(self, result: Any) -> Any:
-        """The end of `x += y`, when a handler has made `result` of `x + y`."""
+    @classmethod
+    def _handler_for(cls, name: str) -> Callable[..., Any] | None:
+        for base in cls.__mro__:
+            if handler := vars(base).get("_handlers", {}).get(name):
+                return handler
+        return None
+
+    def _assign(self, result: "TensorKind") -> "TensorKind":
+        """Finish `x += y`, after a handler has computed `x + y` as `result`. Returns what `x` is afterwards."""
         self.child = result.child
         return self
 
     @property
     def _depth(self) -> int:
+        """How many kinds are stacked here, above a tensor or a pointer."""
         return 1 + (self.child._depth if isinstance(self.child, TensorKind) else 0)
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the tensor that this stands for."""
         return self.child.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     def dim(self) -> int:
+        """The number of dimensions, like `ndim`."""
         return len(self.shape)
 
     def size(self, dim: int | None = None) -> Any:
+        """The shape, or the length of the dimension `dim`."""
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:
+        """The number of elements."""
         return self.shape.numel()
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("This has no axes, and so no length. If its values are needed, call `get()` first.")
+            raise TypeError(
+                f"This {type(self).__name__} has no axes, and so no length. If you need its value, call `get()` first."
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -149,14 +196,14 @@ class TensorKind:
             return Operation(f"get.{name}", (self,))()
         if name == "dtype":
             return self.child.dtype
-        if name in NEEDS_VALUES:
-            return partial(self._with_values, name)
+        if name in _NEEDS_VALUES:
+            return partial(self._refuse_without_values, name)
         if f"Tensor.{name}" not in operators.public():
             raise AttributeError(f"{type(self).__name__} has no {name!r}: it is not among the operators allowed.")
         return lambda *args, **kwargs: Operation(f"Tensor.{name}", (self, *args), kwargs)()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in operators.ATTRIBUTES or name in self._keeps:
+        if name not in operators.ATTRIBUTES or name in self._own_attributes:
             object.__setattr__(self, name, value)
         elif name in operators.SETTABLE:
             Operation(f"set.{name}", (self, value))()
@@ -164,10 +211,11 @@ class TensorKind:
             self.data.copy_(value.detach())
         else:
             raise OperationError(
-                f"Only grad, requires_grad, and data of the same shape and dtype can be set: not {name}."
+                f"Cannot set {name}. You can set grad, requires_grad, and data to a tensor of the same shape and dtype."
             )
 
-    def _with_values(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _refuse_without_values(self, name: str, *args: object, **kwargs: object) -> NoReturn:
+        """Stands in for a method such as `item`, and so takes any arguments."""
         raise OperationError(f"`{name}` needs plain values. Call `get()` first.")
 
     def __repr__(self) -> str:
@@ -175,16 +223,16 @@ class TensorKind:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = getattr(function, "__name__", "")
-        if name := _names().get(function):
-            return Operation(name, tuple(args), dict(kwargs or {}))()
-        if python := _python_operator("__pow__" if own == "pow" else own, tuple(args)):
-            return python()
-        if own in NEEDS_VALUES:
-            return Operation("", tuple(args)).operands(TensorKind)[0]._with_values(own)
-        raise PolicyError(f"{own or function} is not among the operators that nodes allow.")
+        if allowed_name := _allowed_names().get(function):
+            return Operation(allowed_name, tuple(args), dict(kwargs or {}))()
+        name = getattr(function, "__name__", "")
+        if operation := _python_operation("__pow__" if name == "pow" else name, tuple(args)):
+            return operation()
+        if name in _NEEDS_VALUES:
+            trees.instances(args, TensorKind)[0]._refuse_without_values(name)
+        raise PolicyError(f"{name or function} is not among the operators that nodes allow.")
 
-    # The rest of Python's operators are added below. A type checker sees them through these.
+    # Python's operators are added in a loop below. These lines declare the ones we use, for the type checker.
     __add__: Any
     __sub__: Any
     __mul__: Any
@@ -195,21 +243,26 @@ class TensorKind:
 
 
 @cache
-def _names() -> dict[Any, str]:
+def _allowed_names() -> dict[Callable[..., Any], str]:
+    """The name on the allow-list of each of torch's functions. One with several names gets the first."""
     return {function: name for name, function in reversed(operators.public().items())}
 
 
-def _python_operator(dunder: str, args: tuple[Any, ...]) -> Operation | None:
+def _python_operation(dunder: str, args: tuple[Any, ...]) -> Operation | None:
+    """The operation that a special method such as `__add__` or `__radd__` stands for."""
     name = dunder.strip("_")
     name = _FROM_DUNDER.get(name, name)
-    if name not in operators.BINARY and name[1:] in operators.BINARY and name[0] == "r":
+    is_reflected = name not in operators.BINARY and name.startswith("r") and name[1:] in operators.BINARY
+    if is_reflected:
         return Operation(f"operator.{name[1:]}", args[::-1])
-    return Operation(f"operator.{name}", args) if dunder.startswith("__") and hasattr(operator, f"__{name}__") else None
+    if dunder.startswith("__") and hasattr(operator, f"__{name}__"):
+        return Operation(f"operator.{name}", args)
+    return None
 
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        if operands[-1] is None:
+        if operands[-1] is None:  # so that `x == None` is False, without asking a node
             return NotImplemented
         return Operation(f"operator.{name}", operands[::-1] if reflected else operands)()
 
@@ -224,13 +277,20 @@ for _name in operators.BINARY:
 
 
 class Logged(TensorKind):
-    """Records the name of each operation in `log`, which its results share."""
+    """Wraps a tensor or another kind, and records the name of each operation in `log`. Results share that list.
+
+    >>> x = fedmq.Logged(torch.ones(2))
+    >>> (x * 2).sum().get(), x.log
+    (tensor(4.), ['mul', 'sum'])
+    """
 
     def __init__(self, child: Any) -> None:
         super().__init__(child)
         self.log: list[str] = []
 
     def dispatch(self, operation: Operation) -> Any:
-        for log in {id(operand.log): operand.log for operand in operation.operands(Logged)}.values():
+        """Add the operation's name to the log of each operand, once for each log, and then run it on the children."""
+        distinct_logs = {id(operand.log): operand.log for operand in operation.operands(Logged)}
+        for log in distinct_logs.values():
             log.append(operation.name)
         return super().dispatch(operation)

@@ -1,25 +1,25 @@
-"""A node as the holder of pointers sees it. A subclass says how a command gets there."""
+"""A node as a researcher who holds pointers sees it. A subclass says how commands reach the node."""
 
-import copy
 import threading
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from fedmq.researcher.remote import hook, tracing
+from fedmq.researcher.remote.batches import Batch, Queued
+from fedmq.researcher.remote.claims import Claim
 from fedmq.researcher.remote.data import RemoteDataLoader, RemoteDataset
 from fedmq.researcher.remote.functions import RemoteFunction
 from fedmq.researcher.remote.kind import Operation, TensorKind
-from fedmq.researcher.remote.pointer import Pointer, checked_id, name_of
+from fedmq.researcher.remote.pointer import Location, Pointer, checked_id, name_of
 from fedmq.shared import checks, scopes
 from fedmq.shared.errors import ConfigError, FedmqError, OperationError, require
 from fedmq.shared.objects import operators, trees
@@ -39,55 +39,32 @@ from fedmq.shared.serde.messages import (
     Search,
 )
 
-_MOST_QUEUED = 1000  # commands of a batch that travel together
+_MAX_QUEUED = 1000  # commands of a batch in one message
+_MAX_FREED = 500_000  # ids of dropped objects in one message
+
+_batches: ContextVar[dict["Node", Batch]] = ContextVar("fedmq batches")
 
 
-class Claim:
-    """Shared by the pointers that keep one object alive. When it goes, it only notes the id for the next command."""
+class Node(Location):
+    """A node that stores objects for you: `federation[name]`, or a `VirtualNode`."""
 
-    def __init__(self, id: int, dropped: deque[int]) -> None:
-        self._finalizer = weakref.finalize(self, dropped.append, id)
-        self._finalizer.atexit = False
-
-    @property
-    def holds(self) -> bool:
-        return self._finalizer.alive
-
-    def waive(self) -> None:
-        self._finalizer.detach()
-
-
-@dataclass
-class _Batch:
-    """Each item is kept with its result and its operands, so that no object is freed before the item has run."""
-
-    items: list[tuple[Call | ObjectMessage, Pointer | None, object]] = field(default_factory=list)
-    error: FedmqError | None = None
-    ended: bool = False  # An asyncio task that began inside the block may outlive it.
-
-    def checked(self, outcome: Any) -> Any:
-        if self.error:  # A copy, or its traceback would hold this batch, and with it the operands, until a collection.
-            raise copy.copy(self.error)
-        return outcome
-
-
-_batches: ContextVar[dict["Node", _Batch]] = ContextVar("fedmq batches")
-
-
-class Node(ABC):
     def __init__(self, name: str, researcher: str) -> None:
-        self.name, self._researcher = name, researcher
+        self.name = name
+        self._researcher = researcher
         self._claims: weakref.WeakValueDictionary[int, Claim] = weakref.WeakValueDictionary()
-        self._dropped: deque[int] = deque()
+        self._dropped: deque[int] = deque()  # ids of the objects that the next command frees
         self._lock = threading.RLock()
 
     @abstractmethod
     def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
-        """Carry one command to the node, and its outcome back."""
+        """Carry one message to the node. Returns the tree that it answered with, and its failure if there was one."""
 
     @abstractmethod
     def _peer(self, name: str) -> "Node | str":
-        """The node of that name, if this one knows it."""
+        """The node of that name if this one knows it, or else just the name."""
+
+    def _add_peer(self, other: Location) -> None:
+        """Remember another node. Only a `VirtualNode` needs to, since it has no roster to look names up in."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -99,64 +76,92 @@ class Node(ABC):
         description: str = "",
         *,
         id: int | None = None,
-        readers: "Sequence[Node | str]" = (),
+        readers: Sequence[Location | str] = (),
     ) -> Pointer:
-        """Send a copy of a tensor, an array, a dict or list of those, a function or a module.
+        """Send a copy of an object to the node, and return a pointer to it.
 
-        Besides you, only `readers` may get it.
+        Args:
+            obj: A tensor, an array, a dict or list of those, a function or a module. The pointer to a function or
+                module can be called.
+            tags: Words by which `search` finds the object.
+            description: Free text, for whoever finds it.
+            id: The object's id on the node. It replaces any object of yours with that id. The default is random.
+            readers: The nodes and researchers who may get the object, besides you. "all" is anyone.
         """
-        label, current = hook.label_of(obj), scopes.current_scope()
-        id = checked_id(next(one for one in (id, label.id, trees.new_id()) if one is not None))
-        names = tuple(map(name_of, [readers] if isinstance(readers, str | Node) else readers))
+        label = hook.label_of(obj)
+        scope = scopes.current_scope()
+        if id is None:
+            id = trees.new_id() if label.id is None else label.id
+        checked_id(id)
+        if isinstance(readers, str | Location):
+            readers = [readers]
         is_code = callable(obj) and not isinstance(obj, TensorKind)
-        name = current.name(getattr(obj, "__name__", type(obj).__name__).strip("<>").lower() if is_code else "tensor")
-        tags, description = checks.tags([label.tags, *checks.tags(tags)]), str(description or label.description)
-        message = ObjectMessage(obj, id, tags, description, names, name, dict(current.attrs))
-        return RemoteFunction(self, message) if is_code else self._keep(message, Pointer(self, id))
-
-    def _keep(self, message: ObjectMessage, pointer: Pointer) -> Pointer:
-        for other in trees.leaves(message.object):
-            if isinstance(other, Pointer) and not isinstance(other.location, str):
-                self._meet(other.location)
-        batched = self._batch is not None  # It travels later, and must be what it is now.
-        content = trees.mapped(lambda x: _copy(x) if batched else x, message.object)
-        self._enqueue(ObjectMessage(**vars(message) | {"object": content}), pointer._label(message), message.object)
-        if (device := scopes.current_scope().device) and trees.tensors(content):
-            self._command("object.place", pointer.id_at_location, device, result=pointer)
-        return pointer
+        message = ObjectMessage(
+            obj,
+            id,
+            readers=tuple(map(name_of, readers)),
+            name=scope.name(_name_of_code(obj) if is_code else "tensor"),
+            tags=checks.tags([label.tags, *checks.tags(tags)]),
+            description=str(description or label.description),
+            attrs=dict(scope.attrs),
+        )
+        return RemoteFunction(self, message) if is_code else self._store(message, Pointer(self, id))
 
     def search(self, *tags: str | Sequence[str]) -> list[Pointer]:
-        """Pointers to the objects that bear all the tags, and that you may get. Dropping them frees nothing."""
-        return [self._revive(found.object)._label(found) for found in self._ask(Search(checks.tags(tags)))]
+        """Pointers to the objects that have all the tags, and that you may get. Dropping them frees nothing."""
+        messages = self._ask(Search(checks.tags(tags)))
+        return [self._revive(message.object)._set_labels(message) for message in messages]
 
     def fetch(self, pointer: Pointer, reason: str = "") -> Pointer:
-        """Have this node request a copy of an object from the node that holds it, which must `allow` that."""
-        pointer._node._flush()
-        self._meet(pointer._node)
-        twin = Pointer(self, pointer.id_at_location)
-        [reference] = self._ask(Pull(pointer.id_at_location, pointer._node.name, reason))
-        twin.name, twin.tags, twin.description = pointer.name, pointer.tags, pointer.description
-        return twin._describe(reference)
+        """Have this node copy an object straight from the node that holds it. Returns a pointer to the copy.
+
+        This node must be among the object's readers (see `Pointer.allow`). `reason` goes into the audit logs.
+        """
+        source = pointer._node
+        source._flush()
+        self._add_peer(source)
+        fetched = Pointer(self, pointer.id_at_location)
+        [reference] = self._ask(Pull(pointer.id_at_location, source.name, reason))
+        fetched.name = pointer.name
+        fetched.tags = pointer.tags
+        fetched.description = pointer.description
+        return fetched._set_metadata(reference)
 
     def dataset(self, name: str, target: str | None = None) -> RemoteDataset:
-        """A registered dataset that allows pointers. With a `target`, each item ends with that column."""
+        """A handle on one of the node's datasets, which its owner must have opened to pointers.
+
+        `target` names a column. Each item is then a tuple that ends with that column, as in `(features, label)`.
+        """
         if not isinstance(name, str) or not isinstance(target, str | None):
-            raise ConfigError("A dataset and its target are each given by one name.")
+            raise ConfigError("The name of a dataset, and that of its target column, must each be one string.")
         rows, data_type, _ = self._call(Operation("dataset.describe", (DatasetHandle(self.name, name),)))
-        return RemoteDataset(self, DatasetHandle(self.name, name, rows, data_type, target))
+        return RemoteDataset(self, DatasetHandle(self.name, name, rows=rows, data_type=data_type, target=target))
 
     @property
     def torch(self) -> Any:
-        """torch's functions, run on this node."""
+        """torch's allowed functions, run on this node: `node.torch.zeros(2, 3)` gives a pointer."""
         return _Torch(self)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """Commands travel together, and the first error is raised at the end. Nothing after that error is done."""
+        """A context in which commands are sent together, instead of each waiting for its answer.
+
+        The first error is raised at the end of the block, and no command after the failed one is run. Anything that
+        needs an answer, such as `get()` or a new result's `shape`, sends the commands so far.
+
+        >>> lyon = fedmq.VirtualNode("lyon")
+        >>> x = lyon.torch.zeros(1)
+        >>> with lyon.batch():
+        ...     for _ in range(100):
+        ...         x += 1
+        >>> x.get()
+        tensor([100.])
+        """
         if self._batch:
             yield
             return
-        token = _batches.set(_batches.get({}) | {self: (batch := _Batch())})
+        batch = Batch()
+        token = _batches.set(_batches.get({}) | {self: batch})
         try:
             yield
             self._flush()
@@ -164,89 +169,138 @@ class Node(ABC):
             batch.ended = True
             _batches.reset(token)
 
-    @property
-    def _batch(self) -> _Batch | None:
-        batch = _batches.get({}).get(self)
-        return batch if batch and not batch.ended else None
+    # What pointers and handles ask of their node. `Location` describes each of these.
 
-    def _flush(self) -> Any:
-        """Send what this thread's batch holds so far. Returns the outcome of the last item."""
-        if not (batch := self._batch):
-            return None
-        return batch.checked(self._send(batch))
+    def _store(self, message: ObjectMessage, pointer: Pointer) -> Pointer:
+        for inner in trees.instances(message.object, Pointer):
+            if not isinstance(inner.location, str):
+                self._add_peer(inner.location)
+        content = trees.mapped(self._snapshot, message.object)
+        pointer._set_labels(message)
+        self._enqueue(Queued(replace(message, object=content), result=pointer, operands=message.object))
+        device = scopes.current_scope().device
+        if device and trees.tensors(content):
+            self._manage("object.place", pointer.id_at_location, device, result=pointer)
+        return pointer
+
+    def _call(self, operation: Operation) -> Any:
+        scope = scopes.current_scope()
+        target = _written_pointer(operation)
+        encoded = operation.map(self._encode_operand)
+        if target is None:
+            id, name = trees.new_id(), scope.name(operation.name)
+        else:
+            id, name = target.id_at_location, ""
+        labels = ObjectMessage(None, name=name, attrs=dict(scope.attrs))
+        call = Call(
+            operation.operator,
+            encoded.args,
+            encoded.kwargs,
+            result=id,
+            grad=torch.is_grad_enabled(),
+            name=name,
+            attrs=labels.attrs,
+        )
+        if target is not None or _gives_nothing(operation):
+            self._enqueue(Queued(call, result=target, operands=operation))
+            return target
+        if _gives_one_tensor(operation):
+            pointer = Pointer(self, id)._set_labels(labels)
+            self._enqueue(Queued(call, result=pointer, operands=operation))
+            return pointer
+
+        # Only the node can tell what this result looks like, so even a batch must wait for it.
+        def to_pointer(leaf: Any) -> Any:
+            return self._revive(leaf, collect=True)._set_labels(labels) if isinstance(leaf, Reference) else leaf
+
+        outcome = self._enqueue(Queued(call, result=None, operands=operation), send_now=True)
+        return _with_field_names(operation.operator, trees.mapped(to_pointer, outcome))
+
+    def _manage(self, command: str, *args: object, result: Pointer | None = None) -> None:
+        call = Call(command, trees.mapped(trees.to_symbol, args), {})
+        self._enqueue(Queued(call, result=result, operands=None))
 
     def _get(self, id: int, reason: str) -> Any:
         message = self._ask(ObjectRequestMessage(id, self._researcher, str(reason)))
         require(isinstance(message, ObjectMessage), f"{self.name} sent something other than an object.")
         return hook.labelled(trees.mapped(self._revive, message.object), message)
 
-    def _request(self, id: int, reason: str) -> int:
+    def _request_release(self, id: int, reason: str) -> int:
         return self._ask(Disclose(id, reason))
 
-    def _command(self, name: str, *args: Any, result: Pointer | None = None) -> None:
-        self._enqueue(Call(name, trees.mapped(trees.to_symbol, args), {}), result, None)
-
-    def _call(self, operation: Operation) -> Any:
-        name, current, out = operation.operator, scopes.current_scope(), operation.kwargs.get("out")
-        target = operation.args[0] if operators.writes_first(name) else out if isinstance(out, Pointer) else None
-        spelled = operation.map(partial(_spelled, self._batch is not None))
-        label = ObjectMessage(
-            None, name="" if target is not None else current.name(operation.name), attrs=dict(current.attrs)
-        )
-        id = trees.new_id() if target is None else target.id_at_location
-        call = Call(name, spelled.args, spelled.kwargs, id, torch.is_grad_enabled(), label.name, label.attrs)
-        if target is not None or _gives_nothing(name):
-            self._enqueue(call, target, operation)
-            return target
-        if _gives_one(operation):
-            pointer = Pointer(self, id)._label(label)
-            self._enqueue(call, pointer, operation)
-            return pointer
-        outcome = self._enqueue(call, None, operation, now=True)
-        made = trees.mapped(lambda x: self._revive(x, True)._label(label) if isinstance(x, Reference) else x, outcome)
-        return _with_names(name, made)
+    def _flush(self) -> None:
+        if batch := self._batch:
+            self._send(batch)
+            batch.raise_if_failed()
 
     def _claim(self, id: int) -> Claim:
         with self._lock:
-            if not (claim := self._claims.get(id)) or not claim.holds:
+            claim = self._claims.get(id)
+            if not claim or not claim.active:
                 claim = self._claims[id] = Claim(id, self._dropped)
             return claim
 
+    # From operands to their form on the wire, and back.
+
+    def _encode_operand(self, operand: Any) -> Any:
+        if isinstance(operand, Pointer):
+            return operand._as_operand()
+        if isinstance(operand, TensorKind):
+            raise OperationError(f"A {type(operand).__name__} cannot be an operand on a node.")
+        if isinstance(operand, torch.Tensor | np.ndarray):
+            return self._snapshot(operand)
+        return trees.to_symbol(operand)
+
+    def _snapshot(self, value: Any) -> Any:
+        """Copy a local value inside a batch. It is sent later, and the caller may have changed it by then."""
+        return _copy(value) if self._batch else value
+
     def _revive(self, record: Any, collect: bool = False) -> Any:
-        """The pointer or handle that a record stands for. Anything else is returned as it is."""
         return revived(record, self._peer, collect)
 
-    def _meet(self, other: "Node") -> None:  # noqa: B027
-        """Nodes in this process have no roster, so they know only those that they have been shown."""
+    # Sending.
 
-    def _enqueue(self, item: Call | ObjectMessage, result: Pointer | None, operands: object, now: bool = False) -> Any:
+    @property
+    def _batch(self) -> Batch | None:
+        """The batch that this thread or task has open on this node."""
+        batch = _batches.get({}).get(self)
+        return batch if batch and not batch.ended else None
+
+    def _enqueue(self, queued: Queued, send_now: bool = False) -> Any:
+        """Add a command to the open batch. With `send_now`, or outside a batch, send it and return its outcome."""
         tracing.require_not_tracing()
-        shared = self._batch
-        batch = shared or _Batch()
-        batch.items.append((item, result, operands))
-        if result is not None:
-            result._awaited = True
-        if shared and not now:
-            return self._send(batch) if len(batch.items) >= _MOST_QUEUED else None
-        return batch.checked(self._send(batch))
+        open_batch = self._batch
+        batch = open_batch or Batch()
+        batch.queue.append(queued)
+        if queued.result is not None:
+            queued.result._mark_pending()
+        if open_batch and not send_now:
+            if len(batch.queue) >= _MAX_QUEUED:
+                self._send(batch)
+            return None
+        outcome = self._send(batch)
+        batch.raise_if_failed()
+        return outcome
 
-    def _send(self, batch: _Batch) -> Any:
-        items, batch.items, outcomes = batch.items, [], list[Any]()
-        try:
-            if items and not batch.error:
-                handles = (a for item, _, _ in items if isinstance(item, Call) for a in item.args[:1])
-                datasets = tuple({handle.name for handle in handles if isinstance(handle, DatasetHandle)})
-                outcomes, failure = self._transmit(Operate(), [item for item, _, _ in items], datasets)
+    def _send(self, batch: Batch) -> Any:
+        """Send a batch's queue, and return the last outcome. An error is not raised, but noted in the batch."""
+        queue, batch.queue = batch.queue, []
+        outcomes: list[Any] = []
+        if queue and not batch.error:
+            commands = [queued.command for queued in queue]
+            try:
+                tree, failure = self._transmit(Operate(), commands, _datasets_named(commands))
+                outcomes = tree or []
                 batch.error = failure.error(self.name) if failure else None
-        except FedmqError as error:
-            batch.error = error.with_traceback(None)
-        for position, (_, pointer, _) in enumerate(items):
-            if pointer is not None:
-                outcome = outcomes[position] if position < len(outcomes or ()) else None
-                pointer._describe(outcome) if isinstance(outcome, Reference) else setattr(pointer, "_awaited", False)
+            except FedmqError as error:
+                batch.error = error.with_traceback(None)
+        for position, queued in enumerate(queue):
+            if queued.result is not None:
+                queued.result._end_pending(outcomes[position] if position < len(outcomes) else None)
         return outcomes[-1] if outcomes else None
 
     def _ask(self, action: Action) -> Any:
+        """Send an action that cannot be part of a batch, and return the node's answer."""
         self._flush()
         tree, failure = self._transmit(action, None)
         if failure:
@@ -254,78 +308,93 @@ class Node(ABC):
         return tree
 
     def _transmit(self, action: Action, payload: Any, datasets: tuple[str, ...] = ()) -> tuple[Any, Failure | None]:
+        """Exchange one message, which also frees the objects whose last pointer was dropped."""
         with self._lock:
-            freed = tuple(self._dropped.popleft() for _ in range(min(len(self._dropped), 500_000)))
+            count = min(len(self._dropped), _MAX_FREED)
+            freed = tuple(self._dropped.popleft() for _ in range(count))
             try:
                 return self._exchange(Remote(action, freed, datasets), payload)
             except FedmqError:
+                # The node may not have freed them. Try again next time, unless a new pointer has claimed the id.
                 self._dropped.extend(id for id in freed if id not in self._claims)
                 raise
 
 
 class _Torch:
+    """What `node.torch` is: the allowed functions of the torch module, run on one node."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
 
     def __dir__(self) -> list[str]:
         return [name.removeprefix("torch.") for name in operators.public() if name.startswith("torch.")]
 
-    def __getattr__(self, name: str) -> Any:
-        if not (function := operators.public().get(f"torch.{name}")):
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = operators.public().get(f"torch.{name}")
+        if not function:
             raise AttributeError(f"torch.{name} is not among the operators that nodes allow.")
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            given = scopes.with_defaults(function, args, kwargs)
-            given |= {"device": torch.device(given["device"])} if given.get("device") else {}
-            return self._node._call(Operation(f"torch.{name}", args, given))
+            keywords = scopes.with_defaults(function, args, kwargs)
+            if keywords.get("device"):
+                keywords["device"] = torch.device(keywords["device"])
+            return self._node._call(Operation(f"torch.{name}", args, keywords))
 
         return run
 
 
-def revived(record: Any, locate: Any, collect: bool = False) -> Any:
-    """`locate` gives the node of a name. A decoded pointer frees nothing, since the original may still be in use."""
+def revived(record: Any, locate: Callable[[str], Location | str], collect: bool = False) -> Any:
+    """The pointer or handle that a decoded record stands for. Anything else is returned as it is.
+
+    `locate` gives the node of a name. Only with `collect` does dropping a revived pointer free its object.
+    """
     if isinstance(record, Reference):
-        pointer = Pointer(
-            locate(record.location),
-            record.id_at_location,
-            id=record.id or None,
-            owner=record.owner,
-            garbage_collect_data=collect,
-        )
-        pointer._collects = collect or record.garbage_collect_data
-        return pointer._describe(record)
+        return Pointer._from_record(record, locate(record.location), collect)
     if isinstance(record, DatasetHandle):
         return RemoteDataset(locate(record.location), record)
     if isinstance(record, LoaderHandle):
-        return RemoteDataLoader(revived(record.dataset, locate), record.batch_size, record.shuffle, record.drop_last)
+        dataset = revived(record.dataset, locate)
+        return RemoteDataLoader(dataset, record.batch_size, shuffle=record.shuffle, drop_last=record.drop_last)
     return record
 
 
-def _gives_nothing(name: str) -> bool:
-    return name in ("Tensor.backward", "operator.setitem") or name.startswith("set.")
+def _name_of_code(code: Callable[..., Any]) -> str:
+    """A function's name or a module's class, as in "lambda" or "linear"."""
+    return getattr(code, "__name__", type(code).__name__).strip("<>").lower()
 
 
-def _gives_one(operation: Operation) -> bool:
+def _datasets_named(commands: Sequence[Call | ObjectMessage]) -> tuple[str, ...]:
+    first_operands = [command.args[0] for command in commands if isinstance(command, Call) and command.args]
+    return tuple({operand.name for operand in first_operands if isinstance(operand, DatasetHandle)})
+
+
+def _written_pointer(operation: Operation) -> Pointer | None:
+    """The pointer that an operation changes and returns: its first operand if it works in place, or its `out`."""
+    if operators.writes_first(operation.operator):
+        return operation.args[0]
+    out = operation.kwargs.get("out")
+    return out if isinstance(out, Pointer) else None
+
+
+def _gives_nothing(operation: Operation) -> bool:
+    return operation.operator in ("Tensor.backward", "operator.setitem") or operation.operator.startswith("set.")
+
+
+def _gives_one_tensor(operation: Operation) -> bool:
     """Whether the result is sure to be one tensor, so that a batch need not wait for it."""
-    home, _, name = operation.operator.partition(".")
-    if home == "operator":
-        return all(one._awaited or one._shape is not None for one in operation.args if isinstance(one, Pointer))
-    return home in ("torch", "Tensor", "functional", "linalg", "random") and name not in operators.SEVERAL
+    namespace, _, name = operation.operator.partition(".")
+    if namespace == "operator":  # Python's operators also work on lists and numbers.
+        return all(operand._is_tensor_or_pending for operand in operation.args if isinstance(operand, Pointer))
+    return namespace in ("torch", "Tensor", "functional", "linalg", "random") and name not in operators.SEVERAL
 
 
-def _with_names(operator: str, result: Any) -> Any:
-    """Such as `values` and `indices`, which do not travel."""
-    home, _, name = operator.partition(".")
-    kind = getattr(torch.return_types, f"linalg_{name}" if home == "linalg" else name, None)
-    return kind(result) if kind and isinstance(result, tuple) and len(result) == kind.n_fields else result
-
-
-def _spelled(batched: bool, operand: Any) -> Any:
-    if isinstance(operand, Pointer):
-        return operand._operand()
-    if isinstance(operand, TensorKind):
-        raise OperationError(f"A {type(operand).__name__} cannot be an operand on a node.")
-    return _copy(operand) if batched and isinstance(operand, torch.Tensor | np.ndarray) else trees.to_symbol(operand)
+def _with_field_names(operator: str, result: Any) -> Any:
+    """Turn a tuple back into torch's named one, with fields such as `values` and `indices`. Names are not sent."""
+    namespace, _, name = operator.partition(".")
+    named_tuple = getattr(torch.return_types, f"linalg_{name}" if namespace == "linalg" else name, None)
+    if named_tuple and isinstance(result, tuple) and len(result) == named_tuple.n_fields:
+        return named_tuple(result)
+    return result
 
 
 def _copy(value: Any) -> Any:

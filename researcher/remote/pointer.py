@@ -1,232 +1,365 @@
-"""A handle on an object that lies on a node, and one on an object that lies on each of several."""
+"""Pointers to an object on one node or on each of several, and what a pointer needs from its node."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, Self
 
 import torch
 
+from fedmq.researcher.remote.claims import Claim
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, OperationError, RemoteObjectFoundError
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import ObjectMessage, Reference, Symbol
 
-if TYPE_CHECKING:
-    from fedmq.researcher.remote.node import Node
+# In a Reference, an empty dtype means "not a tensor". This one stands for a tensor of which only the shape is known.
+_UNKNOWN_DTYPE = "unknown"
+
+
+class Location(ABC):
+    """A node, as far as pointers and dataset handles use it. `Node` implements it, and documents the public methods."""
+
+    name: str
+    _researcher: str  # in whose name the commands are sent
+
+    @abstractmethod
+    def put(self, obj: Any, *, id: int | None = None) -> "Pointer":
+        """Send a copy of an object to the node."""
+
+    @abstractmethod
+    def fetch(self, pointer: "Pointer", reason: str = "") -> "Pointer":
+        """Have the node copy an object from another node."""
+
+    @abstractmethod
+    def batch(self) -> AbstractContextManager[None]:
+        """A context in which commands are sent together."""
+
+    @abstractmethod
+    def _store(self, message: ObjectMessage, pointer: "Pointer") -> "Pointer":
+        """Send the message's object to the node. Returns `pointer`, with the object's labels and metadata."""
+
+    @abstractmethod
+    def _call(self, operation: Operation) -> Any:
+        """Run an operation on the node. Returns its result, with a pointer in place of each tensor."""
+
+    @abstractmethod
+    def _manage(self, command: str, *args: object, result: "Pointer | None" = None) -> None:
+        """Send a command that manages a stored object, such as "object.delete"."""
+
+    @abstractmethod
+    def _get(self, id: int, reason: str) -> Any:
+        """Download a copy of an object."""
+
+    @abstractmethod
+    def _request_release(self, id: int, reason: str) -> int:
+        """Ask the node's owner to release a private object. Returns the request's number."""
+
+    @abstractmethod
+    def _flush(self) -> None:
+        """Send the commands that wait in the current batch, if there is one."""
+
+    @abstractmethod
+    def _claim(self, id: int) -> Claim:
+        """The claim that all pointers to this object share."""
 
 
 class Pointer(TensorKind):
-    """The object `id_at_location` on the node `location`. `id` and `owner` are the pointer's own, and its holder.
+    """A handle on an object that is stored on a node. Operations on it run there, and give new pointers.
 
-    With `garbage_collect_data`, dropping the last such pointer frees the object. A `location` that is only a name
-    can be serialized, but not reached.
+    Pointers usually come from `node.put`, `node.search`, `node.torch`, a remote dataset, or other pointers.
+
+    >>> lyon = fedmq.VirtualNode("lyon")
+    >>> x = lyon.put(torch.tensor([1.0, 2.0]))
+    >>> (x + x).sum().get()
+    tensor(6.)
+
+    Args:
+        location: The node that stores the object. With only a node's name, the pointer can be serialized but not used.
+        id_at_location: The object's id on that node.
+        id: The pointer's own id. The default is random.
+        owner: The member who holds the pointer. The default is you.
+        shape: The shape of the object, if it is a tensor.
+        dtype: The dtype of the object, if it is a tensor.
+        garbage_collect_data: Whether dropping the last pointer to the object frees it.
+
+    A pointer also has the object's `name`, `tags`, `description` and `attrs`.
     """
 
     child = None
     _depth = 0
-    _stranded = False  # whether its object was computed from a local tensor that wants a gradient
+    _from_local_parameter = False  # whether the object was computed from a local tensor that requires a gradient
 
     def __init__(
         self,
-        location: "Node | str",
+        location: Location | str,
         id_at_location: int,
         *,
         id: int | None = None,
-        owner: "Node | str | None" = None,
+        owner: Location | str | None = None,
         shape: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
         garbage_collect_data: bool = True,
     ) -> None:
-        self.location, self.id_at_location = location, checked_id(id_at_location)
+        self.location = location
+        self.id_at_location = checked_id(id_at_location)
         self.id = trees.new_id() if id is None else checked_id(id)
-        self.owner = owner or getattr(location, "_researcher", "")
-        self._shape, self._dtype = None if shape is None else torch.Size(shape), dtype
-        self._device: torch.device | None = None
-        self.name, self.description = "", ""
+        self.owner = owner or (location._researcher if isinstance(location, Location) else "")
+        self.name = ""
+        self.description = ""
         self.tags: tuple[str, ...] = ()
         self.attrs: Mapping[str, str] = {}
-        self._awaited = False  # while the command that describes it waits in a batch
+        self._shape = None if shape is None else torch.Size(shape)
+        self._dtype = dtype
+        self._device: torch.device | None = None
+        self._pending = False  # while the command that makes or changes the object waits in a batch
+        self._claim: Claim | None = None
         self.garbage_collect_data = garbage_collect_data
 
     @property
     def garbage_collect_data(self) -> bool:
+        """Whether dropping the last pointer to the object frees it. Set it to False to leave the object there."""
         return self._collects
 
     @garbage_collect_data.setter
     def garbage_collect_data(self, value: bool) -> None:
-        if not value and (claim := vars(self).get("_claim")):
-            claim.waive()
+        if not value and self._claim:
+            self._claim.waive()
         self._collects = value
-        self._claim = self._node._claim(self.id_at_location) if value and not isinstance(self.location, str) else None
+        if value and not isinstance(self.location, str):
+            self._claim = self.location._claim(self.id_at_location)
+        else:
+            self._claim = None
 
     @property
     def shape(self) -> torch.Size:
-        return self._known()._shape  # type: ignore[return-value]
+        """The object's shape, or None if it is not a tensor. Reading it in a batch may send the batch early."""
+        self._await_metadata()
+        return self._shape  # type: ignore[return-value]
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return self._known()._dtype
+        """The object's dtype, or None if it is not a tensor."""
+        self._await_metadata()
+        return self._dtype
 
     @property
     def device(self) -> torch.device | None:
-        return self._known()._device
+        """The node's device that the object is on, or None if it is not a tensor."""
+        self._await_metadata()
+        return self._device
 
     def get(self, reason: str = "") -> Any:
-        """A copy of the object. It also stays where it is."""
+        """Download a copy of the object, which also stays on its node. `reason` goes into the node's audit log.
+
+        Raises `GetNotPermittedError` if you are not among the object's readers, or if it is private and has not been
+        released (see `request`).
+        """
         return self._node._get(self.id_at_location, reason)
 
     def delete(self) -> None:
-        self._node._command("object.delete", self.id_at_location)
+        """Free the object now. Using any pointer to it afterwards raises `ObjectNotFoundError`."""
+        self._node._manage("object.delete", self.id_at_location)
         self.garbage_collect_data = False
 
-    def move(self, to: "Node") -> Self:
-        """Send the object straight from its node to another. It keeps its id, and this pointer follows it."""
-        if checked_node(to) is not self.location:
-            self.allow(to)
-            collects, arrived = self._collects, to.fetch(self, "move")
-            self.delete()
-            self.location, self._device = to, arrived.device
-            self.garbage_collect_data = collects
-            if not collects:
-                arrived.garbage_collect_data = False
+    def move(self, to: Location) -> Self:
+        """Send the object straight from its node to the node `to`. It keeps its id, and this pointer follows it."""
+        if checked_node(to) is self.location:
+            return self
+        self.allow(to)
+        collects = self._collects
+        arrived = to.fetch(self, "move")
+        self.delete()
+        self.location = to
+        self._device = arrived.device
+        self.garbage_collect_data = collects
+        if not collects:
+            arrived.garbage_collect_data = False
         return self
 
-    def allow(self, member: "Node | str") -> Self:
-        """Let a node or another researcher get the object. "all" is anyone."""
-        self._node._command("object.allow", self.id_at_location, name_of(member))
+    def allow(self, member: Location | str) -> Self:
+        """Let a node or another researcher get the object, or anyone with "all". Returns this pointer."""
+        self._node._manage("object.allow", self.id_at_location, name_of(member))
         return self
 
     def request(self, reason: str) -> "Requested":
-        """Ask the node's owner to release this private object, as it is now."""
+        """Ask the node's owner to release this private object, as it is now.
+
+        The owner sees your `reason`, the value, and the operations that made it. Returns the request's number, an int
+        that also has `pointer` and `get()`. Once the owner has approved, `get()` gives the value.
+        """
         if not isinstance(reason, str) or not reason.strip():
-            raise ConfigError("Say why you need the value: the owner decides by that.")
-        requested = Requested(self._node._request(self.id_at_location, reason))
+            raise ConfigError("Say why you need the value. The node's owner reads that reason before deciding.")
+        requested = Requested(self._node._request_release(self.id_at_location, reason))
         requested.pointer = self
         return requested
 
     def tag(self, *tags: str | Sequence[str]) -> Self:
+        """Add tags, by which `node.search` finds the object. Returns this pointer."""
         self.tags = checks.tags([*self.tags, *tags])
-        return self.describe(self.description)
+        return self.describe(self.description)  # One command carries both the tags and the description.
 
     def describe(self, description: str) -> Self:
-        self._node._command("object.label", self.id_at_location, self.tags, str(description))
+        """Replace the object's description. Returns this pointer."""
+        self._node._manage("object.label", self.id_at_location, self.tags, str(description))
         self.description = str(description)
         return self
 
     def cpu(self) -> Any:
+        """A pointer to the tensor on the node's CPU. To download the tensor, use `get`."""
         return self.to("cpu")
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        return Operation("Tensor.to", (self, *args), kwargs).map(
-            lambda x: torch.device(x) if isinstance(x, str) else x
-        )()
+        """Like `Tensor.to`: a pointer to the tensor in another dtype, or on another device of the same node."""
+        operation = Operation("Tensor.to", (self, *args), kwargs)
+        with_devices = operation.map(lambda x: torch.device(x) if isinstance(x, str) else x)
+        return with_devices()
 
     def is_floating_point(self) -> bool:
+        """Whether the object is a tensor of floats."""
         return bool(self.dtype and self.dtype.is_floating_point)
 
     def dispatch(self, operation: Operation) -> Any:
-        places = {name_of(pointer.location): None for pointer in operation.operands(Pointer)}
-        if len(places) > 1:
-            raise OperationError(f"The operands lie on {' and '.join(places)}. Bring them together first, with `move`.")
-        in_place = operators.writes_first(operation.operator) or operation.name == "setitem"
-        if trees.tensors([*operation.args[:1] * in_place, operation.kwargs.get("out")]):
-            self._with_values("Writing into a local tensor")
-        stranded = torch.is_grad_enabled() and any(
-            one._stranded if isinstance(one, Pointer) else one.requires_grad
-            for one in operation.operands(Pointer | torch.Tensor)
+        """Run an operation on this pointer's node. Every pointer among its operands must be on that node."""
+        nodes = dict.fromkeys(name_of(pointer.location) for pointer in operation.operands(Pointer))
+        if len(nodes) > 1:
+            raise OperationError(f"The operands lie on {' and '.join(nodes)}. Bring them together first, with `move`.")
+        if _writes_local_tensor(operation):
+            self._refuse_without_values("Writing into a local tensor")
+        uses_local_parameter = torch.is_grad_enabled() and any(
+            operand._from_local_parameter if isinstance(operand, Pointer) else operand.requires_grad
+            for operand in operation.operands(Pointer | torch.Tensor)
         )
-        if stranded and operation.name == "backward":
+        if uses_local_parameter and operation.name == "backward":
             warnings.warn("Local parameters get no gradient from a node. Train `node.put(module)`.", stacklevel=4)
         result = self._node._call(operation)
-        for pointer in trees.leaves(result) if stranded and operation.name not in ("detach", "grad") else ():
-            if isinstance(pointer, Pointer):
-                pointer._stranded = True
+        if uses_local_parameter and operation.name not in ("detach", "grad"):
+            for pointer in trees.instances(result, Pointer):
+                pointer._from_local_parameter = True
         return result
 
-    def _with_values(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_without_values(self, name: str, *args: object, **kwargs: object) -> NoReturn:
         where = name_of(self.location)
         raise RemoteObjectFoundError(f"{name} needs the values, which are on {where}. Call `get()` first.", self)
 
     def __bool__(self) -> bool:
-        self._with_values("bool()")
+        self._refuse_without_values("bool()")
 
     def __float__(self) -> float:
-        self._with_values("float()")
+        self._refuse_without_values("float()")
 
     def __int__(self) -> int:
-        self._with_values("int()")
+        self._refuse_without_values("int()")
 
     def __index__(self) -> int:
-        self._with_values("An index or a size")
+        self._refuse_without_values("An index or a size")
 
     def __array__(self, *_: object, **__: object) -> Any:
-        self._with_values("NumPy")
+        self._refuse_without_values("NumPy")
 
     def __format__(self, specification: str) -> str:
-        return self._with_values("Formatting") if specification else repr(self)
+        if specification:
+            self._refuse_without_values("Formatting")
+        return repr(self)
 
     def __repr__(self) -> str:
-        described = f" {list(self._shape)} {self._dtype}" if self._shape is not None else ""
-        return f"<{type(self).__name__} to {self.name or self.id_at_location}{described} on {name_of(self.location)}>"
+        metadata = f" {list(self._shape)} {self._dtype}" if self._shape is not None else ""
+        return f"<{type(self).__name__} to {self.name or self.id_at_location}{metadata} on {name_of(self.location)}>"
 
     @property
-    def _node(self) -> "Node":
-        if isinstance(self.location, str):
-            raise ConfigError(
-                f"This pointer only knows the name {self.location!r}. Deserialize it with `at=federation`."
-            )
-        return self.location
+    def _node(self) -> Location:
+        return reachable(self.location, "pointer")
 
-    def _known(self) -> Self:
-        if self._awaited:
+    @property
+    def _is_tensor_or_pending(self) -> bool:
+        return self._pending or self._shape is not None
+
+    def _await_metadata(self) -> None:
+        if self._pending:
             self._node._flush()
-        return self
 
-    def _operand(self) -> Reference:
+    def _as_operand(self) -> Reference:
+        """The short form in which the pointer stands in a command."""
         return Reference(self.id_at_location, name_of(self.location))
 
     def _record(self) -> Reference:
-        dtype = str(self.dtype or "").removeprefix("torch.")
-        # A shape without a dtype is still a shape.
-        described = (
-            tuple(self.shape or ()),
-            dtype or ("unknown" if self.shape is not None else ""),
-            str(self.device or ""),
+        """The full form in which the pointer is serialized. The codec looks for a method of this name."""
+        if self.dtype:
+            dtype = str(self.dtype).removeprefix("torch.")
+        elif self.shape is not None:
+            dtype = _UNKNOWN_DTYPE
+        else:
+            dtype = ""
+        return Reference(
+            self.id_at_location,
+            name_of(self.location),
+            shape=tuple(self.shape or ()),
+            dtype=dtype,
+            device=str(self.device or ""),
+            id=self.id,
+            owner=name_of(self.owner),
+            garbage_collect_data=self._collects,
         )
-        own = (self.id, name_of(self.owner), self._collects)
-        return Reference(self.id_at_location, name_of(self.location), *described, *own)
 
-    def _describe(self, reference: Reference) -> Self:
-        self._awaited = False
-        self._shape = torch.Size(reference.shape) if reference.dtype else None
-        self._dtype = (
-            trees.from_symbol(Symbol("torch", reference.dtype)) if reference.dtype not in ("", "unknown") else None
+    @staticmethod
+    def _from_record(record: Reference, location: Location | str, collect: bool) -> "Pointer":
+        """The inverse of `_record`. Only with `collect` does dropping the new pointer free the object."""
+        pointer = Pointer(
+            location, record.id_at_location, id=record.id or None, owner=record.owner, garbage_collect_data=collect
         )
+        # The attribute reads as it did on the original, but without a claim: the original may still be in use.
+        pointer._collects = collect or record.garbage_collect_data
+        return pointer._set_metadata(record)
+
+    def _mark_pending(self) -> None:
+        self._pending = True
+
+    def _end_pending(self, outcome: object) -> None:
+        """Take the outcome of the command that was waiting. It is None if the command failed or never ran."""
+        self._pending = False
+        if isinstance(outcome, Reference):
+            self._set_metadata(outcome)
+
+    def _set_metadata(self, reference: Reference) -> Self:
+        """Take the shape, dtype and device that the node has reported."""
+        self._shape = torch.Size(reference.shape) if reference.dtype else None
+        if reference.dtype in ("", _UNKNOWN_DTYPE):
+            self._dtype = None
+        else:
+            self._dtype = trees.from_symbol(Symbol("torch", reference.dtype))
         self._device = torch.device(reference.device) if reference.device else None
         return self
 
-    def _label(self, message: ObjectMessage) -> Self:
-        self.name, self.tags, self.description, self.attrs = (
-            message.name,
-            message.tags,
-            message.description,
-            message.attrs,
-        )
+    def _set_labels(self, message: ObjectMessage) -> Self:
+        self.name = message.name
+        self.tags = message.tags
+        self.description = message.description
+        self.attrs = message.attrs
         return self
 
 
 class Requested(int):
-    """The number of a request for a release. It holds on to the pointer, and so keeps the object."""
+    """The number of a request for a release. It holds the `pointer`, so that the object is not freed meanwhile."""
 
     pointer: Pointer
 
     def get(self) -> Any:
+        """Download the value. Raises `GetNotPermittedError` until the node's owner has approved the request."""
         return self.pointer.get()
 
 
 class MultiPointer(TensorKind):
-    """A pointer on each of several nodes. `child` maps the node's name to it, and each command goes to all."""
+    """One pointer on each of several nodes. An operation on it runs on all of them.
+
+    `child` maps each node's name to its pointer.
+
+    >>> lyon, nice = fedmq.VirtualNode("lyon"), fedmq.VirtualNode("nice")
+    >>> both = fedmq.MultiPointer([lyon.put(torch.tensor(1)), nice.put(torch.tensor(2))])
+    >>> (both * 10).get()
+    [tensor(10), tensor(20)]
+    """
 
     _depth = 1
 
@@ -236,49 +369,78 @@ class MultiPointer(TensorKind):
             raise ConfigError("A MultiPointer needs one pointer or more.")
         super().__init__({name_of(pointer.location): pointer for pointer in given})
         if len(self.child) != len(given):
-            raise ConfigError("The pointers of a MultiPointer must each be on another node.")
+            raise ConfigError("The pointers of a MultiPointer must all be on different nodes.")
 
     @property
     def shape(self) -> torch.Size:
-        return next(iter(self.child.values())).shape
+        """The shape of the object on the first node."""
+        return self._first.shape
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return next(iter(self.child.values())).dtype
+        """The dtype of the object on the first node."""
+        return self._first.dtype
 
     def delete(self) -> None:
+        """Free the object on every node."""
         for pointer in self.child.values():
             pointer.delete()
 
     def get(self) -> list[Any]:
-        """Each node's value, in the order of `child`."""
+        """Download each node's value, in the order of `child`."""
         return [pointer.get() for pointer in self.child.values()]
 
     def __bool__(self) -> bool:
         return all(self.child.values())
 
     def dispatch(self, operation: Operation) -> Any:
+        """Run an operation on each node in turn. Every MultiPointer among its operands must be on the same nodes."""
         if any(other.child.keys() != self.child.keys() for other in operation.operands(MultiPointer)):
             raise OperationError("These MultiPointers are not on the same nodes.")
-        results = [
-            operation.map(lambda x, node=node: x.child[node] if isinstance(x, MultiPointer) else x)()  # type: ignore[misc]
-            for node in self.child
-        ]
-        return self if results[0] is next(iter(self.child.values())) else _joined(results)
+        results = [_for_node(operation, node)() for node in self.child]
+        was_in_place = results[0] is self._first
+        return self if was_in_place else _joined(results)
+
+    @property
+    def _first(self) -> Pointer:
+        return next(iter(self.child.values()))
+
+
+def _for_node(operation: Operation, node: str) -> Operation:
+    """The operation with each MultiPointer replaced by its pointer on one node."""
+    return operation.map(lambda x: x.child[node] if isinstance(x, MultiPointer) else x)
 
 
 def _joined(results: list[Any]) -> Any:
-    if isinstance(results[0], tuple):
-        return trees.tuple_like(results[0], [_joined(list(parts)) for parts in zip(*results, strict=True)])
-    return MultiPointer(results) if isinstance(results[0], Pointer) else results[0]
+    """One result from those of all nodes. Pointers become a MultiPointer, and a plain value is the first node's."""
+    first = results[0]
+    if isinstance(first, tuple):
+        return trees.tuple_like(first, [_joined(list(parts)) for parts in zip(*results, strict=True)])
+    return MultiPointer(results) if isinstance(first, Pointer) else first
 
 
-def name_of(member: "Node | str") -> str:
+def _writes_local_tensor(operation: Operation) -> bool:
+    written = [operation.kwargs.get("out")]
+    if operators.writes_first(operation.operator) or operation.name == "setitem":
+        written.extend(operation.args[:1])
+    return bool(trees.tensors(written))
+
+
+def name_of(member: Location | str) -> str:
     return member if isinstance(member, str) else member.name
 
 
-def checked_node(node: "Node") -> "Node":
-    if not hasattr(node, "fetch"):
+def reachable(location: Location | str, holder: str) -> Location:
+    """The node of a pointer or handle. One that was deserialized without `at` has only the node's name."""
+    if isinstance(location, str):
+        raise ConfigError(
+            f"This {holder} only knows the name of its node, {location!r}. Deserialize it with `at=federation`."
+        )
+    return location
+
+
+def checked_node(node: object) -> Location:
+    if not isinstance(node, Location):
         raise ConfigError(f'A node is needed here, such as federation["lyon"], not {node!r}.')
     return node
 

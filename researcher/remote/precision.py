@@ -1,4 +1,4 @@
-"""Real numbers as integers: in 64 bits, which secret shares need, or in as many as are asked for."""
+"""Real numbers encoded as integers: in 64 bits, which secret shares need, or in as many bits as are asked for."""
 
 import math
 from fractions import Fraction
@@ -7,17 +7,28 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fedmq.researcher.remote.arithmetic import Arithmetic, pair
+from fedmq.researcher.remote.arithmetic import Arithmetic, operand_of
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, OperationError
 
-_LIMB = 16  # bits, so that sums of many products of two still fit in 64
+# A large number is cut into limbs of this many bits, so that a sum of many products of two limbs fits in an int64.
+_LIMB = 16
 _MASK = (1 << _LIMB) - 1
+_SIGN_BIT = 1 << (_LIMB - 1)
 
 
 class FixedPrecision(Arithmetic):
-    """`child` holds round(value * 2**bits) as int64. A product of two such wraps from 2**(62 - 2 * bits) on."""
+    """Real numbers in fixed point: `child` holds round(value * 2**bits) as int64.
+
+    `value` is a tensor, an array, nested lists or a pointer. `bits`, from 0 to 30, is the number of bits after the
+    point. Values must stay below 2**(62 - bits), and a product of two encoded values below 2**(62 - 2 * bits), or they
+    wrap around. Only local inputs are checked.
+
+    >>> x = fedmq.FixedPrecision(torch.tensor([1.5, -2.0]), bits=8)
+    >>> x.child, (x * x).get()
+    (tensor([ 384, -512]), tensor([2.2500, 4.0000]))
+    """
 
     def __init__(self, value: Any, bits: int = 16) -> None:
         checks.number("bits", bits, lambda n: isinstance(n, int) and 0 <= n <= 30, "a whole number from 0 to 30")
@@ -25,20 +36,25 @@ class FixedPrecision(Arithmetic):
         self.dtype = _real_dtype(value)
         super().__init__(self._encoded(value))
 
-    def _matches(self, other: Any) -> bool:
+    def _matches(self, other: object) -> bool:
         return isinstance(other, FixedPrecision) and other.bits == self.bits
 
     def get(self) -> Any:
-        raw = super().get()
-        decoded = [(one.double() / 2**self.bits).to(self.dtype) for one in (raw if isinstance(raw, list) else [raw])]
-        return decoded if isinstance(raw, list) else decoded[0]
+        """The decoded values, as a tensor of floats. Over a `MultiPointer`, a list with one for each node."""
+        integers = super().get()
+        if isinstance(integers, list):
+            return [self._decoded(one) for one in integers]
+        return self._decoded(integers)
+
+    def _decoded(self, integers: torch.Tensor) -> torch.Tensor:
+        return (integers.double() / 2**self.bits).to(self.dtype)
 
     def _encoded(self, value: Any) -> Any:
         if isinstance(value, FixedPrecision):
             return value.child
+        if isinstance(value, Arithmetic):
+            return value * 2**self.bits
         if isinstance(value, TensorKind):
-            if isinstance(value, Arithmetic):
-                return value * 2**self.bits
             return (value.detach().double() * 2**self.bits).round().long()
         scaled = torch.as_tensor(value, dtype=torch.float64).detach() * 2**self.bits
         if not (scaled.abs() < 2**62).all():
@@ -50,13 +66,13 @@ class FixedPrecision(Arithmetic):
 
 @FixedPrecision.implements("add")
 def _add(a: Any, b: Any) -> Any:
-    own = pair(FixedPrecision, a, b)
+    own = operand_of(FixedPrecision, a, b)
     return own.wrap(own._encoded(a) + own._encoded(b))
 
 
 @FixedPrecision.implements("mul")
 def _mul(a: Any, b: Any) -> Any:
-    own = pair(FixedPrecision, a, b)
+    own = operand_of(FixedPrecision, a, b)
     other = b if own is a else a
     if isinstance(other, TensorKind):
         return own.wrap((own._encoded(a) * own._encoded(b)) >> own.bits)
@@ -65,33 +81,48 @@ def _mul(a: Any, b: Any) -> Any:
 
 
 def _scaled(integers: Any, factor: torch.Tensor) -> Any:
-    """Times a plain factor, to 30 significant bits. Each half is multiplied by itself, so only the result must fit."""
+    """Multiply encoded integers by a plain factor, of which 30 significant bits are kept.
+
+    The high and low 31 bits of each integer are multiplied separately, so only the final result must fit in 64 bits.
+    """
     if not factor.frac().any():
         return integers * factor.long()
-    shift = min(max(30 - math.frexp(factor.abs().max())[1], 0), 62)
-    digits, high = (factor * 2**shift).round().long(), integers >> 31
-    upper = high * (digits << 31 - shift) if shift <= 31 else (high * digits) >> shift - 31
-    return upper + (((integers - high * 2**31) * digits) >> shift)
+    _, exponent = math.frexp(factor.abs().max())
+    shift = min(max(30 - exponent, 0), 62)
+    digits = (factor * 2**shift).round().long()  # The factor is digits / 2**shift.
+    high = integers >> 31
+    high_product = high * (digits << (31 - shift)) if shift <= 31 else (high * digits) >> (shift - 31)
+    low = integers - high * 2**31
+    return high_product + ((low * digits) >> shift)
 
 
 @FixedPrecision.implements("matmul")
 def _matmul(a: Any, b: Any) -> Any:
-    own = pair(FixedPrecision, a, b)
+    own = operand_of(FixedPrecision, a, b)
     return own.wrap((own._encoded(a) @ own._encoded(b)) >> own.bits)
 
 
 class LargePrecision(Arithmetic):
-    """`bits` in all, `fraction` of them after the point. Beyond that range a result wraps around.
+    """Real numbers in fixed point, with more than 64 bits. A result beyond their range wraps around.
 
-    `child` has one more axis, with 16 bits of the number in each place, lowest first and signed only in the last.
-    The value may be a tensor, or nested lists of ints, floats, Fractions or Decimals.
+    >>> x = fedmq.LargePrecision([10**20])
+    >>> (x * x + 1).exact() == [10**40 + 1]
+    True
+
+    Args:
+        value: A local tensor or array, or nested lists of ints, floats, Fractions or Decimals.
+        bits: The bits of each number: a multiple of 16, up to 2048.
+        fraction: How many of those are after the point: also a multiple of 16.
+
+    `child` is an int64 tensor with one more axis, which holds each number in limbs of 16 bits. The lowest limb comes
+    first, and only the last has a sign.
     """
 
     dtype = torch.float64
 
     def __init__(self, value: Any, bits: int = 256, fraction: int = 64) -> None:
-        whole = isinstance(bits, int) and isinstance(fraction, int) and not bits % _LIMB and not fraction % _LIMB
-        if not whole or not 0 <= fraction < bits <= 2048:
+        whole_limbs = all(isinstance(n, int) and n % _LIMB == 0 for n in (bits, fraction))
+        if not whole_limbs or not 0 <= fraction < bits <= 2048:
             raise ConfigError(
                 "bits and fraction must be multiples of 16, with fraction below bits, and bits up to 2048."
             )
@@ -100,92 +131,117 @@ class LargePrecision(Arithmetic):
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the tensor of numbers, without the child's axis of limbs."""
         return self.child.shape[:-1]
 
-    def _matches(self, other: Any) -> bool:
+    @property
+    def _limb_count(self) -> int:
+        return self.bits // _LIMB
+
+    def _matches(self, other: object) -> bool:
         return isinstance(other, LargePrecision) and (other.bits, other.fraction) == (self.bits, self.fraction)
 
     def exact(self) -> Any:
-        """Nested lists of Fractions."""
+        """The values without rounding, as nested lists of Fractions."""
         limbs = TensorKind.get(self).numpy().astype(object)
         weights = np.array([Fraction(2) ** (_LIMB * place - self.fraction) for place in range(limbs.shape[-1])])
         return np.asarray((limbs * weights).sum(axis=-1)).tolist()
 
     def get(self) -> torch.Tensor:
-        """The nearest float64."""
+        """The values rounded to the nearest float64, as a tensor. `exact` does not round."""
         return torch.from_numpy(np.array(self.exact(), np.float64))
 
     def dispatch(self, operation: Operation) -> Any:
-        """What is linear is done to each place by itself."""
+        """Run a linear operation, such as `sum` or `reshape`, on each limb separately. Refuse any other."""
         if operation.name in ("split", "chunk", "unbind"):
             raise self._refusal(operation.name)
-        Arithmetic.dispatch(self.wrap(torch.zeros(self.shape, device="meta")), operation.map(_outline))
-        places = [
-            operation.map(lambda x, at=at: x.child[..., at] if isinstance(x, LargePrecision) else x)()  # type: ignore[misc]
-            for at in range(self.bits // _LIMB)
-        ]
-        return self._carried(places)
+        # A dry run without values, for the base class to refuse what is not linear or not encoded alike.
+        Arithmetic.dispatch(_without_values(self), operation.map(_without_values))
+        return self._carried([_on_limb(operation, at)() for at in range(self._limb_count)])
 
     def _encoded(self, value: Any) -> Any:
         if isinstance(value, LargePrecision):
             return value.child
         if isinstance(value, TensorKind):
-            raise OperationError("LargePrecision encodes local values. Send it afterwards: x.wrap(node.put(x.child)).")
+            raise OperationError(
+                "LargePrecision encodes local values only. Encode first, and then send: x.wrap(node.put(x.child))."
+            )
         numbers = np.array(value.tolist() if hasattr(value, "tolist") else value, object)
         try:
             scaled = [round(Fraction(number) * 2**self.fraction) for number in numbers.flat]
         except (ValueError, OverflowError, TypeError):
             raise OperationError("LargePrecision takes finite numbers only.") from None
-        if not all(-(2 ** (self.bits - 1)) <= number < 2 ** (self.bits - 1) for number in scaled):
+        limit = 2 ** (self.bits - 1)
+        if not all(-limit <= number < limit for number in scaled):
             raise OperationError(f"A value is not below 2**{self.bits - 1 - self.fraction}. Ask for more `bits`.")
-        top = self.bits - _LIMB
-        limbs = [[*(n >> shift & _MASK for shift in range(0, top, _LIMB)), n >> top] for n in scaled]
-        return torch.tensor(limbs, dtype=torch.int64).reshape(*numbers.shape, self.bits // _LIMB)
+        limbs = [self._limbs_of(number) for number in scaled]
+        return torch.tensor(limbs, dtype=torch.int64).reshape(*numbers.shape, self._limb_count)
 
-    def _carried(self, places: list[Any], drop: int = 0) -> Self:
-        carry, limbs = 0, list[Any]()
-        for place in [*places, *[0] * (drop + self.bits // _LIMB - len(places))][: drop + self.bits // _LIMB]:
-            total = place + carry
+    def _limbs_of(self, number: int) -> list[int]:
+        top = self.bits - _LIMB
+        unsigned = [(number >> shift) & _MASK for shift in range(0, top, _LIMB)]
+        return [*unsigned, number >> top]
+
+    def _carried(self, sums: list[Any], drop: int = 0) -> Self:
+        """Carry each limb's overflow into the next, and wrap the result without its `drop` lowest limbs."""
+        limbs: list[Any] = []
+        carry = 0
+        for at in range(drop + self._limb_count):
+            total = (sums[at] if at < len(sums) else 0) + carry
             limbs.append(total & _MASK)
             carry = total >> _LIMB
-        limbs[-1] = (limbs[-1] ^ 1 << _LIMB - 1) - (1 << _LIMB - 1)
+        limbs[-1] = (limbs[-1] ^ _SIGN_BIT) - _SIGN_BIT  # Read the last limb as a signed number.
         return self.wrap(torch.stack(limbs[drop:], -1))
 
     def _product(self, a: Any, b: Any, operator: str) -> Self:
-        left, right = (self._encoded(x).unbind(-1) for x in (a, b))
-        drop, count = self.fraction // _LIMB, len(left)
-        places = [
-            sum(
-                Operation(operator, (left[i], right[at - i]))()
-                for i in range(max(0, at - count + 1), min(at + 1, count))
-            )
-            for at in range(min(drop + count, 2 * count - 1))
-        ]
-        return self._carried(places, drop)
+        """Long multiplication: limb `at` of the product sums `left[i] * right[j]` over all i + j == at."""
+        left = self._encoded(a).unbind(-1)
+        right = self._encoded(b).unbind(-1)
+        count = len(left)
+        drop = self.fraction // _LIMB  # A product has twice as many bits after the point.
+        sums = []
+        for at in range(min(drop + count, 2 * count - 1)):
+            pairs = [(left[i], right[at - i]) for i in range(count) if 0 <= at - i < count]
+            sums.append(sum(Operation(operator, pair)() for pair in pairs))
+        return self._carried(sums, drop)
 
 
-def _outline(operand: Any) -> Any:
-    return operand.wrap(torch.zeros(operand.shape, device="meta")) if isinstance(operand, LargePrecision) else operand
+def _without_values(operand: Any) -> Any:
+    if isinstance(operand, LargePrecision):
+        return operand.wrap(torch.zeros(operand.shape, device="meta"))
+    return operand
+
+
+def _on_limb(operation: Operation, at: int) -> Operation:
+    """The operation with each LargePrecision replaced by one of its limbs."""
+    return operation.map(lambda x: x.child[..., at] if isinstance(x, LargePrecision) else x)
 
 
 @LargePrecision.implements("add")
 def _add_large(a: Any, b: Any) -> Any:
-    own = pair(LargePrecision, a, b)
+    own = operand_of(LargePrecision, a, b)
     return own._carried(list((own._encoded(a) + own._encoded(b)).unbind(-1)))
 
 
 @LargePrecision.implements("div")
 def _div_large(a: Any, b: Any) -> Any:
     if not isinstance(b, int | float | Fraction):
-        raise pair(LargePrecision, a, b)._refusal("division by anything but a plain number")
+        raise operand_of(LargePrecision, a, b)._refusal("division by anything but a plain number")
     return a * (1 / Fraction(b))
 
 
-LargePrecision.implements("mul")(lambda a, b: pair(LargePrecision, a, b)._product(a, b, "operator.mul"))
-LargePrecision.implements("matmul")(lambda a, b: pair(LargePrecision, a, b)._product(a, b, "operator.matmul"))
+@LargePrecision.implements("mul")
+def _mul_large(a: Any, b: Any) -> LargePrecision:
+    return operand_of(LargePrecision, a, b)._product(a, b, "operator.mul")
 
 
-def _real_dtype(value: Any) -> torch.dtype:
+@LargePrecision.implements("matmul")
+def _matmul_large(a: Any, b: Any) -> LargePrecision:
+    return operand_of(LargePrecision, a, b)._product(a, b, "operator.matmul")
+
+
+def _real_dtype(value: object) -> torch.dtype:
+    """The dtype of floats that `value` is decoded to."""
     if isinstance(value, np.ndarray):
         return torch.float64
     dtype = value.dtype if isinstance(value, torch.Tensor | TensorKind) else None

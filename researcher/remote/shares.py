@@ -13,21 +13,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmq.researcher.remote.arithmetic import Arithmetic, pair
+from fedmq.researcher.remote.arithmetic import Arithmetic, operand_of
 from fedmq.researcher.remote.autograd import Autograd
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.researcher.remote.node import Node
-from fedmq.researcher.remote.pointer import MultiPointer, Pointer
+from fedmq.researcher.remote.pointer import Location, MultiPointer, Pointer
 from fedmq.researcher.remote.precision import FixedPrecision
 from fedmq.shared.errors import ConfigError, OperationError
 
 
 class AdditiveShares(Arithmetic):
-    """`child` is a MultiPointer to the shares. A `value` that is a pointer is split on its node, unseen."""
+    """Integers split into random shares, one on each node, that add up to them modulo 2**64. For floats, see `share`.
+
+    >>> lyon, nice, oslo = (fedmq.VirtualNode(name) for name in ("lyon", "nice", "oslo"))
+    >>> x = fedmq.AdditiveShares(torch.tensor([3, -4]), lyon, nice, provider=oslo)
+    >>> (x * x + 1).get()
+    tensor([10, 17])
+
+    Args:
+        value: Integers, or a pointer to them. A pointer's object is split on its node, and is not downloaded.
+        nodes: The two or more nodes that each hold a share.
+        provider: Another node, which draws the randomness for `>>` and for the product of two shared tensors.
+
+    `child` is a `MultiPointer` to the shares. They hide the values from the nodes, but not from you.
+    """
 
     def __init__(self, value: Any, *nodes: Node, provider: Node | None = None) -> None:
-        everyone = [*nodes, *([provider] if provider else [])]
-        if not all(isinstance(node, Node) for node in everyone) or len(nodes) < 2 or len(set(everyone)) < len(everyone):
+        parties = _parties(nodes, provider)
+        all_nodes = all(isinstance(party, Node) for party in parties)
+        if not all_nodes or len(nodes) < 2 or len(set(parties)) < len(parties):
             raise ConfigError("Shares need two different nodes or more, and a provider that is none of them.")
         value = value if isinstance(value, Pointer) else torch.as_tensor(value)
         if value.dtype is None or value.dtype.is_floating_point or value.dtype.is_complex:
@@ -35,25 +49,29 @@ class AdditiveShares(Arithmetic):
         self.nodes, self.provider = nodes, provider
         super().__init__(_dealt(value.long(), nodes))
 
-    def _matches(self, other: Any) -> bool:
+    def _matches(self, other: object) -> bool:
         return isinstance(other, AdditiveShares) and set(other.nodes) == set(self.nodes)
 
     def get(self) -> torch.Tensor:
+        """Download every share, and return their sum: the values, as int64."""
         return _opened(self.child)
 
     def _plus(self, shares: MultiPointer, public: Any) -> MultiPointer:
-        """One node adds it. The others add zeros, so that their shares broadcast alike."""
+        """Add a public value to shares. The first node adds it. The others add zeros, to broadcast alike."""
         public = _integers(public)
-        return MultiPointer(share + public * (not at) for at, share in enumerate(shares.child.values()))
+        zeros = torch.zeros_like(public)
+        first, *others = shares.child.values()
+        return MultiPointer([first + public, *(share + zeros for share in others)])
 
     def _random(self, shape: torch.Size) -> Pointer:
         if not self.provider:
             raise ConfigError("This operation needs randomness that no holder of a share knows. Give a `provider`.")
         return _uniform(self.provider, shape)
 
-    def _together(self) -> ExitStack:
+    def _batches(self) -> ExitStack:
+        """A context in which the commands to every party are batched."""
         stack = ExitStack()
-        for node in filter(None, (*self.nodes, self.provider)):
+        for node in _parties(self.nodes, self.provider):
             stack.enter_context(node.batch())
         return stack
 
@@ -62,45 +80,71 @@ class AdditiveShares(Arithmetic):
             return Operation(operator, (left, right))()
 
         if not (isinstance(x, AdditiveShares) and isinstance(y, AdditiveShares)):
-            return self.wrap(times(*(one.child if one is self else _integers(one) for one in (x, y))))
-        with self._together():
-            masks = self._random(x.shape), self._random(y.shape)
-            a, b, c = (_dealt(value, self.nodes) for value in (*masks, times(*masks)))
-            d, e = _opened(x.child - a), _opened(y.child - b)
+            # One factor is public, so each node multiplies its own share by it.
+            left, right = (one.child if one is self else _integers(one) for one in (x, y))
+            return self.wrap(times(left, right))
+        with self._batches():
+            # With shares of random a, b and c = ab, open d = x - a and e = y - b. Then xy = c + db + ae + de.
+            x_mask, y_mask = self._random(x.shape), self._random(y.shape)
+            a, b, c = (_dealt(value, self.nodes) for value in (x_mask, y_mask, times(x_mask, y_mask)))
+            d = _opened(x.child - a)
+            e = _opened(y.child - b)
             return self.wrap(self._plus(c + times(d, b) + times(a, e), times(d, e)))
 
 
 @AdditiveShares.implements("add")
 def _add(a: Any, b: Any) -> Any:
-    own = pair(AdditiveShares, a, b)
+    own = operand_of(AdditiveShares, a, b)
     other = b if own is a else a
-    return own.wrap(own.child + other.child if isinstance(other, AdditiveShares) else own._plus(own.child, other))
+    if isinstance(other, AdditiveShares):
+        return own.wrap(own.child + other.child)
+    return own.wrap(own._plus(own.child, other))
 
 
 @AdditiveShares.implements("rshift")
 def _shift(x: AdditiveShares, bits: int) -> AdditiveShares:
-    """For values within ±2**62. The result is rounded up or down at random, without bias."""
+    """`x >> bits`, for values within ±2**62. The result is rounded up or down at random, without bias."""
     if not isinstance(bits, int) or not 0 <= bits <= 62:
         raise x._refusal("a shift by anything but 0 to 62 bits")
     if not bits:
         return x
-    with x._together():
+    with x._batches():
         mask = x._random(x.shape)
-        r, high, sign = (_dealt(value, x.nodes) for value in (mask, _unsigned_shift(mask, bits), (mask < 0).long()))
+        parts = mask, _unsigned_shift(mask, bits), (mask < 0).long()
+        shared_mask, shifted_mask, top_bit = (_dealt(part, x.nodes) for part in parts)
         # Lifted into [0, 2**63), the value wraps exactly when the mask's top bit is set and the sum's is not.
-        masked = _opened(x.child + r) + 2**62
-        wrapped = sign * ((masked >= 0).long() << 64 - bits)
-        return x.wrap(x._plus(wrapped - high, _unsigned_shift(masked, bits) - 2 ** (62 - bits)))
+        masked = _opened(x.child + shared_mask) + 2**62
+        wrapped = top_bit * ((masked >= 0).long() << (64 - bits))
+        public_part = _unsigned_shift(masked, bits) - 2 ** (62 - bits)
+        return x.wrap(x._plus(wrapped - shifted_mask, public_part))
 
 
-AdditiveShares.implements("mul")(lambda a, b: pair(AdditiveShares, a, b)._product(a, b, "operator.mul"))
-AdditiveShares.implements("matmul")(lambda a, b: pair(AdditiveShares, a, b)._product(a, b, "operator.matmul"))
+@AdditiveShares.implements("mul")
+def _mul(a: Any, b: Any) -> AdditiveShares:
+    return operand_of(AdditiveShares, a, b)._product(a, b, "operator.mul")
+
+
+@AdditiveShares.implements("matmul")
+def _matmul(a: Any, b: Any) -> AdditiveShares:
+    return operand_of(AdditiveShares, a, b)._product(a, b, "operator.matmul")
 
 
 def share(value: Any, *nodes: Node, provider: Node | None = None, bits: int = 16) -> Any:
-    """Split a tensor, or what a pointer points to, among `nodes`. Multiplying two such needs a `provider`.
+    """Split a tensor into secret shares among nodes, and return an object that computes on them like a tensor.
 
-    Floats get `bits` bits after the point. A tensor that requires a gradient gets one through `Autograd`.
+    Integers become `AdditiveShares`. Floats become a `FixedPrecision` around those, and floats that require a gradient
+    an `Autograd` around that. `get()` on any of them gives the values back.
+
+    >>> lyon, nice, oslo = (fedmq.VirtualNode(name) for name in ("lyon", "nice", "oslo"))
+    >>> x = fedmq.share(torch.tensor([1.5, 2.0]), lyon, nice, provider=oslo)
+    >>> (x * x).get()
+    tensor([2.2500, 4.0000])
+
+    Args:
+        value: A tensor, or a pointer to one. A pointer's object is split on its node, and is not downloaded.
+        nodes: The two or more nodes that each hold a share.
+        provider: Another node, which draws randomness. It is needed to multiply by shares or by fractions.
+        bits: The bits after the point, for floats.
     """
     value = value if isinstance(value, Pointer | torch.Tensor) else torch.as_tensor(value)
     if not value.is_floating_point():
@@ -110,14 +154,20 @@ def share(value: Any, *nodes: Node, provider: Node | None = None, bits: int = 16
     return Autograd(shared) if value.requires_grad else shared
 
 
-def _uniform(node: Node | None, shape: torch.Size) -> Any:
-    """From the operating system's generator, on `node` or here."""
+def _parties(nodes: Sequence[Node], provider: Node | None) -> list[Node]:
+    return [*nodes, provider] if provider else list(nodes)
+
+
+def _uniform(node: Location | None, shape: torch.Size) -> Any:
+    """Uniform int64 from the operating system's generator: a pointer to them on `node`, or else a local tensor."""
     if node:
         return node._call(Operation("random.ring", (tuple(shape),)))
-    return torch.from_numpy(np.frombuffer(bytearray(os.urandom(8 * shape.numel())), np.int64)).reshape(shape)
+    random_bytes = bytearray(os.urandom(8 * shape.numel()))
+    return torch.from_numpy(np.frombuffer(random_bytes, np.int64)).reshape(shape)
 
 
 def _dealt(value: Any, nodes: Sequence[Node]) -> MultiPointer:
+    """Split a tensor or a pointer's object into shares, where it lies, and send one to each node."""
     dealer = value._node if isinstance(value, Pointer) else None
     shares = [_uniform(dealer, value.shape) for _ in nodes[1:]]
     shares.append(value - sum(shares[1:], shares[0]))
@@ -128,18 +178,22 @@ def _dealt(value: Any, nodes: Sequence[Node]) -> MultiPointer:
 
 
 def _opened(shares: MultiPointer) -> torch.Tensor:
+    """Download the shares, and add them up."""
     first, *others = shares.get()
     return sum(others, first)
 
 
 def _unsigned_shift(value: Any, bits: int) -> Any:
-    return value >> bits & (1 << 64 - bits) - 1
+    """`value >> bits`, reading the int64 as unsigned."""
+    remaining_bits = (1 << (64 - bits)) - 1
+    return (value >> bits) & remaining_bits
 
 
 def _integers(public: Any) -> torch.Tensor:
     tensor = None if isinstance(public, TensorKind) else torch.as_tensor(public)
     if tensor is None or tensor.is_floating_point():
         raise OperationError(
-            "Shares of integers go with other shares and with plain integers. For fractions, share floats."
+            "AdditiveShares can be combined only with other shares and with plain integers. "
+            "To compute with fractions, give `fedmq.share` a tensor of floats."
         )
     return tensor.long()

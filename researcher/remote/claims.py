@@ -1,0 +1,25 @@
+"""Noticing that the last pointer to an object has been dropped."""
+
+import weakref
+from collections import deque
+
+
+class Claim:
+    """A token shared by all the pointers that keep one object alive.
+
+    When Python collects the claim, the object's id is appended to `dropped`, and the next command to the node frees
+    the object. Nothing is sent at once, because a finalizer can run in any thread, in the middle of anything.
+    """
+
+    def __init__(self, id: int, dropped: deque[int]) -> None:
+        self._finalizer = weakref.finalize(self, dropped.append, id)
+        self._finalizer.atexit = False
+
+    @property
+    def active(self) -> bool:
+        """Whether dropping this claim will still free the object."""
+        return self._finalizer.alive
+
+    def waive(self) -> None:
+        """Leave the object on its node when this claim is dropped."""
+        self._finalizer.detach()
