@@ -13,7 +13,7 @@ from fedmq.node.objects.workspace import Outcome, Workspace
 from fedmq.node.state.policy import Policy
 from fedmq.researcher.remote import hook
 from fedmq.researcher.remote.node import Node
-from fedmq.researcher.remote.pointer import checked_id
+from fedmq.researcher.remote.pointer import Location, checked_id
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError
 from fedmq.shared.objects import trees
@@ -39,10 +39,23 @@ _RESEARCHER = "me"
 
 
 class VirtualNode(Node):
-    """The handlers of a real node, behind real serialization, with no broker and no worker.
+    """A node inside this process, for trying out remote objects without a broker.
 
-    It starts with `objects`, which anyone may get, and with `datasets`: paths or DataFrames by name. `latency` is the
-    seconds that each message takes. Of `policy`, the quota and the lease apply.
+    It serializes every message and handles it with a real node's code. You play both the researcher and the node's
+    owner: `set_obj`, `get_obj`, `releases` and `release` are the owner's side.
+
+    >>> lyon = fedmq.VirtualNode("lyon", datasets={"ward": pd.DataFrame({"age": [60.0, 70.0]})})
+    >>> request = lyon.dataset("ward")["age"].mean().request("to choose the inclusion criteria")
+    >>> lyon.release(request)
+    >>> request.get()
+    tensor(65.)
+
+    Args:
+        name: The node's name.
+        objects: Objects that the node starts with. Anyone may get them.
+        datasets: The node's private data: a path or a DataFrame for each name.
+        latency: The seconds that each message takes.
+        policy: The node's policy. Only its `max_objects_mib`, `object_seconds` and `device` apply.
     """
 
     def __init__(
@@ -58,49 +71,69 @@ class VirtualNode(Node):
         checks.number("latency", latency, lambda seconds: 0 <= seconds < 3600, "a number of seconds")
         if not isinstance(datasets, Mapping | None):
             raise ConfigError('datasets must map each name to its data, as in {"ward": "ward.csv"}.')
-        self.latency, self._policy = latency, policy or Policy()
+        self.latency = latency
+        self._policy = policy or Policy()
         self._workspace = Workspace(name, _RESEARCHER, self._policy.device)
         self._datasets = {key: _rows(key, data) for key, data in (datasets or {}).items()}
         self._peers: weakref.WeakValueDictionary[str, Node] = weakref.WeakValueDictionary({name: self})
         self.releases: dict[int, Disclosure] = {}
-        self._released: list[str] = []
+        self._released_tokens: list[str] = []
         for obj in objects:
             self.set_obj(obj)
 
     def set_obj(self, obj: Any, id: int | None = None, private: bool = False) -> int:
-        """Keep `obj` itself, as the node's owner would. Returns its id."""
-        label = obj if isinstance(obj, ObjectMessage) else hook.label_of(obj)
-        id = checked_id(id) if id is not None else trees.new_id() if label.id is None else label.id
-        content = label.object if label is obj else obj
-        content = content._record() if hasattr(type(content), "_record") else content
-        self._free()
-        self._workspace.keep(ObjectMessage(content, id, label.tags, label.description, (EVERYONE,)), private)
+        """As the node's owner, store `obj` itself and not a copy. Returns its id.
+
+        Anyone may get the object, unless it is `private`: then it is guarded like the rows of a dataset. An
+        `ObjectMessage` is stored as its object, with its id, tags and description.
+        """
+        if isinstance(obj, ObjectMessage):
+            content, label = obj.object, obj
+        else:
+            content, label = obj, hook.label_of(obj)
+        if id is not None:
+            checked_id(id)
+        else:
+            id = trees.new_id() if label.id is None else label.id
+        if hasattr(type(content), "_record"):  # A pointer or a handle is stored as it would be serialized.
+            content = content._record()
+        self._free_dropped()
+        message = ObjectMessage(content, id, tags=label.tags, description=label.description, readers=(EVERYONE,))
+        self._workspace.put(message, private=private)
         return id
 
     def get_obj(self, id: int) -> Any:
-        """The object itself, as the node's owner sees it: private ones too."""
+        """As the node's owner, return the stored object itself and not a copy, even if it is private."""
         self._flush()
-        self._free()
-        entry = self._workspace.shelf.get(id)
-        return entry.value.numpy() if entry.array else self._revive(entry.value)
+        self._free_dropped()
+        stored = self._workspace.store.get(id)
+        return stored.value.numpy() if stored.is_array else self._revive(stored.value)
 
     def release(self, number: int) -> None:
-        """As the owner, approve what `pointer.request` asked for. `releases[number]` shows it."""
+        """As the node's owner, approve the request whose number `pointer.request` returned.
+
+        `releases[number]` is what a real owner would see first: the `value`, and the `operations` that made it.
+        """
         if number not in self.releases or self.releases[number].poisoned:
             raise ConfigError(f"There is no release {number} that could be approved.")
-        self._released.append(self.releases[number].token)
+        self._released_tokens.append(self.releases[number].token)
 
     def recv_msg(self, data: bytes) -> bytes:
-        """Keep the object of an `ObjectMessage` and return its id, or answer an `ObjectRequestMessage` with one."""
+        """Handle a serialized message, and return the serialized answer.
+
+        An `ObjectMessage` has its object stored, and is answered with the id. An `ObjectRequestMessage` is answered
+        with an `ObjectMessage`.
+        """
         message = bundle.deserialize(data)
         if not isinstance(message, ObjectMessage | ObjectRequestMessage):
             raise ProtocolError(
                 f"A node takes an ObjectMessage or an ObjectRequestMessage, not {type(message).__name__}."
             )
-        self._free()
+        self._free_dropped()
         if isinstance(message, ObjectMessage):
-            return bundle.serialize(self._answer(Operate(), [message], [_RESEARCHER])[0].id_at_location)
-        return bundle.serialize(self._answer(message, None, [message.requester or _RESEARCHER]))
+            [reference] = self._answer(Operate(), payload=[message], requesters=[_RESEARCHER])
+            return bundle.serialize(reference.id_at_location)
+        return bundle.serialize(self._answer(message, payload=None, requesters=[message.requester or _RESEARCHER]))
 
     def send_msg(self, message: ObjectMessage | ObjectRequestMessage, to: "VirtualNode") -> Any:
         """Send a message to another node in this node's name, and return its decoded answer."""
@@ -114,14 +147,17 @@ class VirtualNode(Node):
     def _peer(self, name: str) -> Node | str:
         return self._peers.get(name, name)
 
-    def _add_peer(self, other: Node) -> None:
-        self._peers[other.name] = other
+    def _add_peer(self, other: Location) -> None:
+        if isinstance(other, Node):
+            self._peers[other.name] = other
 
-    def _free(self) -> None:
+    def _free_dropped(self) -> None:
+        """Free the objects whose last pointer was dropped, without waiting for the researcher's next command."""
         while self._dropped:
-            self._workspace.shelf.remove(self._dropped.popleft())
+            self._workspace.store.remove(self._dropped.popleft())
 
     def _answer(self, action: Action, payload: Any, requesters: list[str]) -> Any:
+        """Handle an action, and return its result or raise its failure."""
         outcome = self._handle(Remote(action), payload, requesters)
         if outcome.failure:
             raise outcome.failure.error(self.name)
@@ -131,27 +167,42 @@ class VirtualNode(Node):
         time.sleep(self.latency)
         if unknown := [name for name in remote.datasets if name not in self._datasets]:
             raise PolicyError(f"This node has no dataset {unknown[0]!r}.", node=self.name)
-        released = tuple(self._released) if requesters == [_RESEARCHER] else ()
-        limits = self._policy.max_objects_mib << 20, self._policy.object_seconds
-        visit = ObjectCommand(remote, tuple(requesters), (), (), released, *limits)
-        with self._lock:  # in a context of its own, as a real node knows nothing of the caller's scope
-            return Context().run(self._workspace.handle, visit, payload, self._datasets)
+        command = ObjectCommand(
+            remote,
+            requesters=tuple(requesters),
+            released=tuple(self._released_tokens) if requesters == [_RESEARCHER] else (),
+            quota=self._policy.max_objects_mib << 20,
+            lease=self._policy.object_seconds,
+        )
+        with self._lock:
+            # An empty context, because a real node knows nothing of the caller's scope.
+            return Context().run(self._workspace.handle, command, payload, self._datasets)
 
     def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
-        if isinstance(pull := remote.action, Pull):
-            if not isinstance(source := self._peer(pull.source), VirtualNode):
-                raise ConfigError("A VirtualNode exchanges objects with other VirtualNodes only.")
-            payload = [source._answer(ObjectRequestMessage(pull.id), None, [self.name, _RESEARCHER])]
-        outcome = self._handle(remote, bundle.deserialize(bundle.serialize(payload)), [_RESEARCHER])
+        if isinstance(remote.action, Pull):
+            payload = [self._pull(remote.action)]
+        outcome = self._handle(remote, _through_the_wire(payload), requesters=[_RESEARCHER])
         if isinstance(remote.action, Disclose) and outcome.disclosure:
-            self.releases[number := len(self.releases) + 1] = outcome.disclosure
+            number = len(self.releases) + 1
+            self.releases[number] = outcome.disclosure
             return number, None
-        return bundle.deserialize(bundle.serialize(outcome.tree)), outcome.failure
+        return _through_the_wire(outcome.tree), outcome.failure
+
+    def _pull(self, pull: Pull) -> ObjectMessage:
+        """Request an object from another node. Both this node and the researcher must be allowed to get it."""
+        source = self._peer(pull.source)
+        if not isinstance(source, VirtualNode):
+            raise ConfigError("A VirtualNode exchanges objects with other VirtualNodes only.")
+        return source._answer(ObjectRequestMessage(pull.id), payload=None, requesters=[self.name, _RESEARCHER])
+
+
+def _through_the_wire(tree: Any) -> Any:
+    return bundle.deserialize(bundle.serialize(tree))
 
 
 def _rows(name: str, data: Any) -> Rows:
-    from fedmq.node.datasets import readers
+    from fedmq.node.datasets import readers  # It imports pandas, which a node without datasets does not need.
 
-    read = readers.read(Path(data) if isinstance(data, str) else data)
-    columns = tuple(Column(key, series.type) for key, series in read.columns.items())
-    return Rows(Listing(name, read.rows, columns, None, read.data_type), read)
+    table = readers.read(Path(data) if isinstance(data, str) else data)
+    columns = tuple(Column(key, series.type) for key, series in table.columns.items())
+    return Rows(Listing(name, table.rows, columns, data_type=table.data_type), table)

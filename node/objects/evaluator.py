@@ -1,6 +1,6 @@
-"""Carrying out one allow-listed operator or graph, and noting every step that private data takes part in."""
+"""Carrying out one allow-listed operator or graph, and recording every step that private data takes part in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,63 +14,89 @@ from fedmq.shared.text import visible
 
 _MAX_STEPS = 200_000
 _INDEXING = ("operator.getitem", "operator.setitem", "aten.index.Tensor")
-_NO_PASS = ("Tensor.backward", "get.", "set.")  # These read no values, and need the real tensor's graph or gradient.
-_SHOWN = 32  # elements of a public operand that the owner sees
-_LINE = 2000  # characters of one step
+# Operators that start with these skip the dry run. They read no values, and need the real tensor's graph or gradient.
+_NO_DRY_RUN = ("Tensor.backward", "get.", "set.")
+_SHOWN_ELEMENTS = 32  # of a public operand, as the node's owner sees it
+_SHOWN_CHARACTERS = 2000  # of one step
 
 
 class Evaluator:
+    """Runs operators for one researcher, and keeps the log that the node's owner reads before a release.
+
+    A step is an operation in which private data took part. A set of steps is an int, whose nth bit stands for the nth
+    line of the log.
+    """
+
     def __init__(self, device: str) -> None:
-        self.secrecy, self.log = Secrecy(), list[str]()
+        self.secrecy = Secrecy()
+        self._log: list[str] = []
         self._devices = {"cpu", "meta", torch.device(device).type}
 
-    def step(self, text: str) -> int:
-        """Note a step, and return its bit."""
+    def record_step(self, text: str) -> int:
+        """Add a step to the log, and return its bit."""
         bit = self.next_bit()
-        self.log.append(visible(text[:_LINE]) + f" ... and {len(text) - _LINE:,} more characters" * (len(text) > _LINE))
+        line = visible(text[:_SHOWN_CHARACTERS])
+        if len(text) > _SHOWN_CHARACTERS:
+            line += f" ... and {len(text) - _SHOWN_CHARACTERS:,} more characters"
+        self._log.append(line)
         return bit
 
     def next_bit(self) -> int:
-        if len(self.log) >= _MAX_STEPS:
-            raise PolicyError(f"A researcher has at most {_MAX_STEPS:,} operations on private data. Use a plan.")
-        return 1 << len(self.log)
+        """The bit that the next step will get."""
+        if len(self._log) >= _MAX_STEPS:
+            raise PolicyError(
+                f"A researcher may run at most {_MAX_STEPS:,} operations on private data. To do more, use a plan."
+            )
+        return 1 << len(self._log)
 
     def history(self, steps: int) -> tuple[str, ...]:
-        return tuple(text for text, bit in zip(self.log, reversed(f"{steps:b}"), strict=False) if bit == "1")
+        """The lines of the log for a set of steps, oldest first."""
+        bits = reversed(f"{steps:b}")
+        return tuple(line for line, bit in zip(self._log, bits, strict=False) if bit == "1")
 
-    def spell(self, operand: Any, names: Mapping[int, str]) -> str:
-        """An operand for the owner. A public one is shown, since it could be a mask that picks one patient."""
+    def describe(self, operand: Any, names: Mapping[int, str]) -> str:
+        """An operand as the node's owner reads it. `names` has the names of stored tensors, by Python's `id`."""
         if isinstance(operand, list | tuple):
-            rest = [f"... and {len(operand) - _SHOWN:,} more"] * (len(operand) > _SHOWN)
-            return f"[{', '.join([*(self.spell(item, names) for item in operand[:_SHOWN]), *rest])}]"
+            items = [self.describe(item, names) for item in operand[:_SHOWN_ELEMENTS]]
+            if len(operand) > _SHOWN_ELEMENTS:
+                items.append(f"... and {len(operand) - _SHOWN_ELEMENTS:,} more")
+            return f"[{', '.join(items)}]"
         if isinstance(operand, Symbol):
-            return f"${operand.value}" if operand.kind == "slot" else self.spell(operand.value, names)
+            return f"${operand.value}" if operand.kind == "slot" else self.describe(operand.value, names)
         if isinstance(operand, Call):
-            return f"{operand.operator}{self.spell([*operand.args, *operand.kwargs.values()], names)}"
-        if not isinstance(operand, torch.Tensor):
-            return repr(operand)
-        outline = f"{names.get(id(operand), 'tensor')}{list(operand.shape)}"
-        if self.secrecy.of([operand]) or operand.is_meta:
-            return outline
-        if operand.numel() > _SHOWN:
-            return f"public {outline} with {int((operand.detach() != 0).sum()):,} not 0"
-        return f"public {(operand.double().round(decimals=4) if operand.is_floating_point() else operand).tolist()}"
+            return f"{operand.operator}{self.describe([*operand.args, *operand.kwargs.values()], names)}"
+        if isinstance(operand, torch.Tensor):
+            return self._describe_tensor(operand, names.get(id(operand), "tensor"))
+        return repr(operand)
 
-    def require_device(self, value: Any) -> None:
-        for tensor in trees.tensors(value):
+    def _describe_tensor(self, tensor: torch.Tensor, name: str) -> str:
+        """A public tensor's values are shown, since it could be a mask that picks one patient."""
+        name_and_shape = f"{name}{list(tensor.shape)}"
+        if self.secrecy.taint_of([tensor]) or tensor.is_meta:
+            return name_and_shape
+        if tensor.numel() > _SHOWN_ELEMENTS:
+            nonzero = int((tensor.detach() != 0).sum())
+            return f"public {name_and_shape} with {nonzero:,} not 0"
+        rounded = tensor.double().round(decimals=4) if tensor.is_floating_point() else tensor
+        return f"public {rounded.tolist()}"
+
+    def require_device(self, tree: Any) -> None:
+        """Raise unless every tensor in `tree` is on a device that the node's policy allows."""
+        for tensor in trees.tensors(tree):
             if tensor.device.type not in self._devices:
                 raise PolicyError(f"This node's policy does not allow the device {tensor.device}.")
 
-    def apply(self, name: str, args: Any, kwargs: dict[str, Any], steps: int) -> Any:
-        """`steps` are those behind the operands, with the bit that this one will get."""
+    def apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
+        """Run the operator `name`. `steps` are those that led to the operands, and the bit that this one will get."""
         self.secrecy.current = Taint(steps)
         out = kwargs.pop("out", None)
-        private = self.secrecy.in_use and self.secrecy.of(trees.tensors((args, kwargs)))
+        private = self.secrecy.in_use and self.secrecy.taint_of(trees.tensors((args, kwargs)))
         function = operators.find(name)
-        if (operators.writes_first(name) or name == "operator.setitem") and not isinstance(args[0], torch.Tensor):
+        in_place = operators.writes_first(name) or name == "operator.setitem"
+        if in_place and not isinstance(args[0], torch.Tensor):
             raise OperationError("Only a tensor can be changed in place. Put a new list or dict instead.")
         if private:
-            self._without_data(name, function, args, kwargs)
+            self._dry_run(name, function, args, kwargs)
         with self.secrecy if self.secrecy.in_use else nullcontext():
             result = function(*args, **kwargs)
             if out is not None:
@@ -81,7 +107,8 @@ class Evaluator:
         require(not private or _only_tensors(name, result), f"{name} gave something other than tensors.")
         return result
 
-    def run(self, graph: Graph, inputs: list[Any], resolve: Any, steps: int) -> Any:
+    def run_graph(self, graph: Graph, inputs: list[Any], resolve: Callable[[Any], Any], steps: int) -> Any:
+        """Run a traced function. `resolve` gives the value of each operand that is not one of the graph's slots."""
         require(len(inputs) == graph.inputs, f"The function takes {graph.inputs} tensors, not {len(inputs)}.")
         slots = list(inputs)
 
@@ -94,51 +121,69 @@ class Evaluator:
                 slots.append(self.apply(call.operator, args, kwargs, steps))
         return trees.mapped(operand, graph.output)
 
-    def _without_data(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Some of torch's code reads values before any kernel runs. On the meta device there are none to read."""
-        if name.startswith(_NO_PASS) or (
-            name in _INDEXING and not isinstance(args[0], torch.Tensor) and _plain(args[1])
-        ):
+    def _dry_run(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Run an operator on the meta device, and refuse it if it needs values.
+
+        Some of torch's code reads values before any kernel runs, where `Secrecy` cannot see it. On the meta device
+        there are no values, so such code fails.
+        """
+        if name.startswith(_NO_DRY_RUN) or _picks_from_container(name, args):
             return
-        indices = args[1] if name in _INDEXING and isinstance(args[1], tuple) else args[1:2]
-        nested = name.startswith("operator.") and name in _INDEXING and any(map(_holds_tensors, indices))
-        if nested or name.removeprefix("torch.") in operators.FACTORIES:
+        if _indexes_with_list_of_tensors(name, args) or name.removeprefix("torch.") in operators.FACTORIES:
             raise PolicyError(DEPENDS_ON_VALUES.format(name))
-        masks = {id(t) for t in trees.tensors(args[1]) if not self.secrecy.of([t])} if name in _INDEXING else set()
+        # A public mask keeps its values, since the result's shape depends on them.
+        indices = trees.tensors(args[1]) if name in _INDEXING else []
+        public_masks = {id(one) for one in indices if one.dtype == torch.bool and not self.secrecy.taint_of([one])}
 
         def to_meta(operand: Any) -> Any:
-            if isinstance(operand, torch.Tensor) and not (id(operand) in masks and operand.dtype == torch.bool):
+            if isinstance(operand, torch.Tensor) and id(operand) not in public_masks:
                 return torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device="meta")
             return "meta" if isinstance(operand, torch.device) else operand
 
         try:
             function(*trees.mapped(to_meta, args), **trees.mapped(to_meta, kwargs))
         except (RuntimeError, TypeError, ValueError) as error:
-            words = str(error).lower()
-            if isinstance(error, NotImplementedError) or "meta" in words or "data is not allocated" in words:
+            if _failed_for_lack_of_values(error):
                 raise PolicyError(DEPENDS_ON_VALUES.format(name)) from None
             raise
 
 
-def _plain(index: Any) -> bool:
-    return isinstance(index, int | str | slice)
+def _picks_from_container(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a list or dict is indexed by a plain key, which reads no tensor."""
+    return name in _INDEXING and not isinstance(args[0], torch.Tensor) and isinstance(args[1], int | str | slice)
 
 
-def _holds_tensors(index: Any) -> bool:
-    return isinstance(index, list | tuple) and bool(trees.tensors(index))
+def _indexes_with_list_of_tensors(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether this is like `x[[i, j]]` with tensors i and j, whose values torch reads to build the index."""
+    if name not in _INDEXING or not name.startswith("operator."):
+        return False
+    indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+    return any(isinstance(index, list | tuple) and trees.tensors(index) for index in indices)
+
+
+def _failed_for_lack_of_values(error: Exception) -> bool:
+    """torch has no class of error for reading a meta tensor, so this goes by its messages."""
+    message = str(error).lower()
+    return isinstance(error, NotImplementedError) or "meta" in message or "data is not allocated" in message
 
 
 def _only_tensors(name: str, result: Any) -> bool:
+    """Whether a result holds no Python value that could come from the data. Attributes such as `is_leaf` cannot."""
     return name.startswith("get.") or all(x is None or isinstance(x, torch.Tensor) for x in trees.leaves(result))
 
 
 def _write_into(out: Any, result: Any) -> Any:
-    """torch's own `out=` resizes first, and a failure after that would leave old memory to be read."""
-    targets, values = trees.tensors(out), trees.tensors(result)
-    if len(targets) != len(values) or not all(
-        map(torch.can_cast, *([t.dtype for t in ts] for ts in (values, targets)))
-    ):
+    """Copy a result into `out`. torch's own `out=` resizes first, and a failure then leaves old memory to be read."""
+    targets = trees.tensors(out)
+    values = trees.tensors(result)
+    fits = len(targets) == len(values) and all(
+        torch.can_cast(value.dtype, target.dtype) for target, value in zip(targets, values, strict=True)
+    )
+    if not fits:
         raise OperationError("`out` does not fit the result, in its number of tensors or in their dtypes.")
-    for target, value in zip(targets, [value.clone() for value in values], strict=True):
-        (target if target.shape == value.shape else target.resize_(value.shape).zero_()).copy_(value)
+    copies = [value.clone() for value in values]  # A value may share its memory with a target.
+    for target, value in zip(targets, copies, strict=True):
+        if target.shape != value.shape:
+            target.resize_(value.shape).zero_()
+        target.copy_(value)
     return out

@@ -13,26 +13,41 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedmq.shared.errors import PolicyError
 from fedmq.shared.objects import operators, trees
 
 DEPENDS_ON_VALUES = "{} is refused on private data: its result's shape, or a number it needs, depends on the values."
-_FILLINGS: tuple[Callable[[torch.Tensor], object], ...] = (
-    torch.Tensor.zero_,
-    lambda tensor: tensor.fill_(1),
-    lambda tensor: tensor.zero_().ndim < 2 or tensor.diagonal(0, -2, -1).fill_(1),  # for what needs an inverse
-)
+_Fill = Callable[[torch.Tensor], object]
+
+
+def _fill_with_ones(tensor: torch.Tensor) -> None:
+    tensor.fill_(1)
+
+
+def _fill_with_identity(tensor: torch.Tensor) -> None:
+    """For kernels that need a matrix with an inverse."""
+    tensor.zero_()
+    if tensor.ndim >= 2:
+        tensor.diagonal(0, -2, -1).fill_(1)
+
+
+# The values that a rehearsal tries for its stand-ins, until a kernel accepts them.
+_FILLS: tuple[_Fill, ...] = (torch.Tensor.zero_, _fill_with_ones, _fill_with_identity)
 
 
 @dataclass(frozen=True, slots=True)
 class Taint:
-    """`steps` has a bit for each operation that led to a value. `poison` says what failed on the way."""
+    """The mark on a private value.
+
+    `steps` has a bit for each operation that led to the value. `poison` is the error, if one failed on the real data.
+    """
 
     steps: int
     poison: str = ""
@@ -42,11 +57,13 @@ class Taint:
 
 
 class Secrecy(TorchDispatchMode):
+    """Knows which tensors are private. As a context, it sees every kernel and passes their taint on to its results."""
+
     def __init__(self) -> None:
         super().__init__()
         self._taints: weakref.WeakKeyDictionary[torch.UntypedStorage, Taint] = weakref.WeakKeyDictionary()
         self.current = Taint(0)  # of the operation that is running
-        self.touched = False
+        self.touched = False  # whether private data has taken part in that operation
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -54,9 +71,11 @@ class Secrecy(TorchDispatchMode):
 
     @property
     def in_use(self) -> bool:
+        """Whether any private tensor exists."""
         return bool(self._taints)
 
-    def of(self, tensors: Iterable[torch.Tensor]) -> Taint | None:
+    def taint_of(self, tensors: Iterable[torch.Tensor]) -> Taint | None:
+        """The combined taint of the tensors, or None if all are public."""
         found = None
         for tensor in tensors:
             if _dense(tensor) and (taint := self._taints.get(tensor.untyped_storage())):
@@ -64,62 +83,73 @@ class Secrecy(TorchDispatchMode):
         return found
 
     def mark(self, tensors: Iterable[torch.Tensor], taint: Taint) -> None:
+        """Make the tensors and all their views private, adding `taint` to any that they have."""
         for tensor in tensors:
             if not _dense(tensor):
                 raise PolicyError("Private data can only be held in dense tensors.")
-            self._taints[tensor.untyped_storage()] = taint | self.of([tensor])
+            self._taints[tensor.untyped_storage()] = taint | self.taint_of([tensor])
 
     def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = trees.tensors((args, kwargs))
-        if not (taint := self.of(inputs)):
+        taint = self.taint_of(inputs)
+        if not taint:
             return kernel(*args, **kwargs)
         self.touched = True
         if kernel.is_view:
             return kernel(*args, **kwargs)
-        if operators.depends_on_values(kernel, args, lambda mask: self.of([mask])) or not all(map(_dense, inputs)):
+        if operators.depends_on_values(kernel, args, self._is_private) or not all(map(_dense, inputs)):
             raise PolicyError(DEPENDS_ON_VALUES.format(kernel.overloadpacket.__name__))
-        written, taint = _written(kernel, args, kwargs), taint | self.current
+        written = _written(kernel, args, kwargs)
+        taint |= self.current
         with _own_randomness(torch.Tag.nondeterministic_seeded in kernel.tags):
             result = self._rehearse(kernel, args, kwargs, written)
             try:
                 _require_no_trap(kernel, args)
                 result = kernel(*args, **kwargs)
             except Exception as error:
-                self.current |= Taint(0, f"{kernel}: {error}"[:500])
+                self.current |= Taint(0, poison=f"{kernel}: {error}"[:500])
                 taint |= self.current
         self.mark([*trees.tensors(result), *written], taint)
         return result
 
-    def _rehearse(self, kernel: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-        originals: dict[int, torch.Tensor] = {}
+    def _is_private(self, tensor: torch.Tensor) -> bool:
+        return self.taint_of([tensor]) is not None
 
-        def stand_in(operand: Any, fill: Callable[[torch.Tensor], object]) -> Any:
+    def _rehearse(self, kernel: OpOverload, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
+        """Run a kernel on stand-ins for its private inputs, and on copies of the public tensors that it writes to."""
+        originals: dict[int, torch.Tensor] = {}  # by the id of the stand-in
+
+        def stand_in(operand: Any, fill: _Fill) -> Any:
             if not isinstance(operand, torch.Tensor):
                 return operand
-            if self.of([operand]):
-                fill(double := operand.new_empty_strided(operand.shape, operand.stride()))
+            if self._is_private(operand):
+                substitute = operand.new_empty_strided(operand.shape, operand.stride())
+                fill(substitute)
+            elif any(operand is one for one in written):
+                substitute = operand.clone()
             else:
-                double = operand.clone() if any(operand is one for one in written) else operand
-            originals[id(double)] = operand
-            return double
+                substitute = operand
+            originals[id(substitute)] = operand
+            return substitute
 
         failures = []
-        for fill in _FILLINGS:
+        for fill in _FILLS:
             originals.clear()
-            doubles = trees.mapped(lambda operand, fill=fill: stand_in(operand, fill), (args, kwargs))  # type: ignore[misc]
+            trial_args, trial_kwargs = trees.mapped(partial(stand_in, fill=fill), (args, kwargs))
             try:
-                _require_no_trap(kernel, doubles[0])
-                result = kernel(*doubles[0], **doubles[1])
+                _require_no_trap(kernel, trial_args)
+                result = kernel(*trial_args, **trial_kwargs)
             except (RuntimeError, IndexError, ValueError) as error:
                 failures.append(error)
             else:
+                # A kernel that works in place returns its operand, which must be the real one.
                 return trees.mapped(lambda output: originals.get(id(output), output), result)
         raise failures[0]
 
 
-def _require_no_trap(kernel: Any, args: Any) -> None:
-    """The least integer divided by -1 does not raise. It ends the process, and that would show."""
+def _require_no_trap(kernel: OpOverload, args: Any) -> None:
+    """Raise where the least integer would be divided by -1. That kills the process, which the researcher would see."""
     if kernel.overloadpacket.__name__.removesuffix("_") in ("div", "floor_divide", "remainder", "fmod"):
         dtype = torch.result_type(*args[:2])
         if dtype in (torch.int32, torch.int64):
@@ -133,29 +163,36 @@ def _dense(tensor: torch.Tensor) -> bool:
 
 
 @cache
-def _writable(kernel: Any) -> list[tuple[int, str]]:
-    """Batch normalisation updates its running statistics without declaring it."""
-    return [
-        (position, argument.name)
-        for position, argument in enumerate(kernel._schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write)
-        or (argument.name.startswith("running_") and "backward" not in kernel.name())
-    ]
+def _writable(kernel: OpOverload) -> list[tuple[int, str]]:
+    """The position and name of each argument that a kernel may write to."""
+    found = []
+    for position, argument in enumerate(kernel._schema.arguments):
+        declared = argument.alias_info and argument.alias_info.is_write
+        # Batch normalisation updates its running statistics without declaring it.
+        running_statistic = argument.name.startswith("running_") and "backward" not in kernel.name()
+        if declared or running_statistic:
+            found.append((position, argument.name))
+    return found
 
 
-def _written(kernel: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    names = [argument.name for argument in kernel._schema.arguments] if _writable(kernel) else []
+def _written(kernel: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a kernel writes to in this call."""
+    writable = _writable(kernel)
+    if not writable:
+        return []
+    names = [argument.name for argument in kernel._schema.arguments]
     if "training" in names and "batch_norm" in kernel.name() and not args[names.index("training")]:
         return []
-    return trees.tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in _writable(kernel)])
+    return trees.tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in writable])
 
 
 @contextmanager
 def _own_randomness(needed: bool) -> Iterator[None]:
-    """How much a kernel draws can depend on its input, and would show in the next public draw."""
+    """Give a kernel a generator of its own. How much it draws can depend on its input, and later draws would tell."""
     if not needed:
         yield
         return
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(secrets.randbits(63))
         yield

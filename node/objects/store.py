@@ -1,4 +1,4 @@
-"""One researcher's objects on one node, each with its rule, its share of the quota and its lease."""
+"""One researcher's objects on one node, with who may read each, a quota on their size, and a lease on their age."""
 
 import itertools
 import time
@@ -12,12 +12,14 @@ from fedmq.shared.errors import NO_OBJECT, ObjectNotFoundError, PolicyError
 from fedmq.shared.objects import trees
 from fedmq.shared.serde.messages import EVERYONE
 
-_OVERHEAD = 512  # bytes that an entry takes beside its tensors, so that empty ones count too
+# Bytes that are counted besides the data, so that empty objects also use up the quota.
+_OBJECT_OVERHEAD = 512
+_LEAF_OVERHEAD = 16
 
 
 @dataclass(slots=True)
-class Entry:
-    """`steps` has a bit for each private operation that led here. An `array` was put from NumPy, and returns so."""
+class StoredObject:
+    """A value in the store, with its labels and its bookkeeping."""
 
     value: Any
     name: str
@@ -25,57 +27,78 @@ class Entry:
     tags: Sequence[str] = ()
     description: str = ""
     readers: Sequence[str] = ()
-    array: bool = False
-    steps: int = 0
-    size: int = 0
-    used: float = 0.0
+    is_array: bool = False  # It was put as a NumPy array. It is kept as a tensor, and handed back as an array.
+    steps: int = 0  # a bit for each operation on private data that led to it (see `Evaluator`)
+    size: int = 0  # in bytes
+    last_used: float = 0.0
     serial: int = field(default_factory=itertools.count().__next__)  # Unlike an id, it is never used again.
 
 
 class ObjectStore:
+    """Objects by id. `owner` is the researcher, `quota` is in bytes, and `lease` in seconds since an object's use."""
+
     def __init__(self, owner: str) -> None:
-        self.owner, self.size = owner, 0
-        self.quota = self.lease = float("inf")
-        self._entries: dict[int, Entry] = {}  # least recently used first
+        self.owner = owner
+        self.size = 0
+        self.quota = float("inf")
+        self.lease = float("inf")
+        self._objects: dict[int, StoredObject] = {}  # least recently used first
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._objects)
 
-    def get(self, id: int) -> Entry:
-        if (entry := self._entries.pop(id, None)) is None:
+    def get(self, id: int) -> StoredObject:
+        """The object of that id. Getting it renews its lease."""
+        stored = self._objects.pop(id, None)
+        if stored is None:
             raise ObjectNotFoundError(NO_OBJECT.format(id))
-        self._entries[id], entry.used = entry, time.monotonic()
-        return entry
+        stored.last_used = time.monotonic()
+        self._objects[id] = stored
+        return stored
 
-    def put(self, id: int, entry: Entry) -> None:
-        entry.size, entry.used = _OVERHEAD + _size(entry.value), time.monotonic()
-        replaced = self._entries[id].size if id in self._entries else 0
-        if self.size - replaced + entry.size > self.quota:
-            raise PolicyError(f"Your objects would take more than max_objects_mib, {self.quota / 2**20:,.0f}.")
-        self._entries.pop(id, None)
-        self._entries[id] = entry
-        self.size += entry.size - replaced
+    def put(self, id: int, stored: StoredObject) -> None:
+        """Add an object or replace one, if the quota allows."""
+        stored.size = _OBJECT_OVERHEAD + _size(stored.value)
+        stored.last_used = time.monotonic()
+        replaced_size = self._objects[id].size if id in self._objects else 0
+        new_size = self.size - replaced_size + stored.size
+        if new_size > self.quota:
+            raise PolicyError(
+                f"Your objects would take more than this node's max_objects_mib, {self.quota / 2**20:,.0f} MiB."
+            )
+        self._objects.pop(id, None)
+        self._objects[id] = stored
+        self.size = new_size
 
     def remove(self, id: int) -> None:
-        if entry := self._entries.pop(id, None):
-            self.size -= entry.size
+        """Remove an object, if it is there."""
+        if stored := self._objects.pop(id, None):
+            self.size -= stored.size
 
     def expire(self) -> None:
-        oldest = time.monotonic() - self.lease
-        while self._entries and self._entries[first := next(iter(self._entries))].used < oldest:
-            self.remove(first)
+        """Remove the objects that have gone unused for longer than the lease."""
+        cutoff = time.monotonic() - self.lease
+        while self._objects:
+            id, oldest = next(iter(self._objects.items()))
+            if oldest.last_used >= cutoff:
+                break
+            self.remove(id)
 
-    def allows(self, entry: Entry, requesters: Sequence[str]) -> bool:
-        return EVERYONE in entry.readers or set(requesters) <= {self.owner, *entry.readers}
+    def allows(self, stored: StoredObject, requesters: Sequence[str]) -> bool:
+        """Whether every one of the requesters may get the object."""
+        return EVERYONE in stored.readers or set(requesters) <= {self.owner, *stored.readers}
 
-    def tagged(self, tags: Sequence[str], requesters: Sequence[str]) -> Iterator[tuple[int, Entry]]:
+    def tagged(self, tags: Sequence[str], requesters: Sequence[str]) -> Iterator[tuple[int, StoredObject]]:
+        """The objects that have all the tags and that the requesters may get, each with its id."""
         wanted = set(tags)
-        return ((id, e) for id, e in self._entries.items() if wanted.issubset(e.tags) and self.allows(e, requesters))
+        for id, stored in self._objects.items():
+            if wanted.issubset(stored.tags) and self.allows(stored, requesters):
+                yield id, stored
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size()
     if isinstance(value, list | tuple | dict):
-        return sum(16 + _size(leaf) for leaf in trees.leaves(value))
+        return sum(_LEAF_OVERHEAD + _size(leaf) for leaf in trees.leaves(value))
     return len(value) if isinstance(value, str | bytes) else 0

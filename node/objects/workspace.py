@@ -14,7 +14,7 @@ import torch
 from fedmq.node.objects.evaluator import Evaluator
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.secrecy import Taint
-from fedmq.node.objects.store import Entry, ObjectStore
+from fedmq.node.objects.store import ObjectStore, StoredObject
 from fedmq.shared.errors import FedmqError, GetNotPermittedError, OperationError, ProtocolError, require
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
@@ -32,217 +32,308 @@ from fedmq.shared.serde.messages import (
     Symbol,
 )
 
-_SHOWN = 10_000  # elements of a tensor that its owner is shown in full
+# How much of a requested object the node's owner is shown.
+_SHOWN_ELEMENTS = 10_000
+_SHOWN_CHARACTERS = 1_000_000
+_SHOWN_OPERATIONS = 2000
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a command gave. After a `failure`, `tree` has the results of the calls that came before it."""
+
     tree: Any = None
     failure: Failure | None = None
     disclosure: Disclosure | None = None
 
 
 class Workspace:
+    """One researcher's objects on the node named `node`, and the operations on them."""
+
     def __init__(self, node: str, researcher: str, device: str = "cpu") -> None:
-        self.node, self.shelf, self._evaluator = node, ObjectStore(researcher), Evaluator(device)
+        self.node = node
+        self.store = ObjectStore(researcher)
+        self._evaluator = Evaluator(device)
+        self._secrecy = self._evaluator.secrecy
         self._salt = secrets.token_hex(16)
         self._datasets: Mapping[str, Rows] = {}
 
-    def handle(self, visit: ObjectCommand, payload: Any, datasets: Mapping[str, Rows]) -> Outcome:
-        shelf, done, self._datasets = self.shelf, list[Any](), datasets
-        shelf.quota, shelf.lease = visit.quota, visit.lease
-        shelf.expire()
-        for id in visit.remote.freed:
-            shelf.remove(id)
+    def handle(self, command: ObjectCommand, payload: Any, datasets: Mapping[str, Rows]) -> Outcome:
+        """Carry out a command. `payload` lists its calls and objects, and `datasets` are those that it may read."""
+        self._datasets = datasets
+        self.store.quota = command.quota
+        self.store.lease = command.lease
+        self.store.expire()
+        for id in command.remote.freed:
+            self.store.remove(id)
+        results: list[Any] = []
         try:
-            match visit.remote.action:
+            match command.remote.action:
                 case ObjectRequestMessage(id):
-                    return Outcome(self._hand_over(id, visit.requesters, visit.released))
+                    return Outcome(self._hand_over(id, command.requesters, command.released))
                 case Search(tags):
-                    return Outcome(
-                        [
-                            self._label(id, e, self._reference(id, e.value))
-                            for id, e in shelf.tagged(tags, visit.requesters)
-                        ]
-                    )
+                    return Outcome(self._search(tags, command.requesters))
                 case Disclose(id):
-                    return Outcome(disclosure=self._disclosure(shelf.get(id)))
-            require(isinstance(payload, list), "A command has no list of things to do.")
+                    return Outcome(disclosure=self._disclosure(self.store.get(id)))
+            require(isinstance(payload, list), "A command's payload must be a list of calls and objects.")
             for item in payload:
-                done.append(self._call(item) if isinstance(item, Call) else self._reference(*self.keep(item)))
+                results.append(self._call(item) if isinstance(item, Call) else self.put(item))
         except FedmqError as error:
-            return Outcome(done, Failure.of(error))
-        except Exception as error:  # Those that could depend on private values never get this far.
-            return Outcome(done, Failure("OperationError", f"{type(error).__name__}: {error}"[:2000]))
-        return Outcome(done)
+            return Outcome(results, Failure.of(error))
+        except Exception as error:  # Safe to report: `Secrecy` has caught any that could depend on private values.
+            return Outcome(results, Failure(OperationError.__name__, f"{type(error).__name__}: {error}"[:2000]))
+        return Outcome(results)
 
-    def keep(self, message: ObjectMessage, private: bool = False) -> tuple[int, Any]:
-        """Its id, and what is kept: a pointer to one of this node's objects becomes that object."""
+    def put(self, message: ObjectMessage, private: bool = False) -> Reference:
+        """Store a message's object. Inside it, a pointer to one of this node's objects becomes that object."""
         require(isinstance(message, ObjectMessage), "A command holds something that is neither object nor call.")
-        id, value = trees.new_id() if message.id is None else message.id, message.object
-        entry = Entry(value, message.name, message.attrs, message.tags, message.description, message.readers)
+        id = trees.new_id() if message.id is None else message.id
+        value = message.object
+        stored = StoredObject(
+            value,
+            name=message.name,
+            attrs=message.attrs,
+            tags=message.tags,
+            description=message.description,
+            readers=message.readers,
+            is_array=isinstance(value, np.ndarray),
+        )
         if not isinstance(value, torch.Tensor):
-            entry.array, entry.steps = isinstance(value, np.ndarray), self._steps_behind(value)
-            entry.value = trees.mapped(lambda leaf: self._resolve(leaf, foreign=True), value)
+            stored.steps = self._steps_behind(value)
+            stored.value = trees.mapped(lambda leaf: self._resolve(leaf, allow_foreign=True), value)
         if private:
-            entry.steps = self._evaluator.step(f"{message.name or 'tensor'} = a private object of the owner's")
-            self._evaluator.secrecy.mark(trees.tensors(entry.value), Taint(entry.steps))
-        self.shelf.put(id, entry)
-        return id, entry.value
+            stored.steps = self._evaluator.record_step(f"{message.name or 'tensor'} = a private object of the owner's")
+            self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps))
+        self.store.put(id, stored)
+        return self._reference(id, stored.value)
 
-    def _resolve(self, leaf: Any, foreign: bool = False) -> Any:
+    # Operands.
+
+    def _resolve(self, leaf: Any, allow_foreign: bool = False) -> Any:
+        """The value that an operand stands for. With `allow_foreign`, a pointer to another node stays as it is."""
         if isinstance(leaf, Reference) and leaf.location == self.node:
-            return self.shelf.get(leaf.id_at_location).value
-        if isinstance(leaf, Reference) and not foreign:
+            return self.store.get(leaf.id_at_location).value
+        if isinstance(leaf, Reference) and not allow_foreign:
             raise OperationError(f"An operand lies on {leaf.location}. Move it here first.")
         if isinstance(leaf, np.ndarray):
             return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=False))
         return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
 
-    def _entries(self, tree: Any) -> list[Entry]:
-        own = (leaf for leaf in trees.leaves(tree) if isinstance(leaf, Reference) and leaf.location == self.node)
-        return [self.shelf.get(reference.id_at_location) for reference in own]
+    def _referenced(self, tree: Any) -> list[StoredObject]:
+        """The objects on this node that the pointers in `tree` point to."""
+        references = trees.instances(tree, Reference)
+        return [self.store.get(one.id_at_location) for one in references if one.location == self.node]
 
     def _steps_behind(self, tree: Any) -> int:
+        """The steps that led to any of the objects that `tree` points to."""
         steps = 0
-        for entry in self._entries(tree):
-            steps |= entry.steps
+        for stored in self._referenced(tree):
+            steps |= stored.steps
         return steps
 
+    # Calls.
+
     def _call(self, call: Call) -> Any:
+        """Carry out a call, and record it as a step if private data took part. Tensors return as references."""
+        secrecy = self._secrecy
         args, kwargs = trees.mapped(self._resolve, (call.args, call.kwargs))
-        evaluator, secrecy = self._evaluator, self._evaluator.secrecy
         steps = self._steps_behind((call.args, call.kwargs)) if secrecy.in_use else 0
-        text = self._spelled(call, args, kwargs) if secrecy.in_use or call.operator.startswith("dataset.") else ""
-        steps |= evaluator.next_bit()
+        # The call is described before it runs, since it may change its operands.
+        may_be_private = secrecy.in_use or call.operator.startswith("dataset.")
+        description = self._describe_call(call, args, kwargs) if may_be_private else ""
+        steps |= self._evaluator.next_bit()
         secrecy.touched = False
         try:
             with torch.set_grad_enabled(call.grad):
                 result = self._carry_out(call.operator, args, kwargs, steps)
-            secrecy.touched |= bool(secrecy.in_use and secrecy.of(trees.tensors(result)))
+            if secrecy.in_use and secrecy.taint_of(trees.tensors(result)):
+                secrecy.touched = True
         finally:  # A graph may fail after some of its kernels have written.
             if secrecy.touched:
-                evaluator.step(text)
+                self._evaluator.record_step(description)
         if operators.writes_first(call.operator) or isinstance(call.kwargs.get("out"), Reference):
             return self._reference(call.result, result)
-        ids = itertools.count(call.result)
+        return self._store_result(call, result, steps if secrecy.touched else 0)
 
-        def store(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return value
-            name = call.name if (id := next(ids)) == call.result else f"{call.name}.{id - call.result}"
-            self.shelf.put(id, Entry(value, name, call.attrs, steps=steps if secrecy.touched else 0))
-            return self._reference(id, value)
+    def _store_result(self, call: Call, result: Any, steps: int) -> Any:
+        """Store each tensor of a result, under the ids from `call.result` upwards, and replace it by a reference."""
+        positions = itertools.count()
+
+        def store(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            position = next(positions)
+            id = call.result + position
+            name = f"{call.name}.{position}" if position else call.name
+            self.store.put(id, StoredObject(leaf, name, call.attrs, steps=steps))
+            return self._reference(id, leaf)
 
         return trees.mapped(store, result)
 
-    def _carry_out(self, name: str, args: Any, kwargs: dict[str, Any], steps: int) -> Any:
-        match name, args:
+    def _carry_out(self, operator: str, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
+        match operator, args:
             case "object.delete", (int(id),):
-                self.shelf.get(id)
-                return self.shelf.remove(id)
+                self.store.get(id)  # raises if there is no such object
+                self.store.remove(id)
+                return None
             case "object.allow", (int(id), str(reader)):
-                self.shelf.get(id).readers = (*self.shelf.get(id).readers, reader)
+                stored = self.store.get(id)
+                stored.readers = (*stored.readers, reader)
                 return None
             case "object.label", (int(id), tuple(tags), str(description)) if all(isinstance(tag, str) for tag in tags):
-                self.shelf.get(id).tags, self.shelf.get(id).description = tags, description
+                stored = self.store.get(id)
+                stored.tags = tags
+                stored.description = description
                 return None
             case "object.place", (int(id), torch.device() as device):
-                entry = self.shelf.get(id)
-                require(not self._taint(entry), "A private object changes its device with `to`.")
-                self._evaluator.require_device(torch.empty(0, device=device))
-                entry.value = trees.mapped(lambda leaf: _placed(leaf, device), entry.value)
-                return self._reference(id, entry.value)
-            case "random.ring", (tuple(shape),):  # for secret shares, which torch's generator would give away
-                return torch.from_numpy(
-                    np.frombuffer(bytearray(os.urandom(8 * int(np.prod(shape)))), np.int64)
-                ).reshape(shape)
+                return self._place(id, device)
+            case "random.ring", (tuple(shape),):
+                return _random_integers(shape)
             case "graph.run", (Graph() as graph, list(inputs), _):
-                return self._evaluator.run(graph, inputs, self._resolve, steps)
+                return self._evaluator.run_graph(graph, inputs, self._resolve, steps)
             case _, (DatasetHandle() as handle, *rest) if handle.name in self._datasets:
-                return self._from_dataset(name, self._datasets[handle.name], handle.target, rest, steps)
-        return self._evaluator.apply(name, args, kwargs, steps)
+                return self._from_dataset(operator, handle, rest, steps)
+        return self._evaluator.apply(operator, args, kwargs, steps)
 
-    def _from_dataset(self, name: str, rows: Rows, target: str | None, rest: Sequence[Any], steps: int) -> Any:
-        """Rows are named by public numbers, or by a part of an order that was drawn here and is never shown."""
-        match name, rest:
+    def _place(self, id: int, device: torch.device) -> Reference:
+        """Move the tensors of a stored object to a device."""
+        stored = self.store.get(id)
+        require(not self._taint(stored), "To put a private object on another device, use `to`.")
+        self._evaluator.require_device(torch.empty(0, device=device))
+        stored.value = trees.mapped(lambda leaf: _placed(leaf, device), stored.value)
+        return self._reference(id, stored.value)
+
+    def _from_dataset(self, operator: str, handle: DatasetHandle, args: Sequence[Any], steps: int) -> Any:
+        """Describe, shuffle or read a dataset. Whatever is read is private.
+
+        Rows are chosen by public numbers, or by a slice of an order that was drawn here and is never shown.
+        """
+        rows = self._datasets[handle.name]
+        match operator, args:
             case "dataset.describe", []:
                 return rows.listing.rows, rows.listing.data_type, [column.name for column in rows.listing.columns]
             case "dataset.shuffle", []:
                 return rows.shuffle()
             case "dataset.read", [int() | str() | slice() as index]:
-                result = rows.read(index, target)
+                result = rows.read(index, handle.target)
             case "dataset.read", [slice() as part, int(key)]:
-                result = rows.read(rows.order(key)[part], target)
+                result = rows.read(rows.order(key)[part], handle.target)
             case _:
                 raise ProtocolError("A dataset is indexed by an integer, a slice or the name of a column.")
-        self._evaluator.secrecy.mark(trees.tensors(result), Taint(steps))
+        self._secrecy.mark(trees.tensors(result), Taint(steps))
         return result
 
-    def _spelled(self, call: Call, args: Any, kwargs: Mapping[str, Any]) -> str:
-        names = {id(entry.value): entry.name for entry in self._entries((call.args, call.kwargs))}
+    def _describe_call(self, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+        """A call as the node's owner reads it, such as "mean_0 = Tensor.mean(read_0[3])"."""
+        names = {id(stored.value): stored.name for stored in self._referenced((call.args, call.kwargs))}
+        words = []
         match args:
-            case (Graph() as graph, list(rest), _):
-                words, rest = [], [*rest, *graph.calls]
+            case (Graph() as graph, list(inputs), _):
+                operands = [*inputs, *graph.calls]
             case (DatasetHandle() as handle, *rest):
-                words = [f"dataset {handle.name}", *["shuffled"] * (len(rest) > 1)]
-                rest = rest[:1]
+                words.append(f"dataset {handle.name}")
+                if len(rest) > 1:  # The second is the key of a shuffled order.
+                    words.append("shuffled")
+                operands = rest[:1]
             case _:
-                words, rest = [], args
-        words += [self._evaluator.spell(operand, names) for operand in rest]
-        words += [f"{key}={self._evaluator.spell(operand, names)}" for key, operand in kwargs.items()]
-        return f"{call.name} = " * bool(call.name) + f"{call.operator}({', '.join(words)})"
+                operands = list(args)
+        words += [self._evaluator.describe(operand, names) for operand in operands]
+        words += [f"{key}={self._evaluator.describe(operand, names)}" for key, operand in kwargs.items()]
+        text = f"{call.operator}({', '.join(words)})"
+        return f"{call.name} = {text}" if call.name else text
 
-    def _reference(self, id: int, value: Any) -> Reference:
+    # What leaves the workspace.
+
+    def _reference(self, id: int, value: object) -> Reference:
         if not isinstance(value, torch.Tensor) or value.is_nested:
             return Reference(id, self.node)
-        return Reference(id, self.node, value.shape, str(value.dtype).removeprefix("torch."), str(value.device))
+        dtype = str(value.dtype).removeprefix("torch.")
+        return Reference(id, self.node, shape=value.shape, dtype=dtype, device=str(value.device))
 
-    def _label(self, id: int, entry: Entry, content: Any) -> ObjectMessage:
-        return ObjectMessage(
-            content, id, tuple(entry.tags), entry.description, tuple(entry.readers), entry.name, dict(entry.attrs)
-        )
+    def _search(self, tags: Sequence[str], requesters: Sequence[str]) -> list[ObjectMessage]:
+        found = self.store.tagged(tags, requesters)
+        return [_message(id, stored, self._reference(id, stored.value)) for id, stored in found]
 
-    def _taint(self, entry: Entry) -> Taint | None:
-        taint = self._evaluator.secrecy.of(trees.tensors(entry.value))
-        return taint and taint | Taint(entry.steps)
+    def _taint(self, stored: StoredObject) -> Taint | None:
+        """The taint of a stored object, or None if it is not private."""
+        taint = self._secrecy.taint_of(trees.tensors(stored.value))
+        return taint | Taint(stored.steps) if taint else None
 
-    def _token(self, entry: Entry, taint: Taint) -> str:
-        """Every write to a private tensor is a step, so the token changes when the value does, and never with it."""
-        return hashlib.sha256(f"{self._salt} {entry.serial} {taint.steps:x}".encode()).hexdigest()
+    def _release_token(self, stored: StoredObject, taint: Taint) -> str:
+        """The name under which the owner releases an object as it is now.
+
+        Every write to a private tensor is a step, so any write changes the token. The values play no part in it.
+        """
+        return hashlib.sha256(f"{self._salt} {stored.serial} {taint.steps:x}".encode()).hexdigest()
 
     def _hand_over(self, id: int, requesters: Sequence[str], released: Sequence[str]) -> ObjectMessage:
-        entry = self.shelf.get(id)
-        if not self.shelf.allows(entry, requesters):
+        """An object, if all requesters may get it, and if it is public or its token is among those `released`."""
+        stored = self.store.get(id)
+        if not self.store.allows(stored, requesters):
             raise GetNotPermittedError(
-                f"The object {id} is {self.shelf.owner}'s, who has not let {requesters[0]} get it."
+                f"The object {id} belongs to {self.store.owner}, who has not let {requesters[0]} get it."
             )
-        if (taint := self._taint(entry)) and self._token(entry, taint) not in released:
+        taint = self._taint(stored)
+        if taint and self._release_token(stored, taint) not in released:
             raise GetNotPermittedError(
-                "This object is computed from private data, and its owner has not released it as it is now. "
+                "This object is computed from private data, and the node's owner has not released it as it is now. "
                 "Ask with `pointer.request(reason)`."
             )
-        return self._label(id, entry, entry.value.detach().cpu().numpy() if entry.array else entry.value)
+        content = stored.value.detach().cpu().numpy() if stored.is_array else stored.value
+        return _message(id, stored, content)
 
-    def _disclosure(self, entry: Entry) -> Disclosure:
-        if not (taint := self._taint(entry)):
+    def _disclosure(self, stored: StoredObject) -> Disclosure:
+        """What the node's owner is shown of a private object, to decide on its release."""
+        taint = self._taint(stored)
+        if not taint:
             raise OperationError("This object is not private, so `get` needs no release.")
+        if taint.poison:
+            value = f"It failed on the real data, in {taint.poison}"
+        else:
+            with np.printoptions(threshold=_SHOWN_ELEMENTS, linewidth=100, precision=8, suppress=True):
+                value = repr(trees.mapped(_printable, stored.value))
+        return Disclosure(
+            token=self._release_token(stored, taint),
+            value=value[:_SHOWN_CHARACTERS],
+            operations=_abridged(self._evaluator.history(taint.steps)),
+            poisoned=bool(taint.poison),
+        )
 
-        def shown(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or leaf.is_meta:
-                return leaf
-            return leaf.detach().cpu().to(torch.float32 if leaf.dtype == torch.bfloat16 else leaf.dtype).numpy()
 
-        with np.printoptions(threshold=_SHOWN, linewidth=100, precision=8, suppress=True):
-            value = (
-                f"It failed on the real data, in {taint.poison}"
-                if taint.poison
-                else repr(trees.mapped(shown, entry.value))
-            )
-        operations = self._evaluator.history(taint.steps)
-        if len(operations) > 2000:
-            operations = (*operations[:1000], f"... and {len(operations) - 2000:,} more ...", *operations[-1000:])
-        return Disclosure(self._token(entry, taint), value[:1_000_000], operations, bool(taint.poison))
+def _message(id: int, stored: StoredObject, content: Any) -> ObjectMessage:
+    """A message that carries `content` with the labels of a stored object."""
+    return ObjectMessage(
+        content,
+        id,
+        tags=tuple(stored.tags),
+        description=stored.description,
+        readers=tuple(stored.readers),
+        name=stored.name,
+        attrs=dict(stored.attrs),
+    )
+
+
+def _printable(leaf: Any) -> Any:
+    """A tensor as an array, for NumPy to print. NumPy has no bfloat16."""
+    if not isinstance(leaf, torch.Tensor) or leaf.is_meta:
+        return leaf
+    dtype = torch.float32 if leaf.dtype == torch.bfloat16 else leaf.dtype
+    return leaf.detach().cpu().to(dtype).numpy()
+
+
+def _abridged(operations: tuple[str, ...]) -> tuple[str, ...]:
+    """A long history without its middle."""
+    omitted = len(operations) - _SHOWN_OPERATIONS
+    if omitted <= 0:
+        return operations
+    half = _SHOWN_OPERATIONS // 2
+    return (*operations[:half], f"... and {omitted:,} more ...", *operations[-half:])
+
+
+def _random_integers(shape: tuple[int, ...]) -> torch.Tensor:
+    """Uniform int64 for secret shares. They come from the operating system, since torch's generator is predictable."""
+    random_bytes = bytearray(os.urandom(8 * int(np.prod(shape))))
+    return torch.from_numpy(np.frombuffer(random_bytes, np.int64)).reshape(shape)
 
 
 def _placed(leaf: Any, device: torch.device) -> Any:
