@@ -1,16 +1,37 @@
 """Messages, hooks and scopes, none of which needs a federation."""
 
 import asyncio
+import doctest
 import subprocess
 import sys
 import threading
 import time
 
+import pandas as pd
 import pytest
 import torch
 
 import fedmq
 from fedmq import ObjectMessage, ObjectRequestMessage, VirtualNode, current_scope, deserialize, scope, serialize
+from fedmq.researcher.remote.functions import RemoteFunction
+
+WITH_EXAMPLES = """
+    AdditiveShares Autograd FixedPrecision LargePrecision Logged MultiPointer ObjectMessage ObjectRequestMessage
+    Operation Pointer RemoteDataLoader RemoteDataset TensorKind VirtualNode current_scope deserialize hook scope
+    set_default_device share
+"""
+
+
+@pytest.mark.parametrize(
+    "documented",
+    [*(getattr(fedmq, name) for name in WITH_EXAMPLES.split()), VirtualNode.batch, RemoteFunction],
+    ids=lambda documented: documented.__name__,
+)
+def test_the_example_in_a_docstring_prints_what_it_says(documented):
+    imported = {"fedmq": fedmq, "pd": pd, "torch": torch}
+    example = doctest.DocTestParser().get_doctest(documented.__doc__, imported, documented.__name__, None, None)
+    result = doctest.DocTestRunner(verbose=False).run(example)
+    assert result.attempted and not result.failed
 
 
 def test_a_node_answers_serialized_messages():
