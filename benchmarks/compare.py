@@ -1,4 +1,4 @@
-"""The time of a round on four nodes: fedmq, the bare broker's floor, and Flower, in turn on this machine.
+"""The time of a round and of a statistic's trip on four nodes, against the bare broker's floor and Flower.
 
     make bench
     python benchmarks/compare.py [S] [M] [L]
@@ -66,10 +66,24 @@ def measure(model, url, plain, secured):
     return {name: statistics.median(values or [float("nan")]) for name, values in seconds.items()}
 
 
+def measure_trips(url, cohort):
+    seconds = defaultdict(list)
+    for _ in range(5):
+        seconds["floor, S"] += floor.rounds(url, rig.SIZES["S"], NODES, 100)[2:]
+        seconds["clear"] += rig.trips(cohort, 100, secure=False)[2:]
+        seconds["secure"] += rig.trips(cohort, 100, secure=True)[2:]
+    medians = pd.Series({name: statistics.median(values) for name, values in seconds.items()})
+    medians["clear / floor"] = medians["clear"] / medians["floor, S"]
+    medians["secure / clear"] = medians["secure"] / medians["clear"]
+    return medians
+
+
 if __name__ == "__main__":
     with private_broker() as url, rig.without_tls(url, NODES) as plain, rig.with_tls(NODES) as secured:
         cohorts = [federation.search("data") for federation in (plain, secured)]
+        trips = measure_trips(url, cohorts[0])
         table = pd.DataFrame({model: measure(model, url, *cohorts) for model in sys.argv[1:] or rig.SIZES})
     for ours, theirs in (("fedmq", "floor"), ("fedmq", "Flower"), ("secure=True", "fedmq")):
         table.loc[f"{ours} / {theirs}"] = table.loc[ours] / table.loc[theirs]
     print(f"Median seconds a round, on {NODES} nodes\n{table.round(4).to_string(na_rep='-')}")
+    print(f"\nMedian seconds of a statistic's trip\n{trips.round(4).to_string()}")

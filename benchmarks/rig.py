@@ -75,3 +75,13 @@ def seconds(cohort, plan, rounds, **options):
     """Of each round."""
     experiment = fedmq.Experiment(plan, cohort, steps=1, **options)
     return [report.seconds for report in experiment.rounds(rounds)]
+
+
+def trips(cohort, count, secure):
+    """The seconds of each trip of a statistic. `describe` makes two."""
+    seconds = []
+    for _ in range(count):
+        started = time.perf_counter()
+        cohort.describe(secure=secure)
+        seconds.append((time.perf_counter() - started) / 2)
+    return seconds

@@ -78,10 +78,10 @@ def roster_post(roster: Signed, to: Iterable[str]) -> Post:
 
 class Courier:
     def __init__(
-        self, link: Link, membership: Membership, mailbox: Mailbox, addressee: Addressee, durable: bool = True
+        self, link: Link, membership: Membership, mailbox: Mailbox, addressee: Addressee, synced: Path | None = None
     ) -> None:
-        """Unless `durable`, files that arrive are not synced to the disk: their sender can always send them again."""
-        self._durable = durable
+        """Only files that arrive in the folder `synced` are synced to the disk. Any other can be sent again."""
+        self._synced = synced
         self._link, self._membership, self._mailbox, self._addressee = link, membership, mailbox, addressee
         self._outbox = Outbox(link)
         self._sending, self._receiving = threading.Lock(), threading.Lock()
@@ -213,7 +213,7 @@ class Courier:
                     incoming = under_way.pop(path)
                     incoming.parcel = parcel  # A sender that restarted offers the same content under a new key.
                 else:
-                    incoming = Incoming(parcel, path, self._durable)
+                    incoming = Incoming(parcel, path, durable=bool(self._synced and path.is_relative_to(self._synced)))
                 transfer.incoming[parcel.id] = incoming
                 if parcel.inline is not None:
                     incoming.write(0, parcel.inline)

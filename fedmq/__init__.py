@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from fedmq import optim as optim
     from fedmq.decoding import deserialize as deserialize
     from fedmq.node.state.policy import Policy as Policy
-    from fedmq.researcher.analytics.preprocessor import Preprocessor as Preprocessor
     from fedmq.researcher.cohort import Cohort as Cohort
     from fedmq.researcher.display.trackers import MLflow as MLflow
     from fedmq.researcher.display.trackers import TensorBoard as TensorBoard
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
     from fedmq.researcher.training.schedules import Buffered as Buffered
     from fedmq.researcher.training.schedules import Cyclic as Cyclic
     from fedmq.researcher.training.schedules import Sync as Sync
+    from fedmq.shared.algorithms.preprocessor import Preprocessor as Preprocessor
     from fedmq.shared.errors import BrokerError as BrokerError
     from fedmq.shared.errors import BudgetExceededError as BudgetExceededError
     from fedmq.shared.errors import ConfigError as ConfigError
@@ -76,7 +76,7 @@ else:
             "node.state.policy": ["Policy"],
             "optim": ["optim"],
             "researcher.training.aggregators": ["Aggregator", "Krum", "Mean", "Median", "TrimmedMean"],
-            "researcher.analytics.preprocessor": ["Preprocessor"],
+            "shared.algorithms.preprocessor": ["Preprocessor"],
             "researcher.cohort": ["Cohort"],
             "researcher.experiment": ["Experiment"],
             "researcher.federation": ["Federation", "connect"],

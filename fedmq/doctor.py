@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 
 from fedmq.broker import probe
 from fedmq.broker.endpoint import Address, Certificate, Endpoint, explain
-from fedmq.node.governance import authorize
+from fedmq.node.governance import authorizer
 from fedmq.node.sandbox import confinement
 from fedmq.node.site import Site
 from fedmq.shared.errors import BrokerError, FedmqError
@@ -135,7 +135,7 @@ def _node(site: Site) -> Iterator[Finding]:
         )
     elif problem := confinement.unavailable():
         yield Finding("sandbox", FAILED, f"This host cannot confine plans: {problem}. Use one that can. {opt_out}")
-    elif exposed := authorize.exposed(site):
+    elif exposed := authorizer.exposed(site):
         yield Finding(
             "sandbox",
             FAILED,

@@ -24,6 +24,7 @@ from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED
 from fedmq.node.state.journal import RunFolder
 from fedmq.node.state.policy import USES, Policy
+from fedmq.researcher.client.client import Owners
 from fedmq.researcher.federation import Federation
 from fedmq.shared import checks
 from fedmq.shared.errors import BrokerError, ConfigError, DataError
@@ -43,7 +44,11 @@ def simulate(
 
     `nodes` maps a name to a path or a DataFrame, which becomes a dataset named "data", or to a dict of those by
     dataset name. `id` is the column that identifies a patient, in every dataset. With `broker="rabbitmq"`, a private
-    RabbitMQ starts, and a process for each node. `latency` is the seconds that each message takes.
+    RabbitMQ starts, and a process for each node. `latency` is the seconds that each message takes. `policy`
+    gives the nodes other rules than the default ones.
+
+        with fedmq.simulate({"lyon": "lyon.csv", "nice": table}, id="patient") as federation:
+            cohort = federation.search("data")
     """
     if broker not in ("memory", "rabbitmq"):
         raise ConfigError(f'broker must be "memory" or "rabbitmq", not {broker!r}.')
@@ -118,12 +123,29 @@ def over_rabbitmq(stack: ExitStack, researcher: Home, homes: Sequence[Home], url
     raise BrokerError("The simulated nodes did not come online.")
 
 
-class Simulation(Federation):
-    _simulated = True
+class _SimulatedOwners(Owners):
+    simulated = True
 
+    def __init__(self, researcher: Home, homes: Sequence[Home]) -> None:
+        self._login, self._homes = topology.login(researcher.membership().card), homes
+
+    def release(self, node: str, number: int) -> None:
+        with closing(Site(next(home for home in self._homes if home.name == node))) as site:
+            site.releases.decide(number, APPROVED, "the simulation")
+
+    def host(self, run: str, directory: Path) -> None:
+        for home in self._homes:
+            folder = RunFolder(home.path, self._login, run)
+            if not folder.states.is_symlink():
+                (kept := directory / "simulated" / home.name).mkdir(parents=True, exist_ok=True)
+                folder.path.mkdir(parents=True, exist_ok=True)
+                folder.states.symlink_to(kept)
+
+
+class Simulation(Federation):
     def __init__(self, researcher: Home, link: Link, homes: Sequence[Home], stack: ExitStack) -> None:
-        super().__init__(researcher, link)
-        self._homes = homes
+        super().__init__(researcher, link, owners=_SimulatedOwners(researcher, homes))
+        self.homes = homes
         self._stop_nodes = weakref.finalize(self, stack.pop_all().close)  # also when a script ends without closing
 
     def close(self) -> None:
@@ -131,18 +153,6 @@ class Simulation(Federation):
             super().close()
         finally:
             self._stop_nodes()
-
-    def _release(self, node: str, number: int) -> None:
-        with closing(Site(next(home for home in self._homes if home.name == node))) as site:
-            site.releases.decide(number, APPROVED, "the simulation")
-
-    def _host(self, run: str, directory: Path) -> None:
-        for home in self._homes:
-            folder = RunFolder(home.path, topology.login(self._membership.card), run)
-            if not folder.states.is_symlink():
-                (kept := directory / "simulated" / home.name).mkdir(parents=True, exist_ok=True)
-                folder.path.mkdir(parents=True, exist_ok=True)
-                folder.states.symlink_to(kept)
 
 
 def _datasets(nodes: Nodes) -> dict[str, dict[str, Any]]:

@@ -8,10 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from fedmq.broker.link import Link
-from fedmq.node.governance.authorize import Gate
-from fedmq.node.jobs.inbox import Reception
-from fedmq.node.jobs.scheduler import Dispatcher
-from fedmq.node.objects.handler import ObjectHandler
+from fedmq.node.jobs.inbox import Inbox
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
@@ -36,24 +33,16 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
         files.remove_drafts(home.path / "runs")
         shutil.rmtree(home.path / "scratch", ignore_errors=True)
         pool = stack.enter_context(closing(Pool(forks, home.path / "scratch", simulated)))
-        gate = Gate(site, membership, simulated)
-        reception = Reception(
-            site,
-            link,
-            membership,
-            gate,
-            lambda sender: Dispatcher(site, gate, sender, pool, simulated),
-            lambda courier: ObjectHandler(site, gate, courier, pool),
-        )
-        stack.callback(reception.desk.close)
-        stack.callback(reception.courier.close)
-        reception.dispatcher.start()
-        stack.callback(reception.dispatcher.stop)
-        reception.courier.open()
-        if site.store.setting("announced") is None and not simulated:
+        inbox = Inbox(site, link, membership, pool, simulated)
+        stack.callback(inbox.objects.close)
+        stack.callback(inbox.courier.close)
+        inbox.scheduler.start()
+        stack.callback(inbox.scheduler.stop)
+        inbox.courier.open()
+        if site.database.setting("announced") is None and not simulated:
             # Members who joined earlier do not know this node yet, unless the administrator could tell them.
-            reception.courier.announce()
-            site.store.set("announced", True)
+            inbox.courier.announce()
+            site.database.set("announced", True)
         yield
 
 
@@ -65,6 +54,6 @@ def serve_until_signalled(site: Site, connect: Callable[[], Link], simulated: bo
         log.info("The node %s is serving.", site.home.name)
         systemd.notify("READY=1")
         while not stop.wait(systemd.watchdog_seconds()):
-            if site.status():  # An absent broker is no reason to be restarted, but a dispatcher that hangs is.
+            if site.status():  # An absent broker is no reason to be restarted, but a scheduler that hangs is.
                 systemd.notify("WATCHDOG=1")
     log.info("The node %s has stopped.", site.home.name)

@@ -15,39 +15,37 @@ import numpy as np
 from fedmq.node.datasets import identifying, offering, readers, snapshots
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.state.catalog import Origin, files_of
-from fedmq.node.state.database import FORMAT, Database
+from fedmq.node.state.database import FORMAT, SELECTIONS, Database
 from fedmq.node.state.reading import Reading
 from fedmq.shared import files
 from fedmq.shared.data import split
 from fedmq.shared.data.spelling import key
 from fedmq.shared.data.table import Table
 from fedmq.shared.errors import ConfigError, FedmqError
-from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Masking, Request, Train
 
 
-def migrate(store: Database, home: Path, lock: Path) -> None:
+def migrate(database: Database, home: Path, lock: Path) -> None:
     folder = home / "datasets"
-    with store.transaction():
-        if store.format() == FORMAT:  # Another process was quicker.
+    with database.transaction():
+        if database.format() == FORMAT:  # Another process was quicker.
             return
         if files.is_locked(lock):
             raise ConfigError(f"An earlier fedmq is still running the node in {home}. Stop it, and try again.")
-        before = _entries(store)
+        before = _entries(database)
         try:
-            for number in range(store.format(), FORMAT):
-                _FROM_FORMAT[number](store, folder)
+            for number in range(database.format(), FORMAT):
+                _FROM_FORMAT[number](database, folder)
         except BaseException:
             _delete(folder, {path.name for path in folder.glob("*")} - before)
             raise
-        store.execute(f"PRAGMA user_version = {FORMAT}")
-        replaced = {path.name for path in folder.glob("*")} - _entries(store)
+        database.execute(f"PRAGMA user_version = {FORMAT}")
+        replaced = {path.name for path in folder.glob("*")} - _entries(database)
     _delete(folder, replaced)
 
 
-def _entries(store: Database) -> set[str]:
+def _entries(database: Database) -> set[str]:
     """What the database names in the folder of snapshots. Anything else is left from an attempt, or was replaced."""
-    names = [json.loads(row["description"])["snapshot"] for row in store.execute("SELECT * FROM datasets")]
+    names = [json.loads(row["description"])["snapshot"] for row in database.execute("SELECT * FROM datasets")]
     return {*names, *(files_of(Path(name)).name for name in names)}
 
 
@@ -56,40 +54,35 @@ def _delete(folder: Path, names: set[str]) -> None:
         snapshots.delete(folder / name.removesuffix(".files"))
 
 
-def _from_1(store: Database, folder: Path) -> None:
-    store.execute("ALTER TABLE plans ADD COLUMN shown TEXT")
-    store.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
-    _charge_reservations(store)
-    _drop_jobs_of_other_terms(store)
-    for row in store.execute("SELECT * FROM datasets"):
-        description = _with_patients(json.loads(row["description"]), store, folder)
-        store.execute("UPDATE datasets SET description = ? WHERE name = ?", json.dumps(description), row["name"])
+def _from_1(database: Database, folder: Path) -> None:
+    database.execute("ALTER TABLE plans ADD COLUMN shown TEXT")
+    database.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
+    _charge_reservations(database)
+    database.execute("ALTER TABLE jobs ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0")
+    database.execute(
+        "DELETE FROM jobs"
+    )  # They are of another protocol. Each researcher asks again, from the same state.
+    database.execute(SELECTIONS)
+    for row in database.execute("SELECT * FROM datasets"):
+        description = _with_patients(json.loads(row["description"]), database, folder)
+        database.execute("UPDATE datasets SET description = ? WHERE name = ?", json.dumps(description), row["name"])
 
 
-def _charge_reservations(store: Database) -> None:
+def _charge_reservations(database: Database) -> None:
     """Format 1 held a job's cost while its plan ran, and charged it only with the reply."""
-    for held in store.execute("SELECT * FROM reservations WHERE job IN (SELECT id FROM jobs WHERE reply IS NULL)"):
-        [[spent]] = store.execute("SELECT spent FROM ledgers WHERE id = ?", held["ledger"])
+    for held in database.execute("SELECT * FROM reservations WHERE job IN (SELECT id FROM jobs WHERE reply IS NULL)"):
+        [[spent]] = database.execute("SELECT spent FROM ledgers WHERE id = ?", held["ledger"])
         total = np.array(json.loads(spent)) + np.array(json.loads(held["cost"]))
-        store.execute("UPDATE ledgers SET spent = ? WHERE id = ?", json.dumps(total.tolist()), held["ledger"])
-    store.execute("DROP TABLE reservations")
+        database.execute("UPDATE ledgers SET spent = ? WHERE id = ?", json.dumps(total.tolist()), held["ledger"])
+    database.execute("DROP TABLE reservations")
 
 
-def _drop_jobs_of_other_terms(store: Database) -> None:
-    """Secure sums, private rounds and the labels before them are now asked for otherwise, under the same tickets."""
-    for job in store.execute("SELECT id, step, request FROM jobs"):
-        request = codec.decode(Request, job["request"])
-        private = isinstance(request.command, Train) and request.command.privacy
-        if private or request.secrecy or isinstance(request.command, Masking) or job["step"] == "inspect":
-            store.execute("DELETE FROM jobs WHERE id = ?", job["id"])
-
-
-def _with_patients(description: dict[str, Any], store: Database, folder: Path) -> dict[str, Any]:
+def _with_patients(description: dict[str, Any], database: Database, folder: Path) -> dict[str, Any]:
     """A dataset with its open questions, its pseudonyms and its own folder of files, in a new snapshot."""
     name, reading = description["name"], Reading(**description["reading"])
     origin = description["origin"] and Origin(**description["origin"])
     table, snapshot = snapshots.load(folder / description["snapshot"]), folder / f"{name}.{secrets.token_hex(4)}"
-    names = Pseudonyms.of(store, name)
+    names = Pseudonyms.of(database, name)
     if table.identifier and key(reading.name_in_file(table.identifier)) in map(key, reading.hide):
         # It was numbered in the order of the rows.
         renamed = Pseudonyms(secrets.token_bytes(32)).column(table.columns[table.identifier])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from fedmq.node.state.answered import Answered
 from fedmq.node.state.approvals import Approvals
 from fedmq.node.state.audit import FIRST_EVENT, AuditLog
 from fedmq.node.state.catalog import Catalog, Dataset
@@ -29,19 +30,20 @@ class Site:
         self.home = home
         self.policy = PolicyFile(home.path)
         fresh = not (home.path / "node.sqlite").exists()
-        self.store = Database(home.path)
+        self.database = Database(home.path)
         self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
         self.status_path = home.path / "status.json"
-        if self.store.format() < FORMAT:
+        if self.database.format() < FORMAT:
             from fedmq.node import migrations  # It needs NumPy and pandas, which the commands otherwise do without.
 
-            migrations.migrate(self.store, home.path, self.lock_path)
-        self.audit = AuditLog(self.store, home.keys)
-        self.catalog = Catalog(self.store, home.path)
-        self.approvals = Approvals(self.store, self.audit)
-        self.journal = Journal(self.store, home.path)
-        self.ledger = Ledger(self.store)
-        self.releases = Releases(self.store, self.audit)
+            migrations.migrate(self.database, home.path, self.lock_path)
+        self.audit = AuditLog(self.database, home.keys)
+        self.catalog = Catalog(self.database, home.path)
+        self.approvals = Approvals(self.database, self.audit)
+        self.journal = Journal(self.database, home.path)
+        self.answered = Answered(self.database)
+        self.ledger = Ledger(self.database)
+        self.releases = Releases(self.database, self.audit)
         if fresh:
             self.audit.record(FIRST_EVENT, by=operator())
             if not self.policy.path.exists():
@@ -52,7 +54,7 @@ class Site:
         return cls(Home.open(path, Role.NODE))
 
     def close(self) -> None:
-        self.store.close()
+        self.database.close()
 
     @property
     def running(self) -> bool:
@@ -60,11 +62,11 @@ class Site:
 
     @property
     def paused(self) -> bool:
-        return bool(self.store.setting("paused"))
+        return bool(self.database.setting("paused"))
 
     def set_paused(self, paused: bool) -> None:
         with self.change("paused" if paused else "unpaused"):
-            self.store.set("paused", paused)
+            self.database.set("paused", paused)
 
     def about(self, dataset: Dataset) -> dict[str, Any]:
         """A dataset, for its owner."""
@@ -89,7 +91,7 @@ class Site:
     @contextmanager
     def change(self, event: str, **details: object) -> Iterator[None]:
         """A change by the owner: made and audited in one transaction, and then noticed by a running node."""
-        with self.store.transaction():
+        with self.database.transaction():
             yield
             self.audit.record(event, **details, by=operator())
         self.ring()

@@ -1,4 +1,7 @@
-"""A worker's life: take its config, lock itself in, then answer jobs until the consumer hangs up."""
+"""A worker's life: take its settings, lock itself in, then answer jobs until the consumer hangs up.
+
+Run as a program, this is the fork server, or a worker that starts fresh.
+"""
 
 import errno
 import os
@@ -10,68 +13,87 @@ import tempfile
 import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, BinaryIO, NoReturn
 
-from fedmq.node.sandbox import channel, confinement
+from fedmq.node.governance.commands import Runner, rule_of
+from fedmq.node.sandbox import channel, confinement, forking
 from fedmq.node.training import hints
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.plans.loading import FILE_PREFIX
 from fedmq.shared.serde.messages import (
     Failure,
-    Job,
+    Finished,
     ObjectCommand,
     Progress,
-    Reply,
-    Result,
-    Statistic,
-    Ticket,
     WorkerConfig,
+    WorkerJob,
 )
 
-_ANY_TICKET = Ticket("worker", 0, "reply")  # The consumer knows what it asked.
 _OUTPUTS = ("result", "next_state")
 
 
 def serve(consumer: socket.socket) -> NoReturn:
     confinement.die_with_parent()
-    session: Any = None
+    worker: Any = None
     with suppress(EOFError, ConnectionError):
         config, _ = channel.receive(consumer)
         assert isinstance(config, WorkerConfig)
         _settle_in(config)
         while True:
             job, descriptors = channel.receive(consumer)
-            assert isinstance(job, Job | ObjectCommand)
-            result: Result
+            assert isinstance(job, WorkerJob | ObjectCommand)
             try:
                 with ExitStack() as stack:
                     files = {
                         label: stack.enter_context(open(descriptor, "wb" if label in _OUTPUTS else "rb"))
                         for label, descriptor in zip(job.files, descriptors, strict=True)
                     }
-                    session = session or _session(config, job, files)
-                    result = session.run(job, files, lambda *steps: channel.send(consumer, Progress(*steps)))
+                    worker = worker or _worker(config, job, files)
+                    finished = worker.run(job, files, lambda *steps: channel.send(consumer, Progress(*steps)))
             except BaseException as error:  # A plan may call sys.exit().
-                result = _failure(error)
+                finished = Finished(_failure(error))
             with suppress(Exception):
                 sys.stdout.flush()
-            channel.send(consumer, Reply(_ANY_TICKET, 0, result))
+            channel.send(consumer, finished)
     os._exit(0)
 
 
-def _session(config: WorkerConfig, job: Job | ObjectCommand, files: dict[str, BinaryIO]) -> object:
+def preload(library: str) -> None:
+    """Import in the fork server what the workers of this kind need."""
+    # ruff: disable[F401]
+    if library == "statistics":
+        import fedmq.node.steps
+    elif library == "objects":
+        import torch._dynamo  # which the meta device loads
+
+        import fedmq.node.objects.object_worker
+    elif library == "declearn":
+        import fedmq.shared.optim.pipeline
+    elif library == "sklearn":
+        import fedmq.node.training.plan_worker
+        import fedmq.node.training.sklearn_trainer
+    else:
+        import torch._dynamo  # which torch's optimizers load
+
+        import fedmq.node.training.plan_worker
+        import fedmq.node.training.torch_trainer
+    # ruff: enable[F401]
+
+
+def _worker(config: WorkerConfig, job: WorkerJob | ObjectCommand, files: dict[str, BinaryIO]) -> object:
     # Only now, because NumPy starts threads as it loads, and a fresh worker must be confined before it has any.
     if isinstance(job, ObjectCommand):
         from fedmq.node.objects.object_worker import ObjectWorker
 
         return ObjectWorker(config)
-    if isinstance(job.request.command, Statistic):
-        from fedmq.node.statistics.session import StatisticsSession
+    if rule_of(job.request).runner is Runner.TABLE_WORKER:
+        from fedmq.node.steps import TableWorker
 
-        return StatisticsSession(files)
-    from fedmq.node.training.plan_worker import Session
+        return TableWorker(config, files)
+    from fedmq.node.training.plan_worker import PlanWorker
 
-    return Session(config, job, files)
+    return PlanWorker(config, job, files)
 
 
 def _settle_in(config: WorkerConfig) -> None:
@@ -97,7 +119,7 @@ def _failure(error: BaseException) -> Failure:
     """An error's own words may quote patients' data, so only those that fedmq itself wrote are public."""
     frames = list(traceback.walk_tb(error.__traceback__))
     in_plan = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(FILE_PREFIX)]
-    ours = frames[-1][0].f_globals.get("__name__", "").startswith("fedmq.")
+    ours = _is_ours(frames[-1][0])
     if isinstance(error, FedmqError) and ours:
         return Failure.of(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not in_plan:
@@ -107,11 +129,19 @@ def _failure(error: BaseException) -> Failure:
         where = f"The plan raised {kind.__name__} at its line {in_plan[-1].lineno}, in {in_plan[-1].name}:"
         where += f"\n    {in_plan[-1].line}"
     else:
-        own = [frame for frame, _ in frames if frame.f_globals.get("__name__", "").startswith("fedmq.")]
+        own = [frame for frame, _ in frames if _is_ours(frame)]
         where = f"{kind.__name__} was raised outside the plan's own lines, in fedmq's {own[-1].f_code.co_name}."
     message = "\n".join([where, *hints.about(error, kind)])
     return Failure("PlanError", message, "".join(traceback.format_exception(error))[-20_000:])
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals is globals() or frame.f_globals.get("__name__", "").startswith("fedmq.")
+
+
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    role, connection = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
+    if role == "forking":
+        forking.serve(connection, preload, serve)
+    else:
+        serve(connection)

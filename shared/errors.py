@@ -75,6 +75,10 @@ class RoundError(FedmqError):
     """A round cannot be completed."""
 
 
+class SessionLostError(RoundError):
+    """A node no longer has a session of secure steps. The researcher opens another, so users seldom see this."""
+
+
 def require(condition: object, problem: str) -> None:
     """For what arrives as bytes."""
     if not condition:

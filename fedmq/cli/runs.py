@@ -23,13 +23,11 @@ def show(directory: Directory, as_json: JsonOption = False) -> None:
     stored = RunDirectory(directory)
     manifest = stored.manifest()
     stored.refresh()
-    experiment, nodes = manifest["experiment"], [entry["node"] for entry in manifest["cohort"]]
+    experiment, nodes = vars(manifest.experiment), [one.node for one in manifest.cohort]
     reports = [record.report for record in stored.records]
     if as_json:
-        return common.print_json(
-            {"id": manifest["id"], **experiment, "nodes": nodes, "rounds": list(map(vars, reports))}
-        )
-    print(f"Run {manifest['id']} of the plan {experiment['plan'][:12]}, on {listed(nodes)}")
+        return common.print_json({"id": manifest.id, **experiment, "nodes": nodes, "rounds": list(map(vars, reports))})
+    print(f"Run {manifest.id} of the plan {experiment['plan'][:12]}, on {listed(nodes)}")
     for key, value in (experiment["fields"] | experiment["settings"]).items():
         if value:
             print(visible(f"  {key} = {value}"))
@@ -75,12 +73,12 @@ def cancel(
 
     stored = RunDirectory(directory)
     manifest = stored.manifest()
-    home, owner = home or Path(manifest["home"]), manifest.get("researcher")
-    if owner and not manifest["simulated"] and (name := Home.open(home, Role.RESEARCHER).name) != owner:
+    home, owner = home or Path(manifest.home), manifest.researcher
+    if owner and not manifest.simulated and (name := Home.open(home, Role.RESEARCHER).name) != owner:
         raise ConfigError(f"This run is {owner}'s, and {home} is the home of {name}.")
     stored.mark_cancelled()
-    if manifest["simulated"]:
+    if manifest.simulated:
         return print("Cancelled. The simulation that runs it stops its own nodes.")
     with connect(home) as federation:
-        offline = calls.cancel(federation, stored)
-    return print("Cancelled." + f" {listed(offline)} will drop the work when back online." * bool(offline))
+        offline = calls.cancel(federation.client, stored)
+    return print(f"Cancelled. {listed(offline)} will drop the work when back online." if offline else "Cancelled.")

@@ -19,7 +19,7 @@ _NONE = "none"
 
 def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
     """The flags that the owner's answers add to `reading`. An update with no unsettled column asks nothing."""
-    table, _ = registration.read(path, reading, Pseudonyms.of(site.store, name))
+    table, _ = registration.read(path, reading, Pseudonyms.of(site.database, name))
     if not is_new and not table.unsettled:
         return {}
     identifier, hidden, opened = table.identifier, list[str](), list[str]()

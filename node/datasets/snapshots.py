@@ -49,10 +49,10 @@ def with_files(snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonym
     return dataclasses.replace(table, columns=columns)
 
 
-def extract(snapshot: Path, where: Sequence[Criterion], min_rows: int, into: Path) -> None:
+def extract(snapshot: Path, where: Sequence[Criterion], into: Path) -> None:
     """Write a snapshot of only the rows that meet the criteria, with only their labels and their files."""
     whole = load(snapshot)
-    table = whole.subset(np.flatnonzero(selection.included(whole, where, min_rows)))
+    table = whole.subset(np.flatnonzero(selection.included(whole, where)))
     save(into, table)
     for column in table.paths:
         for name in table.columns[column].categories:

@@ -150,7 +150,7 @@ def _new_snapshot(
     """Store the data. If the block raises, nothing of it stays."""
     data = _located(data)
     origin = Origin.of(data) if isinstance(data, Path) and (data.is_file() or data.is_dir()) else None
-    names = pseudonyms.PUBLIC if simulated else Pseudonyms.of(site.store, name)
+    names = pseudonyms.PUBLIC if simulated else Pseudonyms.of(site.database, name)
     table, notes = read(data, reading, names)
     if table.unsettled and not simulated:
         raise UnsettledColumns(unsettled(table, reading))

@@ -1,27 +1,34 @@
-"""What a node does with each letter: answer at once, refuse, repeat a stored reply, or journal a new job."""
+"""What a node does with each letter: answer at once, refuse, repeat a stored reply, or take on a new job."""
 
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from fedmq.broker import topology
 from fedmq.broker.courier import Courier, Mail
 from fedmq.broker.link import Link, Mailbox
-from fedmq.node.governance.authorize import Gate
-from fedmq.node.jobs import immediate
-from fedmq.node.jobs.replies import Sender, about, conclude, reply_size
-from fedmq.node.jobs.scheduler import Dispatcher
+from fedmq.node.governance import commands
+from fedmq.node.governance.authorizer import Authorizer
+from fedmq.node.governance.commands import Runner, rule_of
+from fedmq.node.jobs import immediate, worker_terms
+from fedmq.node.jobs.execution import Services
+from fedmq.node.jobs.replies import Replies, about, reply_size
+from fedmq.node.jobs.scheduler import Scheduler
+from fedmq.node.jobs.sessions import Sessions
+from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.objects.handler import ObjectHandler
+from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.node.state import journal
-from fedmq.node.state.journal import Entry
+from fedmq.node.state.journal import Job
+from fedmq.node.state.policy import Policy
 from fedmq.shared.errors import ConfigError, FedmqError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.serde.messages import (
     Cancel,
     Computed,
     Failure,
+    OpenSession,
     Phase,
     Ping,
     Planless,
@@ -31,50 +38,43 @@ from fedmq.shared.serde.messages import (
     Role,
     Search,
     Status,
-    Submit,
 )
 from fedmq.shared.text import visible
 from fedmq.shared.trust.membership import Membership
 
 log = logging.getLogger(__name__)
 
-_PARCELS = {"weights", "aux", "fixed", "assets"}
+_RUN_PARCELS = {"weights", "aux", "fixed", "assets", "layout"}  # kept in the run's folder, for its later requests
+_STEP_PARCELS = {"arguments", "counts"}
 _DROPS_A_MINUTE = 60  # that are recorded one by one; a flood must not fill the disk
 
 
-class Reception:
-    """The node's `Addressee`."""
+class Inbox:
+    """The node's `Addressee`. It owns the courier that calls it, the scheduler, and the handler of objects."""
 
-    def __init__(
-        self,
-        site: Site,
-        link: Link,
-        membership: Membership,
-        gate: Gate,
-        dispatcher: Callable[[Sender], Dispatcher],
-        desk: Callable[[Courier], ObjectHandler],
-    ) -> None:
-        self._site, self._membership, self._gate = site, membership, gate
-        self.courier = Courier(link, membership, Mailbox(), self)
-        self._sender = Sender(site, link, self.courier)
-        self.dispatcher = dispatcher(self._sender)
-        self.desk = desk(self.courier)
-        self.dispatcher.on_review = self.desk.review
+    def __init__(self, site: Site, link: Link, membership: Membership, pool: Pool, simulated: bool) -> None:
+        self._site, self._membership, self._simulated = site, membership, simulated
+        self._authorizer, self._sessions = Authorizer(site, membership, simulated), Sessions(membership)
+        self._transient = TransientJobs(site.home.path / "scratch")
+        self.courier = Courier(link, membership, Mailbox(), self, synced=site.home.path / "runs")
+        self._replies = Replies(site, self._transient, link, self.courier)
+        self.objects = ObjectHandler(site, self._authorizer, self.courier, pool)
+        services = Services(site, self._authorizer, self._replies, pool, self._sessions, simulated)
+        self.scheduler = Scheduler(services, self._transient, also_review=self.objects.review)
         self._minute, self._drops = 0, 0
 
     def admit(self, mail: Mail) -> dict[str, Path] | None:
         if mail.sender == self._membership.card and isinstance(mail.message, Status):
-            self._sender.echoed(mail.message)
+            self._replies.echoed(mail.message)
             self._site.ring()
             return None
-        if self.desk.concerns(mail):
-            return self.desk.admit(mail)
+        if self.objects.concerns(mail):
+            return self.objects.admit(mail)
         request = self._request(mail)
         try:
-            if isinstance(request.command, Planless | Submit):
-                self._answer(mail, request, self._enquiry(mail, request))
-                return None
-            return self._admit_job(mail, request)
+            if rule_of(request).runner is not Runner.INBOX:
+                return self._admit_job(mail, request)
+            self._answer(mail, request, self._at_once(mail, request))
         except ConfigError as error:
             log.error("%s", error)
             detail = "Its policy.toml has an error, which `fedmq node policy check` shows its owner."
@@ -84,18 +84,23 @@ class Reception:
         return None
 
     def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
-        if self.desk.concerns(mail):
-            return self.desk.deliver(mail, files)
-        request, researcher, journal_ = self._request(mail), topology.login(mail.sender), self._site.journal
-        blobs = {label: path.name for label, path in files.items()}
-        digest = journal.digest(request, mail.parcels)
-        # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
-        with self._site.store.transaction():
-            entry = journal_.add(researcher, request, digest, mail.reply_to, blobs, self.dispatcher.threads())
-            if entry:
-                self._site.audit.record("request", **about(entry))
+        if self.objects.concerns(mail):
+            return self.objects.deliver(mail, files)
+        if not all(path.exists() for path in files.values()):
+            return None  # Another request of the run has trimmed one meanwhile. The next reminder fetches it again.
+        request, researcher = self._request(mail), topology.login(mail.sender)
+        rule = rule_of(request)
+        if not rule.journaled:
+            self._transient.add(researcher, request, mail.parcels, mail.reply_to, files)
+        if rule.runner is not Runner.TABLE_WORKER:
+            # Only a reply must outlive a power cut: a request is its sender's until it is answered.
+            with self._site.database.transaction(durable=False):
+                self._site.journal.open_run(researcher, request.ticket.run, self._threads())
+                # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
+                if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
+                    self._site.audit.record("request", **about(job))
         self._site.ring()
-        return journal_.trim(researcher, request.ticket.run)
+        return self._trim(researcher, request.ticket.run) if rule.runner is not Runner.TABLE_WORKER else None
 
     def cannot_store(self, mail: Mail, error: OSError) -> None:
         log.error("Cannot store a request from %s: %s", mail.sender.name, error)
@@ -119,7 +124,7 @@ class Reception:
         self._site.ring()
 
     def _request(self, mail: Mail) -> Request:
-        """The mail's request, without the parts that are for other nodes."""
+        """The mail's request. One that is journaled loses the parts that are for other nodes."""
         request, own = mail.message, self._membership.name
         if mail.sender.role != Role.RESEARCHER or not isinstance(request, Request):
             raise ProtocolError(f"{mail.sender.name} sent something other than a researcher's request.")
@@ -127,32 +132,40 @@ class Reception:
             return request
         if own not in request.assignments or not all(parcel.digests for parcel in mail.parcels):
             raise ProtocolError(f"A request from {mail.sender.name} has no part for this node, or no checksums.")
-        if not {parcel.label for parcel in mail.parcels} <= _PARCELS:
+        rule = rule_of(request)
+        allowed = set() if rule.journaled else _STEP_PARCELS
+        allowed = allowed | _RUN_PARCELS if rule.runner is Runner.PLAN_WORKER else allowed
+        if not {parcel.label for parcel in mail.parcels} <= allowed:
             raise ProtocolError(f"A request from {mail.sender.name} has an attachment that only a node may supply.")
-        return dataclasses.replace(request, assignments={own: request.assignments[own]})
+        others = {} if rule.journaled else request.assignments
+        return dataclasses.replace(request, assignments={own: request.assignments[own], **others})
 
-    def _enquiry(self, mail: Mail, request: Request) -> Result:
-        if isinstance(request.command, Search):
-            return immediate.search(self._site, mail.sender.name, request.command.tags)
-        if isinstance(request.command, Cancel):
-            self._cancel(topology.login(mail.sender), request.command)
-        if isinstance(request.command, Ping | Cancel):
-            return immediate.ping(self._site, self.dispatcher.running)
-        assert request.setup
-        return immediate.submit(request.setup, self._gate.clear(topology.login(mail.sender), request))
+    def _at_once(self, mail: Mail, request: Request) -> Result:
+        researcher = topology.login(mail.sender)
+        match request.command:
+            case Search(tags):
+                return immediate.search(self._site, mail.sender.name, tags)
+            case Cancel() as cancel:
+                self._cancel(researcher, cancel)
+            case OpenSession():
+                return self._sessions.open(researcher, request, self._authorizer.clear(researcher, request))
+            case command if not isinstance(command, Ping):
+                assert request.setup
+                return immediate.submit(request.setup, self._authorizer.clear(researcher, request))
+        return immediate.ping(len(self.scheduler.unanswered()), self.scheduler.running, self._site.paused)
 
     def _cancel(self, researcher: str, cancel: Cancel) -> None:
-        with self._site.store.transaction():
-            for run in cancel.runs:
-                for entry in self._site.journal.cancel(researcher, run, cancel.until, self.dispatcher.threads()):
-                    conclude(self._site, entry, journal.BY_RESEARCHER)
-                    self._site.journal.trim(*entry.run)
+        self._site.journal.cancel(researcher, cancel.run, cancel.until, self._threads())
+        for job in self.scheduler.unanswered():
+            if job.run == (researcher, cancel.run) and job.request.attempt <= cancel.until:
+                self._replies.conclude(job, journal.BY_RESEARCHER, cancelled=True)
+        self._trim(researcher, cancel.run)
         self._site.ring()
 
     def _answer(self, mail: Mail, request: Request, result: Result) -> None:
-        """Reply without a job. Nothing is stored, so the same question may get another answer later."""
+        """Reply without a job. Nothing is stored, so the same request may get another answer later."""
         reply = Reply(request.ticket, request.attempt, result)
-        details: dict[str, object] = {"command": type(request.command).__name__.lower()}
+        details: dict[str, object] = {"command": commands.described(request)}
         if request.setup and request.assignments:
             details |= {"dataset": next(iter(request.assignments.values())).dataset, "plan": request.setup.plan_hash}
         details |= {"reason": result.message} if isinstance(result, Failure) else {"bytes": reply_size(reply)}
@@ -161,32 +174,65 @@ class Reception:
         self.courier.send([mail.sender.name], mail.reply_to, reply)
 
     def _admit_job(self, mail: Mail, request: Request) -> dict[str, Path] | None:
-        researcher, ticket = topology.login(mail.sender), request.ticket
-        self._site.journal.require_current(researcher, request)
-        policy = self._gate.clear(researcher, request).policy
-        entry = self._site.journal.find(researcher, ticket)
-        if entry and not entry.yields_to(request):
-            if entry.digest != journal.digest(request, mail.parcels):
-                raise ProtocolError(
-                    f"Round {ticket.round} of this run was asked for before, with other content. "
-                    "Ask for it as it was, or start a new run with `weights=experiment.model()`."
-                )
-            self._repeat(entry, request.attempt)
+        researcher, rule = topology.login(mail.sender), rule_of(request)
+        self._site.journal.require_current(researcher, request, of_a_round=rule.journaled)
+        policy = self._authorizer.clear(researcher, request).policy
+        if not (self._is_new_round if rule.journaled else self._is_new_step)(mail, request):
             return None
+        self._require_room(mail, policy)
+        folder = self._site.journal.folder(researcher, request.ticket.run)
+        if rule.runner is not Runner.TABLE_WORKER:
+            folder.create()
+        if not rule.journaled:
+            self._transient.folder.mkdir(exist_ok=True)
+        return {
+            parcel.label: (
+                folder.blobs / parcel.fingerprint
+                if parcel.label in _RUN_PARCELS
+                else self._transient.folder / f"{researcher}.{parcel.id.hex()}.{request.ticket.round}"
+            )
+            for parcel in mail.parcels
+        }
+
+    def _is_new_round(self, mail: Mail, request: Request) -> bool:
+        job = self._site.journal.find(topology.login(mail.sender), request.ticket)
+        if not job or job.yields_to(request):
+            return True
+        if job.digest != journal.digest(request, mail.parcels):
+            raise ProtocolError(
+                f"Round {request.ticket.round} of this run was asked for before, with other content. "
+                "Ask for it as it was, or start a new run with `weights=experiment.model()`."
+            )
+        self._site.journal.asked_again(job, request.attempt)
+        self._repeat(job)
+        return False
+
+    def _is_new_step(self, mail: Mail, request: Request) -> bool:
+        latest = self._transient.latest(topology.login(mail.sender), mail.reply_to)
+        if latest and latest.request.ticket == request.ticket:
+            self._repeat(latest)
+        return not latest or latest.request.ticket.round < request.ticket.round
+
+    def _repeat(self, job: Job) -> None:
+        if not job.reply:
+            self._replies.status(job, self.scheduler.status(job))
+            self._site.ring()
+        elif isinstance(job.reply.result, Computed) and not self._replies.file(job).exists():
+            raise RoundError("This request was answered long ago, and the answer is no longer kept.")
+        else:
+            self._replies.reply(job, again=True)
+
+    def _require_room(self, mail: Mail, policy: Policy) -> None:
         if sum(parcel.size for parcel in mail.parcels) > policy.max_payload_mib << 20:
             raise PolicyError(f"The request is larger than this node's max_payload_mib, {policy.max_payload_mib:,}.")
-        if sum(other.researcher == researcher for other in self._site.journal.unanswered()) >= policy.max_queued:
+        researcher = topology.login(mail.sender)
+        if sum(job.researcher == researcher for job in self.scheduler.unanswered()) >= policy.max_queued:
             raise PolicyError(f"{policy.max_queued} jobs of yours are already waiting on this node (max_queued).")
-        folder = self._site.journal.folder(researcher, ticket.run)
-        folder.create()
-        return {parcel.label: folder.blobs / parcel.fingerprint for parcel in mail.parcels}
 
-    def _repeat(self, entry: Entry, attempt: int) -> None:
-        if entry.reply:
-            if isinstance(entry.reply.result, Computed) and not self._site.journal.reply_file(entry).exists():
-                raise RoundError("This question was answered long ago, and the answer is no longer kept.")
-            self._sender.reply(entry, again=True)
-        else:
-            self._site.journal.asked_again(entry, attempt)
-            self._sender.status(entry, self.dispatcher.status(entry))
-            self._site.ring()
+    def _trim(self, researcher: str, run: str) -> None:
+        steps = [job for job in self._transient.all() if job.run == (researcher, run) and not job.cancelled]
+        newest = max(steps, key=lambda job: job.received, default=None)
+        self._site.journal.trim(researcher, run, also=[job for job in steps if not job.reply or job is newest])
+
+    def _threads(self) -> int:
+        return worker_terms.threads(self._site.policy, self._simulated)

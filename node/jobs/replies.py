@@ -1,58 +1,80 @@
-"""Everything that a node says to researchers leaves through here."""
+"""Everything that a node says about a job leaves through here, and a reply only with its entry in the audit log."""
 
 import dataclasses
 import secrets
 import threading
 import time
+from pathlib import Path
 
 from fedmq.broker.courier import Courier
 from fedmq.broker.link import MAIN, Link
 from fedmq.broker.parcels import Outgoing
+from fedmq.node.governance.commands import described, rule_of
+from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import Site
-from fedmq.node.state.journal import Entry
+from fedmq.node.state.journal import Job
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Computed, Failure, Phase, Reply, Result, Status, Ticket
+from fedmq.shared.serde.messages import Compute, Computed, Failure, Gradients, Phase, Reply, Result, Status, Ticket
 
-_OFFERS = 64  # stored replies whose chunks can be asked for without asking the question again
+_OFFERS = 64  # replies whose chunks can be asked for without repeating the request
 _STATUS_TTL = 60
 _MARKER_SECONDS = 0.2
 
 
-def about(entry: Entry) -> dict[str, object]:
+def about(job: Job) -> dict[str, object]:
     """A job, for the audit log."""
-    ticket = entry.request.ticket
+    request = job.request
     return {
-        "researcher": entry.researcher,
-        "command": entry.kind,
-        "dataset": entry.assignment.dataset,
-        "plan": entry.setup.plan_hash,
-        "run": ticket.run,
-        "round": ticket.round,
+        "researcher": job.researcher,
+        "command": described(request),
+        "dataset": job.assignment.dataset,
+        "plan": job.setup.plan_hash,
+        "run": request.ticket.run,
+        "round": request.ticket.round if rule_of(request).journaled else _round_of_model(job),
     }
 
 
-def conclude(site: Site, entry: Entry, result: Result) -> Entry | None:
-    """Store a job's one reply, and audit it in the same transaction. None if the job is over already."""
-    with site.store.transaction():
-        reply = site.journal.answer(entry, result)
-        if reply and isinstance(result, Failure):
-            site.audit.record("failure", **about(entry), kind=result.kind, message=result.message)
-        elif reply:
-            size = site.journal.reply_file(entry).stat().st_size if isinstance(result, Computed) else 0
-            site.audit.record("release", **about(entry), bytes=size + reply_size(reply))
-    return dataclasses.replace(entry, reply=reply) if reply else None
+def _round_of_model(job: Job) -> int:
+    return job.request.command.round if isinstance(job.request.command, Compute | Gradients) else 0
 
 
 def reply_size(reply: Reply) -> int:
     return len(codec.encode(reply))
 
 
-class Sender:
-    def __init__(self, site: Site, link: Link, courier: Courier) -> None:
-        self._site, self._link, self._courier = site, link, courier
+class Replies:
+    def __init__(self, site: Site, transient: TransientJobs, link: Link, courier: Courier) -> None:
+        self._site, self._transient, self._link, self._courier = site, transient, link, courier
         self._life, self._caught_up, self._marker_sent = secrets.token_hex(8), -1, (-1, 0.0)
-        self._offers: dict[tuple[str, str], tuple[int, Outgoing]] = {}  # the latest of each run
+        self._offers: dict[tuple[str, str], tuple[int, Outgoing]] = {}  # the latest to each mailbox
         self._lock = threading.Lock()
+
+    def file(self, job: Job) -> Path:
+        return (self._site.journal if rule_of(job.request).journaled else self._transient).reply_file(job)
+
+    def conclude(self, job: Job, result: Result, cancelled: bool = False) -> Job | None:
+        """Give a job its one reply. None if the job is over already."""
+        return self.keep(self.record(job, result, cancelled))
+
+    def record(self, job: Job, result: Result, cancelled: bool = False) -> Job | None:
+        """Audit a reply, and store that of a journaled job in the same transaction."""
+        site, reply = self._site, Reply(job.request.ticket, job.request.attempt, result)
+        with site.database.transaction():
+            if rule_of(job.request).journaled:
+                stored = site.journal.answer(job, result, cancelled)
+            else:
+                stored = reply if job in self._transient.unanswered() else None
+            if stored and isinstance(result, Failure):
+                site.audit.record("failure", **about(job), kind=result.kind, message=result.message)
+            elif stored:
+                site.audit.record("release", **about(job), bytes=self.file(job).stat().st_size + reply_size(stored))
+        return dataclasses.replace(job, reply=stored, cancelled=cancelled) if stored else None
+
+    def keep(self, answered: Job | None) -> Job | None:
+        """Once its audit entry is on the disk, a repeat may find the reply of a job that is not journaled."""
+        if answered and not rule_of(answered.request).journaled and not self._transient.answer(answered):
+            return None
+        return answered
 
     def caught_up(self) -> bool:
         """Whether we have read all the commands that waited while we were away, any cancellation among them.
@@ -75,23 +97,23 @@ class Sender:
         if marker.ticket.run == self._life:
             self._caught_up = max(self._caught_up, marker.ticket.round)
 
-    def status(self, entry: Entry, status: Status) -> None:
-        self._courier.send([entry.name], entry.reply_to, status, ttl=_STATUS_TTL)
+    def status(self, job: Job, status: Status) -> None:
+        self._courier.send([job.name], job.reply_to, status, ttl=_STATUS_TTL)
 
-    def reply(self, entry: Entry, again: bool = False) -> None:
+    def reply(self, job: Job, again: bool = False) -> None:
         """Send a stored reply. When it goes `again`, the researcher asks for whichever chunks it lacks."""
-        assert entry.reply
-        attached = [self._offer(entry)] if isinstance(entry.reply.result, Computed) else []
+        assert job.reply
+        attached = [self._offer(job)] if isinstance(job.reply.result, Computed) else []
         for outgoing in attached if again else ():
-            outgoing.assume_sent(entry.name)
-        self._courier.send([entry.name], entry.reply_to, entry.reply, attached)
+            outgoing.assume_sent(job.name)
+        self._courier.send([job.name], job.reply_to, job.reply, attached)
 
-    def _offer(self, entry: Entry) -> Outgoing:
+    def _offer(self, job: Job) -> Outgoing:
         with self._lock:
-            offer = self._offers.pop(entry.run, None)
-            if not offer or offer[0] != entry.id:
-                offer = entry.id, Outgoing("result", self._site.journal.reply_file(entry), shared=False)
-            self._offers[entry.run] = offer
+            offer = self._offers.pop(key := (job.researcher, job.reply_to), None)
+            if not offer or offer[0] != job.id:
+                offer = job.id, Outgoing("result", self.file(job), shared=False)
+            self._offers[key] = offer
             if len(self._offers) > _OFFERS:
                 del self._offers[next(iter(self._offers))]
             return offer[1]

@@ -1,7 +1,7 @@
 """Which job runs next, and what becomes of those that may no longer run.
 
-One thread sleeps on the node's bell. At each ring it puts every unanswered job to the gate again, so a new request,
-a finished job, an approval, a revocation and a change of policy all take effect by the same path.
+One thread sleeps on the node's bell. At each ring it authorises every unanswered job again, so a new request, a
+finished job, an approval, a revocation and a change of policy all take effect by the same path. `states` has the rules.
 """
 
 import json
@@ -12,13 +12,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
-from fedmq.node.governance.authorize import Clearance, Gate
-from fedmq.node.jobs.execution import Execution
-from fedmq.node.jobs.replies import Sender, conclude
-from fedmq.node.sandbox.pool import Pool
-from fedmq.node.site import ASKING, Site
-from fedmq.node.state.journal import Entry
+from fedmq.node.governance.authorize import Clearance
+from fedmq.node.governance.commands import rule_of
+from fedmq.node.jobs import oversight
+from fedmq.node.jobs.execution import Execution, Services
+from fedmq.node.jobs.states import WITH_THREAD, Event, State, after
+from fedmq.node.jobs.transient import TransientJobs
+from fedmq.node.site import ASKING
+from fedmq.node.state.journal import BY_OWNER, Job
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, FedmqError
 from fedmq.shared.serde.messages import Failure, Phase, Status
@@ -30,19 +33,40 @@ _CATCH_UP_SECONDS = 0.25
 _TIDY_SECONDS = 600.0
 
 
-class Dispatcher:
-    def __init__(self, site: Site, gate: Gate, sender: Sender, pool: Pool, simulated: bool) -> None:
-        self._site, self._gate, self._sender, self._pool, self._simulated = site, gate, sender, pool, simulated
-        self._running: dict[int, Execution] = {}
-        self._statuses: dict[int, Status] = {}
-        self._known: dict[int, Entry] = {}
-        self._not_before: dict[int, float] = {}
+@dataclass
+class _Tracked:
+    """A job, its state since when, what its researcher was last told, and its thread while it has one."""
+
+    job: Job
+    state: State = State.WAITING
+    since: float = 0.0
+    told: Status | None = None
+    execution: Execution | None = None
+
+    def move(self, event: Event) -> None:
+        if (state := after(self.state, event)) is self.state:
+            return
+        self.state, self.since = state, time.monotonic()
+        if state not in WITH_THREAD:
+            self.execution = None
+        elif state is not State.RUNNING and self.execution:
+            self.execution.abort()
+
+
+class Scheduler:
+    """`also_review` is called after each review of the jobs."""
+
+    def __init__(self, services: Services, transient: TransientJobs, also_review: Callable[[], None]) -> None:
+        self._services, self._site, self._replies = services, services.site, services.replies
+        self._transient, self._also_review = transient, also_review
+        self._tracked: dict[int, _Tracked] = {}
         self._turns: dict[str, float] = {}  # when each researcher last had a job started
-        self._stopping = self._catching_up = False
-        self.on_review: Callable[[], None] = lambda: None
-        self._thread = threading.Thread(target=self._loop, name="fedmq-dispatcher", daemon=True)
+        self._version_seen: int | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._loop, name="fedmq-scheduler", daemon=True)
 
     def start(self) -> None:
+        self._site.database.set(oversight.CANCELLED_JOBS, None)
         self._site.bell_path.unlink(missing_ok=True)
         os.mkfifo(self._site.bell_path, 0o600)
         self._bell = os.open(self._site.bell_path, os.O_RDWR | os.O_NONBLOCK)
@@ -50,135 +74,171 @@ class Dispatcher:
 
     def stop(self) -> None:
         """Unfinished jobs stay in the journal, and run again at the next start."""
-        self._stopping = True
+        self._stopping.set()
         self._site.ring()
         self._thread.join()
-        for execution in self._running.values():
+        for execution in self._executions():
             execution.abort()
-        for execution in self._running.values():
+        for execution in self._executions():
             execution.join()
         os.close(self._bell)
         self._site.bell_path.unlink(missing_ok=True)  # Many tools cannot back up a pipe.
 
-    def threads(self) -> int:
-        with suppress(ConfigError):
-            policy = self._site.policy.read()
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            return policy.threads or (1 if self._simulated else max(1, cores // policy.concurrent_jobs))
-        return 1
-
     @property
     def running(self) -> int:
-        return len(self._running)
+        return len(self._executions())
 
-    def status(self, entry: Entry) -> Status:
-        if execution := self._running.get(entry.id):
+    def unanswered(self) -> list[Job]:
+        return [*self._site.journal.unanswered(), *self._transient.unanswered()]
+
+    def status(self, job: Job) -> Status:
+        tracked = self._tracked.get(job.id) or _Tracked(job)
+        if execution := tracked.execution:
             return execution.status
-        return self._statuses.get(entry.id) or Status(entry.request.ticket, Phase.QUEUED)
+        return tracked.told or Status(job.request.ticket, Phase.QUEUED)
+
+    def _executions(self) -> list[Execution]:
+        return [execution for tracked in list(self._tracked.values()) if (execution := tracked.execution)]
 
     def _loop(self) -> None:
-        tidied = -_TIDY_SECONDS
+        tidied, asked = -_TIDY_SECONDS, False
         bell = select.poll()
         bell.register(self._bell, select.POLLIN)
-        while not self._stopping:
+        while not self._stopping.is_set():
             try:
                 if time.monotonic() - tidied >= _TIDY_SECONDS:
                     tidied = time.monotonic()
-                    self._site.journal.sweep(self._site.policy.read().keep_runs_days)
-                    self._pool.retire(idle_for=_TIDY_SECONDS)
-                self._review()
-                self.on_review()
-                blocked = any(status.phase == Phase.BLOCKED for status in self._statuses.values())
+                    self._tidy()
+                pause = self._review()
+                self._also_review()
             except Exception:
                 log.exception("Could not review the waiting jobs. Trying again.")
-                blocked = True
-            pause = _CATCH_UP_SECONDS if self._catching_up else _RETRY_SECONDS if blocked else _TIDY_SECONDS
-            if bell.poll(1000 * pause) and ASKING in os.read(self._bell, 1 << 16):
+                pause = _RETRY_SECONDS
+            if asked:
                 self._write_status()
+            asked = bool(bell.poll(1000 * pause)) and ASKING in os.read(self._bell, 1 << 16)
+
+    def _tidy(self) -> None:
+        self._transient.sweep(running={execution.job.id for execution in self._executions()})
+        self._services.pool.retire(idle_for=_TIDY_SECONDS)
+        with suppress(ConfigError):
+            self._site.journal.sweep(self._site.policy.read().keep_runs_days)
 
     def _write_status(self) -> None:
-        held = {job: (status.phase.name.lower(), 0, 0) for job, status in self._statuses.items()}
-        working = {
-            job: (one.status.detail, one.progress.done, one.progress.total) for job, one in self._running.items()
-        }
-        jobs = {
-            job: dict(zip(("detail", "done", "total"), facts, strict=True)) for job, facts in (held | working).items()
-        }
+        jobs = []
+        for tracked in self._tracked.values():
+            if tracked.state is State.ABANDONED:
+                continue
+            jobs.append(row := oversight.row(tracked.job))
+            if execution := tracked.execution:
+                row.update(status="running", detail=execution.status.detail, **vars(execution.progress))
+            elif tracked.told:
+                row.update(detail=tracked.told.phase.name.lower())
+        status = {"at": time.monotonic_ns(), "jobs": jobs, **self._replies.connection()}
         with suppress(OSError), files.replacing(self._site.status_path, durable=False) as file:
-            file.write(
-                json.dumps(
-                    {"at": time.monotonic_ns(), "jobs": jobs, "running": list(working), **self._sender.connection()}
-                ).encode()
-            )
+            file.write(json.dumps(status).encode())
 
-    def _review(self) -> None:
-        for job, execution in list(self._running.items()):
-            if execution.finished:
-                del self._running[job]
-                if execution.blocked:
-                    self._not_before[job] = time.monotonic() + _RETRY_SECONDS
-                    self._report(execution.entry, execution.blocked)
-        entries = {entry.id: entry for entry in self._site.journal.unanswered()}
-        for job in self._known.keys() - entries.keys():
-            self._forget(self._known[job])
-        self._known = entries
-        ready = [(entry, clearance) for entry in entries.values() if (clearance := self._clear(entry))]
-        self._catching_up = bool(ready) and not self._sender.caught_up()
-        while ready and not self._catching_up:
-            # Whoever has the fewest jobs running goes next, and among those whoever has waited longest for a turn.
-            busy = [execution.entry for execution in self._running.values()]
-            ready.sort(key=lambda pair: self._priority(pair[0], busy))
-            entry, clearance = ready.pop(0)
-            if len(busy) < clearance.policy.concurrent_jobs and all(other.run != entry.run for other in busy):
-                self._start(entry, clearance)
-            else:
-                self._report(entry, Status(entry.request.ticket, Phase.QUEUED, "Other jobs are running."))
-        self._pool.retire(snapshots={dataset.snapshot for dataset in self._site.catalog.all()})
+    def _review(self) -> float:
+        """Returns the seconds until the next review, unless the bell rings first."""
+        self._collect_threads()
+        self._notice_owner()
+        self._follow(self.unanswered())
+        ready = [(tracked, clearance) for tracked in self._tracked.values() if (clearance := self._clear(tracked))]
+        if ready and not self._replies.caught_up():
+            return _CATCH_UP_SECONDS
+        self._start_in_turn(ready)
+        blocked = any(tracked.told and tracked.told.phase == Phase.BLOCKED for tracked in self._tracked.values())
+        return _RETRY_SECONDS if blocked else _TIDY_SECONDS
 
-    def _priority(self, entry: Entry, busy: list[Entry]) -> tuple[int, float, int]:
-        running = sum(other.researcher == entry.researcher for other in busy)
-        return running, self._turns.get(entry.researcher, 0.0), entry.id
+    def _collect_threads(self) -> None:
+        for tracked in self._tracked.values():
+            if (execution := tracked.execution) and execution.finished:
+                tracked.move(Event.STUMBLE if execution.blocked else Event.END)
+                if execution.blocked and tracked.state is State.BLOCKED:
+                    self._tell(tracked, execution.blocked)
+                self._version_seen = None if execution.was_aborted else self._version_seen
+            elif time.monotonic() - tracked.since >= _RETRY_SECONDS:
+                tracked.move(Event.RETRY)
 
-    def _clear(self, entry: Entry) -> Clearance | None:
-        """The terms on which `entry` may start now. If it may not go on, it is stopped, held or refused."""
-        execution = self._running.get(entry.id)
+    def _notice_owner(self) -> None:
+        """Only another process can have changed a dataset, or cancelled a job."""
+        if (version := self._site.database.version()) == self._version_seen:
+            return
+        cancelled = oversight.cancelled_jobs(self._site)
+        for job in self._transient.unanswered():
+            if job.id in cancelled and (answered := self._replies.conclude(job, BY_OWNER)):
+                self._replies.reply(answered)
+        self._services.pool.retire(snapshots={dataset.snapshot for dataset in self._site.catalog.all()})
+        self._version_seen = version
+
+    def _follow(self, unanswered: list[Job]) -> None:
+        current = {job.id: job for job in unanswered}
+        for number, tracked in list(self._tracked.items()):
+            if number not in current and tracked.state not in (State.ABANDONED, State.DONE):
+                tracked.move(Event.WITHDRAW)
+                self._tell_if_cancelled(tracked.job)
+            if tracked.state is State.DONE:
+                del self._tracked[number]
+        for number, job in current.items():
+            self._tracked.setdefault(number, _Tracked(job)).job = job
+
+    def _tell_if_cancelled(self, job: Job) -> None:
+        stored = rule_of(job.request).journaled and self._site.journal.find(job.researcher, job.request.ticket)
+        if stored and stored.id == job.id and stored.cancelled:
+            self._replies.reply(stored)
+
+    def _clear(self, tracked: _Tracked) -> Clearance | None:
+        """The terms on which a job may start now. If it may not go on, it is stopped, held or refused."""
+        job = tracked.job
+        if tracked.state is State.ABANDONED:
+            return None
         try:
-            clearance = self._gate.clear(entry.researcher, entry.request)
+            clearance = self._services.authorizer.clear(job.researcher, job.request)
         except ConfigError:
-            self._report(entry, Status(entry.request.ticket, Phase.BLOCKED, "Its policy.toml has an error."))
+            if not tracked.execution:  # One that is running is held at its release, if the error is still there.
+                self._hold(tracked, Status(job.request.ticket, Phase.BLOCKED, "Its policy.toml has an error."))
             return None
         except FedmqError as error:
-            if refused := conclude(self._site, entry, Failure.of(error)):
-                self._sender.reply(refused)
-            if execution:
-                execution.abort()
+            if refused := self._replies.conclude(job, Failure.of(error)):
+                self._replies.reply(refused)
+            tracked.move(Event.WITHDRAW)
             return None
-        if execution and (clearance.hold or clearance.dataset != execution.clearance.dataset):
-            execution.abort()
         if clearance.hold:
-            self._report(entry, clearance.hold)
-        waiting = execution or clearance.hold or time.monotonic() < self._not_before.get(entry.id, 0)
-        return None if waiting else clearance
+            self._hold(tracked, clearance.hold)
+            return None
+        outdated = tracked.execution and not tracked.execution.runs_under(clearance)
+        tracked.move(Event.OUTDATE if outdated else Event.CLEAR)
+        return clearance if tracked.state is State.WAITING else None
 
-    def _forget(self, entry: Entry) -> None:
-        """The job was answered, overtaken by a later round, or cancelled by the owner."""
-        self._statuses.pop(entry.id, None)
-        self._not_before.pop(entry.id, None)
-        stored = self._site.journal.find(entry.researcher, entry.request.ticket)
-        execution = self._running.get(entry.id)
-        if execution and not execution.concluding:
-            execution.abort()
-        if stored and stored.id == entry.id and stored.cancelled:
-            self._sender.reply(stored)
+    def _start_in_turn(self, ready: list[tuple[_Tracked, Clearance]]) -> None:
+        """Whoever has the fewest jobs running goes next, and among those whoever has waited longest for a turn."""
+        while ready:
+            busy = [execution.job for execution in self._executions()]
+            ready.sort(key=lambda pair: self._priority(pair[0].job, busy))
+            tracked, clearance = ready.pop(0)
+            job = tracked.job
+            if len(busy) >= clearance.policy.concurrent_jobs or any(_same_state(job, other) for other in busy):
+                self._tell(tracked, Status(job.request.ticket, Phase.QUEUED, "Other jobs are running."))
+                continue
+            self._turns[job.researcher] = time.monotonic()
+            tracked.told, tracked.execution = None, Execution(self._services, job, clearance)
+            tracked.execution.start()
+            tracked.move(Event.START)
 
-    def _report(self, entry: Entry, status: Status) -> None:
-        if self._statuses.get(entry.id) != status:
-            self._statuses[entry.id] = status
-            self._sender.status(entry, status)
+    def _priority(self, job: Job, busy: list[Job]) -> tuple[int, float, float]:
+        running = sum(other.researcher == job.researcher for other in busy)
+        return running, self._turns.get(job.researcher, 0.0), job.received
 
-    def _start(self, entry: Entry, clearance: Clearance) -> None:
-        self._statuses.pop(entry.id, None)
-        self._turns[entry.researcher] = time.monotonic()
-        execution = Execution(self._site, self._gate, self._sender, self._pool, entry, clearance, self._simulated)
-        self._running[entry.id] = execution
-        execution.start()
+    def _hold(self, tracked: _Tracked, status: Status) -> None:
+        tracked.move(Event.HOLD)
+        self._tell(tracked, status)
+
+    def _tell(self, tracked: _Tracked, status: Status) -> None:
+        if tracked.told != status:
+            tracked.told = status
+            self._replies.status(tracked.job, status)
+
+
+def _same_state(first: Job, second: Job) -> bool:
+    """Whether both would change the same run."""
+    return first.run == second.run and rule_of(first.request).journaled and rule_of(second.request).journaled

@@ -13,7 +13,8 @@ from pathlib import Path
 from fedmq.broker import topology
 from fedmq.broker.courier import Courier, Mail
 from fedmq.broker.parcels import Outgoing
-from fedmq.node.governance.authorize import Gate
+from fedmq.node.governance.authorize import PAUSED
+from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.objects.peers import Peers
 from fedmq.node.objects.service import Command, Service
 from fedmq.node.sandbox.pool import Pool
@@ -35,10 +36,10 @@ class _Exchange:
 
 
 class ObjectHandler:
-    def __init__(self, site: Site, gate: Gate, courier: Courier, pool: Pool) -> None:
+    def __init__(self, site: Site, authorizer: Authorizer, courier: Courier, pool: Pool) -> None:
         self._site, self._courier, self._folder = site, courier, site.home.path / "scratch"
         self._peers = Peers(courier)
-        self._service = Service(site, gate, pool, self._peers)
+        self._service = Service(site, authorizer, pool, self._peers)
         self.review = self._service.review
         self._latest: dict[tuple[str, str], _Exchange] = {}  # by sender and client
         self._lines: dict[str, ThreadPoolExecutor] = {}  # A member's commands run in turn, and hold up nobody else's.
@@ -94,7 +95,7 @@ class ObjectHandler:
         else:
             if not self._site.paused:
                 return True
-            self._tell(exchange, Phase.PAUSED, "Its owner resumes it with `fedmq node unpause`.")
+            self._tell(exchange, Phase.PAUSED, PAUSED)
         return False
 
     def _command(self, exchange: _Exchange, payload: Path | None = None) -> Command:

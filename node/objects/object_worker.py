@@ -13,7 +13,16 @@ from fedmq.shared.data.table import Table
 from fedmq.shared.errors import require
 from fedmq.shared.objects import trees
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import ObjectCommand, ObjectMessage, Pull, Reference, Returned, Search, WorkerConfig
+from fedmq.shared.serde.messages import (
+    Finished,
+    ObjectCommand,
+    ObjectMessage,
+    Pull,
+    Reference,
+    Returned,
+    Search,
+    WorkerConfig,
+)
 
 
 class ObjectWorker:
@@ -25,26 +34,28 @@ class ObjectWorker:
         self._datasets: dict[str, Rows] = {}
 
     def run(
-        self, visit: ObjectCommand, files: Mapping[str, BinaryIO], progress: Callable[[int, int], None]
-    ) -> Returned:
-        for listing in visit.datasets:
+        self, command: ObjectCommand, files: Mapping[str, BinaryIO], progress: Callable[[int, int], None]
+    ) -> Finished:
+        for listing in command.datasets:
             if listing.name not in self._datasets:
                 table = Table.from_tree(bundle.read(files[f"dataset {listing.name}"]))
                 self._datasets[listing.name] = Rows(listing, table.located(self._config.folder_of(listing.name)))
-        inline = visit.remote.payload
+        inline = command.remote.payload
         payload: Any = bundle.read(files["payload"]) if "payload" in files else inline and bundle.deserialize(inline)
-        if isinstance(visit.remote.action, Pull):  # It is another node's reply, which must not get to say more.
+        if isinstance(command.remote.action, Pull):  # It is another node's reply, which must not get to say more.
             require(isinstance(payload, ObjectMessage), "The other node sent something other than an object.")
             payload = [
                 dataclasses.replace(
-                    payload, id=visit.remote.action.id, object=trees.mapped(self._foreign, payload.object)
+                    payload, id=command.remote.action.id, object=trees.mapped(self._foreign, payload.object)
                 )
             ]
-        outcome = self._workspace.handle(visit, payload, {one.name: self._datasets[one.name] for one in visit.datasets})
-        listing_only = isinstance(visit.remote.action, Search)  # The consumer joins several workers' findings.
+        outcome = self._workspace.handle(
+            command, payload, {one.name: self._datasets[one.name] for one in command.datasets}
+        )
+        listing_only = isinstance(command.remote.action, Search)  # The consumer joins several workers' findings.
         if (reply := bundle.serialize(outcome.tree) if listing_only else trees.inline(outcome.tree)) is None:
             bundle.write(files["result"], outcome.tree)
-        return Returned(reply, outcome.failure, outcome.disclosure)
+        return Finished(Returned(reply, outcome.failure, outcome.disclosure))
 
     def _foreign(self, leaf: object) -> object:
         ours = isinstance(leaf, Reference) and leaf.location == self._workspace.node

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmq.broker import topology
-from fedmq.node.governance.authorize import Gate
+from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.objects.peers import Peers
 from fedmq.node.objects.worker_handle import WorkerHandle
 from fedmq.node.sandbox.pool import Pool
@@ -43,9 +43,9 @@ class Command:
 
 
 class Service:
-    def __init__(self, site: Site, gate: Gate, pool: Pool, peers: Peers) -> None:
-        self._site, self._gate, self._pool, self._peers = site, gate, pool, peers
-        self._keepers: dict[str, WorkerHandle] = {}
+    def __init__(self, site: Site, authorizer: Authorizer, pool: Pool, peers: Peers) -> None:
+        self._site, self._authorizer, self._pool, self._peers = site, authorizer, pool, peers
+        self._handles: dict[str, WorkerHandle] = {}
 
     def check(self, command: Command, sizes: Sequence[int]) -> None:
         """Before its file is taken in. Anyone may look for what others have let them have."""
@@ -53,22 +53,22 @@ class Service:
         only_gets = isinstance(remote.action, ObjectRequestMessage) and not remote.datasets
         require(command.sender.role == Role.RESEARCHER or only_gets, "A node may only request an object.")
         if sizes or not isinstance(remote.action, ObjectRequestMessage | Search):
-            self._gate.clear_objects(command.login, ())
+            self._authorizer.clear_objects(command.login, ())
         if len(sizes) > 1 or sum(sizes) > min(policy.max_payload_mib, policy.max_objects_mib) << 20:
             raise PolicyError("The object is larger than this node's max_objects_mib or max_payload_mib.")
 
     def carry_out(self, command: Command) -> Returned:
-        if command.sender.role == Role.RESEARCHER and command.login not in self._keepers:
-            self._keepers[command.login] = WorkerHandle(self._site, self._gate, self._pool, command.login)
+        if command.sender.role == Role.RESEARCHER and command.login not in self._handles:
+            self._handles[command.login] = WorkerHandle(self._site, self._authorizer, self._pool, command.login)
         match command.remote.action:
             case ObjectRequestMessage() as request:
                 return self._get(command, request)
             case Search():
-                found = [self._visit(keeper, command) for keeper in self._occupied(command)]
+                found = [self._run_in(handle, command) for handle in self._occupied(command)]
                 return Returned(codec.encode_tree([x for one in found for x in codec.decode_tree(one.payload or b"")]))
             case Pull(id, source, reason):
                 return self._pull(command, source, ObjectRequestMessage(id, command.sender.name, reason))
-        returned = self._visit(self._keepers[command.login], command)
+        returned = self._run_in(self._handles[command.login], command)
         if isinstance(command.remote.action, Disclose) and returned.disclosure:
             most = self._site.policy.read().max_queued
             release = self._site.releases.ask(command.login, command.remote.action, returned.disclosure, most)
@@ -87,31 +87,31 @@ class Service:
         self._site.audit.record("objects", researcher=command.login, command=name, **details)
 
     def review(self) -> None:
-        for keeper in list(self._keepers.values()):
-            keeper.review()
+        for handle in list(self._handles.values()):
+            handle.review()
 
     def close(self) -> None:
-        for keeper in list(self._keepers.values()):
-            keeper.close()
+        for handle in list(self._handles.values()):
+            handle.close()
 
     def _occupied(self, command: Command) -> list[WorkerHandle]:
         """The sender's own comes first."""
         self.review()
-        keepers = [keeper for keeper in list(self._keepers.values()) if keeper.has_objects]
-        return sorted(keepers, key=lambda keeper: keeper.researcher != command.login)
+        handles = [handle for handle in list(self._handles.values()) if handle.has_objects]
+        return sorted(handles, key=lambda handle: handle.researcher != command.login)
 
-    def _visit(self, keeper: WorkerHandle, command: Command, also: str = "", released: Sequence[str] = ()) -> Returned:
-        remote = command.remote if keeper.researcher == command.login else Remote(command.remote.action)
-        requesters = [command.sender.name, *[also] * bool(also)]
-        return keeper.visit(remote, requesters, command.payload, command.result, command.working, released)
+    def _run_in(self, handle: WorkerHandle, command: Command, also: str = "", released: Sequence[str] = ()) -> Returned:
+        remote = command.remote if handle.researcher == command.login else Remote(command.remote.action)
+        requesters = [command.sender.name, also] if also else [command.sender.name]
+        return handle.run(remote, requesters, command.payload, command.result, command.working, released)
 
     def _get(self, command: Command, request: ObjectRequestMessage) -> Returned:
         """A node asks for a researcher, and then the object's rule must allow both. A release is for neither."""
         on_behalf = (request.requester or "nobody") if command.sender.role == Role.NODE else ""
         releases = self._site.releases.of(command.login, min(request.id, 2**63 - 1))
         released = [release.token for release in releases if release.status == APPROVED]
-        for keeper in self._occupied(command):
-            returned = self._visit(keeper, command, on_behalf, released)
+        for handle in self._occupied(command):
+            returned = self._run_in(handle, command, on_behalf, released)
             kind = returned.failure and returned.failure.kind
             if kind == GetNotPermittedError.__name__ and releases and releases[-1].status != APPROVED:
                 last = releases[-1]
@@ -125,13 +125,13 @@ class Service:
         raise ObjectNotFoundError(NO_OBJECT.format(request.id))
 
     def _pull(self, command: Command, source: str, request: ObjectRequestMessage) -> Returned:
-        if source == self._site.home.name or source not in self._gate.nodes:
+        if source == self._site.home.name or source not in self._authorizer.nodes:
             raise PolicyError("The object's location is not another node of this federation.")
         most = self._site.policy.read().max_objects_mib << 20
         inline, file = self._peers.request(source, request, most, command.working)
         try:
             remote = dataclasses.replace(command.remote, payload=inline)
-            return self._visit(self._keepers[command.login], dataclasses.replace(command, remote=remote, payload=file))
+            return self._run_in(self._handles[command.login], dataclasses.replace(command, remote=remote, payload=file))
         finally:
             if file:
                 file.unlink(missing_ok=True)

@@ -7,21 +7,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from fedmq.node.governance.authorize import Gate
-from fedmq.node.sandbox.pool import Pool, Terms, Worker, WorkerDied
+from fedmq.node.governance.authorizer import Authorizer
+from fedmq.node.sandbox.pool import Pool, Worker, WorkerDied, WorkerTerms
 from fedmq.node.site import Site
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.policy import Policy
 from fedmq.shared.errors import ConfigError, FedmqError, OperationError, PolicyError, named
-from fedmq.shared.serde.messages import Failure, Folder, ObjectCommand, Remote, Reply, Returned, WorkerConfig
+from fedmq.shared.serde.messages import Failure, Finished, Folder, ObjectCommand, Remote, Returned, WorkerConfig
 
 _STATUS_EVERY = 2.0
 _LOST = "All of your objects on this node are gone."
 
 
 class WorkerHandle:
-    def __init__(self, site: Site, gate: Gate, pool: Pool, researcher: str) -> None:
-        self._site, self._gate, self._pool, self.researcher = site, gate, pool, researcher
+    def __init__(self, site: Site, authorizer: Authorizer, pool: Pool, researcher: str) -> None:
+        self._site, self._authorizer, self._pool, self.researcher = site, authorizer, pool, researcher
         self._worker: Worker | None = None
         self._snapshots: dict[str, str] = {}  # of the datasets that the worker has seen
         self._suspended = False
@@ -31,7 +31,7 @@ class WorkerHandle:
     def has_objects(self) -> bool:
         return self._worker is not None
 
-    def visit(
+    def run(
         self,
         remote: Remote,
         requesters: Sequence[str],
@@ -42,12 +42,12 @@ class WorkerHandle:
     ) -> Returned:
         with self._lock, ExitStack() as stack:
             self._end_unless_allowed()
-            policy, datasets, confine = self._gate.clear_objects(self.researcher, remote.datasets)
+            policy, datasets, confine = self._authorizer.clear_objects(self.researcher, remote.datasets)
             if datasets and self._suspended:
                 raise PolicyError("Your worker crashed on private data, so you get no more until the node restarts.")
             if self._worker and not set(self._folders(datasets)) <= set(self._worker.terms.config.folders):
                 self._end()  # A worker cannot be let into a folder that was registered after it locked itself in.
-            self._worker = self._worker or self._pool.hire(self._terms(policy, confine))
+            self._worker = self._worker or self._pool.start(self._terms(policy, confine))
             self._snapshots |= {dataset.name: dataset.snapshot for dataset in datasets}
             paths = {f"dataset {dataset.name}": self._site.catalog.snapshot(dataset) for dataset in datasets}
             paths |= {"payload": payload} if payload else {}
@@ -64,7 +64,7 @@ class WorkerHandle:
             except WorkerDied as death:
                 self._site.audit.record("worker died", researcher=self.researcher, datasets=sorted(self._snapshots))
                 # A crash that depends on a private value tells one bit of it, and must not be had for the asking.
-                self._suspended |= bool(self._snapshots) and "crashed" in str(death)
+                self._suspended |= bool(self._snapshots) and death.crashed
                 self._end()
                 raise OperationError(f"The worker {death}. {_LOST}") from None
 
@@ -88,7 +88,7 @@ class WorkerHandle:
         if not self._worker:
             return
         try:
-            policy, datasets, _ = self._gate.clear_objects(self.researcher, self._snapshots)
+            policy, datasets, _ = self._authorizer.clear_objects(self.researcher, self._snapshots)
         except ConfigError:
             raise
         except FedmqError:
@@ -105,7 +105,7 @@ class WorkerHandle:
 
     def _await(self, worker: Worker, policy: Policy, working: Callable[[], None]) -> Returned:
         deadline = time.monotonic() + policy.max_seconds
-        while not isinstance(reply := worker.receive(min(_STATUS_EVERY, deadline - time.monotonic())), Reply):
+        while not isinstance(reply := worker.receive(min(_STATUS_EVERY, deadline - time.monotonic())), Finished):
             if time.monotonic() >= deadline:
                 self._end()
                 raise PolicyError(
@@ -121,9 +121,9 @@ class WorkerHandle:
     def _folders(self, datasets: Sequence[Dataset]) -> tuple[Folder, ...]:
         return tuple(folder for one in datasets for folder in one.folders(self._site.catalog.snapshot(one)))
 
-    def _terms(self, policy: Policy, confine: bool) -> Terms:
+    def _terms(self, policy: Policy, confine: bool) -> WorkerTerms:
         name = self.researcher.partition(".")[0]
-        opened = [dataset for dataset in self._site.catalog.all() if "pointers" in policy._uses(dataset.name, name)]
+        opened = [dataset for dataset in self._site.catalog.all() if "pointers" in policy.uses(dataset.name, name)]
         config = WorkerConfig(
             node=self._site.home.name,
             scratch="",
@@ -137,4 +137,4 @@ class WorkerHandle:
             folders=self._folders(opened),
             researcher=name,
         )
-        return Terms((self.researcher, "objects"), "objects", ("objects",), "", config)
+        return WorkerTerms((self.researcher, "objects"), "objects", ("objects",), "", config)

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Job, ObjectCommand, Progress, Reply, WorkerConfig, WorkerMessage
+from fedmq.shared.serde.messages import Finished, ObjectCommand, Progress, WorkerConfig, WorkerJob, WorkerMessage
 
 _MAX_FILES = 16
-Note = WorkerConfig | Job | ObjectCommand | Progress | Reply
+Message = WorkerConfig | WorkerJob | ObjectCommand | Progress | Finished
 
 
 def send_bytes(channel: socket.socket, body: bytes, descriptors: Sequence[int] = ()) -> None:
@@ -33,11 +33,11 @@ def receive_bytes(channel: socket.socket, most_files: int = _MAX_FILES) -> tuple
     return _exactly(channel, size), descriptors
 
 
-def send(channel: socket.socket, message: Note, descriptors: Sequence[int] = ()) -> None:
+def send(channel: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
     send_bytes(channel, codec.encode(WorkerMessage(message)), descriptors)
 
 
-def receive(channel: socket.socket, most_files: int = _MAX_FILES) -> tuple[Note, list[int]]:
+def receive(channel: socket.socket, most_files: int = _MAX_FILES) -> tuple[Message, list[int]]:
     body, descriptors = receive_bytes(channel, most_files)
     return codec.decode(WorkerMessage, body).message, descriptors
 

@@ -6,7 +6,6 @@ torch has computed on several threads would hang.
 """
 
 import gc
-import importlib
 import json
 import os
 import signal
@@ -16,21 +15,14 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from fedmq.node.sandbox import channel
 from fedmq.node.sandbox.confinement import python_path
 
-_PRELOADS = {
-    "torch": ["fedmq.node.training.torch_trainer", "torch._dynamo"],  # torch's optimizers load the second
-    "sklearn": ["fedmq.node.training.sklearn_trainer"],
-    "objects": ["fedmq.node.objects.object_worker", "torch._dynamo"],  # which the meta device loads
-    "statistics": ["fedmq.node.statistics.session"],
-    "declearn": ["fedmq.shared.optim.pipeline"],
-}
-_ALWAYS = ["fedmq.node.worker", "fedmq.node.training.plan_worker"]
+_WORKER = "fedmq.node.worker"  # the module that a fork server runs. It lies above this one, so it is not imported.
 # By their exact names, since any other variable may hold a password or a token of the owner's.
 _PASSED_ON = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUTF8", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
@@ -89,7 +81,7 @@ class ForkServer:
         environment["PYTHONPATH"] = os.pathsep.join(python_path())
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _WORKER, "forking", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,
@@ -97,7 +89,8 @@ class ForkServer:
             )
 
 
-def _serve(control: socket.socket) -> None:
+def serve(control: socket.socket, preload: Callable[[str], None], work: Callable[[socket.socket], None]) -> None:
+    """The server's life. `preload` imports a library by its name, and `work` is a worker's life on its channel."""
     # Children stay unreaped until they are ended, so that a pid never passes to a stranger before it is signalled.
     children: set[int] = set()
     signal.signal(signal.SIGTERM, lambda *_: _leave(children))
@@ -105,9 +98,9 @@ def _serve(control: socket.socket) -> None:
         while True:
             body, descriptors = channel.receive_bytes(control)
             request = json.loads(body)
-            _import(request.get("preload", ()))
+            _import(request.get("preload", ()), preload)
             if "fork" in request:
-                children.add(pid := _fork(control, descriptors, request["fresh"]))
+                children.add(pid := _fork(control, descriptors, request["fresh"], work))
                 channel.send_bytes(control, json.dumps(pid).encode())
             elif "end" in request:
                 code = _end(request["end"]) if request["end"] in children else None
@@ -116,17 +109,17 @@ def _serve(control: socket.socket) -> None:
     _leave(children)
 
 
-def _import(libraries: Sequence[str]) -> None:
+def _import(libraries: Sequence[str], preload: Callable[[str], None]) -> None:
     """What imports make lasts, so collecting among it is wasted time, and in a worker would copy the shared pages."""
     gc.disable()
-    for module in [name for library in libraries for name in _ALWAYS + _PRELOADS[library]]:
+    for library in libraries:
         with suppress(Exception):  # The worker meets the same error, and reports it.
-            importlib.import_module(module)
+            preload(library)
     gc.freeze()
     gc.enable()
 
 
-def _fork(control: socket.socket, descriptors: list[int], fresh: bool) -> int:
+def _fork(control: socket.socket, descriptors: list[int], fresh: bool, work: Callable[[socket.socket], None]) -> int:
     if pid := os.fork():
         with suppress(OSError):  # The child got there first.
             os.setpgid(pid, pid)
@@ -143,8 +136,8 @@ def _fork(control: socket.socket, descriptors: list[int], fresh: bool) -> int:
         os.close(output)
         if fresh:
             os.set_inheritable(talk, True)
-            os.execv(sys.executable, [sys.executable, "-P", "-m", "fedmq.node.worker", str(talk)])
-        importlib.import_module("fedmq.node.worker").serve(socket.socket(fileno=talk))
+            os.execv(sys.executable, [sys.executable, "-P", "-m", _WORKER, "fresh", str(talk)])
+        work(socket.socket(fileno=talk))
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -160,7 +153,3 @@ def _leave(children: set[int]) -> NoReturn:
     for pid in children:
         _end(pid)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -20,7 +20,7 @@ from typing import BinaryIO
 from fedmq.node.sandbox import channel
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.shared.errors import ProtocolError
-from fedmq.shared.serde.messages import Criterion, Failure, Job, ObjectCommand, Progress, Reply, WorkerConfig
+from fedmq.shared.serde.messages import Criterion, Failure, Finished, ObjectCommand, Progress, WorkerConfig, WorkerJob
 from fedmq.shared.text import visible
 
 log = logging.getLogger(__name__)
@@ -31,11 +31,20 @@ _STALL_SECONDS = 120  # in the middle of a message, or before a new worker reads
 
 
 class WorkerDied(Exception):
-    """The message completes "the worker ..."."""
+    """The message completes "the worker ...". `code` is its exit code, or minus the signal that ended it."""
+
+    def __init__(self, code: int | None) -> None:
+        self.crashed = code is not None and code < 0 and code != -signal.SIGKILL
+        if code == -signal.SIGKILL:
+            super().__init__("was killed, perhaps for lack of memory")
+        elif code and self.crashed:
+            super().__init__(f"crashed ({signal.strsignal(-code)})")
+        else:
+            super().__init__("exited")  # The exit code is the plan's to choose, and so could carry data.
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorkerTerms:
     """All that is fixed for a worker's life. Other terms need another worker."""
 
     run: tuple[str, str]
@@ -52,7 +61,7 @@ Extracting = Callable[[Path], WorkerConfig]
 
 class Worker:
     def __init__(
-        self, forks: ForkServer, terms: Terms, folders: Path, echo: bool, extracting: Extracting | None
+        self, forks: ForkServer, terms: WorkerTerms, folders: Path, echo: bool, extracting: Extracting | None
     ) -> None:
         self.terms, self._forks, self._echo = terms, forks, echo
         self.reusable, self.idle_since, self._printed = True, 0.0, 0
@@ -74,19 +83,19 @@ class Worker:
             self._pid = forks.fork(terms.libraries, terms.config.device != "cpu", [theirs.fileno(), printed])
             channel.send(self._channel, dataclasses.replace(config, scratch=str(scratch)))
 
-    def start(self, job: Job | ObjectCommand, files: Sequence[BinaryIO]) -> None:
+    def start(self, job: WorkerJob | ObjectCommand, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
         with self._talking():
             channel.send(self._channel, job, [file.fileno() for file in files])
 
-    def receive(self, timeout: float) -> Progress | Reply | None:
+    def receive(self, timeout: float) -> Progress | Finished | None:
         if not self._readable(timeout):
             return None
         with self._talking():
             message, _ = channel.receive(self._channel, most_files=0)
-            if not isinstance(message, Progress | Reply):
+            if not isinstance(message, Progress | Finished):
                 raise ProtocolError("A worker sent what only a consumer may.")
-        result = message.result if isinstance(message, Reply) else None
+        result = message.result if isinstance(message, Finished) else None
         if isinstance(result, Failure) and result.kind == "OSError":
             raise OSError(None, result.message)
         # After a failure, whatever the plan left half-done must not reach the next job.
@@ -120,7 +129,7 @@ class Worker:
         try:
             yield
         except (EOFError, OSError, ProtocolError):
-            raise WorkerDied(_cause_of_death(self.end())) from None
+            raise WorkerDied(self.end()) from None
 
     def _relay(self, descriptor: int) -> None:
         with open(descriptor, "rb") as output:
@@ -137,33 +146,25 @@ class Worker:
                     log.info("Plan %s printed: %s", self.terms.plan_hash[:12], text)
 
 
-def _cause_of_death(code: int | None) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    if code is not None and code < 0:
-        return f"crashed ({signal.strsignal(-code)})"
-    return "exited"  # The exit code is the plan's to choose, and so could carry data.
-
-
 class Pool:
     def __init__(self, forks: ForkServer, scratch: Path, echo: bool) -> None:
         self._forks, self._scratch, self._echo = forks, scratch, echo
-        self._idle: dict[Terms, Worker] = {}
+        self._idle: list[Worker] = []  # the least recently used first
         self._lock = threading.Lock()
 
-    def hire(self, terms: Terms, extracting: Extracting | None = None) -> Worker:
+    def start(self, terms: WorkerTerms, extracting: Extracting | None = None) -> Worker:
         """A new worker, which the caller ends."""
         return Worker(self._forks, terms, self._scratch, self._echo, extracting)
 
     @contextmanager
-    def worker(self, terms: Terms, keep: int, extracting: Extracting | None = None) -> Iterator[Worker]:
+    def worker(self, terms: WorkerTerms, keep: int, extracting: Extracting | None = None) -> Iterator[Worker]:
         """A worker for one job. Afterwards, only the `keep` most recently used stay alive."""
-        with self._lock:
-            worker = self._idle.pop(terms, None)
+        idle = self._take(lambda worker: worker.terms == terms, most=1)
+        worker = idle[0] if idle else None
         if worker and not worker.alive:
             worker.end()
             worker = None
-        worker = worker or self.hire(terms, extracting)
+        worker = worker or self.start(terms, extracting)
         try:
             yield worker
         finally:
@@ -171,22 +172,27 @@ class Pool:
             if worker.reusable:
                 worker.idle_since = time.monotonic()
                 with self._lock:
-                    self._idle[terms] = worker
-                    surplus = [self._idle.pop(oldest) for oldest in list(self._idle)[:-keep]]
+                    self._idle.append(worker)
+                    surplus, self._idle = self._idle[:-keep], self._idle[-keep:]
             for other in surplus:
                 other.end()
 
     def retire(self, idle_for: float = float("inf"), snapshots: set[str] | None = None) -> None:
         """End the idle workers that have waited this long, or hold data other than the current `snapshots`."""
-        with self._lock:
-            retired = [
-                self._idle.pop(terms)
-                for terms, worker in list(self._idle.items())
-                if time.monotonic() - worker.idle_since >= idle_for
-                or (snapshots is not None and terms.snapshot not in snapshots)
-            ]
-        for worker in retired:
+
+        def is_due(worker: Worker) -> bool:
+            outdated = snapshots is not None and worker.terms.snapshot not in snapshots
+            return outdated or time.monotonic() - worker.idle_since >= idle_for
+
+        for worker in self._take(is_due):
             worker.end()
 
     def close(self) -> None:
         self.retire(idle_for=0)
+
+    def _take(self, chosen: Callable[[Worker], bool], most: int | None = None) -> list[Worker]:
+        """Idle workers, the most recently used first."""
+        with self._lock:
+            taken = list(filter(chosen, reversed(self._idle)))[:most]
+            self._idle = [worker for worker in self._idle if worker not in taken]
+        return taken

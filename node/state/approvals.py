@@ -35,28 +35,37 @@ class Approval:
     def name(self) -> str:
         return self.researcher.partition(".")[0]
 
+    def stands(self, setup: Setup, now: float) -> bool:
+        """An asset can steer a plan as much as a line of it, so one that the owner has not seen needs a decision."""
+        expired = self.status == EXPIRED or (self.status == APPROVED and bool(self.until and self.until <= now))
+        return self.status in (REJECTED, REVOKED) or (not expired and set(setup.assets) <= set(self.assets))
+
 
 class Approvals:
-    def __init__(self, store: Database, audit: AuditLog) -> None:
-        self._store, self._audit = store, audit
+    def __init__(self, database: Database, audit: AuditLog) -> None:
+        self._database, self._audit = database, audit
 
-    def ask(self, setup: Setup, researcher: str, dataset: str, most_pending: int) -> Approval:
-        """Where this plan stands. One that is unknown, has new assets or has run out becomes pending."""
+    def find(self, plan_hash: str, researcher: str, dataset: str) -> Approval | None:
+        found = self._select("WHERE (hash, researcher, dataset) = (?, ?, ?)", plan_hash, researcher, dataset)
+        return found[0] if found else None
+
+    def submit(self, setup: Setup, researcher: str, dataset: str, most_pending: int) -> None:
+        """Put before the owner a plan that is unknown, has new assets, or whose approval has run out."""
         key = (setup.plan_hash, researcher, dataset)
-        with self._store.transaction():
-            known = self._select("WHERE (hash, researcher, dataset) = (?, ?, ?)", *key)
-            if known and _stands(known[0], setup):
-                return known[0]
-            assets = {*setup.assets, *(known[0].assets if known else ())}
+        with self._database.transaction():
+            known = self.find(*key)
+            if known and known.stands(setup, time.time()):
+                return
+            assets = {*setup.assets, *(known.assets if known else ())}
             if (
                 not known
                 and len(self._select("WHERE researcher = ? AND status = ?", researcher, PENDING)) >= most_pending
             ):
                 raise PolicyError(f"{most_pending} plans of yours already await a decision (max_queued).")
-            self._store.execute(
+            self._database.execute(
                 "INSERT OR IGNORE INTO plans (hash, source) VALUES (?, ?)", setup.plan_hash, setup.source
             )
-            self._store.execute(
+            self._database.execute(
                 "INSERT INTO approvals (hash, researcher, dataset, assets, asked, status) VALUES (?, ?, ?, ?, ?, ?) "
                 "ON CONFLICT DO UPDATE SET assets = excluded.assets, status = excluded.status, until = NULL",
                 *key,
@@ -65,7 +74,6 @@ class Approvals:
                 PENDING,
             )
             self._audit.record("plan submitted", plan=setup.plan_hash, researcher=researcher, dataset=dataset)
-            return self._select("WHERE (hash, researcher, dataset) = (?, ?, ?)", *key)[0]
 
     def all(self) -> list[Approval]:
         return self._select("")
@@ -83,16 +91,16 @@ class Approvals:
         return found
 
     def source(self, plan_hash: str) -> str:
-        return self._store.execute("SELECT source FROM plans WHERE hash = ?", plan_hash)[0]["source"]
+        return self._database.execute("SELECT source FROM plans WHERE hash = ?", plan_hash)[0]["source"]
 
     def note_shown(self, requests: Sequence[Approval]) -> None:
         """Remember which assets the owner has now seen, with the one plan that these are requests for."""
         assets = sorted({dataclasses.astuple(asset) for request in requests for asset in request.assets})
-        self._store.execute("UPDATE plans SET shown = ? WHERE hash = ?", json.dumps(assets), requests[0].hash)
+        self._database.execute("UPDATE plans SET shown = ? WHERE hash = ?", json.dumps(assets), requests[0].hash)
 
     def shown(self, plan_hash: str) -> set[Asset] | None:
         """The assets that the plan had when it was last shown. None if it never was."""
-        shown = self._store.execute("SELECT shown FROM plans WHERE hash = ?", plan_hash)[0]["shown"]
+        shown = self._database.execute("SELECT shown FROM plans WHERE hash = ?", plan_hash)[0]["shown"]
         return None if shown is None else {Asset(*asset) for asset in json.loads(shown)}
 
     def approved_before(self, approval: Approval) -> list[str]:
@@ -104,12 +112,12 @@ class Approvals:
     def decide(
         self, approvals: Sequence[Approval], status: str, by: str, reason: str = "", until: float | None = None
     ) -> None:
-        with self._store.transaction():
+        with self._database.transaction():
             for a in approvals:
                 now = self._select("WHERE (hash, researcher, dataset) = (?, ?, ?)", a.hash, a.researcher, a.dataset)
                 if status == APPROVED and [one.assets for one in now] != [a.assets]:
                     raise ConfigError("The request has changed in the meantime. Look at it again.")
-                self._store.execute(
+                self._database.execute(
                     "UPDATE approvals SET status = ?, reason = ?, decided_by = ?, until = ?, approved = ? "
                     "WHERE (hash, researcher, dataset) = (?, ?, ?)",
                     *(status, reason, by, until, time.time() if status == APPROVED else a.approved),
@@ -122,19 +130,13 @@ class Approvals:
 
     def forget_dataset(self, dataset: str) -> None:
         """So that other data under the same name is not covered."""
-        self._store.execute("DELETE FROM approvals WHERE dataset = ?", dataset)
+        self._database.execute("DELETE FROM approvals WHERE dataset = ?", dataset)
 
     def _select(self, where: str, *values: object) -> list[Approval]:
         found = []
-        for row in map(dict, self._store.execute(f"SELECT * FROM approvals {where} ORDER BY asked", *values)):
+        for row in map(dict, self._database.execute(f"SELECT * FROM approvals {where} ORDER BY asked", *values)):
             row["assets"] = tuple(Asset(*asset) for asset in json.loads(row["assets"]))
             if row["status"] == APPROVED and row["until"] and row["until"] <= time.time():
                 row["status"] = EXPIRED
             found.append(Approval(**row))
         return found
-
-
-def _stands(approval: Approval, setup: Setup) -> bool:
-    """An asset can steer a plan as much as a line of it, so one that the owner has not seen needs a new decision."""
-    shown = set(setup.assets) <= set(approval.assets)
-    return approval.status in (REJECTED, REVOKED) or (approval.status != EXPIRED and shown)

@@ -39,25 +39,25 @@ _COLUMNS = (
 
 
 class AuditLog:
-    def __init__(self, store: Database, keys: Keys) -> None:
-        self._store = store
+    def __init__(self, database: Database, keys: Keys) -> None:
+        self._database = database
         self._key = hmac.digest(keys.signing.private_bytes_raw(), b"fedmq audit log", "sha256")
         self.recorded = Counter[str]()  # by this process, for its metrics
 
     def record(self, event: str, **details: object) -> None:
         entry = json.dumps({"time": datetime.now(UTC).isoformat(timespec="seconds"), "event": event, **details})
-        with self._store.transaction():
+        with self._database.transaction():
             # Carrying on from the head, not from the last row, keeps a removed tail visible for good.
             number, previous, _ = self._head()
-            number = max(number, self._store.execute("SELECT max(number) FROM audit")[0][0] or 0) + 1
+            number = max(number, self._database.execute("SELECT max(number) FROM audit")[0][0] or 0) + 1
             link = self._mac(previous, number, entry)
-            self._store.execute("INSERT INTO audit VALUES (?, ?, ?)", number, entry, link)
-            self._store.set("audit head", json.dumps([number, link, self._mac("head", number, link)]))
+            self._database.execute("INSERT INTO audit VALUES (?, ?, ?)", number, entry, link)
+            self._database.set("audit head", json.dumps([number, link, self._mac("head", number, link)]))
         self.recorded[event] += 1
 
     def events(self) -> list[str]:
         query = "SELECT DISTINCT json_extract(entry, '$.event') FROM audit WHERE json_valid(entry) ORDER BY 1"
-        return [row[0] for row in self._store.execute(query)]
+        return [row[0] for row in self._database.execute(query)]
 
     def entries(self, last: int | None = None) -> Iterator[dict[str, Any]]:
         for number, entry, _ in self._rows(after=max(0, self._head()[0] - last) if last else 0):
@@ -69,7 +69,7 @@ class AuditLog:
     def verify(self) -> tuple[int, str]:
         """The number of entries and the last link, or an error that says where the chain breaks."""
         count, link = 0, ""
-        with self._store.transaction():
+        with self._database.transaction():
             for number, entry, stored in self._rows(after=-1):
                 count += 1
                 if number != count:
@@ -84,14 +84,14 @@ class AuditLog:
         return count, link
 
     def _rows(self, after: int) -> Iterator[tuple[int, str, str]]:
-        while rows := self._store.execute("SELECT * FROM audit WHERE number > ? ORDER BY 1 LIMIT ?", after, _PAGE):
+        while rows := self._database.execute("SELECT * FROM audit WHERE number > ? ORDER BY 1 LIMIT ?", after, _PAGE):
             yield from map(tuple, rows)
             after = rows[-1]["number"]
 
     def _head(self) -> tuple[int, str, str]:
         """An absent or unreadable head counts as that of an empty log, and matches no log that has entries."""
         try:
-            number, link, seal = json.loads(self._store.setting("audit head"))
+            number, link, seal = json.loads(self._database.setting("audit head"))
             if seal == self._mac("head", number, link):
                 return number, link, seal
         except (ValueError, TypeError):

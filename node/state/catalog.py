@@ -124,17 +124,17 @@ def files_of(snapshot: Path) -> Path:
 
 
 class Catalog:
-    def __init__(self, store: Database, home: Path) -> None:
-        self._store, self.folder = store, home / "datasets"
+    def __init__(self, database: Database, home: Path) -> None:
+        self._database, self.folder = database, home / "datasets"
 
     def snapshot(self, dataset: Dataset) -> Path:
         return self.folder / dataset.snapshot
 
     def all(self) -> list[Dataset]:
-        return [_dataset(row["description"]) for row in self._store.execute("SELECT * FROM datasets ORDER BY name")]
+        return [_dataset(row["description"]) for row in self._database.execute("SELECT * FROM datasets ORDER BY name")]
 
     def find(self, name: str) -> Dataset | None:
-        rows = self._store.execute("SELECT description FROM datasets WHERE name = ?", name)
+        rows = self._database.execute("SELECT description FROM datasets WHERE name = ?", name)
         return _dataset(rows[0]["description"]) if rows else None
 
     def get(self, name: str) -> Dataset:
@@ -144,10 +144,10 @@ class Catalog:
 
     def put(self, dataset: Dataset) -> None:
         description = json.dumps(dataclasses.asdict(dataset))
-        self._store.execute("INSERT OR REPLACE INTO datasets VALUES (?, ?)", dataset.name, description)
+        self._database.execute("INSERT OR REPLACE INTO datasets VALUES (?, ?)", dataset.name, description)
 
     def remove(self, name: str) -> None:
-        self._store.execute("DELETE FROM datasets WHERE name = ?", name)
+        self._database.execute("DELETE FROM datasets WHERE name = ?", name)
 
 
 def _dataset(description: str) -> Dataset:

@@ -14,7 +14,11 @@ from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 
 FORMAT = 2
-_SCHEMA = """
+SELECTIONS = """
+CREATE TABLE selections (
+    researcher TEXT NOT NULL, dataset TEXT NOT NULL, selection BLOB NOT NULL, clear INTEGER NOT NULL,
+    PRIMARY KEY (researcher, dataset, selection))"""
+_SCHEMA = f"""{SELECTIONS};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);
 CREATE TABLE plans (hash TEXT PRIMARY KEY, source TEXT NOT NULL, shown TEXT);
@@ -32,6 +36,7 @@ CREATE TABLE jobs (
     researcher TEXT NOT NULL, run TEXT NOT NULL, round INTEGER NOT NULL, step TEXT NOT NULL,
     digest TEXT NOT NULL, attempt INTEGER NOT NULL, reply_to TEXT NOT NULL, received REAL NOT NULL,
     request BLOB NOT NULL, blobs TEXT NOT NULL, reply BLOB, charged INTEGER NOT NULL DEFAULT 0,
+    cancelled INTEGER NOT NULL DEFAULT 0,
     UNIQUE (researcher, run, round, step));
 CREATE TABLE releases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, researcher TEXT NOT NULL, token TEXT NOT NULL UNIQUE, object INTEGER NOT NULL,
@@ -81,18 +86,28 @@ class Database:
                 raise
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, durable: bool = True) -> Iterator[None]:
+        """One that is not `durable` outlives the process, but reaches the disk only with the next one that is."""
         with self._lock:
             if self._db.in_transaction:
                 yield
                 return
-            self.execute("BEGIN IMMEDIATE")
             try:
+                if not durable:
+                    self.execute("PRAGMA synchronous = NORMAL")
+                self.execute("BEGIN IMMEDIATE")
                 yield
                 self.execute("COMMIT")
             except BaseException:
                 self._db.rollback()
                 raise
+            finally:
+                if not durable:
+                    self.execute("PRAGMA synchronous = FULL")
+
+    def version(self) -> int:
+        """It changes whenever another connection, such as an owner's command, has changed the database."""
+        return self.execute("PRAGMA data_version")[0][0]
 
     def setting(self, name: str) -> Any:
         rows = self.execute("SELECT value FROM settings WHERE name = ?", name)

@@ -1,11 +1,11 @@
-"""The requests that a node has accepted, their replies, and the files that belong to them.
+"""The rounds that a node has accepted, their replies, and the files that belong to them.
 
 A request is written here before it is acknowledged, and its reply before it is sent, so a repeat of a request gets
 the stored reply. Each run has a high-water mark, its latest round. Whatever belongs to earlier rounds is deleted,
 and the mark alone keeps their requests from being replayed.
 
     runs/RESEARCHER.RUN/blobs/FINGERPRINT     weights and assets that came in
-    runs/RESEARCHER.RUN/replies/ROUND.STEP    updates and sums that go out, with .summand and .secrets for a secure sum
+    runs/RESEARCHER.RUN/replies/ROUND.STEP    updates that go out, with .summand and .secrets for a secure sum
     runs/RESEARCHER.RUN/state/ROUND           the optimizer, loader position and local layers after that round
 """
 
@@ -15,7 +15,7 @@ import json
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,24 +25,28 @@ from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Assignment, Failure, Parcel, Reply, Request, Result, Setup, Ticket
 
 _IDLE_DAYS = 7  # after which a run keeps only its state and its last replies
-_KEPT_REPLIES = 8  # of one round, beside its update
 _FORGOTTEN = 2**62  # a mark above every round
 BY_OWNER = Failure("PolicyError", "The node's owner cancelled this job.")
 BY_RESEARCHER = Failure("RoundError", "The run was cancelled. Running it again continues from its last round.")
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A job: one request, cut down to this node's part. It is waiting or running until it has a `reply`."""
+class Job:
+    """A request that a node has taken on. It is waiting or running until it has a `reply`.
+
+    `files` and `fingerprints` have the place and the hash of each of its parcels, by label.
+    """
 
     id: int
     researcher: str  # a login: the name, a dot, and the key generation
     request: Request
     digest: str
     reply_to: str
-    blobs: dict[str, str]
+    files: dict[str, Path]
+    fingerprints: dict[str, str]
     received: float
-    reply: Reply | None
+    reply: Reply | None = None
+    cancelled: bool = False
 
     @property
     def name(self) -> str:
@@ -54,19 +58,13 @@ class Entry:
 
     @property
     def assignment(self) -> Assignment:
-        [assignment] = self.request.assignments.values()
-        return assignment
+        """This node's part, which comes first."""
+        return next(iter(self.request.assignments.values()))
 
     @property
     def setup(self) -> Setup:
         assert self.request.setup
         return self.request.setup
-
-    @property
-    def kind(self) -> str:
-        """Such as "train", "statistic crosstab" or "masking confirm"."""
-        command = self.request.command
-        return f"{type(command).__name__} {getattr(command, 'name', getattr(command, 'verb', ''))}".strip().lower()
 
     @property
     def failed(self) -> bool:
@@ -75,10 +73,6 @@ class Entry:
     def yields_to(self, request: Request) -> bool:
         """Whether `request` may take this job's ticket. Only a failure is ever tried again."""
         return self.failed and request.attempt > self.request.attempt
-
-    @property
-    def cancelled(self) -> bool:
-        return bool(self.reply and self.reply.result in (BY_OWNER, BY_RESEARCHER))
 
 
 def digest(request: Request, parcels: Iterable[Parcel]) -> str:
@@ -105,125 +99,139 @@ class RunFolder:
 
 
 class Journal:
-    def __init__(self, store: Database, home: Path) -> None:
-        self._store, self._home = store, home
+    def __init__(self, database: Database, home: Path) -> None:
+        self._database, self._home = database, home
 
     def folder(self, researcher: str, run: str) -> RunFolder:
         return RunFolder(self._home, researcher, run)
 
-    def reply_file(self, entry: Entry) -> Path:
-        return self.folder(*entry.run).reply(entry.request.ticket)
+    def reply_file(self, job: Job) -> Path:
+        return self.folder(*job.run).reply(job.request.ticket)
 
-    def require_current(self, researcher: str, request: Request) -> None:
-        """Refuse a request that a later round or a cancellation has overtaken."""
+    def require_current(self, researcher: str, request: Request, of_a_round: bool = True) -> None:
+        """Refuse a request that a cancellation has overtaken, or one `of_a_round` that a later round has."""
         ticket = request.ticket
-        for run in self._store.execute("SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, ticket.run):
+        for run in self._database.execute(
+            "SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, ticket.run
+        ):
             if request.attempt <= run["cancelled"]:
                 raise RoundError(BY_RESEARCHER.message)
             if run["mark"] == _FORGOTTEN:
                 raise RoundError("This node has forgotten this run (keep_runs_days). Start a new one from its weights.")
-            if ticket.round < run["mark"]:
+            if of_a_round and ticket.round < run["mark"]:
                 raise RoundError(
                     f"This run is already at round {run['mark']} here, so round {ticket.round} is stale or replayed. "
                     "If the run directory is an old copy, start a new run from its weights."
                 )
 
-    def cancel(self, researcher: str, run: str, until: int, threads: int) -> list[Entry]:
-        """Remember the cancellation, also of a run that has yet to arrive. Returns the jobs that it ends."""
-        self._store.execute(
-            "INSERT INTO runs VALUES (?, ?, 0, ?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET cancelled = max(cancelled, excluded.cancelled)",
-            *(researcher, run, threads, until, time.time()),
+    def open_run(self, researcher: str, run: str, threads: int) -> None:
+        """Its threads are fixed when a run first comes, since sums depend on how they are split among them."""
+        self._database.execute(
+            "INSERT INTO runs VALUES (?, ?, 0, ?, 0, ?) "
+            "ON CONFLICT (researcher, run) DO UPDATE SET seen = excluded.seen",
+            *(researcher, run, threads, time.time()),
         )
-        return self._select("(researcher, run) = (?, ?) AND reply IS NULL AND attempt <= ?", researcher, run, until)
 
-    def threads(self, entry: Entry) -> int:
-        """Fixed when a run first comes, since sums depend on how they are split among threads."""
-        return self._store.execute("SELECT threads FROM runs WHERE (researcher, run) = (?, ?)", *entry.run)[0][0]
+    def cancel(self, researcher: str, run: str, until: int, threads: int) -> None:
+        """Remember the cancellation, also of a run that has yet to arrive."""
+        with self._database.transaction():
+            self.open_run(researcher, run, threads)
+            update = "UPDATE runs SET cancelled = max(cancelled, ?) WHERE (researcher, run) = (?, ?)"
+            self._database.execute(update, until, researcher, run)
 
-    def find(self, researcher: str, ticket: Ticket) -> Entry | None:
+    def threads(self, researcher: str, run: str) -> int:
+        return self._database.execute("SELECT threads FROM runs WHERE (researcher, run) = (?, ?)", researcher, run)[0][
+            0
+        ]
+
+    def find(self, researcher: str, ticket: Ticket) -> Job | None:
         where = "(researcher, run, round, step) = (?, ?, ?, ?)"
         return next(iter(self._select(where, researcher, ticket.run, ticket.round, ticket.step)), None)
 
-    def unanswered(self) -> list[Entry]:
+    def unanswered(self) -> list[Job]:
         return self._select("reply IS NULL")
 
-    def add(
-        self, researcher: str, request: Request, digest: str, reply_to: str, blobs: Mapping[str, str], threads: int
-    ) -> Entry | None:
-        """Accept a request and drop the run's earlier rounds. None if it is stale, or another job has its ticket."""
+    def add(self, researcher: str, request: Request, parcels: Sequence[Parcel], reply_to: str) -> Job | None:
+        """Accept a request of an open run, and drop its earlier rounds. None if it is stale, or its ticket is taken."""
         ticket, now = request.ticket, time.time()
-        run = (researcher, ticket.run)
-        with self._store.transaction():
+        run, blobs = (researcher, ticket.run), {parcel.label: parcel.fingerprint for parcel in parcels}
+        with self._database.transaction():
             try:
                 self.require_current(researcher, request)
             except RoundError:
                 return None
             if (holder := self.find(researcher, ticket)) and not holder.yields_to(request):
                 return None
-            self._store.execute(
-                "INSERT INTO runs (researcher, run, mark, threads, seen) VALUES (?, ?, ?, ?, ?) "
-                "ON CONFLICT DO UPDATE SET mark = max(mark, excluded.mark), seen = excluded.seen",
-                *(*run, ticket.round, threads, now),
+            self._database.execute("UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)", ticket.round, *run)
+            self._database.execute(
+                "DELETE FROM jobs WHERE (researcher, run) = (?, ?) AND round < ?", *run, ticket.round
             )
-            self._store.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?) AND round < ?", *run, ticket.round)
-            self._store.execute(
+            self._database.execute(
                 "INSERT OR REPLACE INTO jobs (researcher, run, round, step, digest, attempt, reply_to, received, "
                 "request, blobs) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                *(*run, ticket.round, ticket.step, digest, request.attempt, reply_to, now),
+                *(*run, ticket.round, ticket.step, digest(request, parcels), request.attempt, reply_to, now),
                 *(codec.encode(request), json.dumps(blobs)),
             )
             return self.find(researcher, ticket)
 
-    def asked_again(self, entry: Entry, attempt: int) -> None:
-        if attempt > entry.request.attempt:
-            self._store.execute("UPDATE jobs SET attempt = ? WHERE id = ? AND reply IS NULL", attempt, entry.id)
+    def asked_again(self, job: Job, attempt: int) -> None:
+        if attempt > job.request.attempt:
+            self._database.execute("UPDATE jobs SET attempt = ? WHERE id = ? AND reply IS NULL", attempt, job.id)
 
-    def answer(self, entry: Entry, result: Result) -> Reply | None:
+    def answer(self, job: Job, result: Result, cancelled: bool) -> Reply | None:
         """Store the reply, unless the job has been answered or overtaken meanwhile."""
-        with self._store.transaction():
-            current = self._select("id = ? AND reply IS NULL", entry.id)
+        with self._database.transaction():
+            current = self._database.execute("SELECT attempt FROM jobs WHERE id = ? AND reply IS NULL", job.id)
             if not current:
                 return None
-            reply = Reply(entry.request.ticket, current[0].request.attempt, result)
-            self._store.execute("UPDATE jobs SET reply = ? WHERE id = ?", codec.encode(reply), entry.id)
+            reply = Reply(job.request.ticket, current[0]["attempt"], result)
+            update = "UPDATE jobs SET reply = ?, cancelled = ? WHERE id = ?"
+            self._database.execute(update, codec.encode(reply), cancelled, job.id)
         return reply
 
-    def trim(self, researcher: str, run: str) -> None:
-        """Delete the files that no job of this run still needs."""
-        entries, folder = self._select("(researcher, run) = (?, ?)", researcher, run), self.folder(researcher, run)
-        latest = [entry for entry in entries if entry.blobs][-1:]
-        live = [entry for entry in entries if entry.reply is None or (entry in latest and not entry.cancelled)]
-        recent = [e for e in entries if e.request.ticket.step.startswith("train")] + entries[-_KEPT_REPLIES:]
-        replies = {self.reply_file(entry).name for entry in (*live, *recent)}
-        rounds = {r for e in entries for r in (e.request.ticket.round, e.assignment.base, *e.assignment.keep)}
-        _keep_only(folder.blobs, {name for entry in live for name in entry.blobs.values()})
-        _keep_only(folder.replies, {name + suffix for name in replies for suffix in ("", ".summand", ".secrets")})
-        _keep_only(folder.states, set(map(str, rounds)))
+    def trim(self, researcher: str, run: str, also: Sequence[Job]) -> None:
+        """Delete the files that no job of this run still needs, nor any of those that it has `also` in memory."""
+        jobs, folder = self._select("(researcher, run) = (?, ?)", researcher, run), self.folder(researcher, run)
+        latest = [job for job in jobs if job.files][-1:]
+        live = [job for job in jobs if job.reply is None or (job in latest and not job.cancelled)]
+        replies = {self.reply_file(job).name + suffix for job in jobs for suffix in ("", ".summand", ".secrets")}
+        _keep_only(folder.blobs, {name for job in (*live, *also) for name in job.fingerprints.values()})
+        _keep_only(folder.replies, replies)
+        if jobs:  # Only a round says which states its run may still go back to.
+            rounds = {job.request.ticket.round for job in jobs}
+            rounds |= {number for job in (*jobs, *also) for number in (job.assignment.base, *job.assignment.keep)}
+            _keep_only(folder.states, set(map(str, rounds)))
 
     def sweep(self, keep_days: int) -> None:
         """Free the disk of runs that have gone quiet. For `keep_days` they can still be resumed."""
         for path in (self._home / "runs").glob("*"):
             run = tuple(path.name.rsplit(".", 1))
-            with self._store.transaction():
-                seen = self._store.execute("SELECT seen FROM runs WHERE (researcher, run) = (?, ?)", *run)
+            with self._database.transaction():
+                seen = self._database.execute("SELECT seen FROM runs WHERE (researcher, run) = (?, ?)", *run)
                 days = (time.time() - (seen[0][0] if seen else path.stat().st_mtime)) / 86_400
                 if days > keep_days:
-                    self._store.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?)", *run)
-                    self._store.execute("UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)", _FORGOTTEN, *run)
+                    self._database.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?)", *run)
+                    self._database.execute(
+                        "UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)", _FORGOTTEN, *run
+                    )
                     shutil.rmtree(path, ignore_errors=True)
                 elif days > _IDLE_DAYS and not self._select("(researcher, run) = (?, ?) AND reply IS NULL", *run):
                     shutil.rmtree(self.folder(*run).blobs, ignore_errors=True)
 
-    def _select(self, where: str, *values: object) -> list[Entry]:
-        return [_entry(row) for row in self._store.execute(f"SELECT * FROM jobs WHERE {where} ORDER BY id", *values)]
+    def _select(self, where: str, *values: object) -> list[Job]:
+        rows = self._database.execute(f"SELECT * FROM jobs WHERE {where} ORDER BY id", *values)
+        return list(map(self._job, rows))
 
-
-def _entry(row: sqlite3.Row) -> Entry:
-    request = dataclasses.replace(codec.decode(Request, row["request"]), attempt=row["attempt"])
-    reply = codec.decode(Reply, row["reply"]) if row["reply"] else None
-    plain = {name: row[name] for name in ("id", "researcher", "digest", "reply_to", "received")}
-    return Entry(request=request, blobs=json.loads(row["blobs"]), reply=reply, **plain)
+    def _job(self, row: sqlite3.Row) -> Job:
+        fingerprints, blobs = json.loads(row["blobs"]), self.folder(row["researcher"], row["run"]).blobs
+        return Job(
+            **{name: row[name] for name in ("id", "researcher", "digest", "reply_to", "received")},
+            request=dataclasses.replace(codec.decode(Request, row["request"]), attempt=row["attempt"]),
+            files={label: blobs / name for label, name in fingerprints.items()},
+            fingerprints=fingerprints,
+            reply=codec.decode(Reply, row["reply"]) if row["reply"] else None,
+            cancelled=bool(row["cancelled"]),
+        )
 
 
 def _keep_only(folder: Path, names: set[str]) -> None:

@@ -41,8 +41,8 @@ class Balance:
 class Ledger:
     """What is spent is a vector of Rényi divergences, so that all mechanisms compose by addition."""
 
-    def __init__(self, store: Database) -> None:
-        self._store = store
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
     def open(self, dataset: Dataset, budget: Budget | None) -> None:
         """Tie the dataset to any ledger that its data already has, or else start one with this `budget`."""
@@ -57,16 +57,16 @@ class Ledger:
                 )
         numbers = [row["id"] for row in ledgers]
         if budget and not ledgers:
-            self._store.execute("INSERT INTO ledgers VALUES (NULL, ?, ?, '0')", budget.epsilon, budget.delta)
-            numbers = [self._store.execute("SELECT last_insert_rowid()")[0][0]]
+            self._database.execute("INSERT INTO ledgers VALUES (NULL, ?, ?, '0')", budget.epsilon, budget.delta)
+            numbers = [self._database.execute("SELECT last_insert_rowid()")[0][0]]
         for number in numbers:
             for alias in _aliases(dataset):
-                self._store.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, number)
+                self._database.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, number)
 
     def change_limit(self, dataset: Dataset, budget: Budget) -> None:
         for row in self._rows(dataset):
             limit = (budget.epsilon, budget.delta)
-            self._store.execute("UPDATE ledgers SET epsilon = ?, delta = ? WHERE id = ?", *limit, row["id"])
+            self._database.execute("UPDATE ledgers SET epsilon = ?, delta = ? WHERE id = ?", *limit, row["id"])
 
     def covers(self, dataset: Dataset) -> bool:
         return bool(self._rows(dataset))
@@ -84,8 +84,8 @@ class Ledger:
         from fedmq.shared.privacy.dp import accounting
 
         cost = json.dumps(accounting.cost(mechanism).tolist())
-        with self._store.transaction():
-            unpaid = self._store.execute("SELECT id FROM jobs WHERE id = ? AND charged != ?", job, dataset.revision)
+        with self._database.transaction():
+            unpaid = self._database.execute("SELECT id FROM jobs WHERE id = ? AND charged != ?", job, dataset.revision)
             for row in self._rows(dataset) if unpaid else ():
                 require_small_delta(row["delta"], dataset, "The budget's delta", PolicyError)
                 before, after = _epsilon(row, row["spent"]), _epsilon(row, row["spent"], cost)
@@ -96,12 +96,12 @@ class Ledger:
                         f"and {max(0, row['epsilon'] - before):.4g} is left. More noise or fewer steps cost less."
                     )
                 spent = json.dumps(_total(row["spent"], cost).tolist())
-                self._store.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
-                self._store.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
+                self._database.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
+                self._database.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
 
     def _rows(self, dataset: Dataset) -> list[Any]:
         known = "SELECT ledger FROM aliases WHERE alias IN (SELECT value FROM json_each(?))"
-        return self._store.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(_aliases(dataset)))
+        return self._database.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(_aliases(dataset)))
 
 
 def require_small_delta(delta: float, dataset: Dataset, whose: str, refusal: type[FedmqError]) -> None:

@@ -13,7 +13,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
-from fedmq.shared.serde.messages import EVERYONE
+from fedmq.shared.serde.messages import EVERYONE, Thresholds
 from fedmq.shared.text import decoded, is_name, listed
 
 USES = ("train", "evaluate", "stats", "pointers")
@@ -25,16 +25,23 @@ def _rule(default: Any, meaning: str, kind: type = int, least: int = 1) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """A node's rules, with the same keys as its `policy.toml`."""
+    """A node's rules, with the same keys as its `policy.toml`, which `fedmq node policy show` explains one by one.
 
-    min_rows: int = _rule(10, "The fewest rows to train or evaluate on.")
-    min_update_rows: int | None = _rule(None, "The fewest distinct rows behind one update. Unset: min_rows.")
-    min_cell: int = _rule(5, "The fewest rows behind a count that is released, or behind the name of a category.")
-    rows_per_parameter: int = _rule(3, "The fewest rows for each parameter of a built-in regression.")
+    Give one to a simulation, to see what real nodes would refuse:
+
+        fedmq.simulate(tables, policy=fedmq.Policy(min_rows=50, min_cell=10))
+    """
+
+    min_rows: int = _rule(10, "The fewest patients to train on, evaluate on or describe.")
+    min_update_rows: int | None = _rule(None, "The fewest patients behind one update. Unset: min_rows.")
+    min_cell: int = _rule(5, "The fewest patients behind a count that is released, or behind the name of a category.")
+    rows_per_parameter: int = _rule(3, "The fewest patients for each parameter of a built-in regression.")
     require_secure: bool = _rule(False, "Whether updates, metrics and statistics leave only in a secure sum.", bool)
     min_secure_nodes: int = _rule(3, "The fewest nodes that a secure sum may be of.")
     secure_colluders: int = _rule(1, "How many other nodes in a secure sum may side with the researcher.", least=0)
-    secure_thresholds: bool = _rule(False, "Whether min_cell and its like also apply inside a secure sum.", bool)
+    secure_thresholds: bool = _rule(
+        False, "Whether thresholds apply to your own counts in a secure sum, not pooled ones.", bool
+    )
     approval: bool = _rule(True, "Whether each plan needs your approval. Without, any allowed code runs.", bool)
     approval_days: int | None = _rule(None, "How long an approval lasts unless you give --until. Unset: for good.")
     confine: bool = _rule(True, "Whether plans are cut off from the network, your keys and your other files.", bool)
@@ -67,7 +74,18 @@ class Policy:
         for name, access in self.datasets.items():
             check_access(name, access)
 
-    def _uses(self, dataset: str, researcher: str) -> set[str]:
+    @property
+    def thresholds(self) -> Thresholds:
+        """The keys that decide what may leave the node."""
+        return Thresholds(
+            min_rows=self.min_rows,
+            min_update_rows=self.min_update_rows or self.min_rows,
+            min_cell=self.min_cell,
+            rows_per_parameter=self.rows_per_parameter,
+            local=self.secure_thresholds,
+        )
+
+    def uses(self, dataset: str, researcher: str) -> set[str]:
         """What `researcher` may do with `dataset`. Nothing is open by default."""
         access = self.datasets.get(dataset, {})
         if not {researcher, EVERYONE} & set(access.get("researchers", ())):

@@ -34,16 +34,16 @@ class Release:
 
 
 class Releases:
-    def __init__(self, store: Database, audit: AuditLog) -> None:
-        self._store, self._audit = store, audit
+    def __init__(self, database: Database, audit: AuditLog) -> None:
+        self._database, self._audit = database, audit
 
     def ask(self, researcher: str, request: Disclose, shown: Disclosure, most_pending: int) -> Release:
         """Asking again for an object that has not changed finds the first request."""
-        with self._store.transaction():
+        with self._database.transaction():
             if not self._select("token = ?", shown.token):
                 if len(self._select("(researcher, status) = (?, ?)", researcher, PENDING)) >= most_pending:
                     raise PolicyError(f"{most_pending} releases of yours already await a decision (max_queued).")
-                self._store.execute(
+                self._database.execute(
                     "INSERT INTO releases (researcher, token, object, reason, value, operations, poisoned, asked, "
                     "status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     *(researcher, shown.token, request.id, request.reason[:2000], shown.value),
@@ -64,11 +64,11 @@ class Releases:
 
     def decide(self, id: int, status: str, by: str, answer: str = "") -> Release:
         """The value goes once it has served its purpose, so that no copy of it stays behind."""
-        with self._store.transaction():
+        with self._database.transaction():
             release = self.pending(id)
             if status == APPROVED and release.poisoned:
                 raise ConfigError(f"Release {id} failed on the real data, so it has no value to release. Reject it.")
-            self._store.execute(
+            self._database.execute(
                 "UPDATE releases SET status = ?, answer = ?, decided_by = ?, value = '' WHERE id = ?",
                 *(status, answer, by, id),
             )
@@ -77,7 +77,7 @@ class Releases:
 
     def _select(self, where: str, *values: object) -> list[Release]:
         found = []
-        for row in map(dict, self._store.execute(f"SELECT * FROM releases WHERE {where} ORDER BY id", *values)):
+        for row in map(dict, self._database.execute(f"SELECT * FROM releases WHERE {where} ORDER BY id", *values)):
             row.update(operations=json.loads(row["operations"]), poisoned=bool(row["poisoned"]))
             found.append(Release(**row))
         return found

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmq.node.training.patients import Patients
+from fedmq.node.training.patients import PrivateRows
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared import weights
 from fedmq.shared.optim.wrappers import BaseOptimizer
@@ -10,7 +10,7 @@ from fedmq.shared.privacy.randomness import Stream
 from fedmq.shared.serde.messages import Mechanism
 
 
-def step(trainer: Trainer, patients: Patients, optimizer: BaseOptimizer, mechanism: Mechanism) -> None:
+def step(trainer: Trainer, patients: PrivateRows, optimizer: BaseOptimizer, mechanism: Mechanism) -> None:
     """The optimizer, and Scaffold with it, sees only the noised gradient."""
     stream = Stream()  # made now, so that no two workers can have inherited it
     drawn = stream.uniform(patients.count) <= mechanism.rate

@@ -6,20 +6,24 @@ gives the same bits whether or not the worker, or the whole node, was restarted 
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fedmq.node.training import dp_sgd
-from fedmq.node.training.patients import Patients
+from fedmq.node.training.aux import AuxModule
+from fedmq.node.training.patients import PrivateRows
+from fedmq.node.training.scaffold import Scaffold
 from fedmq.node.training.trainer import Batch, Trainer
 from fedmq.shared import seeds
-from fedmq.shared.errors import DataError, PolicyError, RoundError
-from fedmq.shared.optim import scaffold
+from fedmq.shared.algorithms.rows import Patients
+from fedmq.shared.errors import DataError, PolicyError, ProtocolError, RoundError
+from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.optim.wrappers import BaseOptimizer
-from fedmq.shared.serde.messages import Computed, Job, Train
+from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.serde.messages import Computed, Finished, Train, WorkerJob
 from fedmq.shared.weights import Weights
 
 _PROGRESS_EVERY = 0.5  # seconds
@@ -43,9 +47,14 @@ class State:
 
 
 class LocalRound:
-    def __init__(self, trainer: Trainer, dataset: Sized, job: Job, seed: int, state: State) -> None:
+    """`patients` says whose each row of the dataset is. A private round has none: it counts nobody."""
+
+    def __init__(
+        self, trainer: Trainer, dataset: Sized, patients: Patients | None, job: WorkerJob, *, seed: int, state: State
+    ) -> None:
         assert isinstance(job.request.command, Train) and job.request.setup
-        self._trainer, self._dataset, self._job, self._seed, self.state = trainer, dataset, job, seed, state
+        self._trainer, self._dataset, self._patients, self._job = trainer, dataset, patients, job
+        self._seed, self._state = seed, state
         self._command = job.request.command
         if job.mechanism:  # The true number of batches would show in the progress.
             self._expected = job.mechanism.steps
@@ -55,9 +64,12 @@ class LocalRound:
         self._used = np.zeros(len(dataset), bool)
         self._unattributed = self._steps = 0
 
-    def run(self, control: Weights | None, progress: Callable[[int, int], None]) -> tuple[Computed, Weights | None]:
-        """Train, and move `state` on. With Scaffold's global variate as `control`, also return our own's change."""
-        optimizers = self._optimizers(control)
+    def run(
+        self, aux: Mapping[str, Weights], progress: Callable[[int, int], None]
+    ) -> tuple[Finished, dict[str, Weights]]:
+        """Train, and move the state on. Aux variables come down and go back up by the name of their module."""
+        modules = {name: self._aux_module(name, received) for name, received in aux.items()}
+        optimizers = self._optimizers(modules.values())
         mechanism = self._job.mechanism
         total, rows, reported = 0.0, 0, time.monotonic()
         with self._trainer.training(optimizers):
@@ -66,18 +78,18 @@ class LocalRound:
                 if time.monotonic() - reported > _PROGRESS_EVERY:
                     progress(self._steps, max(self._steps, self._expected))
                     reported = time.monotonic()
-        if not mechanism and self._distinct_rows() < self._job.min_update_rows:
-            raise PolicyError(
-                f"This update would rest on fewer than {self._job.min_update_rows} distinct rows (min_update_rows). "
-                "Raise `steps` or `batch_size`."
-            )
-        change = None if control is None else self._move_variate(control, *optimizers.values())
+        if self._patients:
+            Gate(self._job.thresholds).require_update(self._update_patients())
+        [first, *_] = optimizers.values()
+        sent = {name: module.after(first, self._trainer) for name, module in modules.items()}
         for optimizer in optimizers.values():
             optimizer.end_training(0.0 if mechanism else total / rows)
-        self.state.optimizers = {name: optimizer.save_state() for name, optimizer in optimizers.items()}
+        self._state.optimizers = {name: optimizer.save_state() for name, optimizer in optimizers.items()}
         if mechanism:
-            return Computed(mechanism.rows, self._steps, math.nan), change
-        return Computed(len(self._dataset), self._steps, total / rows if math.isfinite(total) else math.nan), change
+            return Finished(Computed(mechanism.rows, self._steps, math.nan)), sent
+        assert self._patients
+        computed = Computed(len(self._dataset), self._steps, total / rows if math.isfinite(total) else math.nan)
+        return Finished(computed, self._patients.count(), self._update_patients()), sent
 
     def _plain_steps(self, optimizers: dict[str, BaseOptimizer]) -> Iterator[tuple[float, int]]:
         for batch in self._batches():
@@ -87,48 +99,37 @@ class LocalRound:
 
     def _private_steps(self, optimizer: BaseOptimizer) -> Iterator[tuple[float, int]]:
         """No loss is kept: epsilon would not cover it. The consumer has checked the policy's limits."""
-        assert self._job.mechanism and isinstance(self._dataset, Patients)
+        assert self._job.mechanism and isinstance(self._dataset, PrivateRows)
         while self._steps < self._job.mechanism.steps:
             dp_sgd.step(self._trainer, self._dataset, optimizer, self._job.mechanism)
             self._steps += 1
             yield 0.0, 0
 
-    def _optimizers(self, control: Weights | None) -> dict[str, BaseOptimizer]:
+    def _aux_module(self, name: str, received: Weights) -> AuxModule:
+        if name != SCAFFOLD:
+            raise ProtocolError("The request has aux variables that this node does not know. Upgrade fedmq.")
+        return Scaffold(received, own=self._state.variate)
+
+    def _optimizers(self, modules: Iterable[AuxModule]) -> dict[str, BaseOptimizer]:
         optimizers = self._trainer.optimizers()
         for name, optimizer in optimizers.items():
-            if name in self.state.optimizers:
-                optimizer.set_state(self.state.optimizers[name])
+            if name in self._state.optimizers:
+                optimizer.set_state(self._state.optimizers[name])
             optimizer.init_training()
-        if control is None:
-            return optimizers
-        [(name, optimizer)] = optimizers.items()
-        corrected = scaffold.with_scaffold(optimizer)
-        # Local layers are not averaged, so they do not drift from anything.
-        delta = {
-            key: 0 * self._trainer.to_array(value) for key, value in self._uncontrolled(corrected, control).items()
-        }
-        delta |= {key: np.asarray(self.state.variate.get(key, 0.0) - value) for key, value in control.items()}
-        corrected.set_aux({scaffold.NAME: {"delta": delta}})
-        return {name: corrected}
+        for module in modules:
+            [(name, optimizer)] = optimizers.items()
+            optimizers = {name: module.before(optimizer, self._trainer)}
+        return optimizers
 
-    def _uncontrolled(self, optimizer: BaseOptimizer, control: Weights) -> dict[str, Any]:
-        weights = optimizer.model.get_weights(trainable=True) if self._trainer.weights()[1] else {}
-        return {key: optimizer.model._native(value) for key, value in weights.items() if key not in control}
-
-    def _move_variate(self, control: Weights, optimizer: BaseOptimizer) -> Weights:
-        means, old, change = optimizer.get_aux()[scaffold.NAME]["state"], self.state.variate, {}
-        for key, like in control.items():
-            mean = self._trainer.to_array(means[key]).astype(like.dtype).reshape(like.shape)
-            change[key] = np.asarray(mean - old.get(key, 0.0))
-        # The old one plus the change, which is what the researcher will hold, down to the rounding.
-        self.state.variate = {key: np.asarray(old.get(key, 0.0) + value) for key, value in change.items()}
-        return change
-
-    def _distinct_rows(self) -> int:
-        return min(int(self._used.sum()) + self._unattributed, len(self._dataset))
+    def _update_patients(self) -> int:
+        """Rows that a plan's own loader does not show are taken to be as many patients' as the rows are on average."""
+        assert self._patients
+        everyone = self._patients.count()
+        unseen = self._unattributed * everyone // len(self._dataset)
+        return min(self._patients[self._used].count() + unseen, everyone)
 
     def _batches(self) -> Iterator[Batch]:
-        state, steps, first_pass = self.state, self._command.steps, self.state.passes
+        state, steps, first_pass = self._state, self._command.steps, self._state.passes
         while steps or state.passes < first_pass + (self._command.epochs or 0):
             seed = seeds.derive(self._seed, "pass", state.passes)
             for batch in self._trainer.batches(self._dataset, seed, skip=state.position):
@@ -145,7 +146,7 @@ class LocalRound:
         """A round that meets the short end of a pass takes one step more, rather than fail the policy by chance."""
         assert self._job.request.setup
         planned = steps * (self._job.request.setup.batch_size or len(self._dataset))
-        return self._steps == steps and self._distinct_rows() < self._job.min_update_rows <= planned
+        return self._steps == steps and self._update_patients() < self._job.thresholds.min_update_rows <= planned
 
     def _count(self, batch: Batch) -> None:
         self._steps += 1

@@ -36,7 +36,7 @@ _BLOCK = 4096  # patients whose own small datasets exist at one time
 
 
 @dataclass(frozen=True)
-class Patients:
+class PrivateRows:
     """The plan's dataset, and for each of its rows the patient's number, in ascending order and below `count`.
 
     `on_error` is told when the plan fails on a patient.
@@ -114,7 +114,7 @@ class PrivateData:
         if len(first_rows) > (_DRAWN // 2 if self._budgeted else 0):
             self._trainer.examine(drawn.dataset, first_rows)
 
-    def of(self, rows: Array) -> Patients:
+    def of(self, rows: Array) -> PrivateRows:
         self._trainer.seed_secretly()
         return self._gathered(_rows_by_patient(self._patients, rows), self._on_error)
 
@@ -125,7 +125,7 @@ class PrivateData:
             self._reported = True
             print("The plan failed on a patient, who is left out:", *traceback.format_exception(error), file=sys.stderr)
 
-    def _gathered(self, patients: Sequence[Array], on_error: OnError) -> Patients:
+    def _gathered(self, patients: Sequence[Array], on_error: OnError) -> PrivateRows:
         blocks, sizes = [], np.zeros(len(patients), np.int64)
         for span in weights.spans(len(patients), _BLOCK):
             parts = []
@@ -140,7 +140,7 @@ class PrivateData:
                 parts.append(part)
             blocks.append(self._trainer.joined(parts))
         numbers = np.repeat(np.arange(len(patients)), sizes)
-        return Patients(self._trainer.joined(blocks), numbers, len(patients), on_error)
+        return PrivateRows(self._trainer.joined(blocks), numbers, len(patients), on_error)
 
     def _data(self, rows: Array) -> Sized:
         with isolated([self._plan]):

@@ -1,122 +1,149 @@
-"""A worker's plan and data, which last from job to job, and the commands that it carries out on them."""
+"""A worker that has loaded a plan, and the commands that it carries out: a round, gradients, and steps."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO
 
-import numpy as np
 import threadpoolctl
 
-from fedmq.node.training import declared, hints, updates
+from fedmq.node.steps import Files, run_step
+from fedmq.node.training import updates
 from fedmq.node.training.local_round import LocalRound, State
-from fedmq.node.training.patients import Patients, PrivateData
+from fedmq.node.training.plan_data import PlanData
 from fedmq.node.training.trainer import Trainer
-from fedmq.shared import metrics, seeds, weights
-from fedmq.shared.data.source import Source
+from fedmq.shared import seeds, weights
+from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
+from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data.split import split
-from fedmq.shared.data.table import TEXT, Table
-from fedmq.shared.errors import DataError, PlanError, PolicyError, ProtocolError, RoundError
-from fedmq.shared.optim import scaffold
+from fedmq.shared.data.table import Table
+from fedmq.shared.errors import PlanError, ProtocolError, RoundError
+from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets, loading
 from fedmq.shared.plans.plan import Plan, set_context
-from fedmq.shared.privacy.secure_sum import summands
+from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import (
     AuxVariable,
+    Compute,
     Computed,
-    Evaluate,
+    Finished,
     Gradients,
-    Inspect,
-    Job,
     Labels,
-    Result,
     Setup,
+    Side,
     Train,
-    Withheld,
     WorkerConfig,
+    WorkerJob,
 )
 
-Files = Mapping[str, BinaryIO]
-TRAINING, HELD_OUT, EVERY = "training", "held-out", "evaluation"
+
+@dataclass(frozen=True)
+class _StepRows:
+    """A step's `PlanRows`. The plan is called only for what the step asks."""
+
+    data: PlanData
+    side: Side
+    measured: Callable[[Sequence[str]], Measured]
+    labels: Callable[[], PlanLabels]
+
+    @cached_property
+    def patients(self) -> Patients:
+        return self.data.patients(self.side)
+
+    @property
+    def text_targets(self) -> Sequence[str]:
+        return self.data.text_targets(self.side)
 
 
-class Session:
-    def __init__(self, config: WorkerConfig, job: Job, files: Files) -> None:
+class PlanWorker:
+    def __init__(self, config: WorkerConfig, job: WorkerJob, files: Files) -> None:
         assert job.request.setup
-        self._config, self._setup = config, job.request.setup
-        self._seed = seeds.derive(self._setup.seed, config.node)
+        self._setup = setup = job.request.setup
+        self._seed = seeds.derive(setup.seed, config.node)
         stored = Table.from_tree(bundle.read(files["dataset"]))
-        self._split = split(stored, self._setup.holdout, self._setup.group, job.min_rows)
-        self._table = stored.located(config.folder_of(job.assignment.dataset))
-        self._rows = {TRAINING: self._split.training, HELD_OUT: self._split.held_out, EVERY: np.arange(stored.rows)}
-        self._patients: Patients | None = None
-        self._datasets: dict[str, tuple[Source, Sized]] = {}
-        self._plan = loading.load(self._setup.source, self._setup.fields)
+        self._split = split(stored, setup.holdout, setup.group, job.thresholds.min_rows)
+        self._plan = loading.load(setup.source, setup.fields)
         folder = Path(config.scratch) / "assets"
-        set_context(self._plan, assets=assets.unpack(_arrays(files, "assets", {}), self._setup.assets, folder))
+        set_context(self._plan, assets=assets.unpack(_arrays(files, "assets", {}), setup.assets, folder))
         threadpoolctl.threadpool_limits(config.threads)
-        self._trainer = _trainer(self._plan, self._setup, config)
-        self._side, self._attributes = TRAINING, dict[str, dict[str, Any]]()
+        self._trainer = _trainer(self._plan, setup, config)
+        table = stored.located(config.folder_of(job.assignment.dataset))
+        self._data = PlanData(
+            self._plan, self._trainer, table, self._split, setup=setup, seed=self._seed, path=config.path
+        )
+        self._layout: Layout | None = None
+        self._measured: dict[object, Measured] = {}  # the latest, since an evaluation is several steps
 
-    def run(self, job: Job, files: Files, progress: Callable[[int, int], None]) -> Result:
-        request = job.request
-        assert request.setup
-        self._update(request.setup)
-        if isinstance(command := request.command, Inspect):
-            if self._setup.private:
-                return declared.labels(self._table, self._setup, self._trainer, job.budgeted)
-            return self._inspect(job)
-        side = (HELD_OUT if command.held_out else EVERY) if isinstance(command, Evaluate) else TRAINING
-        private = self._setup.private and side == TRAINING
-        try:
-            dataset = self._by_patient(job) if private else self._dataset(side, job.min_rows)
-        except PolicyError as error:
-            if side == HELD_OUT:
-                return Withheld(str(error))
-            raise
-        state, shared = self._state(files), _arrays(files, "weights")
+    def run(self, job: WorkerJob, files: Files, progress: Callable[[int, int], None]) -> Finished:
+        self._update(job.request.setup)
+        command, gate = job.request.command, Gate(job.thresholds)
+        if isinstance(command, Compute):
+            measured, labels = partial(self._measure, job, files), partial(self._data.labels, gate, job.budgeted)
+            return run_step(PlanStep, _StepRows(self._data, command.side, measured, labels), job, files)
+        self._measured = {}
+        if isinstance(command, Train):
+            return self._train(job, files, progress)
+        assert isinstance(command, Gradients)
+        dataset = self._data.training(gate)
+        gate.require_update(self._data.patients(Side.TRAINING).count())
+        self._load(files, command.round + 1)
+        gradients, loss = self._trainer.gradients(dataset)
+        bundle.write(files["result"], gradients)
+        return Finished(Computed(len(dataset), loss=loss))
+
+    def _measure(self, job: WorkerJob, files: Files, metrics: Sequence[str]) -> Measured:
+        command = job.request.command
+        assert isinstance(command, Compute)
+        key = job.inputs, command.side, command.round, tuple(metrics)
+        if key not in self._measured:
+            self._measured = {key: Measured(None, {})}
+            if len(dataset := self._data.dataset(command.side)):
+                self._load(files, command.round)
+                self._measured[key] = self._trainer.measure(dataset, metrics)
+        return self._measured[key]
+
+    def _train(self, job: WorkerJob, files: Files, progress: Callable[[int, int], None]) -> Finished:
+        command = job.request.command
+        assert isinstance(command, Train)
+        dataset: Sized
+        if job.mechanism:
+            dataset, patients = self._data.by_patient(job.budgeted), None
+        else:
+            dataset, patients = self._data.training(Gate(job.thresholds)), self._data.patients(Side.TRAINING)
+        state, old = self._load(files, job.request.ticket.round)
+        local = LocalRound(self._trainer, dataset, patients, job, seed=self._seed, state=state)
+        finished, aux = local.run(_aux(files), progress)
+        computed = finished.result
+        assert isinstance(computed, Computed) and self._layout
+        new, state.local = self._trainer.weights()
+        if problem := weights.mismatch(new, old):
+            raise PlanError(f"The weights no longer fit the model after training: {problem}.")
+        trainable = self._trainer.trainable()
+        if job.mechanism and (moved := [n for n in old.keys() - trainable if new[n].tobytes() != old[n].tobytes()]):
+            raise PlanError(f"With `dp`, only gradients may change the model, but the buffer {min(moved)} has changed.")
+        packed = dict(self._layout.packed(new))
+        if weights.poisoned(packed) and (name := weights.poisoned(new, old)):
+            raise RoundError(f"Training made {name} NaN or infinite. Lower the rate, or scale the features.")
+        if secrecy := job.request.secrecy:
+            result = vars(updates.as_summand(new, old, aux, computed.loss, 1 if secrecy.weighted else computed.rows))
+        elif command.compression:
+            result = {"aux": aux} | updates.compressed(new, old, command.compression, trainable, state.residual)
+        else:
+            result = {"aux": aux, "weights": packed}
+        bundle.write(files["result"], result)
+        bundle.write(files["next_state"], vars(state))
+        return finished
+
+    def _load(self, files: Files, round: int) -> tuple[State, weights.Weights]:
+        """Make the model that of `round`. Returns the node's state, and the shared weights."""
+        self._layout = self._layout or (Layout(**bundle.read(files["layout"])) if "layout" in files else Layout())
+        state, shared = self._state(files), self._layout.unpacked(_arrays(files, "weights"))
         self._trainer.load(self._setup.labels or Labels(), shared, _arrays(files, "fixed", {}), state.local)
-        round = command.round if isinstance(command, Evaluate) else request.ticket.round
         set_context(self._plan, round=round)
         self._trainer.seed(seeds.derive(self._seed, round))
-        result: Mapping[str, Any]
-        if isinstance(command, Train):
-            computed, result = self._train(
-                job, files, LocalRound(self._trainer, dataset, job, self._seed, state), shared, progress
-            )
-        elif isinstance(command, Gradients):
-            if len(dataset) < job.min_update_rows:
-                raise PolicyError(f"A gradient needs at least {job.min_update_rows} rows here (min_update_rows).")
-            result, loss = self._trainer.gradients(dataset)
-            computed = Computed(len(dataset), loss=loss)
-        else:
-            assert isinstance(command, Evaluate)
-            tally, computed = dict(self._trainer.tally(dataset, command.metrics)), Computed(len(dataset))
-            result = summands.exact(metrics.as_sums(tally)) if request.secrecy else tally
-        bundle.write(files["result"], result)
-        return computed
-
-    def _train(
-        self, job: Job, files: Files, local: LocalRound, old: weights.Weights, progress: Callable[[int, int], None]
-    ) -> tuple[Computed, Mapping[str, Any]]:
-        assert isinstance(job.request.command, Train)
-        computed, variate = local.run(_control(files), progress)
-        new, local.state.local = self._trainer.weights()
-        _require_sound(new, old)
-        if job.mechanism and (
-            moved := [n for n in old.keys() - self._trainer.trainable() if new[n].tobytes() != old[n].tobytes()]
-        ):
-            raise PlanError(f"With `dp`, only gradients may change the model, but the buffer {min(moved)} has changed.")
-        if job.request.secrecy:
-            result = updates.as_summand(
-                new, old, variate, computed.loss, 1 if job.request.secrecy.weighted else computed.rows
-            )
-        else:
-            lossy = job.request.command.compression
-            result = updates.in_clear(new, old, variate, lossy, self._trainer.trainable(), local.state.residual)
-        bundle.write(files["next_state"], vars(local.state))
-        return computed, result
+        return state, shared
 
     def _state(self, files: Files) -> State:
         state = State(**bundle.read(files["state"])) if "state" in files else State(self._setup.plan_hash)
@@ -130,78 +157,15 @@ class Session:
         state.landmarks = self._split.landmarks
         return state
 
-    def _update(self, setup: Setup) -> None:
-        """The labels are agreed after a run's first job. Nothing else may change under a worker."""
-        if dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
+    def _update(self, setup: Setup | None) -> None:
+        """Nothing but the labels may change under a worker."""
+        if not setup or dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
             raise ProtocolError("The settings of this run have changed between its requests.")
-        if setup.labels != self._setup.labels:
-            if self._patients is not None:
-                raise ProtocolError("The labels of this run have changed between its requests.")
-            named = setup.labels and (setup.labels.categories or any(isinstance(c, str) for c in setup.labels.classes))
-            self._datasets = {} if named else self._datasets
+        self._data.agree_on(setup)
         self._setup = setup
 
-    def _by_patient(self, job: Job) -> Patients:
-        """This comes before the weights are loaded, since chosen weights could make a trial fail on chosen values."""
-        self._turn_to(TRAINING)
-        if self._patients is None:
-            set_context(self._plan, round=0)
-            private = PrivateData(self._table, self._setup, self._plan, self._trainer, job.budgeted)
-            with hints.hinting(hints.ALONE):
-                private.examine()
-                self._patients = private.of(self._rows[TRAINING])
-        return self._patients
 
-    def _dataset(self, side: str, min_rows: int) -> Sized:
-        too_few = PolicyError(
-            f"It has fewer {side} rows than its min_rows, {min_rows}. Change `holdout`, or leave it out."
-        )
-        if len(self._rows[side]) < min_rows:
-            raise too_few
-        after_training = side == HELD_OUT and not self._setup.private and len(self._rows[TRAINING]) >= min_rows
-        if after_training and TRAINING not in self._datasets:
-            self._dataset(TRAINING, min_rows)  # as it would have been, had this worker not restarted
-        self._turn_to(side)
-        if side not in self._datasets:
-            source = Source(self._table, self._rows[side], side == TRAINING, self._setup, self._config.path)
-            set_context(self._plan, round=0)  # When it is called depends on restarts, and what it gives must not.
-            self._trainer.seed(seeds.derive(self._seed, side))
-            self._datasets[side] = source, self._trainer.dataset(source)
-        dataset = self._datasets[side][1]
-        if not len(dataset) and side != HELD_OUT:
-            raise DataError(f"The plan's `data` returned no {side} rows. Leave this node out, with `cohort.without`.")
-        if len(dataset) < min_rows:
-            raise too_few
-        return dataset
-
-    def _turn_to(self, side: str) -> None:
-        """An evaluation sees what training has put on the plan's `self`, but training never sees what it adds."""
-        own, kept = vars(self._plan), self._attributes
-        inherited = {} if self._side == TRAINING else kept[TRAINING]
-        kept[self._side] = {name: v for name, v in own.items() if name not in inherited or inherited[name] is not v}
-        self._side = side
-        own.clear()
-        own.update(kept[TRAINING] | kept.get(side, {}))
-
-    def _inspect(self, job: Job) -> Labels:
-        datasets = [self._dataset(TRAINING, job.min_rows)]
-        if self._setup.framework == "sklearn" and len(self._rows[HELD_OUT]) >= job.min_rows:
-            datasets.append(self._dataset(HELD_OUT, 1))
-        targets = self._datasets[TRAINING][0]._targets
-        texts = sorted(name for name, kind in targets.items() if kind == TEXT)
-        categories = {}
-        for name in texts:
-            series = self._table.columns[name]
-            counts = np.bincount(series.values[self._rows[EVERY]] + 1, minlength=len(series.categories) + 1)[1:]
-            categories[name] = tuple(
-                c for c, count in zip(series.categories, counts, strict=True) if count >= job.min_cell
-            )
-        classes = self._trainer.classes(datasets, job.min_cell) if self._trainer.has_classes else ()
-        return Labels(categories, classes, self._trainer.features(datasets[0]))
-
-
-def _trainer(plan: Any, setup: Setup, config: WorkerConfig) -> Trainer:
-    assert isinstance(plan, Plan)
+def _trainer(plan: Plan, setup: Setup, config: WorkerConfig) -> Trainer:
     if plan.framework == "torch":
         from fedmq.node.training.torch_trainer import TorchTrainer
 
@@ -218,17 +182,8 @@ def _arrays(files: Files, label: str, default: weights.Weights | None = None) ->
     return arrays
 
 
-def _control(files: Files) -> weights.Weights | None:
-    match bundle.read(files["aux"], allow_torch=False) if "aux" in files else []:
-        case []:
-            return None
-        case [AuxVariable(scaffold.NAME, "state", dict() as control)]:
-            return control
-    raise ProtocolError("The request has aux variables that this node does not know. Upgrade fedmq.")
-
-
-def _require_sound(updated: weights.Weights, before: weights.Weights) -> None:
-    if problem := weights.mismatch(updated, before):
-        raise PlanError(f"The weights no longer fit the model after training: {problem}.")
-    if name := weights.poisoned(updated, before):
-        raise RoundError(f"Training made {name} NaN or infinite. Lower the rate, or scale the features.")
+def _aux(files: Files) -> dict[str, weights.Weights]:
+    received = bundle.read(files["aux"], allow_torch=False) if "aux" in files else []
+    if not all(isinstance(one, AuxVariable) and isinstance(one.value, dict) for one in received):
+        raise ProtocolError("The request's aux variables are malformed.")
+    return {one.module: one.value for one in received}

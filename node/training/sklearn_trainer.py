@@ -12,7 +12,9 @@ from scipy.special import log_expit
 
 from fedmq.node.training import declared
 from fedmq.node.training.trainer import Batch, Trainer, fingerprint, index_batches
-from fedmq.shared import metrics, weights
+from fedmq.shared import weights
+from fedmq.shared.algorithms import metrics
+from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data import spelling
 from fedmq.shared.data.source import UNKNOWN_LABEL, Source
 from fedmq.shared.errors import DataError, OnError, PlanError
@@ -24,8 +26,6 @@ from fedmq.shared.serde.messages import Labels, Setup
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
-
-_MAX_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
@@ -104,12 +104,8 @@ class SklearnTrainer(Trainer):
             X, y = self._arrays(source)
         return X.shape[1], [label for label in y.ravel().tolist() if label is not None and label == label]
 
-    def classes(self, datasets: Sequence[_Rows], min_cell: int) -> tuple[Any, ...]:
-        classes, counts = np.unique(np.concatenate([dataset.y for dataset in datasets]), return_counts=True)
-        if len(classes) > _MAX_CLASSES or (classes.dtype.kind == "f" and (classes % 1).any()):
-            raise DataError("The target looks continuous, but the model is a classifier. Use an SGDRegressor.")
-        released = classes[counts >= min_cell] if classes.dtype.kind == "U" else classes
-        return tuple(released.tolist())
+    def targets(self, dataset: _Rows) -> Array:
+        return dataset.y
 
     def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
         self._model = sklearn_weights.sized(self._plan, labels)
@@ -164,20 +160,21 @@ class SklearnTrainer(Trainer):
             loss = self._model.train(dataset.X, dataset.y)
         return self._model.get_gradients(), loss
 
-    def tally(self, dataset: _Rows, names: Sequence[str]) -> metrics.Tally:
+    def measure(self, dataset: _Rows, names: Sequence[str]) -> Measured:
         self._check(dataset)
         scores, targets, calibrated = self._model._scores(dataset.X), dataset.y, self._model.model.loss == "log_loss"
         if self._model.is_classifier:
-            if misfit := [name for name in names if name in metrics.OF_REGRESSION]:
+            if misfit := metrics.among(names, metrics.Family.ERRORS):
                 raise PlanError(f"{misfit[0]} measures a regression, and this model is a classifier.")
             targets = np.searchsorted(self._model.model.classes_, dataset.y)
             if scores.shape[1] > 1 and calibrated:
                 scores = log_expit(scores)  # Their softmax is then the estimator's predict_proba.
-        from_scores = [name for name in names if name != "loss"]
-        tally = dict(metrics.of_scores(from_scores, scores, targets, "logits" if calibrated else "margins"))
+        means = {}
         if "loss" in names:
-            tally |= metrics.of_mean("loss", self._model.train(dataset.X, dataset.y) * len(dataset), len(dataset))
-        return tally
+            means["loss"] = self._model.train(dataset.X, dataset.y) * len(dataset), float(len(dataset))
+        if not metrics.among(names, *metrics.OF_SCORES):
+            return Measured(None, means)
+        return Measured(metrics.Predictions(scores, targets, "logits" if calibrated else "margins"), means)
 
     def _check(self, dataset: _Rows) -> None:
         model = self._model.model

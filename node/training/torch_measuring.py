@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from fedmq.node.training.trainer import Batch
-from fedmq.shared import metrics
+from fedmq.shared.algorithms import metrics
+from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.torch_plan import TorchPlan
 from fedmq.shared.serde.tensors import Array
@@ -25,9 +26,8 @@ class Measuring:
     batches: Callable[[], Iterator[Batch]]
 
     @torch.no_grad()
-    def tally(self, names: Sequence[str]) -> metrics.Tally:
-        from_scores = [name for name in names if name in metrics.FROM_SCORES]
-        tally: dict[str, Array] = {}
+    def measure(self, names: Sequence[str]) -> Measured:
+        from_scores = metrics.among(names, *metrics.OF_SCORES)
         total, rows, predictions = 0.0, 0, []
         for batch in self.batches() if from_scores or "loss" in names else ():
             if "loss" in names:
@@ -35,13 +35,13 @@ class Measuring:
                 rows += batch.rows
             if from_scores:
                 predictions.append([_doubles(part) for part in self._predicted(batch)])
-        if "loss" in names:
-            tally |= metrics.of_mean("loss", total, rows)
-        if from_scores:
+        found = None
+        if predictions:
             scores, targets = map(np.concatenate, zip(*predictions, strict=True))
             chances = scores.min() >= 0 and scores.max() <= 1 and self._ends_in_sigmoid(batch)
-            tally |= metrics.of_scores(from_scores, scores, targets, "chances" if chances else "logits")
-        return tally | self._own([name for name in names if name not in metrics.BUILT_IN])
+            found = metrics.Predictions(scores, targets, "chances" if chances else "logits")
+        own = self._own([name for name in names if name not in metrics.BUILT_IN])
+        return Measured(found, {"loss": (total, rows), **own})
 
     def _predicted(self, batch: Batch) -> Sequence[Any]:
         pair = self.plan.predict(self.model, batch.content)
@@ -57,16 +57,16 @@ class Measuring:
             step = step.next_functions[0][0]
         return bool(step and step.name().startswith("Sigmoid"))
 
-    def _own(self, names: Sequence[str]) -> dict[str, Array]:
+    def _own(self, names: Sequence[str]) -> dict[str, tuple[float, float]]:
         made = self.plan.metrics(self.model, _Contents(self.batches)) if names else {}
-        tally: dict[str, Array] = {}
+        means = {}
         for name in names:
             if name not in made:
                 raise PlanError(f"{name!r} is neither a built-in metric nor one that the plan's `metrics` returns.")
             if not isinstance(made[name], tuple | list) or len(made[name]) != 2:
                 raise PlanError(f"The plan's metric {name!r} must be a pair, (sum, weight).")
-            tally |= metrics.of_mean(name, *(number(part, "metrics") for part in made[name]))
-        return tally
+            means[name] = number(made[name][0], "metrics"), number(made[name][1], "metrics")
+        return means
 
 
 @dataclass(frozen=True)

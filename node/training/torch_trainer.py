@@ -16,7 +16,8 @@ from fedmq.node.training import torch_datasets
 from fedmq.node.training.torch_examining import require_learning
 from fedmq.node.training.torch_measuring import Measuring, number
 from fedmq.node.training.trainer import MERSENNE_WORDS, Batch, Trainer, fingerprint, index_batches
-from fedmq.shared import metrics, weights
+from fedmq.shared import weights
+from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import OnError, PlanError, PolicyError
 from fedmq.shared.optim.torch_model import TorchModel
@@ -183,8 +184,8 @@ class TorchTrainer(Trainer):
                     sums[name].add_(gradient, alpha=batch.rows)
         return torch_weights.to_arrays({name: summed.div_(rows) for name, summed in sums.items()}), total / rows
 
-    def tally(self, dataset: Any, names: Sequence[str]) -> metrics.Tally:
-        return Measuring(self._plan, self._model.eval(), lambda: self.batches(dataset, None)).tally(names)
+    def measure(self, dataset: Any, names: Sequence[str]) -> Measured:
+        return Measuring(self._plan, self._model.eval(), lambda: self.batches(dataset, None)).measure(names)
 
     def _moved(self, content: Any) -> Any:
         return content if self._device.type == "cpu" else moved(content, self._device)

@@ -1,4 +1,4 @@
-"""What a worker needs from a framework. Everything that is the same for all of them is in `session` and `training`."""
+"""What a worker needs from a framework. Everything that is the same for all of them is in `plan_worker`."""
 
 import os
 import random
@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import OnError
-from fedmq.shared.metrics import Tally
 from fedmq.shared.optim.wrappers import BaseOptimizer
 from fedmq.shared.serde.messages import Labels
 from fedmq.shared.serde.tensors import Array
@@ -82,8 +82,9 @@ class Trainer(ABC):
         """The number of features and the targets that `data` makes of a source whose values may mean nothing."""
         return 0, []
 
-    def classes(self, datasets: Sequence[Any], min_cell: int) -> tuple[Any, ...]:
-        return ()
+    def targets(self, dataset: Any) -> Array:
+        """Each row's class, if the model `has_classes`."""
+        raise NotImplementedError
 
     @abstractmethod
     def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
@@ -125,7 +126,7 @@ class Trainer(ABC):
         """Of the mean loss over all rows, and that loss."""
 
     @abstractmethod
-    def tally(self, dataset: Any, metrics: Sequence[str]) -> Tally: ...
+    def measure(self, dataset: Any, metrics: Sequence[str]) -> Measured: ...
 
     @abstractmethod
     def to_array(self, value: Any) -> Array: ...

@@ -1,47 +1,36 @@
-"""What a worker makes of a round's new weights: the weights themselves, a compressed change, or a secure summand."""
+"""What a worker makes of a round's new weights: a compressed change, or a secure summand."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedmq.shared import compression, weights
-from fedmq.shared.optim import scaffold
-from fedmq.shared.privacy.secure_sum import summands
-from fedmq.shared.serde.messages import AuxVariable, Compression
+from fedmq.shared.privacy.secure_sum.summands import Summand
+from fedmq.shared.serde.messages import Compression
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import Weights
 
 
-def in_clear(
-    new: Weights,
-    old: Weights,
-    variate: Weights | None,
-    lossy: Compression | None,
-    trainable: Collection[str],
-    residual: Weights,
+def compressed(
+    new: Weights, old: Weights, lossy: Compression, trainable: Collection[str], residual: Weights
 ) -> dict[str, Any]:
     """Statistics and counters stay exact. `residual` is updated to what the compression has lost."""
-    compressed = {}
-    for name in (name for name in new if lossy and name in trainable and new[name].size):
-        assert lossy
+    changes = {}
+    for name in (name for name in new if name in trainable and new[name].size):
         change = _change(new[name], old[name]) + residual.get(name, 0)
-        compressed[name] = compression.encode(change, lossy)
-        residual[name] = change - compression.decode(compressed[name], change.size)
-    return {
-        "weights": {name: array for name, array in new.items() if name not in compressed},
-        "compressed": compressed,
-        "aux": [AuxVariable(scaffold.NAME, "delta", variate)] if variate else [],
-    }
+        changes[name] = compression.encode(change, lossy)
+        residual[name] = change - compression.decode(changes[name], change.size)
+    return {"weights": {name: array for name, array in new.items() if name not in changes}, "compressed": changes}
 
 
-def as_summand(new: Weights, old: Weights, variate: Weights | None, loss: float, weight: int) -> summands.Summand:
+def as_summand(new: Weights, old: Weights, aux: Mapping[str, Weights], loss: float, weight: int) -> Summand:
     """The loss is a mean over rows, so it needs a `weight` where the sum itself has none."""
     tensors = {f"weights/{name}": _change(new[name], old[name]) for name in old}
-    tensors |= {f"variate/{name}": value for name, value in (variate or {}).items()}
+    tensors |= {f"aux/{module}/{name}": value for module, values in aux.items() for name, value in values.items()}
     total, counted = (0.0, 0.0) if math.isnan(loss) else (loss * weight, float(weight))
-    return summands.dense(tensors | {"loss": np.array([total]), "loss weight": np.array([counted])})
+    return Summand.of(tensors | {"loss": np.array([total]), "loss weight": np.array([counted])})
 
 
 def _change(new: Array, old: Array) -> Array:

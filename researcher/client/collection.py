@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fedmq.shared.errors import RoundError
-from fedmq.shared.serde.messages import Failure, Phase, Reply, Status, Ticket
+from fedmq.shared.serde.messages import TRAIN_STEP, Failure, Phase, Reply, Status, Ticket
 from fedmq.shared.text import listed, visible
 
 SENT, OFFLINE, DONE = "sent", "offline", "done"
@@ -26,7 +26,7 @@ _LONGEST = 5  # times the first interval
 
 @dataclass
 class Awaited:
-    """One node's open question."""
+    """One node's open call."""
 
     ticket: Ticket
     attempt: int
@@ -36,6 +36,13 @@ class Awaited:
     detail: str = ""
     reminded: bool = False
     reply: Reply | None = None
+
+    @property
+    def doing(self) -> str:
+        """Its state, for the user."""
+        if self.state != _PHASES[Phase.WORKING]:
+            return self.state
+        return "training" if self.ticket.step == TRAIN_STEP else "computing"
 
 
 @dataclass(frozen=True)

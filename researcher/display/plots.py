@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedmq.researcher.analytics.plots import axes, literal
 from fedmq.researcher.training.reports import Report
+from fedmq.shared.algorithms.plots import axes, literal
 
 _NAMED = 10  # nodes in a legend
 

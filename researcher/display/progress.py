@@ -13,31 +13,16 @@ from rich.table import Table
 from rich.text import Text
 
 from fedmq.researcher.client.collection import DONE, NEEDS_A_PERSON, Awaited
+from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.training.reports import Report
 from fedmq.shared.text import html_table, visible
 
 _REDRAW_SECONDS = 0.15
-_LONG_WAIT_SECONDS = 60
 _MOST_ROWS = 20
 
 
-class Notices:
-    """Says whom we wait for and why, when that needs a person or takes long. It is silent while all goes well."""
-
-    def __init__(self) -> None:
-        self._said: dict[str, str] = {}
-        self._last_word = time.monotonic()
-
-    def watch(self, nodes: Mapping[str, Awaited], trouble: str | None) -> None:
-        overdue = time.monotonic() - self._last_word > _LONG_WAIT_SECONDS
-        if trouble and trouble != self._said.get(""):
-            self._say(f"Waiting for the broker. {trouble}")
-        self._said[""] = trouble or ""
-        for node, awaited in nodes.items():
-            news = awaited.state in NEEDS_A_PERSON and self._said.get(node) != awaited.state
-            if news or (overdue and awaited.state not in (DONE, *NEEDS_A_PERSON)):
-                self._say(f"Waiting for {node}: {_state(awaited)}. {awaited.detail}".rstrip())
-            self._said[node] = awaited.state
+class Display(Notices):
+    """Of a run. This one shows only the notices."""
 
     def finished(self, report: Report) -> None:
         self._last_word = time.monotonic()
@@ -45,12 +30,8 @@ class Notices:
     def close(self) -> None:
         pass
 
-    def _say(self, line: str) -> None:
-        self._last_word = time.monotonic()
-        print(line, file=sys.stderr, flush=True)
 
-
-class _Lines(Notices):
+class _Lines(Display):
     def __init__(self, total: int) -> None:
         super().__init__()
         self._total = total
@@ -59,7 +40,7 @@ class _Lines(Notices):
         self._say(f"round {report.round}/{self._total}  {_summary(report)}")
 
 
-class _Board(Notices):
+class _Board(Display):
     """A table with a row for each node. Subclasses draw it."""
 
     def __init__(self, done: int, total: int) -> None:
@@ -70,7 +51,7 @@ class _Board(Notices):
         self._drawn = 0.0
 
     def watch(self, nodes: Mapping[str, Awaited], trouble: str | None) -> None:
-        self._states |= {node: (_state(awaited), awaited.detail) for node, awaited in nodes.items()}
+        self._states |= {node: (awaited.doing, awaited.detail) for node, awaited in nodes.items()}
         self._trouble = trouble or ""
         self._redraw()
 
@@ -89,8 +70,9 @@ class _Board(Notices):
             [n, self._states[n][0], f"{self._losses[n]:.4f}" if n in self._losses else "", self._states[n][1]]
             for n in sorted(shown)
         ]
-        more = len(self._states) - len(shown)
-        return [["node", "state", "loss", ""], *rows, *[[f"and {more} more", "", "", ""]] * bool(more)]
+        if more := len(self._states) - len(shown):
+            rows.append([f"and {more} more", "", "", ""])
+        return [["node", "state", "loss", ""], *rows]
 
     def _redraw(self) -> None:
         if time.monotonic() - self._drawn > _REDRAW_SECONDS:
@@ -119,7 +101,8 @@ class _Terminal(_Board):
         table = Table(*header, box=None, header_style="dim", pad_edge=False)
         for row in rows:
             table.add_row(*map(Text, row), style="yellow" if row[1] in NEEDS_A_PERSON else None)
-        self._live.update(Group(title, table, *[Text(self._trouble, "red")] * bool(self._trouble)), refresh=True)
+        trouble = [Text(self._trouble, "red")] if self._trouble else []
+        self._live.update(Group(title, table, *trouble), refresh=True)
 
 
 class _Notebook(_Board):
@@ -134,7 +117,7 @@ class _Notebook(_Board):
         self._handle.update({"text/html": page, "text/plain": title}, raw=True)
 
 
-def display(done: int, total: int) -> Notices:
+def display(done: int, total: int) -> Display:
     """The best display for where we are."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if hasattr(shell, "kernel"):
@@ -143,13 +126,8 @@ def display(done: int, total: int) -> Notices:
     return _Terminal(done, total, console) if console.is_terminal and not console.is_dumb_terminal else _Lines(total)
 
 
-def _state(awaited: Awaited) -> str:
-    doing = "training" if awaited.ticket.step == "train" else "computing"
-    return doing if awaited.state == "working" else awaited.state
-
-
 def _summary(report: Report) -> str:
     figures = [] if math.isnan(report.loss) else [f"loss {report.loss:.4f}"]  # A run with `dp` has none.
     figures += [f"{visible(name)} {value:.4f}" for name, value in report._validation.items()]
-    missing = [f"without {', '.join(report.missing)}"] * bool(report.missing)
+    missing = [f"without {', '.join(report.missing)}"] if report.missing else []
     return "  ".join([*figures, f"{report.seconds:.2f} s", *missing])

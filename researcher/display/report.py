@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from fedmq.researcher.cohort import Entry
 from fedmq.researcher.display import plots
 from fedmq.researcher.training import spending
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.run_directory import RunDirectory
+from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.plans.loading import summary
 from fedmq.shared.text import visible
 
@@ -21,12 +21,14 @@ from fedmq.shared.text import visible
 def render(directory: RunDirectory) -> str:
     manifest = directory.manifest()
     directory.refresh()
-    reports, settings = [record.report for record in directory.records], manifest["experiment"]["settings"]
-    charts = [plots.loss, *[plots.validation] * bool(reports and reports[-1].metrics)]
+    reports, settings = [record.report for record in directory.records], manifest.experiment.settings
+    charts = [plots.loss, plots.validation] if reports and reports[-1].metrics else [plots.loss]
     charts += [plots.participation, plots.seconds, plots.traffic]
-    source, entries = (directory.path / "plan.py").read_text(), [Entry._restore(one) for one in manifest["cohort"]]
+    source, entries = (directory.path / "plan.py").read_text(), list(manifest.cohort)
     rows = {node: count for record in directory.records for node, count in record.rows.items()}
-    gone = [Entry(node, "(has left)", rows[node], {}) for node in sorted(rows.keys() - {one.node for one in entries})]
+    gone = [
+        NodeDataset(node, "(has left)", rows[node], {}) for node in sorted(rows.keys() - {one.node for one in entries})
+    ]
     environment = jinja2.Environment(autoescape=True, finalize=lambda x: visible(x, "\n") if type(x) is str else x)
     return environment.from_string(Path(__file__).with_name("report.html").read_text()).render(
         name=summary(source).get("PLAN", "Run"),
@@ -37,7 +39,7 @@ def render(directory: RunDirectory) -> str:
         pictures={chart.__name__: _picture(chart, reports) for chart in charts if reports},
         evaluations=directory.evaluations(),
         privacy=spending.epsilons(settings, entries, directory.records) if settings["dp"] else {},
-        settings=manifest["experiment"]["fields"] | {key: _spelled(value) for key, value in settings.items() if value},
+        settings=dict(manifest.experiment.fields) | {key: _spelled(value) for key, value in settings.items() if value},
     )
 
 

@@ -1,17 +1,18 @@
 """A node of a federation, reached through the courier."""
 
 import dataclasses
-import itertools
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedmq.broker.parcels import MAX_PARCEL, Outgoing
+from fedmq.researcher.client.channel import Call
+from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
-from fedmq.researcher.client.inbox import Question
-from fedmq.researcher.display.progress import Notices
+from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.remote.node import Node
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.objects import trees
@@ -19,28 +20,25 @@ from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Failure, Remote, Request, Returned, Role, Ticket
 
-if TYPE_CHECKING:
-    from fedmq.researcher.federation import Federation
-
 _FAREWELL_SECONDS = 2.0
 
 
 class RemoteNode(Node):
     """Made by `federation[name]`."""
 
-    def __init__(self, federation: "Federation", name: str) -> None:
-        super().__init__(name, federation._home.name)
-        self._federation, self._client = federation, f"client-{secrets.token_hex(8)}"
-        self._numbers, self._wait = itertools.count(1), WaitPolicy()
+    def __init__(self, client: Client, name: str, peers: Callable[[str], Node]) -> None:
+        super().__init__(name, client.home.name)
+        self._client, self._peers, self._channel = client, peers, client.new_channel()
+        self._wait = WaitPolicy()
         self._cleanup = ExitStack()
         self._spool: Path | None = None
 
     def release(self, number: int) -> None:
         """In a simulation, approve as the owner what `pointer.request` asked for."""
-        self._federation._release(self.name, number)
+        self._client.owners.release(self.name, number)
 
     def _peer(self, name: str) -> Node | str:
-        return self._federation[name] if name in self._federation._membership.names(Role.NODE) else name
+        return self._peers(name) if name in self._client.membership.names(Role.NODE) else name
 
     def _close(self) -> None:
         """Free what was dropped since the last command. What a pointer still holds stays until its lease ends."""
@@ -51,7 +49,7 @@ class RemoteNode(Node):
                 self.search(secrets.token_hex(8))
 
     def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
-        asker, attached = self._federation._asker_for(self._client), []
+        attached = []
         self._spool = self._spool or self._cleanup.enter_context(scratch_folder())
         if (inline := trees.inline(payload)) is None:
             path = self._spool / "payload"
@@ -59,9 +57,9 @@ class RemoteNode(Node):
                 bundle.write(file, payload)
             attached.append(Outgoing("payload", path, shared=False))
             path.unlink()
-        ticket = Ticket(self._client, next(self._numbers), "objects")
+        ticket = Ticket(self._channel.mailbox.name, self._channel.next_number(), "objects")
         request = Request(ticket, time.time_ns(), dataclasses.replace(remote, payload=inline))
-        question = Question(request, [self.name], attached, self._spool, MAX_PARCEL)
-        answer = asker.ask(question, self._wait, Notices().watch)[self.name]
+        call = Call(request, [self.name], attached, self._spool, MAX_PARCEL)
+        answer = self._channel.ask(call, self._wait, Notices().watch)[self.name]
         failure = answer.expect(Returned).failure
         return answer.tree(), failure

@@ -9,6 +9,7 @@ import numpy as np
 from fedmq.researcher.training.aggregators import Aggregator, Update
 from fedmq.shared import compression, weights
 from fedmq.shared.errors import ProtocolError, RoundError
+from fedmq.shared.layout import Layout
 from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import visible
 from fedmq.shared.weights import BLOCK, OneAtATime, Weights, flat
@@ -22,6 +23,22 @@ class Stale:
     damping: float
 
 
+@dataclass(frozen=True)
+class Part:
+    """What one node adds to an aggregate: its arrays, and how much it counts."""
+
+    arrays: Mapping[str, Array]
+    count: float
+    stale: Stale | None = None
+
+
+def weighed(aggregator: Aggregator, updates: Sequence[Update]) -> list[float]:
+    counts = np.array(aggregator.weigh(updates), np.float64)
+    if counts.shape != (len(updates),) or not (counts >= 0).all() or not 0 < counts.sum() < np.inf:
+        raise RoundError(f"{aggregator!r}.weigh must give each update a weight of 0 or more, not all of them 0.")
+    return counts.tolist()
+
+
 def checked(node: str, what: str, given: Any, expected: Weights) -> Weights:
     """Nothing that a node sends reaches the model unless it has the right shapes and finite values."""
     if problem := weights.mismatch(given, expected):
@@ -31,23 +48,23 @@ def checked(node: str, what: str, given: Any, expected: Weights) -> Weights:
     return given
 
 
-def restored(node: str, tree: Any, start: Weights) -> Mapping[str, Array]:
-    """A node's weights from its reply. Those that came as a compressed change are rebuilt as they are used."""
+def restored(node: str, tree: Any, start: Weights, layout: Layout) -> Mapping[str, Array]:
+    """A node's arrays from its reply. Tensors that came as a compressed change are rebuilt as they are used."""
     parts = tree if isinstance(tree, dict) else {}
-    packed = parts["compressed"] if isinstance(parts.get("compressed"), dict) else {}
-    whole = checked(node, "weights", parts.get("weights"), {n: old for n, old in start.items() if n not in packed})
+    if not isinstance(changes := parts.get("compressed"), dict):
+        return checked(node, "weights", parts.get("weights"), start)
+    tensors = layout.unpacked(start)
+    whole = checked(node, "weights", parts.get("weights"), {n: old for n, old in tensors.items() if n not in changes})
 
     def rebuild(name: str) -> Array:
+        if name in whole:
+            return whole[name]
         try:
-            return (
-                whole[name]
-                if name in whole
-                else moved(start[name], compression.decode(packed[name], flat(start[name]).size))
-            )
+            return moved(tensors[name], compression.decode(changes[name], flat(tensors[name]).size))
         except ProtocolError as error:
             raise RoundError(str(error), node=node) from None
 
-    return OneAtATime(start, rebuild) if packed else whole
+    return layout.packed(OneAtATime(tensors, rebuild))
 
 
 def moved(old: Array, change: Array) -> Array:
@@ -56,21 +73,21 @@ def moved(old: Array, change: Array) -> Array:
 
 
 class Aggregate:
+    """`current` has the arrays as `layout` packs them, and `trainable` names tensors."""
+
     def __init__(
         self,
         aggregator: Aggregator,
-        updates: Sequence[Update],
+        parts: Sequence[Part],
         current: Weights,
         trainable: Sequence[str] = (),
-        stale: Mapping[str, Stale] | None = None,
+        layout: Layout = Layout(),  # noqa: B008
     ) -> None:
-        self._aggregator, self._updates, self._current = aggregator, updates, current
-        self._trainable, self._stale = set(trainable), stale or {}
-        counts = np.array(aggregator.weigh(updates), np.float64)
-        if counts.shape != (len(updates),) or not (counts >= 0).all() or not 0 < counts.sum() < np.inf:
-            raise RoundError(f"{aggregator!r}.weigh must give each update a weight of 0 or more, not all of them 0.")
+        self._aggregator, self._parts, self._current, self._layout = aggregator, parts, current, layout
+        self._trainable = set(layout.arrays_of(trainable))
+        counts = np.array([part.count for part in parts], np.float64)
         self._shares = counts / counts.sum()
-        self._buffer = np.empty((len(updates), max(BLOCK // len(updates), 1024)))
+        self._buffer = np.empty((len(parts), max(BLOCK // len(parts), 1024)))
 
     def weights(self) -> dict[str, Blocks]:
         """In the model's own dtypes, computed as they are written."""
@@ -91,30 +108,33 @@ class Aggregate:
         for span, block in self._blocks(name):
             rounded = (np.rint(block) if weights.is_exact(dtype) else block).astype(dtype)
             if dtype.itemsize >= 8:  # Doubles have no precision to spare, so what no node changed is kept as it is.
-                first, *others = (flat(update.weights[name])[span] for update in self._updates)
+                first, *others = (flat(part.arrays[name])[span] for part in self._parts)
                 unanimous = np.logical_and.reduce(
                     [first == other for other in (flat(self._current[name])[span], *others)]
                 )
-                rounded = np.where(unanimous & (not self._stale), first, rounded).astype(dtype)
+                rounded = np.where(unanimous & (not any(part.stale for part in self._parts)), first, rounded).astype(
+                    dtype
+                )
             yield rounded
 
     def _blocks(self, name: str) -> Iterator[tuple[slice, Array]]:
-        old, flats = flat(self._current[name]), [flat(update.weights[name]) for update in self._updates]
+        old, flats = flat(self._current[name]), [flat(part.arrays[name]) for part in self._parts]
         for span in weights.spans(old.size, self._buffer.shape[1]):
             values = self._buffer[:, : old[span].size]
-            for row, own, update in zip(values, flats, self._updates, strict=True):
+            for row, own, part in zip(values, flats, self._parts, strict=True):
                 row[:] = own[span]
                 # Statistics are left as they are: a variance that was moved by an old difference could turn negative.
-                if name in self._trainable and (stale := self._stale.get(update.node)):
+                if name in self._trainable and (stale := part.stale):
                     row[:] = old[span] + stale.damping * (row - flat(stale.start[name])[span])
             with np.errstate(invalid="ignore"):
                 block = np.asarray(self._aggregator.combine(values, self._shares), np.float64)
             if block.shape != values.shape[1:]:
                 raise RoundError(f"{self._aggregator!r}.combine must give one value for each column.")
-            yield span, block if np.isfinite(block).all() else self._mended(name, block, old[span])
+            yield span, block if np.isfinite(block).all() else self._mended(name, span, block, old[span])
 
-    def _mended(self, name: str, block: Array, old: Array) -> Array:
+    def _mended(self, name: str, span: slice, block: Array, old: Array) -> Array:
         """Infinities that the model was built with stay. Any others are the aggregator's doing."""
-        if (~np.isfinite(block) & np.isfinite(old)).any():
-            raise RoundError(f"{self._aggregator!r} made {name} NaN or infinite.")
+        if (spoilt := ~np.isfinite(block) & np.isfinite(old)).any():
+            tensor = self._layout.tensor_at(name, span.start + int(spoilt.argmax()))
+            raise RoundError(f"{self._aggregator!r} made {tensor} NaN or infinite.")
         return np.where(np.isfinite(block), block, old.astype(np.float64))

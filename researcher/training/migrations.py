@@ -16,12 +16,18 @@ from fedmq.shared.serde.messages import Setup
 FORMAT = 2
 
 
-def migrate(directory: Path) -> None:
+def read_manifest(directory: Path) -> dict[str, Any]:
+    """In today's form, also for whoever only looks at a run and does not hold its lock."""
     found, manifest = files.read_with_format(directory / "run.json", FORMAT)
-    if found < FORMAT:
-        for number in range(found, FORMAT):
-            manifest = _FROM_FORMAT[number](directory, manifest)
-        files.write_versioned(directory / "run.json", FORMAT, manifest)
+    if found == 1:
+        cohort = [{key.lstrip("_"): value for key, value in dataset.items()} for dataset in manifest["cohort"]]
+        return manifest | {"cohort": cohort}
+    return manifest
+
+
+def migrate(directory: Path) -> None:
+    if files.read_with_format(directory / "run.json", FORMAT)[0] == 1:
+        files.write_versioned(directory / "run.json", FORMAT, _from_1(directory, read_manifest(directory)))
 
 
 def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
@@ -36,6 +42,3 @@ def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     if history.exists() and b"\n" in history.read_bytes():
         return manifest | {"other_split": True}
     return manifest | {"id": secrets.token_hex(8)}  # Nodes may hold a first round that was trained on other rows.
-
-
-_FROM_FORMAT = {1: _from_1}

@@ -13,23 +13,29 @@ _MAX_COHORT = 200  # so that everyone's shares of everyone's secrets fit in one 
 
 @dataclass(frozen=True)
 class Secure:
-    """A sum needs `threshold` nodes to stay to its end. The default is the fewest that withstand one colluder."""
+    """Secure aggregation in which a round needs only `threshold` of its nodes to stay to its end.
+
+    The default is the fewest that withstand one colluder. A statistic or an evaluation always needs all its nodes.
+
+        fedmq.Experiment(plan, cohort, secure=fedmq.Secure(4), schedule=fedmq.Sync(timeout=600))
+    """
 
     threshold: int | None = None
 
     def __post_init__(self) -> None:
         checks.count("threshold", self.threshold, least=2, optional=True)
 
-    def _among(self, nodes: int) -> int:
-        threshold = self.threshold or collusion.least_threshold(nodes, colluders=1)
-        if not 2 <= nodes <= _MAX_COHORT:
-            raise ConfigError(f"Secure aggregation needs from 2 to {_MAX_COHORT} nodes at a time, not {nodes}.")
-        if not nodes / 2 < threshold <= nodes:
-            raise ConfigError(f"With {nodes} nodes, the threshold must be from {nodes // 2 + 1} to {nodes}.")
-        return threshold
+
+def threshold_among(secure: Secure, nodes: int) -> int:
+    threshold = secure.threshold or collusion.least_threshold(nodes, colluders=1)
+    if not 2 <= nodes <= _MAX_COHORT:
+        raise ConfigError(f"Secure aggregation needs from 2 to {_MAX_COHORT} nodes at a time, not {nodes}.")
+    if not nodes / 2 < threshold <= nodes:
+        raise ConfigError(f"With {nodes} nodes, the threshold must be from {nodes // 2 + 1} to {nodes}.")
+    return threshold
 
 
-def as_secure(given: Any) -> Secure | None:
+def as_secure(given: object) -> Secure | None:
     if not isinstance(given, bool | Secure | None):
         raise ConfigError(f"secure must be True, False or fedmq.Secure(threshold), not {given!r}.")
     return Secure() if given is True else given or None
@@ -37,9 +43,12 @@ def as_secure(given: Any) -> Secure | None:
 
 @dataclass(frozen=True, kw_only=True)
 class DP:
-    """Either `epsilon` to spend over `rounds`, from which each node works out its noise, or that `noise` itself.
+    """Differential privacy for a run, by DP-SGD on each node.
 
+    Give either the `epsilon` to spend over `rounds`, from which each node works out its noise, or that `noise` itself.
     Each patient's gradient is cut to the norm `clip`, and the noise has a deviation of `noise * clip`.
+
+        fedmq.Experiment(plan, cohort, dp=fedmq.DP(epsilon=3, delta=1e-5, rounds=20))
     """
 
     epsilon: float | None = None
@@ -57,15 +66,19 @@ class DP:
         if (self.noise is None) == (self.epsilon is None) or (self.epsilon is None) != (self.rounds is None):
             raise ConfigError("Give DP either epsilon and rounds, or noise.")
 
-    @property
-    def _message(self) -> Privacy:
-        noise, epsilon = float(self.noise or 0), float(self.epsilon or 0)
-        return Privacy(noise, epsilon, float(self.delta), float(self.clip), int(self.rounds or 0))
+
+def as_privacy(dp: DP) -> Privacy:
+    return Privacy(float(dp.noise or 0), float(dp.epsilon or 0), float(dp.delta), float(dp.clip), int(dp.rounds or 0))
 
 
 @dataclass(frozen=True)
 class TopK:
-    """Each round sends the largest `fraction` of each tensor's changes, in 4 bytes each. The rest waits its turn."""
+    """Compression that sends the largest `fraction` of each tensor's changes, in 4 bytes each.
+
+    A node adds what it did not send to its next change, so nothing is lost for good.
+
+        fedmq.Experiment(plan, cohort, compression=fedmq.TopK(0.01))
+    """
 
     fraction: float
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fedmq.shared.text import Tabular
-
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -40,19 +38,3 @@ def as_frame(reports: Sequence[Report]) -> "pd.DataFrame":
     rest = ("nodes", "missing", "seconds", "bytes_up", "bytes_down")
     rows = [{"round": r.round, "loss": r.loss, **r._validation, **{key: vars(r)[key] for key in rest}} for r in reports]
     return pd.DataFrame(rows, columns=None if rows else ["round", "loss", *rest])
-
-
-@dataclass(frozen=True, repr=False)
-class Evaluation(Tabular):
-    """Each metric over all rows together, and for each node. `missing` says why a node is left out."""
-
-    overall: Mapping[str, float]
-    by_node: Mapping[str, Mapping[str, float]]
-    rows: Mapping[str, int]
-    missing: Mapping[str, str]
-
-    def _table(self) -> list[list[str]]:
-        lines = [*((node, self.rows[node], values) for node, values in self.by_node.items())]
-        lines.append(("overall", sum(self.rows.values()), self.overall))
-        body = [[name, f"{rows:,}", *(f"{value:.4f}" for value in values.values())] for name, rows, values in lines]
-        return [["node", "rows", *self.overall], *body]

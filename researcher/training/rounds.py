@@ -1,87 +1,95 @@
-"""One round, from its request to its commit. All that it needs is in the run directory, so it can always be redone."""
+"""One round, from the last committed state to the next. All of a state is on disk, so a round can be redone."""
 
 import math
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fedmq.researcher.client.collection import WaitPolicy
-from fedmq.researcher.client.inbox import Answer, Question
-from fedmq.researcher.training.aggregation import Aggregate, Stale, moved, restored
+from fedmq.researcher.client.channel import Answer, Call, Traffic
+from fedmq.researcher.training.aggregation import Aggregate, Part, Stale, moved, restored, weighed
 from fedmq.researcher.training.aggregators import Update
-from fedmq.researcher.training.calls import SILENT, Requests
+from fedmq.researcher.training.aux import Aux
+from fedmq.researcher.training.calls import Attempt, RunCalls
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import Record
-from fedmq.researcher.training.scaffold import SummedVariates, Variates
-from fedmq.researcher.training.schedules import Buffered
 from fedmq.shared import weights
 from fedmq.shared.errors import BudgetExceededError, RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed
+from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import listed
 from fedmq.shared.weights import OneAtATime, Weights
 
 
 @dataclass(frozen=True)
 class _Trained:
-    """What the counted nodes gave. Under secure aggregation there is one update for all, and no node's own loss."""
+    """What the counted nodes gave. Under secure aggregation there is one part for all, and no node's own figures."""
 
     rows: Mapping[str, int]
     revisions: Mapping[str, int]
     loss: float
-    losses: Mapping[str, float]
-    updates: list[Update]
-    stale: Mapping[str, Stale]
+    parts: Sequence[Part]
+    losses: Mapping[str, float] = field(default_factory=dict)
+    weights: Mapping[str, float] = field(default_factory=dict)
 
 
 class Rounds:
-    def __init__(self, run: Run, requests: Requests, scaffold: bool) -> None:
-        self._run, self._requests = run, requests
-        self._variates = (SummedVariates if run.settings.secure else Variates)(run) if scaffold else None
+    def __init__(self, run: Run, calls: RunCalls, aux: Aux) -> None:
+        self._run, self._calls, self._aux = run, calls, aux
 
-    def next(self) -> Report:
-        run, started, traffic = self._run, time.monotonic(), self._requests.traffic()
+    def next(self, attempt: Attempt) -> Report:
+        run, started, attempt = self._run, time.monotonic(), replace(attempt, traffic=Traffic())
         number, dp = run.done + 1, run.settings.dp
         if dp and dp.rounds and number > dp.rounds:
             raise BudgetExceededError(f"{dp} is spent after its {dp.rounds} rounds, and nothing of it is left.")
         self._trim()
-        asked, current = self._asked(number), run.weights(number - 1)
-        trained = (self._in_secret if run.settings.secure else self._in_clear)(number, asked, current)
-        self._write_weights(number, trained, current)
-        unanswered = {node: round for node, round in asked.items() if node not in trained.rows}
-        still_open, missing = (
-            (unanswered, ()) if isinstance(run.settings.schedule, Buffered) else ({}, tuple(unanswered))
+        asked, current = self._asked(number), run.arrays(number - 1)
+        with attempt.traffic.of(self._calls.channel):
+            trained = (self._in_secret if run.settings.secure else self._in_clear)(attempt, asked, current)
+        self._write_weights(number, trained.parts, current)
+        counted = {node: asked[node] for node in trained.rows}
+        unanswered = {node: round for node, round in asked.items() if node not in counted}
+        still_open = run.settings.schedule.carried_over(unanswered)
+        missing = tuple(node for node in unanswered if node not in still_open)
+        metrics, validated = self._validate(attempt, counted, missing)
+        report = Report(
+            round=number,
+            loss=trained.loss,
+            metrics=metrics,
+            nodes=tuple(counted),
+            missing=missing,
+            seconds=time.monotonic() - started,
+            bytes_up=attempt.traffic.sent,
+            bytes_down=attempt.traffic.received,
+            node_losses=trained.losses,
         )
-        metrics, validated = self._validate(number, list(trained.rows), missing)
-        sent, received = (now - before for now, before in zip(self._requests.traffic(), traffic, strict=True))
-        seconds, nodes = time.monotonic() - started, tuple(trained.rows)
-        report = Report(number, trained.loss, metrics, nodes, missing, seconds, sent, received, trained.losses)
         self._notice_updates(trained.revisions)
-        counted = {node: asked[node] for node in nodes}
-        run.directory.commit(Record(report, trained.rows, counted, still_open, trained.revisions, validated))
+        run.directory.commit(
+            Record(report, trained.rows, counted, still_open, trained.revisions, validated, trained.weights)
+        )
         self._trim()
         return report
 
     def _validate(
-        self, number: int, fresh: list[str], missing: Sequence[str]
+        self, attempt: Attempt, counted: Mapping[str, int], missing: Sequence[str]
     ) -> tuple[Mapping[str, float], list[str] | None]:
-        if not (names := self._run.settings.validated):
+        run, everyone = self._run, [one.node for one in self._run.datasets]
+        if not run.settings.validated:
             return {}, []
-        present = [entry for entry in self._run.entries if entry.node not in missing]
-        result = self._requests.evaluation(names, present, number, held_out=True, fresh=fresh)
-        absent = sorted([*missing, *(node for node, why in result.missing.items() if why == SILENT)])
-        if absent and self._run.settings.keep_best:
+        present = [node for node in everyone if node not in missing]
+        metrics, measured = self._calls.validation(attempt, run.done + 1, present, fresh=counted)
+        absent = [node for node in everyone if node not in measured]
+        if absent and run.settings.keep_best:
             warnings.warn(
                 f"A round was validated without {listed(absent)}. keep_best prefers any that had all nodes.",
                 stacklevel=2,
             )
-        return result.overall, None if absent else sorted(result.rows)
+        return metrics, None if absent else everyone
 
     def _notice_updates(self, revisions: Mapping[str, int]) -> None:
         for node, revision in revisions.items():
@@ -96,58 +104,64 @@ class Rounds:
     def _asked(self, number: int) -> dict[str, int]:
         """The nodes of this round, each with the round in which it was or will be given its work."""
         settings = self._run.settings
-        nodes = settings.schedule._asks([entry.node for entry in self._run.entries], number, settings.seed)
+        nodes = settings.schedule.asks([one.node for one in self._run.datasets], number, settings.seed)
         return {node: self._open().get(node, number) for node in nodes}
 
-    def _questions(self, asked: Mapping[str, int]) -> list[Question]:
-        working, questions = self._requests.asker().open_questions, []
+    def _new_calls(self, attempt: Attempt, asked: Mapping[str, int]) -> list[Call]:
+        """For the nodes that are not at work already."""
+        working, calls = self._calls.channel.open_calls, []
         for round in sorted({round for node, round in asked.items() if node not in working}):
-            entries = [e for e in self._run.entries if asked.get(e.node) == round and e.node not in working]
-            aux = self._variates.outgoing(round) if self._variates else None
-            questions.append(self._requests.training(round, entries, aux))
-        return questions
+            datasets = [one for one in self._run.datasets if asked.get(one.node) == round and one.node not in working]
+            calls.append(self._calls.training(attempt, round, datasets, self._aux.outgoing(round)))
+        return calls
 
-    def _in_clear(self, number: int, asked: Mapping[str, int], current: Weights) -> _Trained:
-        run, schedule, asker = self._run, self._run.settings.schedule, self._requests.asker()
-        if isinstance(schedule, Buffered):
-            asker.post(self._questions(asked))
-            answers = asker.wait(WaitPolicy(schedule.size), self._requests.watch, most=schedule.size)
-        else:
-            answers = asker.ask(self._questions(asked)[0], schedule._wait, self._requests.watch)
+    def _in_clear(self, attempt: Attempt, asked: Mapping[str, int], current: Weights) -> _Trained:
+        run, number = self._run, self._run.done + 1
+        calls, watcher = self._new_calls(attempt, asked), self._calls.watcher(attempt)
+        answers = run.settings.schedule.collect(self._calls.channel, calls, watcher)
         results = {node: _sound(answer, bool(run.settings.dp)) for node, answer in answers.items()}
-        starts = {round: run.weights(round - 1) for round in set(asked.values()) - {number}} | {number: current}
-        updates, stale = [], {}
+        starts = {round: run.arrays(round - 1) for round in set(asked.values()) - {number}} | {number: current}
+        arrays = {}
         for node, answer in answers.items():
             tree = answer.tree()
-            updates.append(Update(node, results[node].rows, restored(node, tree, starts[answer.round])))
-            if isinstance(self._variates, Variates):
-                self._variates.accept(node, number, tree.get("aux"))
-            if age := number - answer.round:
-                stale[node] = Stale(starts[answer.round], 1 / math.sqrt(1 + age))
-        rows, revisions = (
-            {node: vars(result)[key] for node, result in results.items()} for key in ("rows", "revision")
-        )
+            arrays[node] = restored(node, tree, starts[answer.round], run.layout)
+            self._aux.accept(node, number, tree.get("aux"))
+        rows = {node: result.rows for node, result in results.items()}
+        updates = [Update(node, rows[node], run.layout.view(arrays[node])) for node in answers]
+        counts = dict(zip(answers, weighed(run.settings.aggregator, updates), strict=True))
+        parts = []
+        for node, answer in answers.items():
+            age = number - answer.round
+            stale = Stale(starts[answer.round], 1 / math.sqrt(1 + age)) if age else None
+            parts.append(Part(arrays[node], counts[node], stale))
         losses = {node: result.loss for node, result in results.items() if not math.isnan(result.loss)}
         loss = sum(losses[n] * rows[n] for n in losses) / sum(rows[n] for n in losses) if losses else math.nan
-        return _Trained(rows, revisions, loss, losses, updates, stale)
+        revisions = {node: result.revision for node, result in results.items()}
+        return _Trained(rows, revisions, loss, parts, losses, weights=self._on_lasting_scale(counts))
 
-    def _in_secret(self, number: int, asked: Mapping[str, int], current: Weights) -> _Trained:
-        total = self._requests.secure_training(*self._questions(asked))
-        if isinstance(self._variates, SummedVariates):
-            self._variates.accept(number, total)
-        mean = OneAtATime(current, lambda name: moved(current[name], total.sums[f"weights/{name}"]))
+    def _on_lasting_scale(self, counts: Mapping[str, float]) -> dict[str, float]:
+        """An aggregator weighs on any scale, so its weights are put on that of the earlier rounds."""
+        records = {node: self._run.directory.last_counted(node) for node in counts}
+        before = {node: record.weights[node] for node, record in records.items() if record and node in record.weights}
+        then, now = sum(before.values()), sum(counts[node] for node in before)
+        return {node: count * (then / now if then and now else 1) for node, count in counts.items()}
+
+    def _in_secret(self, attempt: Attempt, asked: Mapping[str, int], current: Weights) -> _Trained:
+        total = self._calls.secure_training(attempt, *self._new_calls(attempt, asked))
+        self._aux.accept_total(self._run.done + 1, total)
+        old = self._run.layout.unpacked(current)
+        mean = self._run.layout.packed(OneAtATime(old, lambda name: moved(old[name], total.sums[f"weights/{name}"])))
         known = total.sums["loss weight"][0]
         loss = float(total.sums["loss"][0] / known) if known else math.nan
-        return _Trained(
-            total.rows, {node: total.revisions[node] for node in total.rows}, loss, {}, [Update("", 1, mean)], {}
-        )
+        return _Trained(total.rows, {node: total.revisions[node] for node in total.rows}, loss, [Part(mean, 1.0)])
 
-    def _write_weights(self, number: int, trained: _Trained, current: Weights) -> None:
-        run = self._run
-        aggregate = Aggregate(run.settings.aggregator, trained.updates, current, run.trainable, trained.stale)
-        new: dict[str, Any] = aggregate.weights()
+    def _write_weights(self, number: int, parts: Sequence[Part], current: Weights) -> None:
+        run, layout = self._run, self._run.layout
+        aggregate = Aggregate(run.settings.aggregator, parts, current, run.trainable, layout)
+        new: dict[str, Blocks | Array] = dict(aggregate.weights())
         if run.settings.server_optimizer:
-            new |= self._server_step(number, current, aggregate.pseudo_gradients())
+            gradients = layout.unpacked(aggregate.pseudo_gradients())
+            new.update(layout.packed(self._server_step(number, layout.unpacked(current), gradients)))
         bundle.save(run.directory.file(number), new)
 
     def _server_step(self, number: int, current: Weights, gradients: Weights) -> Weights:
@@ -174,12 +188,13 @@ class Rounds:
 
     def _trim(self) -> None:
         run, file = self._run, self._run.directory.file
-        wanted: set[Path] = {file(run.done), file(run.done, "server"), file(run.best() or run.done)}
-        for round in {run.done + 1, *self._open().values()}:
-            wanted |= {file(round - 1), file(round, "aux")}
-        wanted |= set(file(0).parent.glob(f"{run.done + 1}.secure-*"))
-        self._requests.withdraw(wanted)
-        run.directory.keep_only(wanted | (self._variates.files() if self._variates else set()))
+        with run.lock:
+            wanted: set[Path] = {file(run.done, "server"), *map(file, run.rounds_to_keep())}
+            for round in {run.done + 1, *self._open().values()}:
+                wanted |= {file(round - 1), file(round, "aux")}
+            wanted |= set(file(0).parent.glob(f"{run.done + 1}.secure-*"))
+            self._calls.withdraw(wanted)
+            run.directory.keep_only(wanted | self._aux.files())
 
 
 def _sound(answer: Answer, may_withhold_loss: bool) -> Computed:

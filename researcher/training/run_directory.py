@@ -3,7 +3,8 @@
 run.json          the format version, the run's id, and what the experiment is
 plan.py           the text that the nodes run
 setup.bin         what the nodes agreed on before round 1. Once it exists, so do round 0 and `fixed`.
-fixed, assets     what is sent only once, with assets.d/ holding the assets as files
+layout            how the weights lie in their arrays
+fixed, assets     what else is sent only once, with assets.d/ holding the assets as files
 history.jsonl     a line for each committed round
 evaluations.json  the latest results of `evaluate`, for the report
 rounds/N.KIND     weights, server state, Scaffold variates and the stages of a secure sum, while still needed
@@ -17,6 +18,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -25,6 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmq.researcher.training import migrations
+from fedmq.researcher.training.manifest import Manifest
 from fedmq.researcher.training.reports import Report
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, RoundError
@@ -36,6 +39,7 @@ _OURS = (
     "plan.py",
     "setup.bin",
     "fixed",
+    "layout",
     "assets",
     "assets.d",
     "history.jsonl",
@@ -54,7 +58,7 @@ class Record:
     For each node that was counted, `rows` has its training rows, and `asked` the round in which it was asked, which
     names its state. `open` has that round for nodes that are still at work on a `Buffered` run. `revisions`
     says which state of its dataset each node had. `validated` has the nodes behind the report's metrics, or is None if
-    some were absent.
+    some were absent. `weights` says how much the aggregator counted each node.
     """
 
     report: Report
@@ -63,6 +67,7 @@ class Record:
     open: Mapping[str, int]
     revisions: Mapping[str, int]
     validated: Sequence[str] | None
+    weights: Mapping[str, float]
 
 
 class RunDirectory:
@@ -77,18 +82,28 @@ class RunDirectory:
         self._read_up_to = 0
         self._lock: int | None = None
         self._migrated = False
+        self._manifest: tuple[tuple[int, int, int], Manifest] | None = None  # as last read, with its file's stamp
+        self._threads = threading.RLock()
 
     @property
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         if not self.exists:
             raise ConfigError(f"{self.path} holds no fedmq run.")
-        return files.read_versioned(self.path / "run.json", migrations.FORMAT)
+        status = (self.path / "run.json").stat()
+        stamp = status.st_ino, status.st_mtime_ns, status.st_size
+        if not self._manifest or self._manifest[0] != stamp:
+            try:
+                self._manifest = stamp, Manifest.restored(migrations.read_manifest(self.path))
+            except (KeyError, TypeError) as error:
+                raise ConfigError(f"{self.path / 'run.json'} is damaged ({error}). Restore it from a backup.") from None
+        return self._manifest[1]
 
-    def write_manifest(self, manifest: dict[str, Any]) -> None:
-        files.write_versioned(self.path / "run.json", migrations.FORMAT, manifest)
+    def write_manifest(self, manifest: Manifest) -> None:
+        files.write_versioned(self.path / "run.json", migrations.FORMAT, manifest.stored())
+        self._manifest = None
 
     def lock(self) -> None:
         """Keep other processes out, until this one ends or drops the experiment.
@@ -133,7 +148,7 @@ class RunDirectory:
         path = self.path / "history.jsonl"
         if not path.exists():
             return
-        with path.open("rb") as file:
+        with self._threads, path.open("rb") as file:
             file.seek(self._read_up_to)
             for line in file:
                 if line.endswith(b"\n"):
@@ -142,7 +157,7 @@ class RunDirectory:
 
     def commit(self, record: Record) -> None:
         line = json.dumps(vars(record.report) | {key: value for key, value in vars(record).items() if key != "report"})
-        with (self.path / "history.jsonl").open("ab") as file:
+        with self._threads, (self.path / "history.jsonl").open("ab") as file:
             file.truncate(self._read_up_to)
             file.write(f"{line}\n".encode())
             file.flush()
@@ -163,8 +178,9 @@ class RunDirectory:
         def subject(one: dict[str, Any]) -> object:
             return one["round"], one["on"], list(one["overall"])
 
-        kept = [one for one in self.evaluations() if subject(one) != subject(new)]
-        files.write(self.path / "evaluations.json", json.dumps([*kept, new][-_EVALUATIONS:]))
+        with self._threads:
+            kept = [one for one in self.evaluations() if subject(one) != subject(new)]
+            files.write(self.path / "evaluations.json", json.dumps([*kept, new][-_EVALUATIONS:]))
 
     def mark_cancelled(self) -> int:
         """Tell whichever process is running it. Every attempt that began before now is over."""
@@ -182,7 +198,7 @@ class RunDirectory:
             report = Report(**{field.name: fields[field.name] for field in dataclasses.fields(Report)})
             if report.round != len(self.records) + 1:
                 raise ValueError
-            validated = fields.get("validated", [])
-            return Record(report, fields["rows"], fields["asked"], fields["open"], fields["revisions"], validated)
+            rest = {key: fields[key] for key in ("rows", "asked", "open", "revisions")}
+            return Record(report, **rest, validated=fields.get("validated", []), weights=fields.get("weights", {}))
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"Line {len(self.records) + 1} of {self.path / 'history.jsonl'} is damaged.") from None

@@ -7,21 +7,21 @@ leaves: a member that has not trained yet counts as zero, and one that has left 
 """
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedmq.researcher.training.aggregation import Aggregate, checked
-from fedmq.researcher.training.aggregators import Mean, Update
+from fedmq.researcher.training.aggregation import Aggregate, Part
+from fedmq.researcher.training.aggregators import Aggregator, Krum, Mean, TrimmedMean
 from fedmq.researcher.training.run import Run
-from fedmq.researcher.training.secure_rounds import Total
-from fedmq.shared.errors import ConfigError, OptimizerError, RoundError
-from fedmq.shared.optim.scaffold import NAME
+from fedmq.shared.errors import ConfigError, OptimizerError
+from fedmq.shared.optim.aux_variables import SCAFFOLD, scaffold_modules
 from fedmq.shared.optim.wrappers import is_pipeline
 from fedmq.shared.plans.plan import overrides, set_context
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import AuxVariable
+from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights, flat
 
@@ -49,38 +49,57 @@ def uses_scaffold(run: Run) -> bool:
 
 
 def _sides(optimizer: Any) -> list[str]:
-    modules = optimizer.modules if is_pipeline(optimizer) else ()
-    return [module.name.removeprefix(f"{NAME}-") for module in modules if module.aux_name == NAME]
+    modules = scaffold_modules(optimizer.modules) if is_pipeline(optimizer) else ()
+    return [module.name.removeprefix(f"{SCAFFOLD}-") for module in modules]
 
 
-class Variates:
+class Scaffold:
+    """An `AuxServer`. Under secure aggregation only the weighted total is known, so no variate can be taken out."""
+
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._secure = run, bool(run.settings.secure)
+        counted = {node for record in run.directory.records for node in record.rows}
+        if self._secure and (left := sorted(counted - {one.node for one in run.datasets})):
+            raise ConfigError(
+                f"With secure aggregation, Scaffold cannot forget {listed(left)}. Keep it in the cohort and go on "
+                "without it by Sync(quorum), or start a new run with `weights=experiment.model()`."
+            )
 
-    def outgoing(self, round: int) -> Path:
-        """The global variate for `round`. Once written it stands, so that a restart asks the same question."""
-        path = self._run.directory.file(round, "aux")
-        if not path.exists():
-            zeros = self._run.zero_gradients()
-            members = [Update(node, count, self._of(node) or zeros) for node, count in _counts(self._run).items()]
-            bundle.save(path, [AuxVariable(NAME, "state", Aggregate(Mean(), members, zeros).weights())])
-        return path
+    def outgoing(self) -> Mapping[str, Array | Blocks]:
+        """The global variate."""
+        zeros, counts = self._run.zero_gradients(), self._counts()
+        if not self._secure:
+            parts = [Part(self._of(node) or zeros, count) for node, count in counts.items()]
+            return Aggregate(Mean(), parts, zeros).weights()
+        means = {}
+        for name, total in self._totals().items():
+            mean = (total / sum(counts.values())).astype(flat(zeros[name]).dtype)
+            means[name] = mean.view(zeros[name].dtype).reshape(zeros[name].shape)
+        return means
 
-    def accept(self, node: str, round: int, aux: Any) -> None:
-        """Store the node's new variate. It counts only once `round` is committed."""
-        match aux:
-            case [AuxVariable(module, "delta", value)] if module == NAME:
-                zeros = self._run.zero_gradients()
-                change, old = checked(node, "Scaffold variates", value, zeros), self._of(node) or zeros
-            case _:
-                raise RoundError("Its reply lacks its Scaffold variate.", node=node)
-        path = self._run.directory.file(round, f"variate.{node}")
-        bundle.save(path, {name: np.asarray(old[name] + change[name]) for name in old})
+    def accept(self, node: str, round: int, sent: Weights) -> None:
+        old = self._of(node) or self._run.zero_gradients()
+        new = {name: np.asarray(old[name] + sent[name]) for name in old}
+        bundle.save(self._run.directory.file(round, f"variate.{node}"), new)
+
+    def accept_mean(self, round: int, rows: Mapping[str, int], mean: Mapping[str, Array]) -> None:
+        count = sum(rows.values()) if self._run.settings.aggregator == Mean() else len(rows)
+        totals = {name: old + count * mean[name] for name, old in self._totals().items()}
+        bundle.save(self._run.directory.file(round, "variates"), totals)
 
     def files(self) -> set[Path]:
         """Each node's latest, also of those that have left: they keep their own, and may come back."""
         nodes = {path.suffix[1:] for path in self._run.directory.file(0).parent.glob("*.variate.*")}
-        return {path for node in nodes if (path := self._path(node))}
+        return {self._totals_path, *filter(None, map(self._path, nodes))}
+
+    @property
+    def _totals_path(self) -> Path:
+        return self._run.directory.file(self._run.done, "variates")
+
+    def _totals(self) -> Weights:
+        if self._run.done:
+            return bundle.load(self._totals_path)
+        return {name: np.zeros(flat(zeros).size) for name, zeros in self._run.zero_gradients().items()}
 
     def _path(self, node: str) -> Path | None:
         record = self._run.directory.last_counted(node)
@@ -90,49 +109,25 @@ class Variates:
         path = self._path(node)
         return bundle.load(path) if path else None
 
-
-class SummedVariates:
-    """Under secure aggregation only the weighted total of the variates is known, so none can be taken out of it."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        counted = {node for record in run.directory.records for node in record.rows}
-        if left := sorted(counted - {entry.node for entry in run.entries}):
-            raise ConfigError(
-                f"With secure aggregation, Scaffold cannot forget {listed(left)}. Keep it in the cohort and go on "
-                "without it by Sync(quorum), or start a new run with `weights=experiment.model()`."
+    def _counts(self) -> dict[str, float]:
+        """How much each member's variate counts: as much as its update does."""
+        run, aggregator = self._run, self._run.settings.aggregator
+        records = {one.node: run.directory.last_counted(one.node) for one in run.datasets}
+        rows: dict[str, float] = {}
+        for one in run.datasets:  # One that has not trained yet has its rows estimated.
+            record = records[one.node]
+            rows[one.node] = (
+                record.rows[one.node] if record else max(1, int(one.rows * (1 - run.settings.holdout) + 0.5))
             )
-
-    def outgoing(self, round: int) -> Path:
-        path = self._run.directory.file(round, "aux")
-        if not path.exists():
-            everyone, zeros = sum(_counts(self._run).values()), self._run.zero_gradients()
-            means = {
-                n: (total / everyone).astype(flat(zeros[n]).dtype).view(zeros[n].dtype).reshape(zeros[n].shape)
-                for n, total in self._totals().items()
-            }
-            bundle.save(path, [AuxVariable(NAME, "state", means)])
-        return path
-
-    def accept(self, round: int, total: Total) -> None:
-        count = sum(total.rows.values()) if self._run.settings.aggregator == Mean() else len(total.rows)
-        totals = {name: old + count * total.sums[f"variate/{name}"] for name, old in self._totals().items()}
-        bundle.save(self._run.directory.file(round, "variates"), totals)
-
-    def files(self) -> set[Path]:
-        return {self._run.directory.file(self._run.done, "variates")}
-
-    def _totals(self) -> Weights:
-        if self._run.done:
-            return bundle.load(self.files().pop())
-        return {name: np.zeros(flat(zeros).size) for name, zeros in self._run.zero_gradients().items()}
-
-
-def _counts(run: Run) -> dict[str, int]:
-    """How much each member's variate counts. One that has not trained yet has its rows estimated."""
-    counts = {}
-    for entry in run.entries:
-        record = run.directory.last_counted(entry.node)
-        rows = record.rows[entry.node] if record else max(1, int(entry.rows * (1 - run.settings.holdout) + 0.5))
-        counts[entry.node] = rows if run.settings.aggregator == Mean() else 1
-    return counts
+        if aggregator == Mean():
+            return rows
+        # A rule that picks among the values, or among the updates, treats all nodes alike.
+        kind = type(aggregator)
+        picks = kind in (Krum, TrimmedMean) or (
+            kind.combine is not Aggregator.combine and kind.weigh is Aggregator.weigh
+        )
+        weighed = {node: record.weights[node] for node, record in records.items() if record and node in record.weights}
+        if picks or aggregator == Mean(weighted=False) or not sum(weighed.values()):
+            return dict.fromkeys(rows, 1.0)
+        per_row = sum(weighed.values()) / sum(rows[node] for node in weighed)
+        return {node: weighed.get(node, per_row * rows[node]) for node in rows}

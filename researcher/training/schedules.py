@@ -1,8 +1,9 @@
 """Which nodes a round asks, and how long it waits for them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fedmq.researcher.client.channel import Answer, Call, Channel, Watcher
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.shared import checks, seeds
 from fedmq.shared.errors import ConfigError
@@ -12,13 +13,37 @@ def _shuffled(nodes: Sequence[str], *purpose: int | str) -> list[str]:
     return sorted(nodes, key=lambda node: seeds.derive(*purpose, node))
 
 
+class Schedule:
+    """The base of `Sync`, `Cyclic` and `Buffered`. A run calls these methods, and its user need not."""
+
+    def asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
+        """The nodes that take part in this round."""
+        raise NotImplementedError
+
+    @property
+    def wait(self) -> WaitPolicy:
+        """For how many of them, and for how long, the round waits."""
+        return WaitPolicy()
+
+    def collect(self, channel: Channel, calls: Sequence[Call], watcher: Watcher) -> dict[str, Answer]:
+        """Send the round's requests, and return the replies that count in it."""
+        [call] = calls
+        return channel.ask(call, self.wait, watcher)
+
+    def carried_over(self, unanswered: Mapping[str, int]) -> Mapping[str, int]:
+        """Of the nodes that gave no reply, those that go on working for a later round. The others have missed it."""
+        return {}
+
+
 @dataclass(frozen=True)
-class Sync:
-    """Every round waits for every node that it asks.
+class Sync(Schedule):
+    """Every round waits for every node that it asks. This is the default schedule.
 
     With `timeout` it goes on after that many seconds if `quorum` nodes (default: all) have answered, and raises
     otherwise. With `quorum` alone it goes on as soon as that many have. `sample` asks only some nodes each round:
-    a number of them, or a share.
+    a number of them, or a share. Labels, a preprocessor and `evaluate` always wait for every node.
+
+        fedmq.Experiment(plan, cohort, schedule=fedmq.Sync(quorum=8, timeout=600))
     """
 
     quorum: int | None = None
@@ -34,10 +59,10 @@ class Sync:
             checks.count("sample", self.sample, optional=True)
 
     @property
-    def _wait(self) -> WaitPolicy:
+    def wait(self) -> WaitPolicy:
         return WaitPolicy(self.quorum, self.timeout)
 
-    def _asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
+    def asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
         count = max(1, int(self.sample * len(nodes) + 0.5)) if isinstance(self.sample, float) else self.sample
         if (count or 0) > len(nodes) or (self.quorum or 0) > (count or len(nodes)):
             raise ConfigError(f"{self} needs more nodes than it can ask: the cohort has {len(nodes)}.")
@@ -45,33 +70,45 @@ class Sync:
 
 
 @dataclass(frozen=True)
-class Cyclic:
-    """Each round trains on one node, and hands its model to the next, in a new order each cycle (Chang 2018)."""
+class Cyclic(Schedule):
+    """Each round trains on one node, and hands its model to the next, in a new order each cycle (Chang 2018).
 
-    _wait = WaitPolicy()
+    For example:
 
-    def _asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
+        fedmq.Experiment(plan, cohort, schedule=fedmq.Cyclic())
+    """
+
+    def asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
         cycle, turn = divmod(round - 1, len(nodes))
         return [_shuffled(nodes, seed, "cycle", cycle)[turn]]
 
 
 @dataclass(frozen=True)
-class Buffered:
+class Buffered(Schedule):
     """FedBuff (Nguyen et al. 2022): a round takes the first `size` updates, and the other nodes keep working.
 
     An update that started s rounds ago moves the model by 1 / sqrt(1 + s) of its own change.
+
+        fedmq.Experiment(plan, cohort, schedule=fedmq.Buffered(3))
     """
 
     size: int
-    _wait = WaitPolicy()
 
     def __post_init__(self) -> None:
         checks.count("size", self.size)
 
-    def _asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
+    def asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
         if self.size > len(nodes):
             raise ConfigError(f"{self} needs more nodes than the cohort's {len(nodes)}.")
         return list(nodes)
 
+    @property
+    def wait(self) -> WaitPolicy:
+        return WaitPolicy(quorum=self.size)
 
-Schedule = Sync | Cyclic | Buffered
+    def collect(self, channel: Channel, calls: Sequence[Call], watcher: Watcher) -> dict[str, Answer]:
+        channel.post(calls)
+        return channel.wait(self.wait, watcher, most=self.size)
+
+    def carried_over(self, unanswered: Mapping[str, int]) -> Mapping[str, int]:
+        return unanswered

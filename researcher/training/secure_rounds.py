@@ -1,6 +1,6 @@
-"""The researcher's part in a secure sum: it relays what nodes have signed or sealed, and learns only the total.
+"""The researcher's part in a secure round: it relays what nodes have signed or sealed, and learns only the total.
 
-A node answers each step once, and refuses to be asked it again in other terms. So each choice of nodes is stored
+A node answers each stage once, and refuses to be asked it again in other terms. So each choice of nodes is stored
 before it is acted on, together with all that those nodes have sent, and a restarted round makes the same choices.
 """
 
@@ -13,127 +13,126 @@ from typing import Any
 
 import numpy as np
 
+from fedmq.researcher.client.channel import Answer, Call
 from fedmq.researcher.client.collection import WaitPolicy
-from fedmq.researcher.client.inbox import Answer, Question
 from fedmq.shared import weights
 from fedmq.shared.errors import ProtocolError, RoundError, require
 from fedmq.shared.privacy.secure_sum import masks, shamir, summands
-from fedmq.shared.privacy.secure_sum.masks import Mask, Offer
+from fedmq.shared.privacy.secure_sum.masks import Mask
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import BUILT_IN, Computed, Masking, Signed, Withheld
+from fedmq.shared.serde.messages import BUILT_IN, Computed, Encoding, Masking, Offer, SealedShares, Secrecy, Signed
 from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import listed
 from fedmq.shared.trust.membership import Membership
 from fedmq.shared.weights import OneAtATime
 
-Ask = Callable[[Question, WaitPolicy], Mapping[str, Answer]]
+Ask = Callable[[Call, WaitPolicy], Mapping[str, Answer]]
+Record = Callable[[str], Path]  # names the file for the outcome of each stage
 _NARROW_COHORT = 64  # the most nodes that share a 16-bit sum
-
-
-class TooFewNodes(RoundError):
-    pass
 
 
 @dataclass(frozen=True)
 class Total:
-    """`rows` has each node that was counted. Tensors are flat, weighted means; statistics are exact sums."""
+    """`rows` has each node that was counted, and `sums` the flat, weighted mean of each tensor."""
 
     rows: Mapping[str, int]
     revisions: Mapping[str, int]
-    withheld: Mapping[str, str]
-    sums: Mapping[str, Any]
+    sums: Mapping[str, Array]
 
 
-class SecureSum:
-    """`record` names the file for each stage's outcome. Without it, the question is one that is never asked again."""
+def as_first_asked(call: Call, federation: str, record: Record) -> Call:
+    """A round keeps the cohort that it was first asked with, whoever has joined or left since."""
+    request = call.request
+    assert request.secrecy
+    # A simulation that is run again has new nodes, which know nothing of what the earlier ones offered.
+    if not record("cohort").exists() or bundle.load(record("cohort"))[0] != federation:
+        for path in list(record("*").parent.glob(record("*").name)):
+            path.unlink()
+        bundle.save(record("cohort"), (federation, vars(request.secrecy)))
+    secrecy = Secrecy(**bundle.load(record("cohort"))[1])
+    other_threshold = request.secrecy != secrecy and request.secrecy.cohort == secrecy.cohort
+    if other_threshold and not record("offers").exists():
+        secrecy = request.secrecy  # An owner may have refused the threshold that the round was first asked with.
+        bundle.save(record("cohort"), (federation, vars(secrecy)))
+    nodes = [node for node in call.nodes if node in secrecy.cohort]
+    if len(nodes) < secrecy.threshold:
+        raise RoundError(
+            f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}, and a secure round keeps its "
+            "nodes. Finish it with them, or start a new run with `weights=experiment.model()`."
+        )
+    return dataclasses.replace(call, request=dataclasses.replace(request, secrecy=secrecy), nodes=nodes)
 
-    def __init__(
-        self, ask: Ask, membership: Membership, wait: WaitPolicy, record: Callable[[str], Path] | None = None
-    ) -> None:
+
+class SecureRound:
+    def __init__(self, ask: Ask, membership: Membership, wait: WaitPolicy, record: Record) -> None:
         self._ask, self._membership, self._wait, self._record = ask, membership, wait, record
 
-    def run(self, question: Question, narrow: bool = False) -> Total:
-        secrecy = question.request.secrecy
+    def run(self, call: Call, narrow: bool) -> Total:
+        """With `narrow`, the update is summed in 16 bits."""
+        secrecy = call.request.secrecy
         assert secrecy
-        self._question, self._secrecy, self._least = question, secrecy, secrecy.threshold
-        self._first = first = self._once("offers", self._gather_offers)
-        self._read_offers(first["statements"].values())
-        members, outline = list(self._offers), None
-        if "dense" in first["layout"] or first["layout"]["tables"]:
-            members, vector, mask = self._sum(0, members, None)
-            outline = next(mask.on_blocks(0, [vector["outline"].copy()]))
-        bits = self._bits(members, narrow)
-        agreed = self._once("encoding", lambda: summands.encoding(first["layout"], outline, bits))
+        self._call, self._secrecy, self._least = call, secrecy, secrecy.threshold
+        self._first = self._once("offers", self._gather_offers)
+        self._read_offers(self._first["statements"].values())
+        members, vector, mask = self._sum(0, list(self._offers), None)
+        outline = next(mask.on_blocks(0, [vector["outline"].copy()]))
+        agreed = Encoding(
+            **self._once("encoding", lambda: vars(summands.encoding(outline, self._bits(members, narrow))))
+        )
         survivors, vector, mask = self._sum(1, members, agreed)
-        if "dense" in first["layout"]:
-            sums: Mapping[str, Any] = _means(vector, mask, agreed, self._count(survivors) / self._count(members))
-        else:
-            total = mask.on_integer(int.from_bytes(vector["exact"].data, "little"), vector["exact"].size)
-            sums = summands.unpacked(
-                total.to_bytes(vector["exact"].size, "little"), first["layout"], agreed, len(survivors)
-            )
-        return Total({node: self._offers[node].rows for node in survivors}, first["revisions"], first["withheld"], sums)
+        means = _means(vector, mask, agreed, self._count(survivors) / self._count(members))
+        return Total({node: self._offers[node].rows for node in survivors}, self._first["revisions"], means)
 
-    def _once(self, stage: str, compute: Callable[[], Any]) -> Any:
-        if not self._record:
-            return compute()
+    def _once(self, stage: str, compute: Callable[[], object]) -> Any:
         if not self._record(stage).exists():
             bundle.save(self._record(stage), compute())
         return bundle.load(self._record(stage))
 
     def _gather_offers(self) -> dict[str, Any]:
-        answers = self._ask(self._question, self._counting(self._question.nodes))
-        withheld = {node: a.result.reason for node, a in answers.items() if isinstance(a.result, Withheld)}
-        trees = {node: answer.tree() for node, answer in answers.items() if node not in withheld}
+        answers = self._ask(self._call, self._counting(self._call.nodes))
+        trees = {node: answer.tree() for node, answer in answers.items()}
         self._read_offers(tree["statement"] for tree in trees.values())
-        self._require(self._least, list(trees), "".join(f" {node}: {reason}" for node, reason in withheld.items()))
+        self._require(self._least, list(trees))
         [layout, *others] = [tree["layout"] for tree in trees.values()]
         require(all(other == layout for other in others), f"The results of {listed(trees)} differ in their shapes.")
         return {
-            "layout": layout,
             "statements": {node: tree["statement"] for node, tree in trees.items()},
             "sealed": {node: tree["sealed"] for node, tree in trees.items()},
             "revisions": {node: answers[node].expect(Computed).revision for node in trees},
-            "withheld": withheld,
         }
 
     def _read_offers(self, statements: Any) -> None:
         """A set that some owner would refuse must not be stored, since it could never be changed."""
-        stated = masks.verified(self._membership, "offer", _signed(statements), None)
-        self._offers = {node: Offer(*content) for node, content in stated.items()}
+        self._offers = masks.verified(self._membership, Offer, _signed(statements), None)
         self._least = max([self._least, *(offer.least for offer in self._offers.values())])
 
-    def _sum(self, part: int, members: list[str], agreed: Any) -> tuple[list[str], Mapping[str, Array], Mask]:
+    def _sum(
+        self, part: int, members: list[str], agreed: Encoding | None
+    ) -> tuple[list[str], Mapping[str, Array], Mask]:
         """The survivors, the sum of what they sent, and the mask that takes their masks off it."""
 
         def masked() -> dict[str, Any]:
             offers = [self._first["statements"][node] for node in members]
-            trees = self._step("mask", part, members, offers, agreed, self._counting(members))
+            trees = self._stage(Masking("mask", part, _signed(offers), agreed), members, self._counting(members))
             vectors = [tree["vector"] for tree in trees.values()]
             for node, vector in zip(trees, vectors, strict=True):
                 if problem := weights.mismatch(vector, vectors[0]):
                     raise ProtocolError(f"Its masked values do not fit the others': {problem}.", node=node)
-            total = {
-                name: _added(name, [vector[name] for vector in vectors], bool(self._record)) for name in vectors[0]
-            }
+            total = {name: _added([vector[name] for vector in vectors]) for name in vectors[0]}
             return {"receipts": {node: tree["statement"] for node, tree in trees.items()}, "total": total}
 
         first = self._once(f"masked-{part}", masked)
-        survivors, soonest = (
-            list(first["receipts"]),
-            WaitPolicy(self._secrecy.threshold, self._wait.timeout, eager=True),
-        )
+        survivors = list(first["receipts"])
+        soonest = WaitPolicy(self._secrecy.threshold, self._wait.timeout, eager=True)
 
         def confirmed() -> list[Any]:
-            trees = self._step("confirm", part, survivors, list(first["receipts"].values()), None, soonest)
+            trees = self._stage(Masking("confirm", part, _signed(first["receipts"].values())), survivors, soonest)
             return [tree["statement"] for tree in trees.values()]
 
         def unmasked() -> list[tuple[int, bytes]]:
-            confirmations, sealed = (
-                self._once(f"confirmed-{part}", confirmed),
-                {n: self._first["sealed"][n] for n in members},
-            )
-            trees = self._step("unmask", part, survivors, confirmations, sealed, soonest)
+            confirmations = _signed(self._once(f"confirmed-{part}", confirmed))
+            sealed = {node: SealedShares(self._first["sealed"][node]) for node in members}
+            trees = self._stage(Masking("unmask", part, confirmations, shares=sealed), survivors, soonest)
             shares = {self._secrecy.cohort.index(node): tree["shares"] for node, tree in trees.items()}
             return [term for node in members for term in self._undoing(part, node, survivors, shares)]
 
@@ -151,13 +150,10 @@ class SecureSum:
             return [(-1, secret)]
         return [masks.pair(node, secret, other, self._offers[other].keys[part]) for other in survivors]
 
-    def _step(
-        self, verb: str, part: int, nodes: list[str], statements: Any, terms: Any, wait: WaitPolicy
-    ) -> dict[str, Any]:
-        request = self._question.request
-        present = [node for node in nodes if node in self._question.nodes]
-        self._require(self._least if verb == "mask" else self._secrecy.threshold, present)
-        command = Masking(verb, request.ticket.step, part, _signed(statements), terms)
+    def _stage(self, command: Masking, nodes: list[str], wait: WaitPolicy) -> dict[str, Any]:
+        request = self._call.request
+        present = [node for node in nodes if node in self._call.nodes]
+        self._require(self._least if command.verb == "mask" else self._secrecy.threshold, present)
         step = dataclasses.replace(
             request,
             ticket=dataclasses.replace(request.ticket, step=command.own_step),
@@ -166,7 +162,7 @@ class SecureSum:
             secrecy=None,
             assignments={node: request.assignments[node] for node in present},
         )
-        answers = self._ask(dataclasses.replace(self._question, request=step, nodes=present, attached=()), wait)
+        answers = self._ask(dataclasses.replace(self._call, request=step, nodes=present, attached=()), wait)
         return {node: answer.tree() for node, answer in answers.items()}
 
     def _counting(self, nodes: Sequence[str]) -> WaitPolicy:
@@ -175,11 +171,11 @@ class SecureSum:
         quorum = self._wait.quorum and max(self._wait.quorum, self._least)
         return dataclasses.replace(self._wait, quorum=quorum)
 
-    def _require(self, count: int, nodes: Sequence[str], why: str = "") -> None:
+    def _require(self, count: int, nodes: Sequence[str]) -> None:
         if len(nodes) < count:
-            raise TooFewNodes(
+            raise RoundError(
                 f"By its threshold and its nodes' min_secure_nodes, this secure sum needs {count} nodes. "
-                f"It has only: {listed(nodes)}.{why}"
+                f"It has only: {listed(nodes)}."
             )
 
     def _count(self, nodes: Sequence[str]) -> int:
@@ -197,12 +193,9 @@ def _signed(statements: Any) -> tuple[Signed, ...]:
     return tuple(Signed(*statement) for statement in statements)
 
 
-def _added(name: str, vectors: list[Array], lazily: bool) -> Any:
+def _added(vectors: list[Array]) -> Blocks:
     first = vectors[0]
     require(first.ndim == 1 and first.dtype.kind == "u", "A node's masked values are malformed.")
-    if name == "exact":
-        total = sum(int.from_bytes(vector.data, "little") for vector in vectors) & (1 << 8 * first.size) - 1
-        return np.frombuffer(total.to_bytes(first.size, "little"), np.uint8)
 
     def blocks() -> Iterator[Array]:
         for span in weights.spans(first.size):
@@ -211,10 +204,10 @@ def _added(name: str, vectors: list[Array], lazily: bool) -> Any:
                 block += vector[span]
             yield block
 
-    return Blocks(first.dtype, first.shape, blocks()) if lazily else np.concatenate(list(blocks()))
+    return Blocks(first.dtype, first.shape, blocks())
 
 
-def _means(vector: Mapping[str, Array], mask: Mask, agreed: Mapping[str, Any], share: float) -> OneAtATime:
+def _means(vector: Mapping[str, Array], mask: Mask, agreed: Encoding, share: float) -> OneAtATime:
     numbers = {name: number for number, name in enumerate(vector)}
 
     def mean(name: str) -> Array:
@@ -222,7 +215,7 @@ def _means(vector: Mapping[str, Array], mask: Mask, agreed: Mapping[str, Any], s
         for span, block in zip(
             spans, mask.on_blocks(numbers[name], (vector[name][s].copy() for s in spans)), strict=True
         ):
-            result[span] = summands.dequantised(block, agreed["exponents"][numbers[name]], share)
+            result[span] = summands.dequantised(block, agreed.exponents[numbers[name]], share)
         return result
 
     return OneAtATime(list(vector), mean)

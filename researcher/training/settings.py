@@ -1,32 +1,35 @@
 """An experiment's arguments: checked once, stored with the run, and compared when the run is continued."""
 
 import dataclasses
-import importlib
 import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.training import aggregators, schedules
 from fedmq.researcher.training.aggregators import Aggregator
-from fedmq.researcher.training.options import DP, Secure, TopK, as_compression
+from fedmq.researcher.training.options import DP, Secure, TopK, as_compression, as_privacy
 from fedmq.researcher.training.schedules import Schedule
-from fedmq.shared import checks, metrics
+from fedmq.shared import checks
+from fedmq.shared.algorithms import metrics
+from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, OptimizerError
-from fedmq.shared.optim.model import is_a
 from fedmq.shared.optim.wrappers import is_pipeline
 from fedmq.shared.plans.plan import Plan, overrides
 from fedmq.shared.serde.messages import Train
 from fedmq.shared.text import listed
+
+if TYPE_CHECKING:
+    from fedmq.shared.algorithms.preprocessor import Preprocessor
 
 _AGGREGATORS = {
     kind.__name__: kind for kind in (aggregators.Mean, aggregators.Median, aggregators.TrimmedMean, aggregators.Krum)
 }
 _SCHEDULES = {kind.__name__: kind for kind in (schedules.Sync, schedules.Cyclic, schedules.Buffered)}
 _OPTIONS: dict[str, type] = {"secure": Secure, "dp": DP, "compression": TopK}
-_PREPROCESSOR = "fedmq.researcher.analytics.preprocessor"
+_GRACE_SECONDS = 10  # for which a validation waits for more nodes than its quorum
 # How long to wait, and for how many, is no part of what an experiment is.
 _MAY_CHANGE = ("schedule.quorum", "schedule.timeout", "secure.threshold")
 
@@ -45,10 +48,11 @@ class Settings:
     validate: tuple[str, ...]
     keep_best: str | None
     seed: int
-    preprocess: Any = None
+    preprocess: "Preprocessor | None" = None
     secure: Secure | None = None
     dp: DP | None = None
     compression: str | TopK | None = None
+    positive: Label | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "batch_size"):
@@ -63,6 +67,7 @@ class Settings:
             ("schedule", Schedule, "fedmq.Sync()"),
             ("group", str | None, "the name of a column"),
             ("keep_best", str | None, '"auc"'),
+            ("positive", Label | None, '"case"'),
             ("scaffold", bool, "True"),
             ("dp", DP | None, "fedmq.DP(epsilon=3, delta=1e-5, rounds=20)"),
         ):
@@ -72,8 +77,8 @@ class Settings:
             raise OptimizerError(f"server_optimizer must be a fedmq.optim.Optimizer, not {self.server_optimizer!r}.")
         if (self.validate or self.keep_best) and not self.holdout:
             raise ConfigError("validate and keep_best measure the held-out rows, so they need a holdout, such as 0.2.")
-        if self.preprocess is not None and not is_a(self.preprocess, _PREPROCESSOR, "Preprocessor"):
-            raise ConfigError(f"preprocess must be a fedmq.Preprocessor, not {self.preprocess!r}.")
+        if self.preprocess is not None:
+            _check_preprocessor(self.preprocess)
         as_compression(self.compression)
         options = {
             type(self.aggregator).__name__: type(self.aggregator) is not aggregators.Mean,
@@ -87,14 +92,23 @@ class Settings:
     def command(self) -> Train:
         work = {"steps": int(self.steps)} if self.steps else {"epochs": int(self.epochs or 1)}
         return Train(
-            **work, privacy=self.dp._message if self.dp else None, compression=as_compression(self.compression)
+            **work, privacy=as_privacy(self.dp) if self.dp else None, compression=as_compression(self.compression)
         )
 
     @property
     def wait(self) -> WaitPolicy:
-        """Whoever names a threshold and a timeout means to go on with that many."""
-        own, threshold = self.schedule._wait, self.secure.threshold if self.secure else None
+        """In a round. Whoever names a threshold and a timeout means to go on with that many."""
+        own, threshold = self.schedule.wait, self.secure.threshold if self.secure else None
         return WaitPolicy(own.quorum or threshold, own.timeout) if own.timeout else own
+
+    @property
+    def validation_wait(self) -> WaitPolicy:
+        return self.wait if self.wait.timeout else WaitPolicy(self.wait.quorum, grace=_GRACE_SECONDS)
+
+    @property
+    def wait_for_all(self) -> WaitPolicy:
+        """Outside a round, a result without some node would be wrong. A timeout holds only where it means to raise."""
+        return self.wait if self.wait.quorum is None else WaitPolicy()
 
     @property
     def best_by(self) -> tuple[str, int] | None:
@@ -102,7 +116,7 @@ class Settings:
         if not self.keep_best:
             return None
         name = self.keep_best.removeprefix("-")
-        return name, -1 if name != self.keep_best or name in metrics.LOWER_IS_BETTER else 1
+        return name, -1 if name != self.keep_best or metrics.metric(name).lower_is_better else 1
 
     @property
     def validated(self) -> tuple[str, ...]:
@@ -119,9 +133,9 @@ class Settings:
                 if key.lstrip("_") in arguments and _is_plain(value)
             }
             builtin = type(described[name]) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
-            described[name] = {"kind": "own " * (not builtin) + type(described[name]).__name__} | own
+            described[name] = {"kind": ("" if builtin else "own ") + type(described[name]).__name__} | own
         described["server_optimizer"] = self.server_optimizer and self.server_optimizer._config()
-        described["preprocess"] = self.preprocess and self.preprocess._state()
+        described["preprocess"] = self.preprocess and self.preprocess.__getstate__()
         described |= {name: vars(described[name]) for name in _OPTIONS if dataclasses.is_dataclass(described[name])}
         return as_json(described)
 
@@ -139,9 +153,7 @@ class Settings:
 
             settings["server_optimizer"] = Optimizer._from_state({"config": settings["server_optimizer"]})
         if settings["preprocess"]:
-            settings["preprocess"] = importlib.import_module(_PREPROCESSOR).Preprocessor._restore(
-                settings["preprocess"]
-            )
+            settings["preprocess"] = restored_preprocessor(settings["preprocess"])
         settings |= {
             name: kind(**settings[name]) for name, kind in _OPTIONS.items() if isinstance(settings[name], dict)
         }
@@ -149,6 +161,19 @@ class Settings:
         if changes := differences(described["aggregator"], restored.describe()["aggregator"], "aggregator."):
             raise ConfigError(f"That is not this run's aggregator: {'; '.join(changes)}.")
         return restored
+
+
+def restored_preprocessor(state: Mapping[str, Any]) -> "Preprocessor":
+    from fedmq.shared.algorithms import preprocessor  # It needs pandas, which a run otherwise does without.
+
+    return preprocessor.restored(state)
+
+
+def _check_preprocessor(given: object) -> None:
+    from fedmq.shared.algorithms.preprocessor import Preprocessor
+
+    if not isinstance(given, Preprocessor):
+        raise ConfigError(f"preprocess must be a fedmq.Preprocessor, not {given!r}.")
 
 
 def check_metrics(names: tuple[str, ...], plan: Plan) -> None:
@@ -169,7 +194,9 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any], prefix: str
         old, new = stored.get(key), given.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.get("kind") == new.get("kind"):
             found += differences(old, new, "" if key == "settings" else f"{prefix}{key}.")
-        elif repr(old) != repr(new) and old != new and prefix + key not in _MAY_CHANGE:
+        elif prefix + key in _MAY_CHANGE or (prefix + key == "positive" and old is None):  # A run may be told it late.
+            continue
+        elif repr(old) != repr(new) and old != new:
             found.append(f"{prefix}{key} was {old!r} and is now {new!r}")
     return found
 

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fedmq.researcher.cohort import Entry
-from fedmq.researcher.training.options import DP
+from fedmq.researcher.training.options import DP, as_privacy
 from fedmq.researcher.training.run_directory import Record
+from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.privacy.dp import accounting
 from fedmq.shared.serde.messages import Train
 
 
-def epsilons(settings: Mapping[str, Any], entries: Sequence[Entry], records: Sequence[Record]) -> dict[str, float]:
+def epsilons(
+    settings: Mapping[str, Any], datasets: Sequence[NodeDataset], records: Sequence[Record]
+) -> dict[str, float]:
     """From the settings as they are stored. A node that was asked may have answered, so a missed round counts too."""
     dp = DP(**settings["dp"])
-    command = Train(settings["epochs"], settings["steps"], dp._message)
-    rows = {entry.node: accounting.training_rows(entry.rows, settings["holdout"]) for entry in entries}
+    command = Train(settings["epochs"], settings["steps"], as_privacy(dp))
+    rows = {one.node: accounting.training_rows(one.rows, settings["holdout"]) for one in datasets}
     rounds = Counter[tuple[str, int]]()
     for record in records:
         rows |= record.rows

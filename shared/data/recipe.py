@@ -1,12 +1,13 @@
 """What a fitted `Preprocessor` does to a column. Nodes and researchers apply it with the same code."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.spelling import Spelled, key
 from fedmq.shared.data.table import DATE, FLOAT, TEXT, Series, Table
 from fedmq.shared.errors import DataError, require
 from fedmq.shared.serde.messages import Column
@@ -28,9 +29,27 @@ class Recipe:
         sound = np.isfinite([*numbers, *(number for pair in self.scale.values() for number in pair)]).all()
         require(sound and all(deviation > 0 for _, deviation in self.scale.values()), "A preprocessor is malformed.")
 
+    def stored(self) -> dict[str, Any]:
+        return {"fill": self.fill, "scale": self.scale, "categories": self.categories}
+
+    @cached_property
+    def _spelled(self) -> tuple[Spelled[Any], ...]:
+        return Spelled(self.fill), Spelled(self.scale), Spelled(self.categories)
+
+    def require_no_clash(self, columns: Iterable[str]) -> None:
+        """No indicator may take the name of another of these columns, or of another indicator."""
+        encoded = self._spelled[2]
+        origins = []
+        for name in columns:
+            if name in encoded:
+                origins += [(dummy, f"a category of {name!r}") for dummy in self._dummies(encoded.own(name))]
+            else:
+                origins.append((name, "a column"))
+        require_distinct(origins)
+
     def columns(self, columns: Sequence[Column]) -> tuple[Column, ...]:
         """A cohort's columns, as they are afterwards."""
-        encoded, scaled = Spelled(self.categories), Spelled(self.scale)
+        _, scaled, encoded = self._spelled
         return tuple(
             Column(name, FLOAT if old.name in encoded or old.name in scaled else old.type)
             for old in columns
@@ -39,7 +58,7 @@ class Recipe:
 
     def apply(self, name: str, values: Array) -> Iterator[tuple[str, Array]]:
         """Text is an array of objects, with None where it is missing. What needs nothing is yielded as it is."""
-        fill, scale, categories = (Spelled(part) for part in (self.fill, self.scale, self.categories))
+        fill, scale, categories = self._spelled
         if name in categories:
             numbers = Spelled({label: number for number, label in enumerate(categories[name])})
             given = [None if label != label else label for label in values.tolist()]
@@ -64,6 +83,7 @@ class Recipe:
 
     def table(self, table: Table) -> Table:
         table.require([*self.scale, *self.categories])
+        self.require_no_clash(table.columns)
         touched, columns = Spelled(dict.fromkeys([*self.fill, *self.scale, *self.categories])), {}
         for name, series in table.columns.items():
             if name not in touched:
@@ -81,3 +101,14 @@ class Recipe:
 
 def dummy_name(column: str, label: Any) -> str:
     return f"{column}_{int(label) if isinstance(label, float) and label.is_integer() else label}"
+
+
+def require_distinct(origins: Iterable[tuple[str, str]]) -> None:
+    """`origins` has each name with what it stands for. Names of one origin may differ in their case alone."""
+    seen: dict[object, str] = {}
+    for name, origin in origins:
+        if (other := seen.setdefault(key(name), origin)) != origin:
+            raise DataError(
+                f"{name!r} would name both {other} and {origin}. Leave one out, or have the owners rename a column, "
+                "with `fedmq node dataset update NAME --rename OLD=NEW`."
+            )

@@ -7,30 +7,43 @@ from typing import Any
 import numpy as np
 
 from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.split import split
 from fedmq.shared.data.table import DATE, TEXT, Table
 from fedmq.shared.errors import DataError, PolicyError
-from fedmq.shared.serde.messages import Criterion
+from fedmq.shared.serde.messages import Criterion, Selection, Side
 from fedmq.shared.serde.tensors import Array
 
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-def included(table: Table, criteria: Sequence[Criterion], min_rows: int) -> Array:
+def included(table: Table, criteria: Sequence[Criterion]) -> Array:
     """A mask. A missing value meets no criterion."""
     kept = np.ones(table.rows, bool)
     for criterion in criteria:
         kept &= _meets(table, criterion)
-    # Comparing with the whole dataset would show the rows that are left out, so they must be many too.
-    if criteria and (kept.sum() < min_rows or 0 < (~kept).sum() < min_rows):
-        raise PolicyError(
-            f"`where` must keep at least {min_rows} rows here (min_rows), and leave out none or as many. "
-            "Change the criterion, or leave this node out."
-        )
     return kept
 
 
+def selected(table: Table, selection: Selection, min_rows: int) -> Array:
+    """A mask of the rows that meet the criteria and lie on the selection's side of the holdout."""
+    kept = included(table, selection.where)
+    if selection.side != Side.EVERY:
+        sides = split(table, selection.holdout, selection.group, min_rows)
+        kept[sides.held_out if selection.side == Side.TRAINING else sides.training] = False
+    return kept
+
+
+def require_impersonal(table: Table, name: str, consequence: str) -> None:
+    table.require([name])
+    own = table.columns.own(name)
+    if own in (table.identifier, *table.paths):
+        raise PolicyError(f"{name!r} identifies patients or files, so {consequence}.")
+    if kind := table.unsettled.get(own):
+        raise PolicyError(f"{name!r} looks like {kind}, so {consequence}.")
+
+
 def _meets(table: Table, criterion: Criterion) -> Array:
-    table.require([criterion.column])
+    require_impersonal(table, criterion.column, "`where` cannot select by it")
     series, op = table.columns[criterion.column], criterion.op
     given: list[Any] = list(criterion.value) if isinstance(criterion.value, tuple) else [criterion.value]
     texts = [isinstance(value, str) for value in given]

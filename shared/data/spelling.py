@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
+Label = str | int | float
 _V = TypeVar("_V")
 _GENOTYPE = re.compile(r"(?:([a-z])\1)+")
 
@@ -23,13 +25,20 @@ def key(label: Any) -> Hashable:
 
 
 class Spelled(dict[Any, _V]):
-    """A dict that also finds a key by another spelling, unless that could be either of two."""
+    """A dict that also finds a key by another spelling, unless that could be either of two. It is not to be changed."""
+
+    @cached_property
+    def _by_key(self) -> dict[Hashable, list[Any]]:
+        found: dict[Hashable, list[Any]] = {}
+        for known in self:
+            found.setdefault(key(known), []).append(known)
+        return found
 
     def own(self, name: Any) -> Any:
         """The key that `name` stands for, or `name` itself if there is none."""
         if super().__contains__(name) or not isinstance(name, str):
             return name
-        found = [known for known in self if key(known) == key(name)]
+        found = self._by_key.get(key(name), [])
         return found[0] if len(found) == 1 else name
 
     def __contains__(self, name: object) -> bool:

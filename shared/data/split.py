@@ -15,6 +15,7 @@ from fedmq.shared import seeds
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import CODE, DATE, OWN_TEXT, RECORD_NUMBER, TEXT, Series, Table
 from fedmq.shared.errors import DataError, PolicyError
+from fedmq.shared.seeds import scrambled
 from fedmq.shared.serde.tensors import Array
 
 BY_CHANCE = 0.05  # the share of rows in which a long number may repeat, and still be no patient's
@@ -123,13 +124,13 @@ def _keys_of_values(table: Table, rows: Array) -> Array:
     """The order of the columns and the spelling of names and labels make no difference."""
     contents = np.zeros(len(rows), np.uint64)
     for name, series in table.columns.items():
-        cells = _scrambled(_cells(series, rows) ^ np.uint64(seeds.derive("column", str(spelling.key(name)))))
+        cells = scrambled(_cells(series, rows) ^ np.uint64(seeds.derive("column", str(spelling.key(name)))))
         contents += cells if series.values.ndim > 1 else np.where(series.missing(rows), np.uint64(0), cells)
     # Equal rows are numbered, or a table of few distinct rows could not be split. Which has which number is immaterial.
     order = np.argsort(contents, kind="stable")
     copies = np.empty(len(rows), np.uint64)
     copies[order] = np.arange(len(rows)) - np.searchsorted(contents[order], contents[order])
-    return _scrambled(contents + _scrambled(copies)) >> np.uint64(1)
+    return scrambled(contents + scrambled(copies)) >> np.uint64(1)
 
 
 def _cells(series: Series, rows: Array) -> Array:
@@ -146,11 +147,3 @@ def _cells(series: Series, rows: Array) -> Array:
 
 def _bits(numbers: Array) -> Array:
     return (numbers.astype("<f8") + 0.0).view("<u8")  # Adding zero turns -0.0 into 0.0.
-
-
-def _scrambled(numbers: Array) -> Array:
-    """The SplitMix64 finaliser (Steele et al. 2014)."""
-    mixed = (numbers + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return mixed ^ (mixed >> np.uint64(31))

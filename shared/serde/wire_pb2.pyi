@@ -12,6 +12,12 @@ class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE: _ClassVar[Role]
     RESEARCHER: _ClassVar[Role]
 
+class Side(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EVERY: _ClassVar[Side]
+    TRAINING: _ClassVar[Side]
+    HELD_OUT: _ClassVar[Side]
+
 class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     QUEUED: _ClassVar[Phase]
@@ -21,6 +27,9 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     BLOCKED: _ClassVar[Phase]
 NODE: Role
 RESEARCHER: Role
+EVERY: Side
+TRAINING: Side
+HELD_OUT: Side
 QUEUED: Phase
 WORKING: Phase
 APPROVAL: Phase
@@ -437,7 +446,7 @@ class Ticket(_message.Message):
     def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., step: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "inspect", "train", "evaluate", "gradients", "cancel", "remote", "statistic", "masking", "setup", "assignments", "secrecy")
+    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "setup", "assignments", "secrecy")
     class AssignmentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -450,14 +459,13 @@ class Request(_message.Message):
     SEARCH_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
-    INSPECT_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
-    EVALUATE_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     REMOTE_FIELD_NUMBER: _ClassVar[int]
-    STATISTIC_FIELD_NUMBER: _ClassVar[int]
     MASKING_FIELD_NUMBER: _ClassVar[int]
+    OPEN_SESSION_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     SECRECY_FIELD_NUMBER: _ClassVar[int]
@@ -466,18 +474,17 @@ class Request(_message.Message):
     search: Search
     ping: Ping
     submit: Submit
-    inspect: Inspect
     train: Train
-    evaluate: Evaluate
     gradients: Gradients
     cancel: Cancel
     remote: Remote
-    statistic: Statistic
     masking: Masking
+    open_session: OpenSession
+    compute: Compute
     setup: Setup
     assignments: _containers.MessageMap[str, Assignment]
     secrecy: Secrecy
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., statistic: _Optional[_Union[Statistic, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("dataset", "base", "keep", "where")
@@ -500,6 +507,32 @@ class Criterion(_message.Message):
     op: str
     value: Value
     def __init__(self, column: _Optional[str] = ..., op: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("where", "side", "holdout", "group")
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    HOLDOUT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    where: _containers.RepeatedCompositeFieldContainer[Criterion]
+    side: Side
+    holdout: float
+    group: str
+    def __init__(self, where: _Optional[_Iterable[_Union[Criterion, _Mapping]]] = ..., side: _Optional[_Union[Side, str]] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ...) -> None: ...
+
+class Thresholds(_message.Message):
+    __slots__ = ("min_rows", "min_update_rows", "min_cell", "rows_per_parameter", "local")
+    MIN_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_UPDATE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_CELL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PER_PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    min_rows: int
+    min_update_rows: int
+    min_cell: int
+    rows_per_parameter: int
+    local: bool
+    def __init__(self, min_rows: _Optional[int] = ..., min_update_rows: _Optional[int] = ..., min_cell: _Optional[int] = ..., rows_per_parameter: _Optional[int] = ..., local: bool = ...) -> None: ...
 
 class Secrecy(_message.Message):
     __slots__ = ("cohort", "threshold", "weighted")
@@ -581,10 +614,6 @@ class Submit(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Inspect(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
 class Train(_message.Message):
     __slots__ = ("epochs", "steps", "privacy", "compression")
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
@@ -619,49 +648,87 @@ class Compression(_message.Message):
     fraction: float
     def __init__(self, kind: _Optional[str] = ..., fraction: _Optional[float] = ...) -> None: ...
 
-class Statistic(_message.Message):
-    __slots__ = ("name", "arguments")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    arguments: Value
-    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
-
-class Masking(_message.Message):
-    __slots__ = ("verb", "origin", "part", "statements", "terms")
-    VERB_FIELD_NUMBER: _ClassVar[int]
-    ORIGIN_FIELD_NUMBER: _ClassVar[int]
-    PART_FIELD_NUMBER: _ClassVar[int]
-    STATEMENTS_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
-    verb: str
-    origin: str
-    part: int
-    statements: _containers.RepeatedCompositeFieldContainer[Signed]
-    terms: Value
-    def __init__(self, verb: _Optional[str] = ..., origin: _Optional[str] = ..., part: _Optional[int] = ..., statements: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., terms: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
-
-class Evaluate(_message.Message):
-    __slots__ = ("metrics", "held_out", "round")
-    METRICS_FIELD_NUMBER: _ClassVar[int]
-    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
-    ROUND_FIELD_NUMBER: _ClassVar[int]
-    metrics: _containers.RepeatedScalarFieldContainer[str]
-    held_out: bool
-    round: int
-    def __init__(self, metrics: _Optional[_Iterable[str]] = ..., held_out: bool = ..., round: _Optional[int] = ...) -> None: ...
-
-class Gradients(_message.Message):
+class OpenSession(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Compute(_message.Message):
+    __slots__ = ("step", "side", "round", "secure")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SECURE_FIELD_NUMBER: _ClassVar[int]
+    step: str
+    side: Side
+    round: int
+    secure: SecureCall
+    def __init__(self, step: _Optional[str] = ..., side: _Optional[_Union[Side, str]] = ..., round: _Optional[int] = ..., secure: _Optional[_Union[SecureCall, _Mapping]] = ...) -> None: ...
+
+class SecureCall(_message.Message):
+    __slots__ = ("session", "number", "keys")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    number: int
+    keys: _containers.RepeatedCompositeFieldContainer[Signed]
+    def __init__(self, session: _Optional[str] = ..., number: _Optional[int] = ..., keys: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+
+class Masking(_message.Message):
+    __slots__ = ("verb", "part", "statements", "encoding", "shares")
+    class SharesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: SealedShares
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[SealedShares, _Mapping]] = ...) -> None: ...
+    VERB_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    STATEMENTS_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    verb: str
+    part: int
+    statements: _containers.RepeatedCompositeFieldContainer[Signed]
+    encoding: Encoding
+    shares: _containers.MessageMap[str, SealedShares]
+    def __init__(self, verb: _Optional[str] = ..., part: _Optional[int] = ..., statements: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., shares: _Optional[_Mapping[str, SealedShares]] = ...) -> None: ...
+
+class Encoding(_message.Message):
+    __slots__ = ("bits", "exponents")
+    BITS_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTS_FIELD_NUMBER: _ClassVar[int]
+    bits: int
+    exponents: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, bits: _Optional[int] = ..., exponents: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SealedShares(_message.Message):
+    __slots__ = ("by_recipient",)
+    class ByRecipientEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    BY_RECIPIENT_FIELD_NUMBER: _ClassVar[int]
+    by_recipient: _containers.ScalarMap[str, bytes]
+    def __init__(self, by_recipient: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Gradients(_message.Message):
+    __slots__ = ("round",)
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    def __init__(self, round: _Optional[int] = ...) -> None: ...
+
 class Cancel(_message.Message):
-    __slots__ = ("runs", "until")
-    RUNS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("until", "run")
     UNTIL_FIELD_NUMBER: _ClassVar[int]
-    runs: _containers.RepeatedScalarFieldContainer[str]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     until: int
-    def __init__(self, runs: _Optional[_Iterable[str]] = ..., until: _Optional[int] = ...) -> None: ...
+    run: str
+    def __init__(self, until: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
 
 class Remote(_message.Message):
     __slots__ = ("operate", "search", "get", "disclose", "pull", "freed", "datasets", "payload")
@@ -706,28 +773,26 @@ class Pull(_message.Message):
     def __init__(self, id: _Optional[int] = ..., source: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("ticket", "attempt", "failure", "found", "pong", "submitted", "labels", "computed", "withheld", "returned")
+    __slots__ = ("ticket", "attempt", "failure", "found", "pong", "submitted", "computed", "returned", "session_opened")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
     SUBMITTED_FIELD_NUMBER: _ClassVar[int]
-    LABELS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
-    WITHHELD_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
+    SESSION_OPENED_FIELD_NUMBER: _ClassVar[int]
     ticket: Ticket
     attempt: int
     failure: Failure
     found: Found
     pong: Pong
     submitted: Submitted
-    labels: Labels
     computed: Computed
-    withheld: Withheld
     returned: Returned
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., submitted: _Optional[_Union[Submitted, _Mapping]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., withheld: _Optional[_Union[Withheld, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ...) -> None: ...
+    session_opened: SessionOpened
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., submitted: _Optional[_Union[Submitted, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., session_opened: _Optional[_Union[SessionOpened, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message", "private")
@@ -746,7 +811,7 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -755,6 +820,8 @@ class Listing(_message.Message):
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     UNSETTLED_FIELD_NUMBER: _ClassVar[int]
     BUDGETED_FIELD_NUMBER: _ClassVar[int]
+    MIN_SECURE_NODES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -763,7 +830,9 @@ class Listing(_message.Message):
     whole: _containers.RepeatedScalarFieldContainer[str]
     unsettled: _containers.RepeatedScalarFieldContainer[str]
     budgeted: bool
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ...) -> None: ...
+    min_secure_nodes: int
+    local_thresholds: bool
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")
@@ -804,11 +873,11 @@ class Computed(_message.Message):
     revision: int
     def __init__(self, rows: _Optional[int] = ..., steps: _Optional[int] = ..., loss: _Optional[float] = ..., revision: _Optional[int] = ...) -> None: ...
 
-class Withheld(_message.Message):
-    __slots__ = ("reason",)
-    REASON_FIELD_NUMBER: _ClassVar[int]
-    reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+class SessionOpened(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: Signed
+    def __init__(self, key: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
 
 class Returned(_message.Message):
     __slots__ = ("payload", "failure", "disclosure")
@@ -842,19 +911,108 @@ class Status(_message.Message):
     detail: str
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
+class Statement(_message.Message):
+    __slots__ = ("author", "context", "offer", "receipt", "confirmation", "session_key", "counts_receipt")
+    AUTHOR_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
+    SESSION_KEY_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    author: str
+    context: bytes
+    offer: Offer
+    receipt: Receipt
+    confirmation: Confirmation
+    session_key: SessionKey
+    counts_receipt: CountsReceipt
+    def __init__(self, author: _Optional[str] = ..., context: _Optional[bytes] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., confirmation: _Optional[_Union[Confirmation, _Mapping]] = ..., session_key: _Optional[_Union[SessionKey, _Mapping]] = ..., counts_receipt: _Optional[_Union[CountsReceipt, _Mapping]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("rows", "least", "keys", "seeds")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    LEAST_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    least: int
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    seeds: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, rows: _Optional[int] = ..., least: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., seeds: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("part", "members", "least", "terms")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LEAST_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    part: int
+    members: _containers.RepeatedScalarFieldContainer[str]
+    least: int
+    terms: bytes
+    def __init__(self, part: _Optional[int] = ..., members: _Optional[_Iterable[str]] = ..., least: _Optional[int] = ..., terms: _Optional[bytes] = ...) -> None: ...
+
+class Confirmation(_message.Message):
+    __slots__ = ("part", "members", "least", "survivors")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LEAST_FIELD_NUMBER: _ClassVar[int]
+    SURVIVORS_FIELD_NUMBER: _ClassVar[int]
+    part: int
+    members: _containers.RepeatedScalarFieldContainer[str]
+    least: int
+    survivors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, part: _Optional[int] = ..., members: _Optional[_Iterable[str]] = ..., least: _Optional[int] = ..., survivors: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SessionKey(_message.Message):
+    __slots__ = ("public", "thresholds", "terms", "sealed")
+    class SealedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    PUBLIC_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    public: bytes
+    thresholds: Thresholds
+    terms: bytes
+    sealed: _containers.ScalarMap[str, bytes]
+    def __init__(self, public: _Optional[bytes] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., terms: _Optional[bytes] = ..., sealed: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class CountsReceipt(_message.Message):
+    __slots__ = ("call", "request", "question", "known", "digest", "own")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OWN_FIELD_NUMBER: _ClassVar[int]
+    call: int
+    request: bytes
+    question: bytes
+    known: int
+    digest: bytes
+    own: bytes
+    def __init__(self, call: _Optional[int] = ..., request: _Optional[bytes] = ..., question: _Optional[bytes] = ..., known: _Optional[int] = ..., digest: _Optional[bytes] = ..., own: _Optional[bytes] = ...) -> None: ...
+
 class WorkerMessage(_message.Message):
-    __slots__ = ("config", "job", "progress", "reply", "visit")
+    __slots__ = ("config", "job", "progress", "finished", "object_command")
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    REPLY_FIELD_NUMBER: _ClassVar[int]
-    VISIT_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_COMMAND_FIELD_NUMBER: _ClassVar[int]
     config: WorkerConfig
-    job: Job
+    job: WorkerJob
     progress: Progress
-    reply: Reply
-    visit: ObjectCommand
-    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., visit: _Optional[_Union[ObjectCommand, _Mapping]] = ...) -> None: ...
+    finished: Finished
+    object_command: ObjectCommand
+    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ...) -> None: ...
 
 class WorkerConfig(_message.Message):
     __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "researcher", "folders")
@@ -888,29 +1046,53 @@ class Folder(_message.Message):
     path: str
     def __init__(self, dataset: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
-class Job(_message.Message):
-    __slots__ = ("request", "files", "min_rows", "min_update_rows", "min_cell", "max_steps", "rows_per_parameter", "exempt", "budgeted", "mechanism")
+class WorkerJob(_message.Message):
+    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
-    MIN_ROWS_FIELD_NUMBER: _ClassVar[int]
-    MIN_UPDATE_ROWS_FIELD_NUMBER: _ClassVar[int]
-    MIN_CELL_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
-    ROWS_PER_PARAMETER_FIELD_NUMBER: _ClassVar[int]
-    EXEMPT_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     BUDGETED_FIELD_NUMBER: _ClassVar[int]
     MECHANISM_FIELD_NUMBER: _ClassVar[int]
     request: Request
     files: _containers.RepeatedScalarFieldContainer[str]
-    min_rows: int
-    min_update_rows: int
-    min_cell: int
+    thresholds: Thresholds
     max_steps: int
-    rows_per_parameter: int
-    exempt: bool
+    selection: SelectionCounts
+    inputs: bytes
+    pooling: Pooling
     budgeted: bool
     mechanism: Mechanism
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., min_rows: _Optional[int] = ..., min_update_rows: _Optional[int] = ..., min_cell: _Optional[int] = ..., max_steps: _Optional[int] = ..., rows_per_parameter: _Optional[int] = ..., exempt: bool = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ...) -> None: ...
+
+class SelectionCounts(_message.Message):
+    __slots__ = ("filtered", "included", "excluded", "selected", "other_side", "too_near", "nearest")
+    FILTERED_FIELD_NUMBER: _ClassVar[int]
+    INCLUDED_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDED_FIELD_NUMBER: _ClassVar[int]
+    SELECTED_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SIDE_FIELD_NUMBER: _ClassVar[int]
+    TOO_NEAR_FIELD_NUMBER: _ClassVar[int]
+    NEAREST_FIELD_NUMBER: _ClassVar[int]
+    filtered: bool
+    included: int
+    excluded: int
+    selected: int
+    other_side: int
+    too_near: bool
+    nearest: int
+    def __init__(self, filtered: bool = ..., included: _Optional[int] = ..., excluded: _Optional[int] = ..., selected: _Optional[int] = ..., other_side: _Optional[int] = ..., too_near: bool = ..., nearest: _Optional[int] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("secret", "leads")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    LEADS_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    leads: bool
+    def __init__(self, secret: _Optional[bytes] = ..., leads: bool = ...) -> None: ...
 
 class Mechanism(_message.Message):
     __slots__ = ("noise", "rate", "steps", "clip", "rows")
@@ -951,3 +1133,17 @@ class Progress(_message.Message):
     done: int
     total: int
     def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
+
+class Finished(_message.Message):
+    __slots__ = ("failure", "computed", "returned", "patients", "update_patients")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
+    PATIENTS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_PATIENTS_FIELD_NUMBER: _ClassVar[int]
+    failure: Failure
+    computed: Computed
+    returned: Returned
+    patients: int
+    update_patients: int
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ...) -> None: ...

@@ -4,16 +4,19 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 
+import pandas as pd
 import psutil
 import pytest
+import statsmodels.api as sm
 
 import fedmq
 from fedmq.broker.server import Server, free_ports
-from support import bits, until
-from support.commands import cli
+from support import bits, hospitals, until
+from support.commands import Service, cli
 from support.plans import Net
 from support.proxy import Proxy
 from support.trial import descendants, in_background, kill, workers
@@ -293,3 +296,35 @@ def test_a_plan_that_always_crashes_its_worker_is_reported(world, trial, federat
         fedmq.Experiment(Crashing(), cohort).run(1)
     assert world.nodes["lyon"].output.count("about to crash") == 3
     fedmq.Experiment(Net(), cohort).run(1)
+
+
+@pytest.mark.parametrize("victim", ["node", "worker", "broker", "researcher"])
+def test_a_kill_during_a_secure_statistic_still_ends_with_the_right_total(world, tmp_path, victim):
+    program = (
+        "import fedmq, sys\n"
+        "cohort = fedmq.connect(sys.argv[1]).search('heart', nodes=['lyon', 'nice'])\n"
+        "print('started', flush=True)\n"
+        "fits = {cohort.glm('y', ['a', 'b'], secure=True).params['a'] for _ in range(15)}\n"
+        "print(len(fits), *fits)"
+    )
+    script, node = (
+        Service(tmp_path / "log", "started", sys.executable, "-c", program, world.folder / "ann"),
+        world.nodes["lyon"],
+    )
+    answered = node.output.count("statistic glm")
+    script.start()
+    until(lambda: node.output.count("statistic glm") > answered)
+    if victim == "node":
+        node.stop(signal.SIGKILL), node.start()
+    elif victim == "worker":
+        for worker in workers(node):
+            kill(worker.pid)
+    elif victim == "broker":
+        kill_broker(world), world.broker.start()
+    else:
+        script.stop(signal.SIGKILL), script.start()
+    assert script.process.wait(180) == 0
+    pooled = pd.concat([hospitals()[name] for name in world.nodes])
+    oracle = sm.Logit(pooled.y, sm.add_constant(pooled[["a", "b"]])).fit(disp=0)
+    different, coefficient = script.output.split()[-2:]
+    assert (different, float(coefficient)) == ("1", pytest.approx(oracle.params["a"], rel=1e-8))

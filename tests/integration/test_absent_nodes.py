@@ -128,10 +128,12 @@ def test_cancel_stops_running_work_and_a_node_that_was_offline_never_starts_it(l
     lab.stop("oslo")
     running = in_background(experiment.run, 1)
     running_job(lab, "lyon")
+    sent_before = len(lab.links["ann"].posts)
     experiment.cancel()
     with pytest.raises(RoundError, match="cancelled"):
         running.result(60)
-    time.sleep(6)  # longer than `cancel` waits, which must not be how long its message lasts
+    # Reminders expire, but the cancellation itself must outlast the time that `cancel` waits.
+    assert [post for post in lab.links["ann"].posts[sent_before:] if post.ttl is None and "oslo" in post.to]
     lab.start("oslo")
     until(lambda: lab.events("oslo", "failure") or lab.events("oslo", "refusal"))
     for node in NODES:

@@ -133,7 +133,7 @@ def test_what_the_owner_is_shown(lab, tmp_path):
 )
 def test_hidden_characters_are_made_visible(lab, hidden):
     setup = Setup(f"safe = 1  # {hidden}import os\nPLAN = '{hidden}'\n", "torch", {})
-    Site(lab.homes["lyon"]).approvals.ask(setup, "ann.1", "data", 9)
+    Site(lab.homes["lyon"]).approvals.submit(setup, "ann.1", "data", 9)
     shown = lab.owner("lyon", "plan", "show", setup.plan_hash) + lab.owner("lyon", "plan", "list")
     assert hidden not in shown and f"# <U+{ord(hidden):04X}>import os" in shown and "WARNING: 2 hidden" in shown
 

@@ -9,9 +9,9 @@ from torch import nn
 
 import fedmq
 from fedmq import DP, BudgetExceededError, Experiment, PolicyError
-from fedmq.researcher.display.progress import Notices
+from fedmq.researcher.training.calls import Attempt
+from fedmq.shared.algorithms.describe import Moments
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Statistic
 from support import hospitals, table
 from support.accountant import opacus
 from support.commands import offer
@@ -170,10 +170,9 @@ def test_nothing_of_the_training_rows_leaves_but_the_noised_update(cohort, secur
     ):
         with pytest.raises(fedmq.ConfigError, match="outside the (run's )?epsilon"):
             refused()
-    changed_client = Experiment(Linear(), cohort, **options)._requests
-    changed_client.begin(Notices(), new_attempt=True)
+    changed_client = Experiment(Linear(), cohort, **options)._calls.training_rows(Attempt())
     with pytest.raises(PolicyError, match="no statistics of its training rows"):
-        changed_client.statistic(Statistic("moments", {"columns": ["a"], "centres": [0.0]}))
+        changed_client.sum(Moments(["a"], np.zeros(1)))
     for preprocess in (fedmq.Preprocessor(impute={"a": 0}), fedmq.Preprocessor(standardize="a").fit(cohort)):
         Experiment(Linear(), cohort, preprocess=preprocess, **options).run(1)
 
@@ -207,6 +206,6 @@ def test_the_node_itself_keeps_a_private_run_from_its_file_and_from_where(open_l
     with pytest.raises(fedmq.DataError, match="source.path is not available"):
         Experiment(Opening(), cohort, dp=dp).run(1)
     changed_client = Experiment(Linear(), cohort, dp=dp)
-    changed_client._run._manifest["cohort"][0]["where"] = [["a", ">", 0]]
+    changed_client._run._store(cohort=list(cohort.where("a", ">", 0)))
     with pytest.raises(PolicyError, match="public number of rows"):
         changed_client.run(1)

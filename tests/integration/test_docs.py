@@ -53,6 +53,16 @@ def test_the_reference_names_all_that_is_public():
     )
 
 
+def test_every_public_name_has_a_docstring():
+    exported = {name: getattr(module, name) for module in (fedmq, fedmq.optim) for name in dir(module)}
+    for name, value in list(exported.items()):
+        own = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("fedmq")]
+        members = {member: getattr(value, member) for base in own for member in vars(base) if member[0] != "_"}
+        exported |= {f"{name}.{key}": one for key, one in members.items() if callable(one) or isinstance(one, property)}
+    generated = [name for name, value in exported.items() if (value.__doc__ or "").startswith(f"{name}(")]
+    assert not generated + [name for name, value in exported.items() if not inspect.getdoc(value)]
+
+
 def test_every_command_is_in_the_reference():
     def commands(group, prefix):
         for name, command in group.commands.items():

@@ -197,13 +197,11 @@ def test_an_evaluation_between_rounds_does_not_undo_a_cancellation(cohort):
     pytest.raises(fedmq.RoundError, next, rounds).match("cancelled")
 
 
-def test_too_few_held_out_rows_leave_a_node_out_with_a_warning(simulate):
+def test_too_few_held_out_rows_are_refused_where_no_secure_total_can_hide_them(simulate):
     cohort = simulate({"large": table(100, 0), "small": table(30, 1)}).search()
-    with pytest.warns(UserWarning, match="small is left out.*min_rows"):
-        result = Experiment(Linear(), cohort, holdout=0.2).evaluate("mse")
-    assert (list(result.by_node), list(result.missing)) == (["large"], ["small"])
-    with pytest.raises(PolicyError, match="small: .*min_rows"):
-        Experiment(Linear(), cohort.only("small"), holdout=0.2).evaluate("mse")
+    for few in (cohort, cohort.only("small")):
+        with pytest.raises(PolicyError, match="small: .*min_rows"):
+            Experiment(Linear(), few, holdout=0.2).evaluate("mse")
 
 
 def test_what_cannot_be_evaluated_says_why(cohort):

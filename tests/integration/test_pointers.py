@@ -67,10 +67,13 @@ def test_an_object_larger_than_a_message_is_put_moved_and_got(nodes):
     big = torch.randn(5_000_000)
     pointer = lyon.put(big, ["#big"], "twenty megabytes")
     id, courier = pointer.id_at_location, getattr(lyon, "_federation", None)
-    traffic = courier and sum(a.courier.sent_bytes + a.courier.received_bytes for a in courier._askers.values())
+    traffic = courier and sum(a.courier.sent_bytes + a.courier.received_bytes for a in courier.client.channels.values())
     assert pointer.move(nice) is pointer and (pointer.location, pointer.id_at_location) == (nice, id)
     if courier:
-        assert sum(a.courier.sent_bytes + a.courier.received_bytes for a in courier._askers.values()) < traffic + 50_000
+        assert (
+            sum(a.courier.sent_bytes + a.courier.received_bytes for a in courier.client.channels.values())
+            < traffic + 50_000
+        )
     assert not lyon.search("#big") and [found.description for found in nice.search("#big")] == ["twenty megabytes"]
     assert torch.equal(pointer.get(), big)
 

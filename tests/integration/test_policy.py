@@ -192,7 +192,7 @@ def test_hidden_renamed_and_identifying_columns(lab):
             assert source.frame()["patient"].dtype == "int64" and source.arrays("value")[0].shape[1] == 3
             return super().data(source)
 
-    frame = table(80, 0).rename(columns={"a": "A"}).assign(patient=[f"Doe {row // 4}" for row in range(80)])
+    frame = table(240, 0).rename(columns={"a": "A"}).assign(patient=[f"Doe {row // 4}" for row in range(240)])
     options = ["--id", "patient", "--hide", "patient", "--hide", "y", "--rename", "A=a"]
     add(lab, "wards", "--allow", "train", "--researcher", "ann", *options, frame=frame)
     held_out = Experiment(Sees(), lab.connect().search("wards"), holdout=0.5).evaluate("mse").rows["lyon"]

@@ -222,6 +222,6 @@ def test_a_long_search_keeps_few_mailboxes_open(cohort):
     experiments = [Experiment(Net(), cohort) for _ in range(70)]
     experiments[0].run(1)
     for experiment in experiments:
-        experiment._requests.asker().listen()
-    assert len(cohort._federation._askers) <= 66
+        experiment._calls.channel.listen()
+    assert len(cohort.client.channels) <= 66
     experiments[0].run(2)

@@ -1,5 +1,7 @@
 """Secure aggregation: the same results, dropouts at every stage, and a researcher who tries to learn more."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -154,7 +156,7 @@ def test_a_researcher_cannot_have_a_round_unmasked_for_another_set(five):
     assert network.again("train-unmask-1", "a") == network.trees["train-unmask-1"]["a"]
     for step, changes in (
         ("train-mask-1", {"statements": mask.statements[:4]}),
-        ("train-mask-1", {"terms": mask.terms | {"bits": 64}}),
+        ("train-mask-1", {"encoding": dataclasses.replace(mask.encoding, bits=64)}),
         ("train-confirm-1", {"statements": confirm.statements[:4]}),
         ("train-unmask-1", {"statements": unmask.statements[:3]}),
     ):
@@ -171,7 +173,7 @@ def test_a_node_unmasks_only_for_a_set_that_a_majority_has_signed(five):
     pytest.raises(RoundError, experiment.run, 1)
     receipts, sealed = (
         network.asked["train-confirm-1"].request.command.statements,
-        network.asked["train-unmask-0"].request.command.terms,
+        network.asked["train-unmask-0"].request.command.shares,
     )
     # Two nodes are told that e is among the survivors, and two that it is not.
     told = {"a": receipts, "b": receipts, "c": receipts[:4], "d": receipts[:4]}
@@ -180,17 +182,23 @@ def test_a_node_unmasks_only_for_a_set_that_a_majority_has_signed(five):
     for node, statements in (("a", signed[:2]), ("b", signed), ("c", signed[2:] + signed[2:]), ("d", earlier)):
         with pytest.raises(ProtocolError):
             network.again(
-                "train-confirm-1", node, "train-unmask-1", verb="unmask", statements=tuple(statements), terms=sealed
+                "train-confirm-1", node, "train-unmask-1", verb="unmask", statements=tuple(statements), shares=sealed
             )
 
 
 def test_a_policy_can_require_it(simulate):
     cohort = simulate(hospitals(), fedmq.Policy(require_secure=True)).search()
     plain = Experiment(Logistic(), cohort)
-    for release in (lambda: plain.run(1), plain.gradients, lambda: plain.evaluate(on=cohort), cohort.describe):
+    for release in (
+        lambda: plain.run(1),
+        plain.gradients,
+        lambda: plain.evaluate(on=cohort),
+        lambda: cohort.describe(secure=False),
+    ):
         with pytest.raises(PolicyError, match="Pass secure=True"):
             release()
     Experiment(Logistic(), cohort, secure=True).run(1)
+    assert cohort.describe().loc["count", "a"] == 240
 
 
 @pytest.mark.parametrize(

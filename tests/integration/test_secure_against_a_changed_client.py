@@ -15,7 +15,7 @@ from fedmq.broker.parcels import Outgoing
 from fedmq.node.state.policy import PolicyFile
 from fedmq.shared.privacy.secure_sum import collusion, masks
 from fedmq.shared.serde import bundle, codec
-from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed
+from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed, Statement
 from support import table, until
 from support.network import Network, first_request
 from support.plans import Linear
@@ -25,7 +25,7 @@ FIVE = {name: table(60, number) for number, name in enumerate("abcde")}
 
 
 def home_of(cohort, node):
-    return next(home for home in cohort._federation._homes if home.name == node)
+    return next(home for home in cohort._federation.homes if home.name == node)
 
 
 def change_policy(cohort, node, **rules):
@@ -44,9 +44,10 @@ def test_nodes_that_were_sent_different_criteria_do_not_mask_for_each_other(simu
     cohort = simulate(FIVE, fedmq.Policy(require_secure=True)).search()
     narrowed = cohort.where("a", ">", 0)
     mixed = fedmq.Cohort(cohort._federation, [narrowed[0], *cohort[1:]])
-    for question in (Experiment(Linear(), mixed, secure=True).run, lambda _: mixed.describe("b", secure=True)):
-        with pytest.raises(ProtocolError, match="offers do not agree"):
-            question(1)
+    with pytest.raises(ProtocolError, match="offers do not agree"):
+        Experiment(Linear(), mixed, secure=True).run(1)
+    with pytest.raises(ProtocolError, match="have different criteria"):
+        mixed.describe("b", secure=True)
     Experiment(Linear(), narrowed, secure=True).run(1)
 
 
@@ -64,18 +65,18 @@ def test_one_colluder_who_signs_two_sets_of_survivors_unmasks_nobody(simulate):
     cohort = simulate(FIVE).search()
     network = stopped_before("train-confirm-1", cohort, True)
     receipts = network.asked["train-confirm-1"].request.command.statements
-    sealed = network.asked["train-unmask-0"].request.command.terms
+    sealed = network.asked["train-unmask-0"].request.command.shares
     told = {"a": receipts, "b": receipts, "c": receipts[1:], "d": receipts[1:]}
     signed = {
         node: Signed(*network.again("train-confirm-1", node, statements=told[node])["statement"]) for node in told
     }
     colluder = home_of(cohort, "e").membership()
     for honest in ("ab", "cd"):
-        _, session, content = codec.decode_tree(signed[honest[0]].body)
-        statements = (*(signed[node] for node in honest), masks.state(colluder, "confirmation", session, content))
+        stated = codec.decode(Statement, signed[honest[0]].body)
+        statements = (*(signed[node] for node in honest), masks.state(colluder, stated.context, stated.content))
         with pytest.raises(ProtocolError, match="needs the confirmations of 4 nodes"):
             network.again(
-                "train-confirm-1", honest[1], "train-unmask-1", verb="unmask", statements=statements, terms=sealed
+                "train-confirm-1", honest[1], "train-unmask-1", verb="unmask", statements=statements, shares=sealed
             )
 
 

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 
 import fedmq
 from fedmq import ConfigError, DataError, Policy, PolicyError, simulation
+from fedmq.shared.algorithms.cox import CoxStep
+from fedmq.shared.algorithms.glm import GlmStep
 from support.clinics import clinic, clinics, pooled
 
 POOLED = pooled()
@@ -88,15 +90,31 @@ def same_curve(curve, rows):
     assert curve.table["at_risk"].tolist() == oracle.event_table.loc[times, "at_risk"].tolist()
 
 
-def test_an_exact_curve_needs_a_secure_sum_or_an_open_policy(cohort, simulate):
-    with pytest.raises(PolicyError, match="Give `bins`, or pass secure=True"):
-        cohort.kaplan_meier("months", "died")
-    same_curve(simulate(clinics(), OPEN).search().kaplan_meier("months", "died"), POOLED)
-    curves = cohort.kaplan_meier("months", "died", by="stage", secure=True)
+def test_an_open_policy_gives_the_exact_curve(simulate, secure):
+    cohort = simulate(clinics(), OPEN).search()
+    same_curve(curve := cohort.kaplan_meier("months", "died", secure=secure), POOLED)
+    assert curve.bins is None and "thresholds" not in repr(curve)
+    curves = cohort.kaplan_meier("months", "died", by="stage", secure=secure)
     for stage, rows in POOLED.groupby("stage"):
         same_curve(curves[stage], rows)
     oracle = multivariate_logrank_test(POOLED.months, POOLED.stage, POOLED.died)
     assert_allclose([curves.logrank.statistic, curves.logrank.p_value], [oracle.test_statistic, oracle.p_value])
+
+
+@pytest.mark.parametrize("by", [None, "arm"])
+def test_without_bins_a_curve_is_the_finest_that_the_thresholds_allow_and_says_so(cohort, secure, by):
+    result = cohort.kaplan_meier("months", "died", by, secure=secure)
+    assert f"{len(result.bins)} bins, the finest that the nodes' thresholds allow" in repr(result)
+    binned = POOLED.assign(months=np.array(result.bins)[np.searchsorted(result.bins, POOLED.months)])
+    for group, rows in binned.groupby(by) if by else [(None, binned)]:
+        same_curve(result[group] if by else result, rows)
+    cells = [*([] if secure else ["site"]), *([by] if by else []), "months", "died"]
+    assert binned.groupby(cells).size().min() >= 5
+    if secure:  # No bin but the last could have been closed a month sooner.
+        for start, end in zip([0, *result.bins], result.bins[:-1], strict=False):
+            for sooner in range(int(start) + 1, int(end)):
+                part = POOLED[POOLED.months.between(start, sooner, inclusive="right")]
+                assert part.empty or part.groupby([by, "died"] if by else "died").size().min() < 5
 
 
 def test_a_binned_curve(cohort, secure):
@@ -178,16 +196,17 @@ def test_nodes_keep_small_cells_to_themselves(simulate):
     cohort = simulate(frames | {"tiny": clinic(11, 3)}).search()
     big = cohort.without("tiny")
     refusals = [
-        (lambda: big.crosstab("stage", "died"), "min_cell, 5. Use broader categories"),
-        (lambda: big.glm("died", ["stage"]), "A category of 'stage'"),
-        (lambda: big.glm("died", ["flag"]), "rarer side of 'flag'"),
-        (lambda: big.histogram("age", range(0, 120, 2)), "Use wider `bins`"),
+        (lambda: big.crosstab("stage", "died", secure=False), "min_cell, 5. Use broader categories"),
+        (lambda: big.glm("died", ["stage"], secure=False), "A category of 'stage'"),
+        (lambda: big.glm("died", ["flag"], secure=False), "rarer side of 'flag'"),
+        (lambda: big.histogram("age", range(0, 120, 2), secure=False), "Use wider `bins`"),
         (lambda: big.only("lyon").histogram("age", [0, 84]), "outside"),
-        (lambda: big.kaplan_meier("months", "died", bins=range(60)), "Use wider `bins`"),
-        (lambda: big.describe(), "have a value in 'dose'"),
-        (lambda: big.where("flag", "==", False).describe("age"), "leave out none or as many"),
+        (lambda: big.kaplan_meier("months", "died", bins=range(60), secure=False), "Use wider `bins`"),
+        (lambda: big.histogram("dose", [0, 99], secure=False), "have a value in 'dose'"),
+        (lambda: big.where("flag", "==", False).describe("age", secure=False), "leave out none or as many"),
         (lambda: big.where("age", ">", 200).describe("age"), "must keep at least 10"),
-        (lambda: cohort.glm("months", ["age", "stamp", "visits"], "gaussian"), "^tiny: .*too many parameters"),
+        (lambda: cohort.glm("months", ["age", "stamp", "visits"], "gaussian", secure=False), "^tiny: .*too many param"),
+        (lambda: big.histogram("stage", secure=True), "Over all nodes together: .*min_cell"),
     ]
     for ask, words in refusals:
         with pytest.raises(PolicyError, match=words) as raised:
@@ -195,16 +214,23 @@ def test_nodes_keep_small_cells_to_themselves(simulate):
         assert "rare disease" not in str(raised.value)
     encoded = fedmq.Preprocessor(one_hot="stage").fit(big).transform(frames["lyon"])
     assert "rare" not in "".join(encoded) and not encoded.filter(like="stage_").iloc[0].any()
-    assert big.histogram("stage", secure=True)["a rare disease"] == 2
+    described = big.describe(secure=False)
+    assert described.attrs["withheld"] == ["dose", "flag"] and described["dose"].isna().all()
     with pytest.raises(PolicyError, match="min_cell"):
         simulate(frames, Policy(secure_thresholds=True)).search().histogram("stage", secure=True)
 
 
-@pytest.mark.parametrize(("statistic", "beta"), [("glm", [-9000, 4000]), ("cox", [60])])
-def test_coefficients_that_would_single_out_a_row_are_refused(cohort, statistic, beta):
-    model = {"outcomes": ["died"], "family": "binomial"} if statistic == "glm" else {"outcomes": ["months", "died"]}
+@pytest.mark.parametrize(
+    "step",
+    [
+        GlmStep(["died"], ["dose"], {}, np.array([2]), np.ones(1), "binomial", beta=np.array([-9000, 4000])),
+        CoxStep(["months", "died"], ["dose"], {}, np.array([2]), np.ones(1), beta=np.array([60])),
+    ],
+    ids=["glm", "cox"],
+)
+def test_coefficients_that_would_single_out_a_row_are_refused(cohort, secure, step):
     with pytest.raises(PolicyError, match="single out"):
-        cohort._pool(False).sum(statistic, **model, beta=beta, features=["dose"], levels={}, centres=[2], scales=[1])
+        cohort.summing(secure).sum(step)
 
 
 def test_mistakes_are_named(cohort):

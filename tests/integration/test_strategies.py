@@ -15,7 +15,7 @@ from torch import nn
 
 import fedmq
 from fedmq import Experiment, RoundError, optim
-from fedmq.researcher.training.aggregation import Aggregate, checked
+from fedmq.researcher.training.aggregation import Aggregate, Part, checked, weighed
 from fedmq.researcher.training.aggregators import Update
 from support import FEATURES, ROOT, bits, hospitals, shared, table
 from support.plans import Linear, Logistic, Net, flat, gradient
@@ -77,7 +77,8 @@ def test_a_declearn_optimizer_replaces_an_estimators_own_rate_and_penalty(cohort
 
 def aggregated(aggregator, values):
     updates = [Update(f"n{i}", 10, {"w": row.reshape(-1, 2)}) for i, row in enumerate(values)]
-    blocks = Aggregate(aggregator, updates, updates[0].weights).weights()["w"].blocks
+    parts = [Part(one.weights, count) for one, count in zip(updates, weighed(aggregator, updates), strict=True)]
+    blocks = Aggregate(aggregator, parts, updates[0].weights).weights()["w"].blocks
     return np.concatenate(list(blocks))
 
 
@@ -155,9 +156,9 @@ def test_cyclic_hands_the_model_from_node_to_node(cohort):
 
 def test_sampling_is_even_and_follows_the_seed():
     nodes, schedule = list("abcdefgh"), fedmq.Sync(sample=0.25)
-    counts = Counter(node for round in range(2000) for node in schedule._asks(nodes, round, 0))
+    counts = Counter(node for round in range(2000) for node in schedule.asks(nodes, round, 0))
     assert sum(counts.values()) == 4000 and stats.chisquare(list(counts.values())).pvalue > 0.001
-    assert [schedule._asks(nodes, r, 1) for r in range(9)] != [schedule._asks(nodes, r, 0) for r in range(9)]
+    assert [schedule.asks(nodes, r, 1) for r in range(9)] != [schedule.asks(nodes, r, 0) for r in range(9)]
 
 
 class PersonalHead(Linear):

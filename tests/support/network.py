@@ -1,10 +1,11 @@
 """A place between a run and its nodes, from which to silence nodes or to ask what an honest client never would."""
 
 import dataclasses
+from functools import partial
 
 from fedmq import RoundError
 from fedmq.researcher.client.collection import WaitPolicy
-from fedmq.researcher.display.progress import Notices
+from fedmq.researcher.training.calls import Attempt
 from fedmq.shared.serde import bundle
 
 STAGES = ["train", *(f"train-{verb}-{part}" for part in (0, 1) for verb in ("mask", "confirm", "unmask"))]
@@ -13,8 +14,12 @@ STAGES = ["train", *(f"train-{verb}-{part}" for part in (0, 1) for verb in ("mas
 def first_request(experiment):
     """What the experiment would ask in round 1."""
     experiment.model()
-    experiment._requests.begin(Notices(), new_attempt=True)
-    return experiment._requests.training(1, experiment._run.entries, None).request
+    return experiment._calls.training(Attempt(), 1, experiment._run.datasets, None).request
+
+
+def evaluation_context(experiment):
+    """What goes with the steps that measure its latest model."""
+    return experiment._calls._with_model(Attempt(), experiment._run.done, {})
 
 
 class Network:
@@ -22,24 +27,22 @@ class Network:
 
     def __init__(self, experiment, silent=()):
         self.silent, self.asked, self.trees = dict(silent), {}, {}
-        requests, self.forward = experiment._requests, experiment._requests._ask
-        requests._ask = self
+        calls, self.forward = experiment._calls, partial(experiment._calls._ask, watcher=lambda *_: None)
+        calls._ask = self
 
-    def __call__(self, question, wait):
-        step = question.request.ticket.step
-        self.asked[step] = question
+    def __call__(self, call, wait, watcher):
+        step = call.request.ticket.step
+        self.asked[step] = call
         gone = [node for node, since in self.silent.items() if STAGES.index(step) >= STAGES.index(since)]
-        heard = [node for node in question.nodes if node not in gone]
-        if len(heard) < (wait.quorum or len(question.nodes)):
+        heard = [node for node in call.nodes if node not in gone]
+        if len(heard) < (wait.quorum or len(call.nodes)):
             raise RoundError("too few have answered")
-        answers = self.forward(dataclasses.replace(question, nodes=heard), WaitPolicy())
+        answers = self.forward(dataclasses.replace(call, nodes=heard), WaitPolicy())
         self.trees[step] = {node: bundle.load(answer.file) for node, answer in answers.items()}
         return answers
 
     def again(self, step, node, ticket=None, **changes):
-        question = self.asked[step]
-        request = dataclasses.replace(
-            question.request, command=dataclasses.replace(question.request.command, **changes)
-        )
+        call = self.asked[step]
+        request = dataclasses.replace(call.request, command=dataclasses.replace(call.request.command, **changes))
         request = dataclasses.replace(request, ticket=dataclasses.replace(request.ticket, step=ticket or step))
-        return self.forward(dataclasses.replace(question, request=request, nodes=[node]), WaitPolicy())[node].tree()
+        return self.forward(dataclasses.replace(call, request=request, nodes=[node]), WaitPolicy())[node].tree()

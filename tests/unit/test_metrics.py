@@ -5,18 +5,39 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn import metrics as oracle
 
-from fedmq.shared import metrics
+import fedmq
+from fedmq.shared.algorithms.evaluation import evaluate
+from fedmq.shared.algorithms.metrics import Predictions
+from fedmq.shared.algorithms.plan_step import Measured
+from fedmq.shared.algorithms.rows import Patients
+from fedmq.shared.serde.messages import Labels, Side
+from support.local_nodes import LocalNodes
 
 CLASSIFICATION = ("accuracy", "precision", "recall", "specificity", "f1", "auc", "average_precision")
 
 
-def federated(names, scores, targets):
+class Site:
+    """A node's rows, as its plan's worker gives them to a step."""
+
+    side, text_targets = Side.EVERY, ()
+
+    def __init__(self, scores, targets):
+        self.patients, self._predictions = Patients.of(np.arange(len(scores))), Predictions(scores, targets)
+
+    def measured(self, names):
+        return Measured(self._predictions, {})
+
+
+def evaluated(names, sites, secure, positive=None):
+    clear = LocalNodes(sites, secure=False, min_rows=1, min_cell=5 if len(sites) > 2 else 1)
+    nodes = LocalNodes(sites, secure=True) if secure else clear
+    return evaluate(nodes, None if secure else clear, names, Labels(), positive)
+
+
+def federated(names, scores, targets, secure=True, positive=None):
     cuts = [len(targets) // 7, len(targets) // 2]
-    tallies = [
-        metrics.of_scores(names, *part) for part in zip(np.split(scores, cuts), np.split(targets, cuts), strict=True)
-    ]
-    everyone = metrics.pooled(tallies)
-    return {name: metrics.compute(name, everyone, everyone) for name in names}
+    sites = [Site(*part) for part in zip(np.split(scores, cuts), np.split(targets, cuts), strict=True)]
+    return evaluated(names, sites, secure, positive).overall
 
 
 def agree(found, expected):
@@ -81,7 +102,39 @@ def test_regression_metrics_equal_scikit_learns(shape, offset):
 
 
 def test_a_node_with_one_class_has_no_auc_and_the_cohorts_positive_label():
-    only_ones = metrics.of_scores(["auc", "specificity"], np.array([-1.0, -2, 3]), np.array([1, 1, 1]))
-    everyone = metrics.pooled([only_ones, metrics.of_scores(["auc", "specificity"], np.array([1.0]), np.array([2]))])
-    assert np.isnan(metrics.compute("auc", only_ones, everyone))
-    assert metrics.compute("specificity", only_ones, everyone) == pytest.approx(2 / 3)
+    sites = [Site(np.array([-1.0, -2, 3]), np.array([1, 1, 1])), Site(np.array([1.0]), np.array([2]))]
+    only_ones = evaluated(["auc", "specificity"], sites, secure=False).by_node["0"]
+    assert np.isnan(only_ones["auc"])
+    assert only_ones["specificity"] == pytest.approx(2 / 3)
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.sampled_from([900, 3000]), st.sampled_from([None, 0]))
+def test_in_the_clear_the_auc_comes_from_sketches_and_is_as_close(seed, rows, digits):
+    rng = np.random.default_rng(seed)
+    positive = rng.random(rows) < 0.4
+    scores = rng.normal(size=rows) + positive + np.arange(rows) / rows
+    scores = scores if digits is None else scores.round(digits)
+    found = federated(["auc", "average_precision"], scores, positive, secure=False)
+    assert found["auc"] == pytest.approx(oracle.roc_auc_score(positive, scores), abs=0.002)
+    assert found["average_precision"] == pytest.approx(oracle.average_precision_score(positive, scores), abs=0.002)
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (2, 4)])
+def test_the_smaller_label_can_be_the_positive_one(labels):
+    rng = np.random.default_rng(0)
+    larger = rng.random(500) < 0.7
+    scores, y = rng.normal(size=500) + larger - 0.5, np.array(labels)[larger.astype(int)]
+    expected = {
+        "recall": oracle.recall_score(~larger, scores <= 0),
+        "precision": oracle.precision_score(~larger, scores <= 0),
+        "auc": oracle.roc_auc_score(larger, scores),
+        "average_precision": oracle.average_precision_score(~larger, -scores),
+    }
+    agree(federated(list(expected), scores, y, positive=labels[0]), expected)
+    pytest.raises(fedmq.ConfigError, federated, ["recall"], scores, y, positive=7).match("one of the labels")
+
+
+def test_three_labels_are_refused_though_no_site_has_more_than_two():
+    sites = [Site(np.arange(20.0), np.tile(pair, 10)) for pair in ([0, 1], [1, 2], [0, 1])]
+    pytest.raises(fedmq.DataError, evaluated, ["accuracy"], sites, secure=True).match("at most two labels")

@@ -13,11 +13,13 @@ from opacus.accountants import RDPAccountant
 from scipy import stats
 
 import fedmq
+from fedmq.researcher.training.options import as_privacy
 from fedmq.shared import compression
 from fedmq.shared.privacy.dp import accounting
 from fedmq.shared.privacy.randomness import Stream
-from fedmq.shared.privacy.secure_sum import shamir, summands
-from fedmq.shared.serde.messages import Compression, Mechanism, Train
+from fedmq.shared.privacy.secure_sum import exact, lookup_table, shamir, summands
+from fedmq.shared.privacy.secure_sum.masks import Mask
+from fedmq.shared.serde.messages import Compression, Encoding, Mechanism, Train
 
 
 @given(st.binary(min_size=32, max_size=32), st.integers(2, 12), st.randoms())
@@ -31,46 +33,66 @@ def test_the_field_is_one():
     assert all(pow(base, shamir.PRIME - 1, shamir.PRIME) == 1 for base in (2, 3, 5, 7, 11))
 
 
-LABELS = st.one_of(st.text(max_size=40), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False))
-TABLES = st.dictionaries(st.tuples(LABELS, st.booleans()), st.integers(1, 10**9), max_size=30).map(Counter)
+def masks_that_cancel(count):
+    seeds = [bytes([number]) * 32 for number in range(count)]
+    return [Mask([(1, seeds[number]), (-1, seeds[number - 1])]) for number in range(count)]
+
+
+NUMBERS = st.lists(st.floats(-1e60, 1e60), min_size=3, max_size=3)
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(TABLES, st.lists(st.floats(-1e60, 1e60), min_size=3, max_size=3)), min_size=2, max_size=5))
-def test_exact_summands_add_up(parts):
-    made = [summands.exact({"cells": cells, "numbers": np.array(numbers)}) for cells, numbers in parts]
-    agreed = summands.encoding(made[0]["layout"], np.sum(list(map(summands.outline, made)), 0, np.uint32), 32)
-    packed = [summands.packed(one, agreed) for one in made]
-    total = sum(int.from_bytes(one, "little") for one in packed).to_bytes(len(packed[0]), "little")
-    sums = summands.unpacked(total, made[0]["layout"], agreed, len(parts))
-    assert sums["cells"] == sum((cells for cells, _ in parts), Counter())
-    for at, number in enumerate(sums["numbers"]):
-        assert abs(number - sum(Fraction(numbers[at]) for _, numbers in parts)) < Fraction(1, 2**190)
+@given(st.lists(st.tuples(st.integers(-(10**15), 10**15), NUMBERS), min_size=2, max_size=5))
+def test_exact_sums_add_up_under_their_masks(parts):
+    sums = [{"numbers": np.array(numbers), "count": np.array([[count]])} for count, numbers in parts]
+    masked = list(map(exact.masked, sums, masks_that_cancel(len(parts))))
+    total = exact.total(masked, exact.Layout.of(sums[0]))
+    assert total["count"].tolist() == [[sum(count for count, _ in parts)]]
+    for at, number in enumerate(total["numbers"]):
+        rounded = float(sum(Fraction(numbers[at]) for _, numbers in parts))
+        assert abs(number - rounded) < 2**-190
+    assert exact.total(masked[1:], exact.Layout.of(sums[0])) is None
 
 
-def test_a_table_of_many_cells_is_read_back():
-    cells = Counter({(random.Random(n).random(),): 1 + n % 3 for n in range(20_000)})
-    made = summands.exact({"cells": cells})
-    agreed = summands.encoding(made["layout"], summands.outline(made), 32)
-    assert summands.unpacked(summands.packed(made, agreed), made["layout"], agreed, 1)["cells"] == cells
+TABLES = st.dictionaries(st.integers(0, 2**lookup_table.KEY_BITS - 1), st.integers(1, 10**9), max_size=30)
+
+
+def summed_tables(tables, places):
+    parts = [np.array(list(table.items()), np.int64).reshape(-1, 2) for table in tables]
+    return lookup_table.unpacked(sum(lookup_table.packed(part[:, 0], part[:, 1:], places) for part in parts))
+
+
+@settings(max_examples=60)
+@given(st.lists(TABLES, min_size=2, max_size=5))
+def test_lookup_tables_add_up(tables):
+    keys, sites, values = summed_tables(tables, lookup_table.places_for(sum(map(len, tables))))
+    assert dict(zip(keys.tolist(), values[:, 0].tolist(), strict=True)) == sum(map(Counter, tables), Counter())
+    assert sites.tolist() == [sum(key in table for table in tables) for key in keys.tolist()]
+
+
+def test_a_table_of_many_cells_is_read_back_unless_it_is_too_full():
+    cells = {random.Random(n).getrandbits(lookup_table.KEY_BITS): 1 + n % 3 for n in range(20_000)}
+    keys, _, values = summed_tables([cells], lookup_table.places_for(len(cells)))
+    assert dict(zip(keys.tolist(), values[:, 0].tolist(), strict=True)) == cells
+    assert summed_tables([cells], lookup_table.places_for(0)) is None
 
 
 @given(st.integers(-70, 70), st.lists(st.integers(1, 10**6), min_size=2, max_size=10), st.sampled_from([32, 64]))
 def test_dense_summands_never_overflow_and_keep_their_precision(magnitude, rows, bits):
     rng = np.random.default_rng(len(rows))
     updates = [np.append(rng.uniform(-1, 1, 50), [1, -1]) * 10.0**magnitude for _ in rows]
-    made = [summands.dense({"w": update}) for update in updates]
-    agreed = summands.encoding(made[0]["layout"], np.sum(list(map(summands.outline, made)), 0, np.uint32), bits)
-    blocks = [next(summands.quantised(one, 0, n / sum(rows), agreed)) for one, n in zip(made, rows, strict=True)]
-    mean = summands.dequantised(np.sum(blocks, 0, blocks[0].dtype), agreed["exponents"][0], 1)
+    made = [summands.Summand.of({"w": update}) for update in updates]
+    agreed = summands.encoding(np.sum([one.outline() for one in made], 0, np.uint32), bits)
+    blocks = [next(one.quantised(0, n / sum(rows), agreed)) for one, n in zip(made, rows, strict=True)]
+    mean = summands.dequantised(np.sum(blocks, 0, blocks[0].dtype), agreed.exponents[0], 1)
     np.testing.assert_allclose(mean, np.average(updates, 0, rows), atol=1e-7 * 10.0**magnitude, rtol=0)
 
 
 def test_what_cannot_be_encoded_is_reported():
-    pytest.raises(fedmq.RoundError, summands.dense, {"w": np.array([1e80])})
-    pytest.raises(fedmq.DataError, summands.exact, {"x": np.array([np.inf])})
+    pytest.raises(fedmq.RoundError, summands.Summand.of, {"w": np.array([1e80])})
+    pytest.raises(fedmq.DataError, exact.masked, {"x": np.array([np.inf])}, Mask([]))
     with pytest.raises(fedmq.ProtocolError, match="overflow"):
-        next(summands.quantised(summands.dense({"w": np.array([9.0])}), 0, 1, {"exponents": [2], "bits": 32}))
+        next(summands.Summand.of({"w": np.array([9.0])}).quantised(0, 1, Encoding(32, (2,))))
 
 
 def test_noise_is_normal_and_streams_differ():
@@ -96,7 +118,7 @@ def test_epsilon_equals_opacus(history):
 @pytest.mark.parametrize("target", [0.3, 1, 8])
 def test_calibration_spends_the_budget_and_no_more(target):
     mechanism = accounting.mechanism(
-        Train(epochs=2, privacy=fedmq.DP(epsilon=target, delta=1e-5, rounds=10)._message), 32, 500
+        Train(epochs=2, privacy=as_privacy(fedmq.DP(epsilon=target, delta=1e-5, rounds=10))), 32, 500
     )
     assert (mechanism.steps, mechanism.rate) == (32, 0.064)
     assert 0.999 * target < accounting.epsilon(10 * accounting.cost(mechanism), 1e-5) <= target

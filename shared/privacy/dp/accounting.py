@@ -72,18 +72,3 @@ def mechanism(command: Train, batch_size: int | None, training: int) -> Mechanis
     rate, steps = batch / training, command.steps or (command.epochs or 1) * math.ceil(training / batch)
     noise = privacy.noise or _least_noise(privacy.epsilon, privacy.delta, rate, steps * privacy.rounds)
     return Mechanism(noise, rate, steps, privacy.clip, training)
-
-
-def require_within(mechanism: Mechanism, min_rows: int, min_update_rows: int, max_steps: int) -> None:
-    """Which rows are chosen and drawn is secret, so a policy's limits go by the expected numbers."""
-    if mechanism.rows < min_rows:
-        raise PolicyError(
-            f"It has fewer training rows than its min_rows, {min_rows}. Change `holdout`, or leave it out."
-        )
-    if min(mechanism.steps * round(mechanism.rate * mechanism.rows), mechanism.rows) < min_update_rows:
-        raise PolicyError(
-            f"This update would rest on fewer than {min_update_rows} distinct rows (min_update_rows). "
-            "Raise `steps` or `batch_size`."
-        )
-    if mechanism.steps > max_steps:
-        raise PolicyError(f"This node allows at most {max_steps:,} steps in a round (max_steps).")

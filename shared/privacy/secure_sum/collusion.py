@@ -14,3 +14,8 @@ def withstood(nodes: int, threshold: int) -> int:
 def least_threshold(nodes: int, colluders: int) -> int:
     """The lowest threshold that withstands so many colluders, or as many as a cohort of this size can."""
     return min(nodes, (nodes + colluders) // 2 + 1)
+
+
+def least_nodes(colluders: int) -> int:
+    """The smallest cohort for an owner who asks this. For one colluder, their min_secure_nodes alone decides."""
+    return colluders + 2 if colluders > 1 else 2

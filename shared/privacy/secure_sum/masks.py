@@ -1,41 +1,30 @@
-"""The masks of Bonawitz et al. 2017, and the signed statements by which nodes agree on who took part.
+"""Pairwise masks, and the statements that nodes sign for each other. Secure rounds and secure steps share both.
 
-Each node adds a mask of its own, and one for each other node, which that node subtracts. The pairs cancel in the sum.
-What is left, the researcher rebuilds from shares: a survivor's own seed, or the key behind a dropout's pairs.
+Each node adds a mask for each other node, which that node subtracts, so the pairs cancel in the sum. In a round
+(Bonawitz et al. 2017) each also adds a mask of its own. What is left of those, the researcher rebuilds from shares.
 """
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedmq.shared.errors import require
+from fedmq.shared.errors import ProtocolError
 from fedmq.shared.privacy.randomness import Stream
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Signed
+from fedmq.shared.serde.messages import Signed, Statement
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.trust import keys
 from fedmq.shared.trust.membership import Membership
 
-PARTS = 2  # sums for each question, each with secrets of its own: a small one that fixes the encoding, then the values
-
-
-@dataclass(frozen=True)
-class Offer:
-    """For each part, the public key behind a node's pairs and the hash of its own seed.
-
-    `least` is the fewest nodes that its owner lets a sum be of.
-    """
-
-    rows: int
-    least: int
-    keys: tuple[bytes, ...]
-    seeds: tuple[bytes, ...]
+PARTS = 2  # sums in a round, each with secrets of its own: a small one that fixes the encoding, then the values
+_PURPOSE = "secure sum statement"
+_Content = TypeVar("_Content")
 
 
 @dataclass(frozen=True)
@@ -52,11 +41,9 @@ class Mask:
                 apply(block, stream.words(block.size, block.dtype), out=block)
             yield block
 
-    def on_integer(self, value: int, size: int) -> int:
-        """Modulo 256 ** size."""
-        for sign, seed in self.terms:
-            value += sign * int.from_bytes(Stream(seed).words(size, np.uint8).data, "little")
-        return value & (1 << 8 * size) - 1
+    def words(self, count: int) -> Array:
+        """The mask alone, as signed words that wrap around."""
+        return next(self.on_blocks(0, [np.zeros(count, np.uint64)])).view(np.int64)
 
 
 def public_key(private: bytes) -> bytes:
@@ -69,22 +56,25 @@ def pair(name: str, private: bytes, other: str, public: bytes) -> tuple[int, byt
     return 1 if name < other else -1, HKDF(SHA256(), 32, None, b"fedmq pairwise mask").derive(shared)
 
 
-def digest(*parts: Any) -> bytes:
+def digest(*parts: object) -> bytes:
     return hashlib.sha256(codec.encode_tree(parts)).digest()
 
 
-def state(membership: Membership, kind: str, session: bytes, content: Any) -> Signed:
-    return membership.sign(f"secure {kind}", codec.encode_tree((membership.name, session, content)))
+def state(membership: Membership, context: bytes, content: Any) -> Signed:
+    return membership.sign(_PURPOSE, codec.encode(Statement(membership.name, context, content)))
 
 
-def verified(membership: Membership, kind: str, statements: Iterable[Signed], session: bytes | None) -> dict[str, Any]:
-    """What each node has stated, in name order. Statements of another session are refused."""
-    found = {}
-    for statement in statements:
-        author, of_session, content = codec.decode_tree(statement.body)
-        card = membership.member(author)
-        require(card and author not in found and session in (None, of_session), f"The nodes' {kind}s do not agree.")
-        assert card
-        keys.verify(card.signing_key, f"secure {kind}", statement.body, statement.signature)
-        found[author] = content
+def verified(
+    membership: Membership, kind: type[_Content], statements: Iterable[Signed], context: bytes | None
+) -> dict[str, _Content]:
+    """What each node has stated, in name order. Statements of another kind or context are refused."""
+    found: dict[str, _Content] = {}
+    for signed in statements:
+        statement = codec.decode(Statement, signed.body)
+        card, content = membership.member(statement.author), statement.content
+        fits = statement.author not in found and context in (None, statement.context)
+        if not (card and fits and isinstance(content, kind)):
+            raise ProtocolError(f"The nodes' {kind.__name__.lower()}s do not agree.")
+        keys.verify(card.signing_key, _PURPOSE, signed.body, signed.signature)
+        found[statement.author] = content
     return dict(sorted(found.items()))

@@ -8,6 +8,7 @@
 from fedmq.shared.serde.messages.commands import *
 from fedmq.shared.serde.messages.membership import *
 from fedmq.shared.serde.messages.replies import *
+from fedmq.shared.serde.messages.statements import *
 from fedmq.shared.serde.messages.transport import *
 from fedmq.shared.serde.messages.values import *
 from fedmq.shared.serde.messages.workers import *

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from fedmq.shared.errors import require
@@ -12,12 +14,13 @@ from fedmq.shared.serde.messages.values import ObjectRequestMessage
 from fedmq.shared.text import is_name
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
+TRAIN_STEP = "train"  # the one ticket under which a round may be trained into a secure sum
 LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """With its sender, the identity of a request. Asking with the same ticket is asking the same question."""
+    """With its sender, the identity of a request. A request with the same ticket is a repeat of it."""
 
     run: str
     round: int
@@ -41,9 +44,17 @@ class Request:
     def __post_init__(self) -> None:
         require(self.setup or isinstance(self.command, Planless), "A request lacks its plan.")
         require(
-            not self.setup or self.setup.source or isinstance(self.command, Statistic | Masking), "A plan is empty."
+            not self.setup or self.setup.source or isinstance(self.command, Compute | OpenSession | Masking),
+            "A plan is empty.",
         )
         require(self.attempt < 2**63, "A request has an invalid attempt.")
+
+    def selection(self, assignment: Assignment) -> Selection:
+        """The rows that it is about. For a round that is its `where` alone: its worker counts who trains."""
+        side = self.command.side if isinstance(self.command, Compute) else Side.EVERY
+        if not self.setup or side == Side.EVERY or (side == Side.TRAINING and not self.setup.holdout):
+            return Selection(assignment.where)
+        return Selection(assignment.where, side, self.setup.holdout, self.setup.group)
 
 
 @dataclass(frozen=True)
@@ -78,9 +89,38 @@ class Criterion:
         return f"{self.column} {self.op} {self.value!r}"
 
 
+class Side(enum.IntEnum):
+    """Of the holdout."""
+
+    EVERY = 0
+    TRAINING = 1
+    HELD_OUT = 2
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows of a dataset that a request is about."""
+
+    where: tuple[Criterion, ...] = ()
+    side: Side = Side.EVERY
+    holdout: float = 0.0
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The keys of a policy that the gate enforces. `local` is its secure_thresholds."""
+
+    min_rows: int
+    min_update_rows: int
+    min_cell: int
+    rows_per_parameter: int
+    local: bool
+
+
 @dataclass(frozen=True)
 class Secrecy:
-    """The result is released only into a sum over at least `threshold` of the `cohort`, perhaps `weighted` by rows."""
+    """An update is released only into a sum over at least `threshold` of the `cohort`, perhaps `weighted` by rows."""
 
     cohort: tuple[str, ...]
     threshold: int
@@ -127,6 +167,7 @@ class Setup:
 BUILT_IN = Setup("", "", {})  # for commands that need no plan
 
 
+@lru_cache(32)
 def plan_hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()
 
@@ -184,11 +225,6 @@ class Submit:
 
 
 @dataclass(frozen=True)
-class Inspect:
-    """Load the plan's data, and report its `Labels`."""
-
-
-@dataclass(frozen=True)
 class Train:
     epochs: int | None = None
     steps: int | None = None
@@ -225,58 +261,82 @@ class Compression:
 
 
 @dataclass(frozen=True)
-class Statistic:
-    name: str
-    arguments: Any
+class OpenSession:
+    """Make a key for secure steps among the nodes that the request names. The ticket's step names the session."""
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Run a step on one `side` of the rows. Its arguments are in a parcel. A plan has the model of `round`."""
+
+    step: str
+    side: Side = Side.EVERY
+    round: int = 0
+    secure: SecureCall | None = None
 
     def __post_init__(self) -> None:
-        require(is_name(self.name) and isinstance(self.arguments, dict), "A statistic is malformed.")
+        require(is_name(self.step), "A step has an invalid name.")
+
+
+@dataclass(frozen=True)
+class SecureCall:
+    """A step's place in a session. The nodes' signed `keys` come along until one call has been answered."""
+
+    session: str
+    number: int
+    keys: tuple[Signed, ...] = ()
 
 
 @dataclass(frozen=True)
 class Masking:
-    """A later step of the secure sum that began with the request whose step is `origin`.
+    """A later stage of a secure round. `statements` are what the nodes signed in the stage before.
 
-    `statements` are what nodes signed in the step before. `terms` are the encoding to mask, or the sealed shares.
+    The values are masked with an `encoding`, and a node unmasks with the `shares` that each other node sealed for it.
     """
 
     verb: str
-    origin: str
     part: int
     statements: tuple[Signed, ...]
-    terms: Any
+    encoding: Encoding | None = None
+    shares: dict[str, SealedShares] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require(self.verb in ("mask", "confirm", "unmask") and self.part < 2, "A step of a secure sum is unknown.")
+        require(self.verb in ("mask", "confirm", "unmask") and self.part < 2, "A stage of a secure round is unknown.")
 
     @property
     def own_step(self) -> str:
-        return f"{self.origin}-{self.verb}-{self.part}"
+        return f"{TRAIN_STEP}-{self.verb}-{self.part}"
 
 
 @dataclass(frozen=True)
-class Evaluate:
-    """Measure the model of `round`, on the held-out rows or on all of them."""
+class Encoding:
+    """Each tensor of an update is scaled by its power of two, into words of so many `bits`."""
 
-    metrics: tuple[str, ...]
-    held_out: bool
-    round: int
+    bits: int
+    exponents: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SealedShares:
+    by_recipient: dict[str, bytes]
 
 
 @dataclass(frozen=True)
 class Gradients:
-    pass
+    """Of the model after `round`, over the training rows."""
+
+    round: int
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Drop whatever these runs asked in attempts up to `until`, also what has yet to arrive."""
+    """Drop whatever this run asked in attempts up to `until`, also what has yet to arrive."""
 
-    runs: tuple[str, ...]
+    run: str
     until: int
 
     def __post_init__(self) -> None:
-        require(len(self.runs) <= 8 and all(map(is_name, self.runs)) and self.until < 2**63, "A cancel is malformed.")
+        require(is_name(self.run) and self.until < 2**63, "A cancel is malformed.")
 
 
 @dataclass(frozen=True)
@@ -319,4 +379,4 @@ class Pull:
 
 Action = Operate | Search | ObjectRequestMessage | Disclose | Pull
 Planless = Search | Ping | Cancel | Remote
-Command = Planless | Submit | Inspect | Train | Evaluate | Gradients | Statistic | Masking
+Command = Planless | Submit | Train | Masking | Gradients | OpenSession | Compute

@@ -6,7 +6,8 @@ import enum
 from dataclasses import dataclass
 
 from fedmq.shared.errors import FedmqError, named
-from fedmq.shared.serde.messages.commands import Column, Labels, Ticket
+from fedmq.shared.serde.messages.commands import Column, Ticket
+from fedmq.shared.serde.messages.membership import Signed
 from fedmq.shared.text import visible
 
 
@@ -44,7 +45,10 @@ class Found:
 
 @dataclass(frozen=True)
 class Listing:
-    """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal."""
+    """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal.
+
+    The last two fields tell a researcher whether a secure sum would be allowed, and whether it would pool the counts.
+    """
 
     name: str
     rows: int
@@ -54,6 +58,8 @@ class Listing:
     whole: tuple[str, ...] = ()
     unsettled: tuple[str, ...] = ()
     budgeted: bool = False
+    min_secure_nodes: int = 3
+    local_thresholds: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,10 +90,8 @@ class Computed:
 
 
 @dataclass(frozen=True)
-class Withheld:
-    """An evaluation on so few rows that the node's policy keeps it back."""
-
-    reason: str
+class SessionOpened:
+    key: Signed
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Disclosure:
     poisoned: bool
 
 
-Result = Failure | Found | Pong | Submitted | Labels | Computed | Withheld | Returned
+Result = Failure | Found | Pong | Submitted | SessionOpened | Computed | Returned
 
 
 class Phase(enum.IntEnum):

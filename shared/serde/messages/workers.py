@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fedmq.shared.serde.messages.commands import Assignment, Remote, Request
-from fedmq.shared.serde.messages.replies import Listing, Reply
+from fedmq.shared.serde.messages.commands import Assignment, Remote, Request, Thresholds
+from fedmq.shared.serde.messages.replies import Listing, Result
 
 
 @dataclass(frozen=True)
 class WorkerMessage:
-    message: WorkerConfig | Job | ObjectCommand | Progress | Reply
+    message: WorkerConfig | WorkerJob | ObjectCommand | Progress | Finished
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """A worker's terms for life. `path` is the dataset's own file, if the plan may have it.
+    """The settings that a worker is started with. They never change.
+
+    `path` is the dataset's own file, if the plan may have it.
 
     `folders` hold images or scans, which are read as they are needed. A worker that keeps objects has a `researcher`.
     """
@@ -44,20 +46,20 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerJob:
     """A request and the policy's limits on it. `files` labels the descriptors that come with it.
 
-    A statistic is `exempt` from the thresholds if it goes into a secure sum. A `budgeted` dataset discloses no labels.
+    A `budgeted` dataset discloses no labels. Jobs with equal `inputs` have the same
+    weights and state. A step in a secure sum has `pooling`.
     """
 
     request: Request
     files: tuple[str, ...]
-    min_rows: int
-    min_update_rows: int
-    min_cell: int
+    thresholds: Thresholds
     max_steps: int
-    rows_per_parameter: int = 0
-    exempt: bool = False
+    selection: SelectionCounts
+    inputs: bytes = b""
+    pooling: Pooling | None = None
     budgeted: bool = False
     mechanism: Mechanism | None = None
 
@@ -65,6 +67,31 @@ class Job:
     def assignment(self) -> Assignment:
         [assignment] = self.request.assignments.values()
         return assignment
+
+
+@dataclass(frozen=True)
+class SelectionCounts:
+    """The patients whom `where` has `included` and `excluded`, and of the first those on each side of the holdout.
+
+    It is `too_near` if it is new and differs by a few patients from one that was answered before. `nearest` is the
+    least difference from any other, even if that is none.
+    """
+
+    filtered: bool
+    included: int
+    excluded: int
+    selected: int
+    other_side: int
+    too_near: bool
+    nearest: int
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The nodes' key for hashing labels, and whether this node `leads` them. The totals so far come as a file."""
+
+    secret: bytes
+    leads: bool
 
 
 @dataclass(frozen=True)
@@ -101,3 +128,12 @@ class ObjectCommand:
 class Progress:
     done: int
     total: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    """After a round, the consumer is also told the `patients` who trained, and those behind the update."""
+
+    result: Result
+    patients: int = 0
+    update_patients: int = 0

@@ -1,9 +1,11 @@
-"""Scatter a request and gather its replies: a `Collection`, connected to a courier and a clock."""
+"""One mailbox, through which to send a request and gather its replies: a `Collection` with a courier and a clock."""
 
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +18,26 @@ from fedmq.researcher.client.collection import Awaited, Collection, WaitPolicy
 from fedmq.shared import errors
 from fedmq.shared.errors import ConfigError, ProtocolError, RoundError
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Phase, Ping, Pong, Reply, Request, Result, Returned, Role, Status, Ticket
+from fedmq.shared.serde.messages import (
+    Phase,
+    Ping,
+    Pong,
+    Reply,
+    Request,
+    Result,
+    Returned,
+    Role,
+    Signed,
+    Status,
+    Ticket,
+)
 from fedmq.shared.text import visible
 from fedmq.shared.trust.membership import Membership
 from fedmq.shared.versions import PROTOCOL, UNSTATED_PROTOCOL, who_must_upgrade
 
 log = logging.getLogger(__name__)
 
+CLOSED = "This federation is closed. Do this inside its `with` block."
 _R = TypeVar("_R")
 _TICK = 0.2  # seconds between looks at the clock and the display
 _REMINDER_TTL = 300  # so that they do not pile up for a node that is away
@@ -30,8 +45,11 @@ _WHICH_PROTOCOL = Request(Ticket("protocol", 0, "ping"), 0, Ping())
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
-    """A reply's file goes to `spool`, and may have `max_reply` bytes. After `ttl` seconds nobody need answer."""
+class Call:
+    """A request on its way to some nodes.
+
+    A reply's file goes to `spool`, and may have `max_reply` bytes. After `ttl` seconds the broker may drop the request.
+    """
 
     request: Request
     nodes: Sequence[str]
@@ -43,6 +61,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
+    """One node's reply to a call, with its file."""
+
     node: str
     round: int
     result: Result
@@ -64,20 +84,49 @@ class Answer:
         except ProtocolError as error:
             raise ProtocolError(str(error), node=self.node) from None
         finally:
-            self.file.unlink()
+            self.discard()
+
+    def discard(self) -> None:
+        if self.file:
+            self.file.unlink(missing_ok=True)
+
+
+@dataclass
+class OpenedSession:
+    """A session of secure steps. The nodes' signed keys go with each call, until one has been answered."""
+
+    id: str
+    unsent_keys: tuple[Signed, ...]
+
+
+@dataclass
+class Traffic:
+    """Bytes through the channels that it has been told of."""
+
+    sent: int = 0
+    received: int = 0
+
+    @contextmanager
+    def of(self, channel: "Channel") -> Iterator[None]:
+        sent, received = channel.courier.sent_bytes, channel.courier.received_bytes
+        yield
+        self.sent += channel.courier.sent_bytes - sent
+        self.received += channel.courier.received_bytes - received
 
 
 Watcher = Callable[[Mapping[str, Awaited], str | None], None]  # each node's state, and any trouble with the link
 
 
-class Asker:
-    """The researcher's `Addressee`, on one mailbox. Each node has at most one open question."""
+class Channel:
+    """The researcher's `Addressee`, on one mailbox. Each node has at most one open call."""
 
     def __init__(self, link: Link, membership: Membership, mailbox: Mailbox, interval: float) -> None:
         self._link, self._membership, self._interval = link, membership, interval
-        self.courier = Courier(link, membership, mailbox, self, durable=False)
+        self.courier = Courier(link, membership, mailbox, self)
+        self.mailbox, self._numbers = mailbox, itertools.count(1)
+        self.sessions: dict[tuple[tuple[str, str], ...], OpenedSession] = {}  # by their nodes and datasets
         self._collection = Collection(interval)
-        self._questions: dict[str, Question] = {}
+        self._calls: dict[str, Call] = {}
         self._files: dict[str, Path] = {}
         self._error: OSError | None = None
         self._same_protocol: set[str] = set()
@@ -85,12 +134,16 @@ class Asker:
         self._listening = self._closed = self.interrupted = False
 
     @property
-    def open_questions(self) -> set[str]:
-        return set(self._questions)
+    def open_calls(self) -> set[str]:
+        return set(self._calls)
+
+    def next_number(self) -> int:
+        """By these, a node tells a new request on this channel from a late repeat."""
+        return next(self._numbers)
 
     def listen(self) -> None:
         if self._closed:
-            raise ConfigError("This federation is closed. Do this inside its `with` block.")
+            raise ConfigError(CLOSED)
         if not self._listening:
             self._listening = True
             self.courier.open()
@@ -101,26 +154,26 @@ class Asker:
             self._changed.notify_all()
         self.courier.close(delete_mailbox and self._listening)
 
-    def ask(self, question: Question, wait: WaitPolicy, watcher: Watcher) -> dict[str, Answer]:
+    def ask(self, call: Call, wait: WaitPolicy, watcher: Watcher) -> dict[str, Answer]:
         self.forget()
         try:
-            self.post([question])
+            self.post([call])
             return self.wait(wait, watcher)
         finally:
             self.forget()
 
-    def post(self, questions: Sequence[Question]) -> None:
+    def post(self, calls: Sequence[Call]) -> None:
         with self._changed:
-            for question in questions:
-                request = question.request
-                self._collection.expect(question.nodes, request.ticket, request.attempt, time.monotonic())
-                self._questions |= dict.fromkeys(question.nodes, question)
+            for call in calls:
+                request = call.request
+                self._collection.expect(call.nodes, request.ticket, request.attempt, time.monotonic())
+                self._calls |= dict.fromkeys(call.nodes, call)
         self.listen()  # Only now, so that replies which waited for a restarted researcher are expected.
-        for question in questions:
-            self.courier.send(question.nodes, MAIN, question.request, question.attached, question.ttl)
+        for call in calls:
+            self.courier.send(call.nodes, MAIN, call.request, call.attached, call.ttl)
 
     def wait(self, wait: WaitPolicy, watcher: Watcher, most: int | None = None) -> dict[str, Answer]:
-        """The first `most` answers, in name order. The other questions stay open. A node's failure is raised."""
+        """The first `most` answers, in name order. The other calls stay open. A node's failure is raised."""
         started, connections = time.monotonic(), self._link.connections
         self.interrupted = True
         with self._changed:
@@ -139,7 +192,7 @@ class Asker:
         with self._changed:
             for path in self._files.values():
                 path.unlink(missing_ok=True)
-            self._collection, self._questions, self._files, self._error = Collection(self._interval), {}, {}, None
+            self._collection, self._calls, self._files, self._error = Collection(self._interval), {}, {}, None
 
     def _complete(self, wait: WaitPolicy, waited: float) -> bool:
         if self._closed:
@@ -150,24 +203,24 @@ class Asker:
             raise failed[1].error(node=failed[0])
         if not self._membership.member(self._membership.name):
             raise errors.PolicyError(f"{self._membership.name} has been revoked from this federation.")
-        for node in self._questions:
+        for node in self._calls:
             if not self._membership.member(node):
                 raise RoundError("It is no longer a member. Go on without it, with `cohort.without`.", node=node)
         return self._collection.complete(wait, waited)
 
     def _remind(self, now: float) -> None:
-        for node in self._questions:
+        for node in self._calls:
             self._collection.receiving(node, self.courier.last_chunk.get(node, 0.0))
         if self.courier.busy or self._link.trouble:
             self._collection.sending(now)
-        due: dict[Question, list[str]] = {}
+        due: dict[Call, list[str]] = {}
         for node in self._collection.to_remind(now):
-            due.setdefault(self._questions[node], []).append(node)
-        for question, nodes in due.items():
-            self.courier.send(nodes, MAIN, question.request, question.attached, question.ttl or _REMINDER_TTL)
+            due.setdefault(self._calls[node], []).append(node)
+        for call, nodes in due.items():
+            self.courier.send(nodes, MAIN, call.request, call.attached, call.ttl or _REMINDER_TTL)
             # A node of an earlier protocol may be silent because it cannot read the request.
             unknown = [node for node in nodes if node not in self._same_protocol]
-            if unknown and not envelopes.is_timeless(question.request):
+            if unknown and not envelopes.is_timeless(call.request):
                 self.courier.send(unknown, MAIN, _WHICH_PROTOCOL, ttl=_REMINDER_TTL)
 
     def _heard_protocol(self, node: str, pong: Pong) -> None:
@@ -175,15 +228,15 @@ class Asker:
         protocol = int(stated) if stated.isdecimal() and len(stated) < 10 else UNSTATED_PROTOCOL
         if protocol == PROTOCOL:
             self._same_protocol.add(node)
-        elif (question := self._questions.get(node)) and not envelopes.is_timeless(question.request):
+        elif (call := self._calls.get(node)) and not envelopes.is_timeless(call.request):
             detail = who_must_upgrade(node=protocol, researcher=PROTOCOL)
-            self._collection.receive(node, Status(question.request.ticket, Phase.BLOCKED, detail), time.monotonic())
+            self._collection.receive(node, Status(call.request.ticket, Phase.BLOCKED, detail), time.monotonic())
 
     def _take(self, node: str) -> Answer:
         reply = self._collection.nodes[node].reply
         assert reply
         self._collection.forget(node)
-        del self._questions[node]
+        del self._calls[node]
         return Answer(node, reply.ticket.round, reply.result, self._files.pop(node, None))
 
     def admit(self, mail: Mail) -> dict[str, Path] | None:
@@ -195,7 +248,7 @@ class Asker:
                 self._heard_protocol(node, message.result)
             if not self._collection.wants(node, message):
                 return None
-            spool, limit = self._questions[node].spool, self._questions[node].max_reply
+            spool, limit = self._calls[node].spool, self._calls[node].max_reply
         expected = ["result"] if isinstance(message, Reply) and message.has_file else []
         if [parcel.label for parcel in mail.parcels] != expected or any(p.size > limit for p in mail.parcels):
             raise ProtocolError(f"A reply from {node} has the wrong attachments, or too large a one.")

@@ -1,15 +1,18 @@
 """Pictures of results. Each takes matplotlib axes or makes its own, and returns them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from fedmq.shared.text import visible
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def axes(ax: Any, height: float = 4.0) -> Any:
+
+def axes(ax: "Axes | None", height: float = 4.0) -> "Axes":
     if ax is None:
         from matplotlib import pyplot
 
@@ -23,7 +26,7 @@ def literal(text: object) -> str:
     return visible(str(text)).replace("$", r"\$")
 
 
-def curves(tables: Mapping[str, pd.DataFrame], ax: Any, title: str = "") -> Any:
+def curves(tables: Mapping[str, pd.DataFrame], ax: "Axes | None", title: str = "") -> "Axes":
     ax = axes(ax)
     for label, table in tables.items():
         times = np.append(0, table.index)
@@ -37,7 +40,7 @@ def curves(tables: Mapping[str, pd.DataFrame], ax: Any, title: str = "") -> Any:
     return ax
 
 
-def forest(summary: pd.DataFrame, ratio: str | None, ax: Any) -> Any:
+def forest(summary: pd.DataFrame, ratio: str | None, ax: "Axes | None") -> "Axes":
     from matplotlib import ticker
 
     ax = axes(ax, 1.2 + 0.4 * len(summary))

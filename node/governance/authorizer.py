@@ -1,0 +1,117 @@
+"""Finds out how things stand on a running node, and puts each request to `authorize`.
+
+What comes from the database is cached until another process changes that. The clock, the policy file and the roster
+are looked at every time, and a dataset's file before the work and again before the release.
+"""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from fedmq.broker import topology
+from fedmq.node.governance import authorize
+from fedmq.node.governance.authorize import Clearance, Standing
+from fedmq.node.governance.commands import OBJECTS
+from fedmq.node.sandbox import confinement
+from fedmq.node.site import Site
+from fedmq.node.state.approvals import Approval
+from fedmq.node.state.catalog import Dataset
+from fedmq.node.state.journal import Job
+from fedmq.node.state.policy import Policy
+from fedmq.shared.errors import PolicyError, ProtocolError
+from fedmq.shared.serde.messages import TRAIN_STEP, Computed, Masking, Request, Role
+from fedmq.shared.trust.membership import Membership
+
+
+@dataclass(frozen=True)
+class _Stored:
+    dataset: Dataset | None
+    budgeted: bool
+    approval: Approval | None
+    paused: bool
+    unconfined: str | None
+
+
+class Authorizer:
+    def __init__(self, site: Site, membership: Membership, simulated: bool) -> None:
+        self._site, self.membership, self._simulated = site, membership, simulated
+        self._stored = lru_cache(256)(self._read)
+
+    @property
+    def nodes(self) -> list[str]:
+        return self.membership.names(Role.NODE)
+
+    def clear(self, researcher: str, request: Request) -> Clearance:
+        """Raises the refusal, or ConfigError while the policy file is broken."""
+        asked = self.round_of(researcher, request).request if isinstance(request.command, Masking) else request
+        assert asked.setup
+        dataset = asked.assignments[self.membership.name].dataset
+        clearance = authorize.authorize(asked, self._standing(researcher, dataset, asked.setup.plan_hash))
+        if clearance.to_submit:
+            self._site.approvals.submit(asked.setup, researcher, dataset, clearance.policy.max_queued)
+            self._stored.cache_clear()
+        return replace(clearance, hold=clearance.hold and replace(clearance.hold, ticket=request.ticket))
+
+    def round_of(self, researcher: str, request: Request) -> Job:
+        """The secure round that `request` is a later stage of."""
+        assert isinstance(request.command, Masking)
+        job = self._site.journal.find(researcher, replace(request.ticket, step=TRAIN_STEP))
+        offered = job and job.request.secrecy and job.reply and isinstance(job.reply.result, Computed)
+        if not job or not offered or request.ticket.step != request.command.own_step:
+            raise ProtocolError("This node has made no offer for that secure sum.")
+        return job
+
+    def clear_objects(self, researcher: str, datasets: Iterable[str]) -> tuple[Policy, list[Dataset], bool]:
+        """For a researcher's objects: the policy, the datasets that they draw on, and whether to confine them."""
+        standing = self._standing(researcher, "", "")
+        policy, name = standing.policy, standing.researcher
+        if not policy.objects and not any(OBJECTS.use in policy.uses(dataset, name) for dataset in policy.datasets):
+            raise PolicyError(
+                f"This node keeps no objects for {name}. Its owner allows that with `objects = true` in policy.toml, "
+                "or by opening a dataset to pointers."
+            )
+        return policy, [self._for_pointers(researcher, one) for one in datasets], authorize.confines(standing)
+
+    def _for_pointers(self, researcher: str, name: str) -> Dataset:
+        standing = self._standing(researcher, name, "")
+        dataset = authorize.usable(standing, name, OBJECTS.use)
+        dataset.require_unchanged()
+        authorize.require_enough_patients(dataset, standing.policy)
+        if standing.budgeted:
+            raise PolicyError(f"The dataset {name!r} has a privacy budget, so it allows no pointers.")
+        if question := authorize.open_question(dataset, standing):
+            raise PolicyError(question)
+        return dataset
+
+    def _standing(self, researcher: str, dataset: str, plan_hash: str) -> Standing:
+        policy, card = self._site.policy.read(), self.membership.member(name := researcher.partition(".")[0])
+        if not card or topology.login(card) != researcher:
+            raise PolicyError(f"{name} is no longer a member of this federation.")
+        return Standing(
+            node=self.membership.name,
+            nodes=frozenset(self.nodes),
+            researcher=name,
+            policy=policy,
+            simulated=self._simulated,
+            now=time.time(),
+            **vars(self._stored(self._site.database.version(), researcher, dataset, plan_hash)),
+        )
+
+    def _read(self, version: int, researcher: str, name: str, plan_hash: str) -> _Stored:
+        dataset, unconfined = self._site.catalog.find(name), confinement.unavailable()
+        if not unconfined and not self._simulated and exposed(self._site):
+            unconfined = "its files lie among Python's own"
+        return _Stored(
+            dataset=dataset,
+            budgeted=bool(dataset and self._site.ledger.covers(dataset)),
+            approval=self._site.approvals.find(plan_hash, researcher, name),
+            paused=self._site.paused,
+            unconfined=unconfined,
+        )
+
+
+def exposed(site: Site) -> list[str]:
+    """The node's files that even a confined worker could read, because they lie where it finds its libraries."""
+    private = [str(site.home.path), *(dataset.origin.path for dataset in site.catalog.all() if dataset.origin)]
+    return list(filter(confinement.can_read, private))

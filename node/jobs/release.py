@@ -1,0 +1,68 @@
+"""What a job's result may rest on: the consumer's side of the gate, before the work and again at the release."""
+
+from fedmq.node.governance.authorize import Clearance
+from fedmq.node.site import Site
+from fedmq.node.state.journal import Job
+from fedmq.node.state.ledger import require_small_delta
+from fedmq.shared.errors import PolicyError
+from fedmq.shared.serde import codec
+from fedmq.shared.serde.messages import Compute, Mechanism, Selection, SelectionCounts, Side, Thresholds, Train
+
+# The gate needs NumPy, which the consumer of a node that only trains does without. So it is imported where it is used.
+
+
+def selection_counts(site: Site, job: Job, clearance: Clearance, thresholds: Thresholds) -> SelectionCounts:
+    """Refuses a selection that fails the gate, unless pooled counts are to decide."""
+    selection, dataset = job.request.selection(job.assignment), clearance.dataset
+    if selection == Selection():
+        everyone = dataset.patients
+        return SelectionCounts(False, everyone, 0, everyone, other_side=0, too_near=False, nearest=0)
+    from fedmq.node.governance import selections
+    from fedmq.shared.privacy.gate import Gate
+
+    history, snapshot = site.answered.history(job.researcher, dataset.name), site.catalog.snapshot(dataset)
+    counts = selections.counted(snapshot, codec.encode(selection), history, thresholds, clear=not _pools(job))
+    if not _pools(job):
+        Gate(thresholds).require_selection(counts, selection.side)
+    return counts
+
+
+def note_answered(site: Site, job: Job) -> None:
+    if (selection := job.request.selection(job.assignment)) != Selection():
+        site.answered.add(job.researcher, job.assignment.dataset, selection, clear=not _pools(job))
+
+
+def charged(site: Site, job: Job, clearance: Clearance) -> Mechanism | None:
+    """The terms of a private round, once its cost is taken from the dataset's budget."""
+    command, dataset, policy = job.request.command, clearance.dataset, clearance.policy
+    if not isinstance(command, Train) or not command.privacy:
+        return None
+    from fedmq.shared.privacy.dp import accounting
+
+    mechanism = accounting.mechanism(
+        command, job.setup.batch_size, accounting.training_rows(dataset.rows, job.setup.holdout)
+    )
+    require_small_delta(command.privacy.delta, dataset, "A delta", PolicyError)
+    require_round(policy.thresholds, *expected_patients(mechanism, job, clearance))
+    if mechanism.steps > policy.max_steps:
+        raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")
+    site.ledger.charge(job.id, dataset, mechanism)
+    return mechanism
+
+
+def expected_patients(mechanism: Mechanism, job: Job, clearance: Clearance) -> tuple[int, int]:
+    """Who trains and who is drawn in a private round is secret, so the gate goes by the expected numbers."""
+    patients = max(1, round(clearance.dataset.patients * (1 - job.setup.holdout)))
+    return patients, min(mechanism.steps * round(mechanism.rate * patients), patients)
+
+
+def require_round(thresholds: Thresholds, patients: int, update_patients: int) -> None:
+    from fedmq.shared.privacy.gate import Gate
+
+    gate = Gate(thresholds)
+    gate.require_patients(patients, Side.TRAINING)
+    gate.require_update(update_patients)
+
+
+def _pools(job: Job) -> bool:
+    return isinstance(job.request.command, Compute) and job.request.command.secure is not None

@@ -1,0 +1,136 @@
+"""The plan's datasets, one for each side of the holdout. Each is made once, and lasts as long as the worker."""
+
+from collections import Counter
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+
+from fedmq.node.training import declared, hints
+from fedmq.node.training.patients import PrivateData, PrivateRows
+from fedmq.node.training.trainer import Trainer
+from fedmq.shared import seeds
+from fedmq.shared.algorithms.plan_step import PlanLabels
+from fedmq.shared.algorithms.rows import Patients
+from fedmq.shared.data import split
+from fedmq.shared.data.source import Source
+from fedmq.shared.data.spelling import Label
+from fedmq.shared.data.table import TEXT, Table
+from fedmq.shared.errors import DataError, ProtocolError
+from fedmq.shared.plans.plan import Plan, set_context
+from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.serde.messages import Setup, Side
+from fedmq.shared.serde.tensors import Array
+
+_SEED_NAMES = {Side.TRAINING: "training", Side.HELD_OUT: "held-out", Side.EVERY: "evaluation"}
+_MAX_CLASSES = 10_000
+
+
+class PlanData:
+    """`path` is what `source.path` gives."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        trainer: Trainer,
+        table: Table,
+        sides: split.Split,
+        *,
+        setup: Setup,
+        seed: int,
+        path: str | None,
+    ) -> None:
+        self._plan, self._trainer, self._table, self._setup = plan, trainer, table, setup
+        self._seed, self._path = seed, path
+        self._rows = {Side.TRAINING: sides.training, Side.HELD_OUT: sides.held_out, Side.EVERY: np.arange(table.rows)}
+        self._patients = Patients.of(split.patients(table))
+        self._private: PrivateRows | None = None
+        self._datasets: dict[Side, tuple[Source, Sized]] = {}
+        self._side, self._attributes = Side.TRAINING, dict[Side, dict[str, Any]]()
+
+    def agree_on(self, setup: Setup) -> None:
+        """The labels are agreed after a run's first job."""
+        if setup.labels != self._setup.labels:
+            if self._private is not None:
+                raise ProtocolError("The labels of this run have changed between its requests.")
+            labels = setup.labels
+            if labels and (labels.categories or any(isinstance(label, str) for label in labels.classes)):
+                self._datasets = {}
+        self._setup = setup
+
+    def patients(self, side: Side) -> Patients:
+        """Whose each row of the plan's dataset is."""
+        return self._patients[self._rows[side]].spread_over(len(self.dataset(side)))
+
+    def training(self, gate: Gate) -> Sized:
+        gate.require_patients(self._patients[self._rows[Side.TRAINING]].count(), Side.TRAINING)
+        dataset = self.dataset(Side.TRAINING)
+        gate.require_patients(self.patients(Side.TRAINING).count(), Side.TRAINING)
+        return dataset
+
+    def dataset(self, side: Side) -> Sized:
+        """The plan is not called for a side without rows."""
+        if not len(self._rows[side]):
+            return ()
+        if side == Side.HELD_OUT and not self._setup.private and Side.TRAINING not in self._datasets:
+            self.dataset(Side.TRAINING)  # as it would have been, had this worker not restarted
+        self._turn_to(side)
+        if side not in self._datasets:
+            source = Source(self._table, self._rows[side], side == Side.TRAINING, self._setup, self._path)
+            set_context(self._plan, round=0)  # When it is called depends on restarts, and what it gives must not.
+            self._trainer.seed(seeds.derive(self._seed, _SEED_NAMES[side]))
+            self._datasets[side] = source, self._trainer.dataset(source)
+        dataset = self._datasets[side][1]
+        if not len(dataset) and side == Side.TRAINING:
+            raise DataError("The plan's `data` returned no training rows. Leave this node out, with `cohort.without`.")
+        return dataset
+
+    def by_patient(self, budgeted: bool) -> PrivateRows:
+        """This comes before the weights are loaded, since chosen weights could make a trial fail on chosen values."""
+        self._turn_to(Side.TRAINING)
+        if self._private is None:
+            set_context(self._plan, round=0)
+            private = PrivateData(self._table, self._setup, self._plan, self._trainer, budgeted)
+            with hints.hinting(hints.ALONE):
+                private.examine()
+                self._private = private.of(self._rows[Side.TRAINING])
+        return self._private
+
+    def text_targets(self, side: Side) -> list[str]:
+        targets = self._datasets[side][0]._targets if side in self._datasets else {}
+        return sorted(name for name, kind in targets.items() if kind == TEXT)
+
+    def labels(self, gate: Gate, budgeted: bool) -> PlanLabels:
+        if self._setup.private:  # The owner has declared these, so they pass whoever has them.
+            own, enough = declared.labels(self._table, self._setup, self._trainer, budgeted), gate.thresholds.min_cell
+            categories = {name: dict.fromkeys(labels, enough) for name, labels in own.categories.items()}
+            return PlanLabels(categories, dict.fromkeys(own.classes, enough), own.features)
+        features = self._trainer.features(self.training(gate))
+        found = {}
+        for name in self.text_targets(Side.TRAINING):
+            series = self._table.columns[name]
+            found[name] = _by_label(series.plain(series.present), self._patients[series.present])
+        return PlanLabels(found, self._classes() if self._trainer.has_classes else {}, features)
+
+    def _classes(self) -> dict[Label, int]:
+        classes = Counter[Label]()
+        for side in (Side.TRAINING, Side.HELD_OUT):
+            if len(dataset := self.dataset(side)):
+                classes.update(_by_label(self._trainer.targets(dataset), self.patients(side)))
+        if len(classes) > _MAX_CLASSES or any(isinstance(label, float) and label % 1 for label in classes):
+            raise DataError("The target looks continuous, but the model is a classifier. Use an SGDRegressor.")
+        return classes
+
+    def _turn_to(self, side: Side) -> None:
+        """An evaluation sees what training has put on the plan's `self`, but training never sees what it adds."""
+        own, kept = vars(self._plan), self._attributes
+        inherited = {} if self._side == Side.TRAINING else kept[Side.TRAINING]
+        kept[self._side] = {name: v for name, v in own.items() if name not in inherited or inherited[name] is not v}
+        self._side = side
+        own.clear()
+        own.update(kept[Side.TRAINING] | kept.get(side, {}))
+
+
+def _by_label(values: Array, patients: Patients) -> dict[Label, int]:
+    labels, codes = np.unique(values, return_inverse=True)
+    return dict(zip(labels.tolist(), patients.by_cell(codes, len(labels)).tolist(), strict=True))

@@ -1,1 +1,0 @@
-"""Statistics of a cohort, put together from the sums that its nodes make."""

@@ -1,0 +1,159 @@
+"""A researcher's mailboxes, and the waiting for replies in them.
+
+Every call in progress has a channel to itself, so threads never take each other's replies and never wait for each
+other. A run's rounds have a lasting channel, in which replies wait for a researcher who is away.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from fedmq.broker.link import Link, Mailbox
+from fedmq.researcher.client.channel import CLOSED, Answer, Call, Channel
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.notices import Notices
+from fedmq.shared.errors import ConfigError, PolicyError
+from fedmq.shared.processes import scratch_folder
+from fedmq.shared.serde.messages import Assignment, Command, Ping, Request, Role, Search, Setup, Ticket
+from fedmq.shared.text import listed
+from fedmq.shared.trust.home import Home
+
+_CALL_LIFETIME, _RUN_LIFETIME = 3600, 7 * 86_400  # seconds that a mailbox outlives its last listener
+_NEWS_SECONDS = 2.0  # for a roster that waits in our mailbox to reach us
+_SEARCH_SECONDS = 10.0
+_OPEN_RUNS = 64  # whose mailboxes stay open; each takes two AMQP channels, and a parameter search makes thousands
+
+
+class Owners:
+    """What only the nodes' owners can do. A simulation does it for them."""
+
+    simulated = False
+
+    def release(self, node: str, number: int) -> None:
+        raise PolicyError(f"Only its owner can do that, with `fedmq node release approve {number}`.", node=node)
+
+    def host(self, run: str, directory: Path) -> None:
+        """Real nodes keep their own state. A simulation's need a place that outlasts them."""
+
+
+class Client:
+    """Thread-safe."""
+
+    def __init__(self, home: Home, link: Link, reminder_seconds: float, owners: Owners) -> None:
+        self.home, self.owners, self._link, self._reminder_seconds = home, owners, link, reminder_seconds
+        self._cleanup, self._lock = ExitStack(), threading.RLock()
+        self._cleanup.callback(link.close)
+        self.membership = home.membership()
+        self.channels: dict[str, Channel] = {}  # by their mailboxes' names
+        self._idle: list[Channel] = []
+        self._scratch: Path | None = None
+        self.closed = False
+        self._open(Mailbox()).listen()  # Rosters arrive here.
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            channels, self.channels = self.channels, {}
+        with self._cleanup:
+            for channel in channels.values():
+                # The mailbox of an interrupted run stays, to collect the replies that are still to come.
+                lifetime = channel.mailbox.lifetime
+                keep = lifetime is None or (lifetime == _RUN_LIFETIME and channel.interrupted)
+                channel.close(delete_mailbox=not keep)
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder for the files of calls that belong to no run."""
+        with self._lock:
+            self._require_open()
+            self._scratch = self._scratch or self._cleanup.enter_context(scratch_folder())
+            return self._scratch
+
+    @contextmanager
+    def channel(self) -> Iterator[Channel]:
+        """One that no other call uses for the length of the block."""
+        with self._lock:
+            self._require_open()
+            channel = self._idle.pop() if self._idle else self.new_channel()
+        try:
+            yield channel
+        finally:
+            with self._lock:
+                self._idle.append(channel)
+
+    def new_channel(self) -> Channel:
+        return self._open(Mailbox(f"client-{secrets.token_hex(8)}", _CALL_LIFETIME))
+
+    def run_channel(self, run: str) -> Channel:
+        with self._lock:
+            channel = self._open(Mailbox(f"run-{run}", _RUN_LIFETIME))
+            of_runs = [one for one in self.channels.values() if one.mailbox.lifetime == _RUN_LIFETIME]
+            for oldest in of_runs[:-_OPEN_RUNS]:
+                if not oldest.open_calls:
+                    self.channels.pop(oldest.mailbox.name).close(delete_mailbox=True)
+            return channel
+
+    def ask(
+        self,
+        command: Command,
+        nodes: Sequence[str],
+        wait: WaitPolicy,
+        setup: Setup | None = None,
+        assignments: Mapping[str, Assignment] | None = None,
+    ) -> dict[str, Answer]:
+        """Ask for something that a node answers at once."""
+        with self.channel() as channel:
+            ticket = Ticket(channel.mailbox.name, 0, secrets.token_hex(8))
+            request = Request(ticket, time.time_ns(), command, setup, dict(assignments or {}))
+            # A node that is away must still hear of a plan or a cancellation when it is back.
+            ttl = wait.timeout if isinstance(command, Search | Ping) else None
+            return channel.ask(Call(request, nodes, ttl=ttl), wait, Notices().watch)
+
+    def ask_everyone(self, command: Command, timeout: float | None) -> tuple[dict[str, Answer], list[str]]:
+        """The answers, and the nodes that gave none in time."""
+        answers: dict[str, Answer] = {}
+        asked: set[str] = set()
+        wait = WaitPolicy(quorum=0, timeout=_SEARCH_SECONDS if timeout is None else timeout)
+        # A reply can bring a newer roster, and with it nodes that have not been asked yet.
+        while new := [name for name in self._node_names(lambda known: bool(known or asked)) if name not in asked]:
+            asked.update(new)
+            answers |= self.ask(command, new, wait)
+        return answers, sorted(asked - answers.keys())
+
+    def known(self, nodes: Sequence[str]) -> list[str]:
+        names = [nodes] if isinstance(nodes, str) else list(dict.fromkeys(nodes))
+        known = self._node_names(until=lambda known: set(names) <= set(known))
+        if unknown := [name for name in names if name not in known]:
+            raise ConfigError(f"{listed(unknown)} is no node of this federation. Its nodes: {listed(known)}.")
+        return names
+
+    def _node_names(self, until: Callable[[list[str]], bool]) -> list[str]:
+        deadline = time.monotonic() + _NEWS_SECONDS
+        self.membership.refresh()
+        while not until(self.membership.names(Role.NODE)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self.membership.names(Role.NODE)
+
+    def _open(self, mailbox: Mailbox) -> Channel:
+        with self._lock:
+            self._require_open()
+            channel = self.channels.pop(mailbox.name, None)
+            self.channels[mailbox.name] = channel or Channel(
+                self._link, self.membership, mailbox, self._reminder_seconds
+            )
+            return self.channels[mailbox.name]
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ConfigError(CLOSED)
+
+
+class Connected(Protocol):
+    """A federation, as what it has made knows it."""
+
+    @property
+    def client(self) -> Client: ...

@@ -1,0 +1,186 @@
+"""The researcher's one call for any step: step in, total out, clear or secure."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedmq.broker.parcels import Outgoing
+from fedmq.researcher.client.channel import Answer, Call, Channel, OpenedSession, Traffic, Watcher
+from fedmq.researcher.client.client import Client
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.notices import Notices
+from fedmq.shared.algorithms.step import Nodes, Step, Sums
+from fedmq.shared.data.schema import NodeDataset, Schema
+from fedmq.shared.errors import ConfigError, ProtocolError, RoundError, SessionLostError, require
+from fedmq.shared.privacy.secure_sum import exact
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.messages import (
+    BUILT_IN,
+    Assignment,
+    Command,
+    Compute,
+    OpenSession,
+    Request,
+    SecureCall,
+    SessionOpened,
+    Setup,
+    Side,
+    Ticket,
+)
+from fedmq.shared.text import listed
+
+MAX_SUMS = 1 << 30  # bytes of one node's answer to a step
+_TTL = 300  # seconds. A step that nobody waits for any more need not wait for a node that is away.
+_SESSIONS = 10  # that one step may lose, to restarts and changes of policy
+_TRIPS = 64  # for pooled counts, in one step
+
+
+class NodesMissing(RoundError):
+    """Only the nodes that `answered` did so in time, which a quorum allows."""
+
+    def __init__(self, answered: Sequence[str]) -> None:
+        super().__init__(f"Only {listed(answered)} answered in time.")
+        self.answered = answered
+
+
+@dataclass(frozen=True)
+class Context:
+    """What goes with each step beside its arguments. The defaults are those of a statistic, which belongs to no run."""
+
+    run: str | None = None
+    attempt: int = field(default_factory=time.time_ns)
+    setup: Setup = BUILT_IN
+    side: Side = Side.EVERY
+    round: int = 0
+    assignment: Callable[[NodeDataset], Assignment] = lambda one: Assignment(one.dataset, where=one.where)
+    attached: Sequence[Outgoing] = ()
+    wait: WaitPolicy = field(default_factory=WaitPolicy)
+    watcher: Watcher = field(default_factory=lambda: Notices().watch)
+    traffic: Traffic = field(default_factory=Traffic)
+
+
+def can_be_secure(datasets: Sequence[NodeDataset]) -> bool:
+    """Whether the cohort is large enough for every owner."""
+    return max(2, *(one.min_secure_nodes for one in datasets)) <= len(datasets) <= exact.MAX_NODES
+
+
+class Totals(Nodes):
+    """With `secure=None`, sums are secure wherever they can be."""
+
+    def __init__(self, client: Client, datasets: Sequence[NodeDataset], secure: bool | None, context: Context) -> None:
+        if secure and not 2 <= len(datasets) <= exact.MAX_NODES:
+            raise ConfigError(f"A secure sum needs from 2 to {exact.MAX_NODES:,} nodes, not {len(datasets)}.")
+        self._client, self._context, self._must_be_secure = client, context, bool(secure)
+        self.schema = Schema(datasets)
+        self.is_secure = can_be_secure(datasets) if secure is None else secure
+        self.pools_counts = self.is_secure and not any(one.local_thresholds for one in datasets)
+        self._assignments = {one.node: context.assignment(one) for one in datasets}
+
+    def separately(self) -> Sequence[Nodes]:
+        if self.pools_counts or self._must_be_secure:
+            return [self]
+        return [Totals(self._client, [one], False, self._context) for one in self.schema.datasets]
+
+    def pooled_or_clear(self) -> Nodes:
+        if self.pools_counts or self._must_be_secure:
+            return self
+        return Totals(self._client, self.schema.datasets, False, self._context)
+
+    def parts(self, step: Step[Any]) -> Mapping[tuple[str, ...], Sums]:
+        command = Compute(step.name, self._context.side, self._context.round)
+        with self._client.channel() as channel:
+            arguments = self._parcel("arguments", vars(step))
+            if self.is_secure:
+                return {tuple(self._assignments): self._secure_total(channel, command, arguments)}
+            answers = self._ask(channel, channel.next_number(), command, [arguments])
+            return {(node,): _checked(node, answer.tree()) for node, answer in answers.items()}
+
+    def answers(self, command: Command, max_reply: int) -> dict[str, Answer]:
+        """Each node's own answer to another command that changes nothing."""
+        with self._client.channel() as channel:
+            return self._ask(channel, channel.next_number(), command, [], max_reply)
+
+    def _secure_total(self, channel: Channel, command: Compute, arguments: Outgoing) -> Sums:
+        cohort = tuple((one.node, one.dataset) for one in self.schema.datasets)
+        for sessions_left in reversed(range(_SESSIONS)):
+            if cohort not in channel.sessions:
+                channel.sessions[cohort] = self._open_session(channel)
+            try:
+                return self._in_session(channel, channel.sessions[cohort], command, arguments)
+            except SessionLostError:
+                del channel.sessions[cohort]
+                if not sessions_left:
+                    raise
+        raise AssertionError
+
+    def _open_session(self, channel: Channel) -> OpenedSession:
+        """It is of the datasets alone, so it serves any criteria and any plan."""
+        ticket = Ticket(channel.mailbox.name, 0, secrets.token_hex(16))
+        assignments = {one.node: Assignment(one.dataset) for one in self.schema.datasets}
+        request = Request(ticket, self._context.attempt, OpenSession(), BUILT_IN, assignments)
+        answers = self._all_answers(channel, Call(request, list(assignments), ttl=_TTL))
+        return OpenedSession(ticket.step, tuple(answer.expect(SessionOpened).key for answer in answers.values()))
+
+    def _in_session(self, channel: Channel, session: OpenedSession, command: Compute, arguments: Outgoing) -> Sums:
+        """One trip, and one more each time that the nodes need their pooled counts."""
+        stages: list[list[object]] = []
+        for _ in range(_TRIPS):
+            call = SecureCall(session.id, channel.next_number(), session.unsent_keys)
+            parcels = [arguments, self._parcel("counts", stages)] if stages else [arguments]
+            answers = self._ask(channel, call.number, replace(command, secure=call), parcels)
+            session.unsent_keys = ()
+            replies = [answer.tree() for answer in answers.values()]
+            try:
+                if (total := _total(replies)) is not None:
+                    return total
+                stages.append([reply["counts"] for reply in replies])
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                raise ProtocolError(f"The masked sums from {listed(answers)} are malformed: {error!r}.") from error
+            require(all(stages[-1]), f"The masks of {listed(answers)} do not cancel: they were asked different things.")
+        raise ProtocolError(f"The nodes still need their pooled counts after {_TRIPS} trips.")
+
+    def _ask(
+        self, channel: Channel, number: int, command: Command, parcels: list[Outgoing], max_reply: int = MAX_SUMS
+    ) -> dict[str, Answer]:
+        context = self._context
+        ticket = Ticket(context.run or channel.mailbox.name, number, "step")
+        request = Request(ticket, context.attempt, command, context.setup, self._assignments)
+        attached = [*context.attached, *parcels]
+        return self._all_answers(
+            channel, Call(request, list(self._assignments), attached, self._client.scratch, max_reply, _TTL)
+        )
+
+    def _all_answers(self, channel: Channel, call: Call) -> dict[str, Answer]:
+        with self._context.traffic.of(channel):
+            answers = channel.ask(call, self._context.wait, self._context.watcher)
+        if len(answers) < len(call.nodes):
+            for answer in answers.values():
+                answer.discard()
+            raise NodesMissing(list(answers))
+        return answers
+
+    def _parcel(self, label: str, tree: object) -> Outgoing:
+        path = self._client.scratch / secrets.token_hex(16)
+        try:
+            with path.open("wb") as file:
+                bundle.write(file, tree)
+            return Outgoing(label, path, shared=True)
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _checked(node: str, tree: object) -> Sums:
+    if not isinstance(tree, dict) or not all(isinstance(array, np.ndarray) for array in tree.values()):
+        raise ProtocolError("Its sums are not named arrays.", node=node)
+    return tree
+
+
+def _total(replies: Sequence[Mapping[str, Any]]) -> Sums | None:
+    """None if the nodes need their pooled counts first."""
+    layouts = [reply["layout"] for reply in replies]
+    require(all(layout == layouts[0] for layout in layouts), "The nodes' sums differ in their shapes.")
+    return layouts[0] and exact.total([reply["sums"] for reply in replies], exact.Layout(**layouts[0]))

@@ -1,0 +1,66 @@
+"""What an experiment refuses before any node is asked."""
+
+import ast
+import warnings
+from typing import TYPE_CHECKING
+
+from fedmq.researcher.training.run import Run
+from fedmq.researcher.training.settings import Settings
+from fedmq.shared.errors import ConfigError, PlanError
+from fedmq.shared.plans.plan import Plan, overrides
+from fedmq.shared.text import listed
+
+if TYPE_CHECKING:
+    from fedmq.shared.algorithms.preprocessor import Preprocessor
+
+
+def check_plan(plan: Plan) -> None:
+    if not isinstance(plan, Plan):
+        hint = f" Call it: {plan.__name__}()." if isinstance(plan, type) else ""
+        raise PlanError(f"The plan must be an instance of a TorchPlan or a SklearnPlan, not {plan!r}.{hint}")
+    needed = ["model", "data"]
+    if plan.framework == "torch" and not overrides(plan, "step"):
+        needed.append("loss")
+    if lacking := [hook for hook in needed if not overrides(plan, hook)]:
+        raise PlanError(f"{type(plan).__name__} must define {' and '.join(lacking)}.")
+    if callable(getattr(plan, "optimiser", None)) and not overrides(plan, "optimizer"):
+        raise PlanError(f"{type(plan).__name__}.optimiser would never be called. The hook is spelled `optimizer`.")
+
+
+def check_private(run: Run) -> None:
+    """Nodes refuse these too, but perhaps only after a round has been charged."""
+    settings = run.settings
+    if any(one.where for one in run.datasets):
+        raise ConfigError("`dp` needs a public number of rows, which `where` would make depend on the data.")
+    if settings.validated and (budgeted := [one.node for one in run.datasets if one.budgeted]):
+        raise ConfigError(
+            f"The dataset of {listed(budgeted)} has a privacy budget, so it gives no metrics. Leave out `validate` "
+            "and `keep_best`, and evaluate on another dataset, with `evaluate(on=...)`."
+        )
+    if settings.preprocess and run.needs_preprocessor and _needs_rows(settings.preprocess):
+        raise ConfigError(
+            "With `dp`, a Preprocessor cannot be fitted on the training rows: their exact means would be outside "
+            "the run's epsilon. Fit it beforehand, with `fit(cohort)` on a simulation or other data that may be "
+            "public, or scale by constants in the plan's `data`."
+        )
+    if run.plan.framework == "torch":
+        from fedmq.shared.privacy.dp.layers import require_suitable
+
+        require_suitable(run.plan, run.framework.build(run.plan, settings.seed))  # type: ignore[arg-type]
+
+
+def warn_of_preprocessing(settings: Settings, source: str) -> None:
+    if not (preprocess := settings.preprocess):
+        return
+    if preprocess.impute == "mean" and _uses_frame(source):
+        advice = 'Name the features, as in impute={"age": "mean"}.'
+        warnings.warn(f'impute="mean" also fills an outcome that the plan takes from frame(). {advice}', stacklevel=3)
+
+
+def _needs_rows(preprocessor: "Preprocessor") -> bool:
+    means = preprocessor.impute == "mean" or "mean" in (preprocessor.impute or {}).values()
+    return bool(preprocessor.standardize or preprocessor.one_hot or means)
+
+
+def _uses_frame(source: str) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == "frame" for node in ast.walk(ast.parse(source)))

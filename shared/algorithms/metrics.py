@@ -1,0 +1,189 @@
+"""The built-in metrics: a row for each, and the sums that each family of them is worked out from.
+
+Every classification is seen as columns of one class against the rest: one column for two labels, and one for each
+class otherwise. A metric of several columns is their mean, which is scikit-learn's macro average.
+"""
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fedmq.shared.errors import DataError, PlanError
+from fedmq.shared.serde.tensors import Array
+
+TWO_LABELS = "The model gives one score for each row, so classification metrics need at most two labels."
+
+
+class Family(enum.Enum):
+    MEAN = "a sum and its weight: the loss, and the plan's own metrics"
+    ERRORS = "for each output: rows, targets and their squares around a centre, squared error, absolute error"
+    CORRECT = "the rows that were classified rightly, and all rows"
+    CONFUSION = "for each column: true positives, positives, rows called positive, all rows"
+    RANKS = "for each bin of the score, in rising order: positives, negatives"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`value` gives a number for each column, from its family's sums. It is NaN where there is none.
+
+    A metric that is not `symmetric` depends on which of two labels is the positive one.
+    """
+
+    family: Family
+    value: Callable[..., Array]
+    lower_is_better: bool = False
+    symmetric: bool = True
+
+
+def _r2(rows: Array, total: Array, squares: Array, squared: Array, absolute: Array) -> Array:
+    spread = squares - total**2 / rows
+    return np.where(spread > 0, 1 - squared / spread, squared == 0)
+
+
+def _of_confusion(parts: Callable[[Array, Array, Array, Array], tuple[Array, Array]]) -> Metric:
+    """A ratio that is 0 where it would divide by 0. A class that nobody has, or was given, is left out."""
+
+    def value(hits: Array, actual: Array, called: Array, rows: Array) -> Array:
+        part, whole = parts(hits, actual, called, rows)
+        return np.where((actual + called > 0) | (len(hits) == 1), np.where(whole > 0, part / whole, 0.0), np.nan)
+
+    return Metric(Family.CONFUSION, value, symmetric=False)
+
+
+def _auc(positives: Array, negatives: Array) -> Array:
+    below = negatives.cumsum(axis=-1) - negatives / 2
+    return (positives * below).sum(axis=-1) / (positives.sum(axis=-1) * negatives.sum(axis=-1))
+
+
+def _average_precision(positives: Array, negatives: Array) -> Array:
+    found, called = (np.flip(np.flip(counts, -1).cumsum(axis=-1), -1) for counts in (positives, positives + negatives))
+    return (positives * found / np.maximum(called, 1e-9)).sum(axis=-1) / positives.sum(axis=-1)
+
+
+OWN = Metric(Family.MEAN, np.divide)  # any that a plan defines
+BUILT_IN = {
+    "loss": Metric(Family.MEAN, np.divide, lower_is_better=True),
+    "accuracy": Metric(Family.CORRECT, np.divide),
+    "precision": _of_confusion(lambda hits, actual, called, rows: (hits, called)),
+    "recall": _of_confusion(lambda hits, actual, called, rows: (hits, actual)),
+    "specificity": _of_confusion(lambda hits, actual, called, rows: (rows - actual - called + hits, rows - actual)),
+    "f1": _of_confusion(lambda hits, actual, called, rows: (2 * hits, actual + called)),
+    "auc": Metric(Family.RANKS, _auc),
+    "average_precision": Metric(Family.RANKS, _average_precision, symmetric=False),
+    "mse": Metric(Family.ERRORS, lambda rows, total, squares, squared, absolute: squared / rows, lower_is_better=True),
+    "mae": Metric(Family.ERRORS, lambda rows, total, squares, squared, absolute: absolute / rows, lower_is_better=True),
+    "r2": Metric(Family.ERRORS, _r2),
+}
+OF_CLASSES = (Family.CORRECT, Family.CONFUSION, Family.RANKS)
+OF_SCORES = (Family.ERRORS, *OF_CLASSES)
+
+
+def metric(name: str) -> Metric:
+    return BUILT_IN.get(name, OWN)
+
+
+def among(names: Iterable[str], *families: Family) -> list[str]:
+    return [name for name in names if metric(name).family in families]
+
+
+def value(name: str, sums: Iterable[Array]) -> float:
+    with np.errstate(all="ignore"):
+        return mean(metric(name).value(*sums))
+
+
+def mean(by_column: Array) -> float:
+    """Over the columns for which there is a value."""
+    defined = np.ravel(by_column)[~np.isnan(np.ravel(by_column))]
+    return float(defined.mean()) if len(defined) else float("nan")
+
+
+@dataclass(frozen=True)
+class Classes:
+    """For each row and column: whether the row is of that class, whether the model says so, and its logit."""
+
+    truth: Array
+    called: Array
+    logits: Array
+
+    def correct(self) -> Array:
+        return np.array([(self.truth == self.called).all(axis=1).sum(), len(self.truth)])
+
+    def confusion(self) -> Array:
+        flags = (self.truth & self.called, self.truth, self.called, np.ones_like(self.truth))
+        return np.array([flag.sum(axis=0) for flag in flags])
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One score for each row is a binary logit or a regression value, and several are class logits.
+
+    "chances" have passed a sigmoid, and "margins" each set one class against the rest.
+    """
+
+    scores: Array
+    targets: Array
+    kind: Literal["logits", "chances", "margins"] = "logits"
+
+    def __post_init__(self) -> None:
+        if len(self.scores) != len(self.targets):
+            raise PlanError(f"`predict` gave {len(self.scores)} scores for {len(self.targets)} targets.")
+        if np.isnan(self.scores).any():
+            raise PlanError("The model's scores include NaN.")
+
+    @property
+    def outputs(self) -> int:
+        return int(np.prod(self.scores.shape[1:]))
+
+    @property
+    def matrix(self) -> Array:
+        return self.scores.reshape(len(self.scores), self.outputs).astype(np.float64)
+
+    def errors(self, centres: Array) -> Array:
+        if self.targets.size != self.scores.size:
+            wanted = int(np.prod(self.targets.shape[1:]))
+            raise PlanError(f"Regression metrics need one score for each target, not {self.outputs} for {wanted}.")
+        true = self.targets.reshape(self.matrix.shape).astype(np.float64)
+        centred, error = true - centres, self.matrix - true
+        return np.array([part.sum(axis=0) for part in (np.ones_like(true), centred, centred**2, error**2, abs(error))])
+
+    def labels(self) -> Array:
+        """One for each row, checked against the scores."""
+        if self.scores.ndim > 2 or self.targets.size != len(self.targets):
+            raise PlanError(
+                f"Classification metrics need one label for each row, but scores have the shape "
+                f"{self.scores.shape[1:]} and targets {self.targets.shape[1:]} for each. Reshape them in `predict`, or "
+                "measure them in `metrics`."
+            )
+        labels = self.targets.reshape(-1).astype(np.float64)
+        if self.outputs == 1 and len(np.unique(labels)) > 2:
+            raise DataError(TWO_LABELS)
+        if self.outputs > 1 and not np.isin(labels, np.arange(self.outputs)).all():
+            raise DataError(f"The model has {self.outputs} classes, so labels must be 0 to {self.outputs - 1}.")
+        return labels
+
+    def classes(self, between: float, smaller_is_positive: bool) -> Classes:
+        """Of two labels, a high score stands for the larger, which is the one above `between`."""
+        labels, logits = self.labels()[:, None], self.matrix
+        if self.kind == "chances":
+            inside = logits.clip(1e-300, 1 - 1e-16)
+            logits = np.log(inside) - np.log1p(-inside)
+        if self.outputs > 2:
+            numbers = np.arange(self.outputs)
+            against_rest = logits if self.kind == "margins" else _against_rest(logits)
+            return Classes(labels == numbers, logits.argmax(axis=1)[:, None] == numbers, against_rest)
+        if self.outputs == 2:
+            logits = logits[:, 1:] - logits[:, :1]
+        if smaller_is_positive:
+            return Classes(labels <= between, logits <= 0, -logits)
+        return Classes(labels > between, logits > 0, logits)
+
+
+def _against_rest(logits: Array) -> Array:
+    """The logit of each class's softmax probability: its own, less the log-sum of those before it and after it."""
+    none = np.full((len(logits), 1), -np.inf)
+    before = np.logaddexp.accumulate(np.hstack([none, logits[:, :-1]]), axis=1)
+    after = np.logaddexp.accumulate(np.hstack([none, logits[:, :0:-1]]), axis=1)[:, ::-1]
+    return logits - np.logaddexp(before, after)

@@ -1,0 +1,67 @@
+"""A node's side of any step: finding it by its name, and running it behind the gate."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedmq.shared import algorithms
+from fedmq.shared.algorithms.step import Step
+from fedmq.shared.errors import ProtocolError
+from fedmq.shared.privacy.gate import Gate, NeedsTotals
+from fedmq.shared.serde.tensors import Array
+
+_Input = TypeVar("_Input")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`sums` is None if the step stopped for totals. While it is `in_doubt`, they must not leave the node."""
+
+    sums: dict[str, Array] | None
+    declared: Array
+    in_doubt: bool
+
+
+def load_algorithms() -> None:
+    """Import every file of this folder, so that a new one needs no entry anywhere else."""
+    for module in pkgutil.iter_modules(algorithms.__path__):
+        importlib.import_module(f"{algorithms.__name__}.{module.name}")
+
+
+def rebuilt(kind: type[Step[_Input]], name: str, arguments: object) -> Step[_Input]:
+    """The step of that name, which must be of the `kind` that this worker runs."""
+    if name not in (known := _by_name(kind)):
+        raise ProtocolError("This node does not know that step. Its owner must upgrade fedmq.")
+    try:
+        return known[name](**arguments)  # type: ignore[arg-type]
+    except TypeError:
+        raise ProtocolError(f"The step {name} has malformed arguments.") from None
+
+
+def run(step: Step[_Input], rows: _Input, gate: Gate) -> Outcome:
+    try:
+        with np.errstate(all="ignore"):
+            sums = {name: _as_summand(value) for name, value in step.sums(rows, gate).items()}
+    except NeedsTotals:
+        return Outcome(None, gate.declared, in_doubt=True)
+    return Outcome(sums, gate.declared, gate.in_doubt)
+
+
+def _as_summand(value: Array) -> Array:
+    array = np.asarray(value)
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+
+
+@cache
+def _by_name(kind: type[Step[Any]]) -> dict[str, type[Step[Any]]]:
+    def subclasses(parent: type[Step[Any]]) -> Iterator[type[Step[Any]]]:
+        for child in parent.__subclasses__():
+            yield child
+            yield from subclasses(child)
+
+    return {step.name: step for step in subclasses(kind) if "name" in vars(step)}

@@ -1,0 +1,55 @@
+"""What every step that measures a model shares: its arguments, and the counts behind any metric."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmq.shared.algorithms import metrics
+from fedmq.shared.algorithms.metrics import Classes, Family, Predictions
+from fedmq.shared.algorithms.plan_step import PlanRows
+from fedmq.shared.algorithms.rows import Patients
+from fedmq.shared.errors import PlanError
+from fedmq.shared.privacy.gate import Gate
+
+_REMEDY = "Evaluate on more rows"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The model has `outputs` scores for each row. Of two labels, the larger lies above `between`."""
+
+    metrics: Sequence[str]
+    outputs: int
+    between: float
+    smaller_is_positive: bool
+
+    def predictions(self, rows: PlanRows, gate: Gate) -> Predictions:
+        """A node without rows has them in the right shape too, since it must add its zeros to a secure sum."""
+        gate.require_patients(rows.patients.count(), rows.side)
+        found = rows.measured(self.metrics).predictions
+        if found is None:
+            regression = metrics.among(self.metrics, Family.ERRORS)
+            found = Predictions(np.zeros((0, self.outputs)), np.zeros((0, self.outputs if regression else 1)))
+        if not metrics.among(self.metrics, *metrics.OF_SCORES):
+            return found
+        if found.outputs != self.outputs:
+            raise PlanError(f"The model gives {found.outputs} scores for each row here, and not {self.outputs}.")
+        patients = rows.patients.spread_over(len(found.scores))
+        # Weights can make the scores a copy of any column, and then every metric is a sum over that column.
+        mixed = found.matrix @ np.cos(np.arange(found.outputs))
+        gate.require_rarer_side(patients.rarer_side(mixed, gate), "the model's scores", _REMEDY)
+        if metrics.among(self.metrics, Family.CONFUSION, Family.RANKS):
+            gate.require_rarer_side(patients.rarer_side(found.labels(), gate), "the outcome", _REMEDY)
+        if metrics.among(self.metrics, Family.CONFUSION):
+            require_classes(self.classes(found), patients, gate)
+        return found
+
+    def classes(self, predictions: Predictions) -> Classes:
+        return predictions.classes(self.between, self.smaller_is_positive)
+
+
+def require_classes(classes: Classes, patients: Patients, gate: Gate) -> None:
+    """For a result that shows how many rows each class has."""
+    rows, columns = np.nonzero(classes.truth)
+    gate.require_cells(patients[rows].by_cell(columns, classes.truth.shape[1]), "A class", _REMEDY)

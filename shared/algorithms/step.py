@@ -1,0 +1,78 @@
+"""The one primitive: a step goes to the nodes, and its total comes back.
+
+A step is a frozen dataclass. Its fields are its arguments, and `sums` turns one node's rows into arrays that add up.
+An algorithm is plain code that calls `nodes.sum(step)` in a loop, and stands in the same file as its steps. It need not
+know whether a sum is clear or secure, and it has no code for retries, thresholds or the audit log.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from fedmq.shared.algorithms.rows import Rows
+from fedmq.shared.data.schema import Schema
+from fedmq.shared.errors import DataError, ProtocolError
+from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
+
+Sums = Mapping[str, Array]  # integers or floats, with the same names and shapes at every node
+_Input = TypeVar("_Input")
+
+
+class Step(ABC, Generic[_Input]):
+    """`name` is the step's name on the wire and in the audit log, and never changes."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def sums(self, rows: _Input, gate: Gate) -> Sums:
+        """This node's part. It declares to the gate the counts of patients that the sums rest on."""
+
+
+class TableStep(Step[Rows]):
+    """A step over the columns of a dataset. It needs no plan, and so no approval."""
+
+
+class Nodes(ABC):
+    """The nodes that an algorithm runs on. `pools_counts` says whether their thresholds apply to the pooled counts."""
+
+    schema: Schema
+    is_secure: bool
+    pools_counts: bool
+
+    @abstractmethod
+    def parts(self, step: Step[_Input]) -> Mapping[tuple[str, ...], Sums]:
+        """The sums, by the nodes that they are of: a part for each node in the clear, and one for all when secure."""
+
+    @abstractmethod
+    def separately(self) -> Sequence["Nodes"]:
+        """Each node alone and in the clear, unless counts are pooled or a secure sum was asked for."""
+
+    @abstractmethod
+    def pooled_or_clear(self) -> "Nodes":
+        """For a step that cannot be secure unless counts are pooled: these nodes, or else the same in the clear."""
+
+    def sum(self, step: Step[_Input]) -> Sums:
+        return added(self.parts(step))
+
+
+def added(parts: Mapping[tuple[str, ...], Sums]) -> Sums:
+    """Floats are rounded once, so the total has the same bits as a secure sum."""
+    first, *others = sums = list(parts.values())
+    shapes = [{name: array.shape for name, array in one.items()} for one in sums]
+    if any(other != shapes[0] for other in shapes):
+        raise ProtocolError(f"The sums from {listed(node for nodes in parts for node in nodes)} do not fit together.")
+    if not all(np.isfinite(array).all() for one in sums for array in one.values()):
+        raise DataError("A sum is not finite, or too large for floating-point numbers. Rescale the columns.")
+    return {name: _added(np.stack([one[name] for one in sums])) for name in first} if others else first
+
+
+def _added(stacked: Array) -> Array:
+    if stacked.dtype.kind != "f":
+        return np.asarray(stacked.sum(axis=0))
+    columns = stacked.reshape(len(stacked), -1).T.tolist()
+    return np.array(list(map(math.fsum, columns)), np.float64).reshape(stacked.shape[1:])

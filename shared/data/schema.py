@@ -1,0 +1,142 @@
+"""What a researcher knows of a cohort's datasets without asking for any of their values."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+from fedmq.shared.data import spelling
+from fedmq.shared.data.table import BOOLEAN, FLOAT, INTEGER
+from fedmq.shared.errors import ConfigError, DataError, ProtocolError
+from fedmq.shared.serde.messages import COMPARISONS, Column, Criterion, Listing
+from fedmq.shared.text import listed
+
+Names = str | Sequence[str]
+NUMERIC = (INTEGER, FLOAT, BOOLEAN)
+EMPTY = "The cohort is empty. Check the tags, and that the owners have opened their datasets to you."
+
+
+@dataclass(frozen=True)
+class NodeDataset:
+    """One node's dataset in a cohort.
+
+    `columns` maps each name to its type, and `rows` counts the whole dataset, before the criteria in `where`. The
+    fields after that are those of the node's `Listing`.
+    """
+
+    node: str
+    dataset: str
+    rows: int
+    columns: Mapping[str, str]
+    identifier: str | None = None
+    data_type: str = "table"
+    where: tuple[Criterion, ...] = ()
+    whole: Sequence[str] = field(default=(), repr=False, compare=False)
+    unsettled: Sequence[str] = field(default=(), repr=False, compare=False)
+    budgeted: bool = field(default=False, repr=False, compare=False)
+    min_secure_nodes: int = field(default=3, repr=False, compare=False)
+    local_thresholds: bool = field(default=False, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, node: str, listing: Listing) -> Self:
+        rest = {key: value for key, value in vars(listing).items() if key not in ("name", "columns")}
+        return cls(node, listing.name, columns={column.name: column.type for column in listing.columns}, **rest)
+
+    @cached_property
+    def types(self) -> spelling.Spelled[str]:
+        """`columns`, in which a name is found in any spelling."""
+        return spelling.Spelled(self.columns)
+
+
+@dataclass(frozen=True)
+class Schema:
+    datasets: Sequence[NodeDataset]
+
+    def require(self, *columns: str) -> None:
+        """Raises, naming the node, if one lacks a column."""
+        for column in columns:
+            if not isinstance(column, str):
+                raise ConfigError(f"A column is given by its name, not as {column!r}.")
+            for dataset in self.datasets:
+                if column not in dataset.types:
+                    message = f"The dataset has no column {column!r}. Its columns: {listed(dataset.columns, 30)}."
+                    raise DataError(message, node=dataset.node)
+
+    def types(self, column: str) -> set[str]:
+        self.require(column)
+        return {dataset.types[column] for dataset in self.datasets}
+
+    def is_numeric(self, column: str) -> bool:
+        return self.types(column) <= set(NUMERIC)
+
+    def require_alike(self, column: str) -> None:
+        """One site's 1 and another's "1" would pass for two labels."""
+        if len({kind in NUMERIC for kind in self.types(column)}) > 1:
+            kinds = listed(f"{dataset.types[column]} on {dataset.node}" for dataset in self.datasets)
+            raise DataError(
+                f"{column!r} is {kinds}, so its labels do not match. The sites must write them alike, and an owner "
+                f"keeps numbers as text with `fedmq node dataset update NAME --text {column}`."
+            )
+
+    def numeric_columns(self) -> list[str]:
+        """Those that every node has as numbers, without identifiers."""
+
+        def usable(name: str, dataset: NodeDataset) -> bool:
+            personal = dataset.types.own(name) in (dataset.identifier, *dataset.unsettled)
+            return dataset.types.get(name) in NUMERIC and not personal
+
+        return [name for name in self.datasets[0].columns if all(usable(name, one) for one in self.datasets)]
+
+    def common_columns(self) -> tuple[Column, ...]:
+        """The first dataset's columns in its order, each with the type that it has on every node.
+
+        A column that the first lacks is added if half of the nodes have it, so that the error is about the right node.
+        Where one site writes 1 and another 1.0, it is a column of integers.
+        """
+        spelled = spelling.agreed(dataset.columns for dataset in self.datasets)
+        sites = [{spelled[name]: kind for name, kind in dataset.columns.items()} for dataset in self.datasets]
+        inexact = {
+            spelled[name]
+            for dataset in self.datasets
+            for name in dataset.columns.keys() - set(dataset.whole)
+            if dataset.columns[name] not in (INTEGER, BOOLEAN)
+        }
+        identifiers = {spelled.get(dataset.identifier) for dataset in self.datasets}
+        columns = []
+        for name, count in Counter(name for site in sites for name in site if name not in identifiers).items():
+            if name in sites[0] or 2 * count >= len(sites):
+                types = {site[name] for site in sites if name in site}
+                mixed = INTEGER if INTEGER in types and name not in inexact else FLOAT
+                columns.append(Column(name, types.pop() if len(types) == 1 else mixed))
+        return tuple(columns)
+
+
+def names(given: Names | None) -> list[str]:
+    if not isinstance(given, Iterable | None):
+        raise ConfigError(f"Columns are given by a name or a list of names, not as {given!r}.")
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given if given is not None else ()))
+
+
+def criterion(column: str, op: str, value: Any) -> Criterion:
+    def plain(one: Any) -> Any:
+        if hasattr(one, "isoformat"):
+            return one.isoformat()
+        return one.item() if hasattr(one, "item") else one
+
+    several = op in ("in", "not in") and isinstance(value, Iterable) and not isinstance(value, str)
+    try:
+        given = tuple(map(plain, sorted(value, key=str))) if several else plain(value)
+        return Criterion(column, "==" if op == "=" else op, given)
+    except (ProtocolError, ValueError):
+        raise ConfigError(
+            f"`where` takes a column, one of {listed(COMPARISONS)}, and a number, text or date."
+        ) from None
+
+
+def require_none_absent(absent: Sequence[str]) -> None:
+    if absent:
+        raise DataError(
+            f"{listed(absent)} did not answer the search, and may have patients of this cohort. To go on without them, "
+            "use `cohort.without(cohort.absent)`. To wait for them, search with `nodes=[...]`."
+        )
