@@ -21,7 +21,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: install
-	$(BIN)/pytest -m 'not rabbitmq and not slow'
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not rabbitmq and not slow'
 
 lint: install
 	$(BIN)/ruff check .

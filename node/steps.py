@@ -21,7 +21,7 @@ from fedmq.shared.serde.messages import Compute, Computed, Finished, Selection, 
 Files = Mapping[str, BinaryIO]
 _Input = TypeVar("_Input")
 
-running.load_algorithms()
+running.known_steps()  # once, in the fork server
 
 
 def run_step(kind: type[Step[_Input]], rows: _Input, job: WorkerJob, files: Files) -> Finished:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmq.node.datasets import snapshots
-from fedmq.node.state.answered import History
+from fedmq.node.state.answered import CLEAR, History
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import split
 from fedmq.shared.data.selection import selected
@@ -22,16 +22,18 @@ from fedmq.shared.serde.tensors import Array
 
 
 @lru_cache(256)
-def counted(snapshot: Path, encoded: bytes, history: History, thresholds: Thresholds, clear: bool) -> SelectionCounts:
-    """`encoded` is a `Selection`, and `clear` says that this node's own sums are to be released."""
+def counted(
+    snapshot: Path, encoded: bytes, history: History, thresholds: Thresholds, pooled_over: str
+) -> SelectionCounts:
+    """`encoded` is a `Selection`. One that has passed with some nodes' counts must pass again with any others."""
     table, selection = snapshots.load(snapshot), codec.decode(Selection, encoded)
     patients = Patients.of(split.patients(table))
     rows = selected(table, selection, thresholds.min_rows)
     included = selected(table, Selection(selection.where), thresholds.min_rows)
-    earlier = [codec.decode(Selection, one) for one, _ in history]
+    earlier = [codec.decode(Selection, one) for one in dict(history)]
     known = (mask for other in earlier if not _same_split(selection, other) for mask in _known_rows(snapshot, other))
     distances = [patients[np.unpackbits(mask, count=table.rows) != rows].count() for mask in known]
-    is_new = (encoded, True) not in history and (encoded, clear) not in history
+    is_new = (encoded, CLEAR) not in history and (encoded, pooled_over) not in history
     return SelectionCounts(
         filtered=bool(selection.where),
         included=patients[included].count(),

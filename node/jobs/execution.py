@@ -105,7 +105,7 @@ class Execution(threading.Thread):
             self.was_aborted = True
         except Exception as error:
             # A full disk or a broken policy is a passing state. It must never become the job's one reply.
-            if not self.was_aborted:
+            if not self.was_aborted and not self._services.replies.is_overtaken(self.job):
                 expected = isinstance(error, OSError | ConfigError)
                 log.error("Job %d is blocked: %s", self.job.id, error, exc_info=not expected)
                 cause = error.strerror if isinstance(error, OSError) else type(error).__name__

@@ -23,6 +23,7 @@ def search(site: Site, researcher: str, tags: Sequence[str]) -> Found:
             budgeted=site.ledger.covers(dataset),
             min_secure_nodes=max(policy.min_secure_nodes, collusion.least_nodes(policy.secure_colluders)),
             local_thresholds=policy.secure_thresholds,
+            require_secure=policy.require_secure,
         )
         for dataset in site.catalog.all()
         if policy.uses(dataset.name, researcher) and set(tags) <= {dataset.name, *dataset.tags}

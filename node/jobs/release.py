@@ -2,6 +2,7 @@
 
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.site import Site
+from fedmq.node.state.answered import CLEAR
 from fedmq.node.state.journal import Job
 from fedmq.node.state.ledger import require_small_delta
 from fedmq.shared.errors import PolicyError
@@ -21,15 +22,15 @@ def selection_counts(site: Site, job: Job, clearance: Clearance, thresholds: Thr
     from fedmq.shared.privacy.gate import Gate
 
     history, snapshot = site.answered.history(job.researcher, dataset.name), site.catalog.snapshot(dataset)
-    counts = selections.counted(snapshot, codec.encode(selection), history, thresholds, clear=not _pools(job))
-    if not _pools(job):
+    counts = selections.counted(snapshot, codec.encode(selection), history, thresholds, _pooled_over(job))
+    if _pooled_over(job) == CLEAR:
         Gate(thresholds).require_selection(counts, selection.side)
     return counts
 
 
 def note_answered(site: Site, job: Job) -> None:
     if (selection := job.request.selection(job.assignment)) != Selection():
-        site.answered.add(job.researcher, job.assignment.dataset, selection, clear=not _pools(job))
+        site.answered.add(job.researcher, job.assignment.dataset, selection, _pooled_over(job))
 
 
 def charged(site: Site, job: Job, clearance: Clearance) -> Mechanism | None:
@@ -64,5 +65,6 @@ def require_round(thresholds: Thresholds, patients: int, update_patients: int) -
     gate.require_update(update_patients)
 
 
-def _pools(job: Job) -> bool:
-    return isinstance(job.request.command, Compute) and job.request.command.secure is not None
+def _pooled_over(job: Job) -> str:
+    is_secure = isinstance(job.request.command, Compute) and job.request.command.secure
+    return " ".join(sorted(job.request.assignments)) if is_secure else CLEAR

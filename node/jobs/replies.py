@@ -52,6 +52,10 @@ class Replies:
     def file(self, job: Job) -> Path:
         return (self._site.journal if rule_of(job.request).journaled else self._transient).reply_file(job)
 
+    def is_overtaken(self, job: Job) -> bool:
+        """Whether a job that lives in memory has been answered, or has given way to its client's next one."""
+        return not rule_of(job.request).journaled and job not in self._transient.unanswered()
+
     def conclude(self, job: Job, result: Result, cancelled: bool = False) -> Job | None:
         """Give a job its one reply. None if the job is over already."""
         return self.keep(self.record(job, result, cancelled))
@@ -63,7 +67,7 @@ class Replies:
             if rule_of(job.request).journaled:
                 stored = site.journal.answer(job, result, cancelled)
             else:
-                stored = reply if job in self._transient.unanswered() else None
+                stored = None if self.is_overtaken(job) else reply
             if stored and isinstance(result, Failure):
                 site.audit.record("failure", **about(job), kind=result.kind, message=result.message)
             elif stored:

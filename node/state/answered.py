@@ -7,7 +7,9 @@ from fedmq.node.state.database import Database
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Selection
 
-History = tuple[tuple[bytes, bool], ...]  # each encoded selection, and whether it was ever answered in the clear
+# Each encoded selection, with the nodes of the secure sum that it was answered in, or with CLEAR.
+History = tuple[tuple[bytes, str], ...]
+CLEAR = ""
 
 
 class Answered:
@@ -15,14 +17,9 @@ class Answered:
         self._database = database
 
     def history(self, researcher: str, dataset: str) -> History:
-        query = "SELECT selection, clear FROM selections WHERE (researcher, dataset) = (?, ?) ORDER BY rowid"
-        return tuple(
-            (row["selection"], bool(row["clear"])) for row in self._database.execute(query, researcher, dataset)
-        )
+        query = "SELECT selection, pooled_over FROM selections WHERE (researcher, dataset) = (?, ?) ORDER BY rowid"
+        return tuple((selection, nodes) for selection, nodes in self._database.execute(query, researcher, dataset))
 
-    def add(self, researcher: str, dataset: str, selection: Selection, clear: bool) -> None:
-        self._database.execute(
-            "INSERT INTO selections VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (researcher, dataset, selection) DO UPDATE SET clear = 1 WHERE excluded.clear > clear",
-            *(researcher, dataset, codec.encode(selection), clear),
-        )
+    def add(self, researcher: str, dataset: str, selection: Selection, pooled_over: str) -> None:
+        query = "INSERT OR IGNORE INTO selections VALUES (?, ?, ?, ?)"
+        self._database.execute(query, researcher, dataset, codec.encode(selection), pooled_over)

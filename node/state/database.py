@@ -16,8 +16,8 @@ from fedmq.shared.errors import ConfigError
 FORMAT = 2
 SELECTIONS = """
 CREATE TABLE selections (
-    researcher TEXT NOT NULL, dataset TEXT NOT NULL, selection BLOB NOT NULL, clear INTEGER NOT NULL,
-    PRIMARY KEY (researcher, dataset, selection))"""
+    researcher TEXT NOT NULL, dataset TEXT NOT NULL, selection BLOB NOT NULL, pooled_over TEXT NOT NULL,
+    PRIMARY KEY (researcher, dataset, selection, pooled_over))"""
 _SCHEMA = f"""{SELECTIONS};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);

@@ -74,9 +74,10 @@ class Totals(Nodes):
     def __init__(self, client: Client, datasets: Sequence[NodeDataset], secure: bool | None, context: Context) -> None:
         if secure and not 2 <= len(datasets) <= exact.MAX_NODES:
             raise ConfigError(f"A secure sum needs from 2 to {exact.MAX_NODES:,} nodes, not {len(datasets)}.")
-        self._client, self._context, self._must_be_secure = client, context, bool(secure)
+        self._client, self._context = client, context
         self.schema = Schema(datasets)
         self.is_secure = can_be_secure(datasets) if secure is None else secure
+        self._must_be_secure = self.is_secure and bool(secure or any(one.require_secure for one in datasets))
         self.pools_counts = self.is_secure and not any(one.local_thresholds for one in datasets)
         self._assignments = {one.node: context.assignment(one) for one in datasets}
 

@@ -7,7 +7,7 @@ import numpy as np
 from fedmq.shared import checks
 from fedmq.shared.algorithms.regression import Design, Evaluation, Fit, maximised, standardised
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.schema import Names
 from fedmq.shared.errors import DataError
 from fedmq.shared.privacy.gate import Gate
@@ -19,7 +19,7 @@ class CoxStep(Design, TableStep):
     """The partial log-likelihood, score and information of this node's stratum at `beta`."""
 
     name = "cox"
-    beta: Array
+    beta: Vector
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         rows, x = self.matrix(rows, gate)

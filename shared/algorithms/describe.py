@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.schema import Names, names
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.privacy.gate import Gate
-from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 
@@ -22,7 +21,7 @@ class Moments(TableStep):
 
     name = "moments"
     columns: Sequence[str]
-    centres: Array
+    centres: Vector
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         counts = np.zeros((3, len(self.columns)), np.int64)

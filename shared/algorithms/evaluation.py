@@ -9,7 +9,7 @@ from fedmq.shared.algorithms import metrics, ranking
 from fedmq.shared.algorithms.metrics import Family
 from fedmq.shared.algorithms.plan_step import PlanRows, PlanStep
 from fedmq.shared.algorithms.scoring import Scoring
-from fedmq.shared.algorithms.step import Nodes, Sums, added
+from fedmq.shared.algorithms.step import Nodes, Sums, Vector, added
 from fedmq.shared.data import spelling
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, DataError, PlanError, PolicyError
@@ -85,7 +85,7 @@ class Measure(Scoring, PlanStep):
     """The sums of every metric but those of ranks. A regression's targets are taken around `centres`."""
 
     name = "evaluate"
-    centres: Array
+    centres: Vector
 
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
         found, means = self.predictions(rows, gate), rows.measured(self.metrics).means

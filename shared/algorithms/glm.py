@@ -6,7 +6,7 @@ import numpy as np
 
 from fedmq.shared.algorithms.regression import Design, Evaluation, Fit, Model, maximised, standardised
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.schema import Names
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.privacy.gate import Gate
@@ -19,7 +19,7 @@ class GlmStep(Design, TableStep):
 
     name = "glm"
     family: str
-    beta: Array
+    beta: Vector
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         rows, x = self.matrix(rows, gate)
@@ -30,6 +30,8 @@ class GlmStep(Design, TableStep):
         elif self.family == "binomial":
             log_p, log_q = -np.logaddexp(0, -eta), -np.logaddexp(0, eta)
             log_weights, mean, likelihood = log_p + log_q, np.exp(log_p), y @ log_p + (1 - y) @ log_q
+            for log_chances in (log_p, log_q):  # The score weighs each patient by these.
+                gate.require_spread(rows.patients.largest(log_chances))
         elif (y < 0).any():
             raise DataError(f"{target!r} has a negative value here, so it is no count.")
         else:

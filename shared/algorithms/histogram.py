@@ -12,10 +12,9 @@ from fedmq.shared import checks
 from fedmq.shared.algorithms.crosstab import value_counts
 from fedmq.shared.algorithms.describe import usual_range
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.privacy.gate import Gate
-from fedmq.shared.serde.tensors import Array
 
 Bins = int | Sequence[float]
 _MAX_BINS = 10_000
@@ -27,7 +26,7 @@ class Histogram(TableStep):
 
     name = "histogram"
     column: str
-    edges: Array
+    edges: Vector
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         rows = rows.complete(gate, self.column)

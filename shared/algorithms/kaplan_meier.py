@@ -29,7 +29,7 @@ class Curve(Tabular):
 
     `table` has, for each time: at_risk, events, censored, survival, and its 95% band from lower to upper. `dropped`
     rows had a missing value. If the nodes' thresholds allowed no exact curve, `bins` has the ends of the bins that they
-    chose, and is otherwise None.
+    chose for the events, and is otherwise None. Censored rows then have bins of their own, which `table` shows.
     """
 
     table: pd.DataFrame
@@ -106,7 +106,7 @@ class Curves(Tabular, Mapping[Label, Curve]):
 def kaplan_meier(nodes: Nodes, time: str, event: str, by: str | None, bins: Bins | None) -> Curve | Curves:
     found = survival_table(nodes, time, event, by, bins)
     times = pd.Index(found.ends, name=time)
-    chosen = found.ends[found.counts.any(axis=(0, 2))].tolist() if found.coarsened else None
+    chosen = found.ends[found.counts[..., 1].any(axis=0)].tolist() if found.coarsened else None
     if not by:
         return Curve(_table(found.counts[0], times), found.dropped, chosen)
     groups = zip(found.groups, found.counts, strict=True)
@@ -115,14 +115,17 @@ def kaplan_meier(nodes: Nodes, time: str, event: str, by: str | None, bins: Bins
 
 
 def _figures(curve: Curve) -> list[str]:
-    return [f"{curve.table['at_risk'].iloc[0]:,}", f"{curve.table['events'].sum():,}", f"{curve.median:g}"]
+    median = f"{curve.median:g}"
+    if curve.bins and curve.median in curve.bins:
+        median = f"{[0, *curve.bins][curve.bins.index(curve.median)]:g} to {median}"
+    return [f"{curve.table['at_risk'].iloc[0]:,}", f"{curve.table['events'].sum():,}", median]
 
 
 def _remarks(dropped: int, bins: list[float] | None) -> list[str]:
     remarks = []
     if bins:
         remarks.append(
-            f"Times move up to the ends of {len(bins):,} bins, the finest that the nodes' thresholds allow: "
+            f"Events move up to the ends of {len(bins):,} bins, the finest that the nodes' thresholds allow: "
             f"{listed(f'{end:g}' for end in bins)}."
         )
     if dropped:

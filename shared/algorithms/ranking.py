@@ -19,7 +19,7 @@ from fedmq.shared.algorithms.metrics import Classes, Family
 from fedmq.shared.algorithms.plan_step import PlanRows, PlanStep
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.algorithms.scoring import Scoring, require_classes
-from fedmq.shared.algorithms.step import Nodes, Sums
+from fedmq.shared.algorithms.step import Nodes, Sums, Vector
 from fedmq.shared.errors import PolicyError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
@@ -35,7 +35,7 @@ class Ranking(Scoring, PlanStep):
     """The metrics of the pooled rows, or in the clear of this node's rows with the other nodes' `sketches`."""
 
     name = "ranking"
-    sketches: Array | None
+    sketches: Vector | None
 
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
         classes = self.classes(self.predictions(rows, gate))
@@ -49,7 +49,7 @@ class Ranking(Scoring, PlanStep):
             points = [_exact_points(classes)]
             if self.sketches is not None:
                 own = _points(_sketch(classes, rows.patients.spread_over(len(classes.truth)), gate))
-                points += [self.sketches, own * [1, 1, 1, -1]]
+                points += [self.sketches.reshape(-1, 4), own * [1, 1, 1, -1]]
             tables = _tables(np.concatenate(points))
         values = _values(self.metrics, tables)
         return {"values": gate.once(np.nan_to_num(values)), "undefined": gate.once(np.isnan(values))}
@@ -70,7 +70,8 @@ def ranking(nodes: Nodes, scoring: Scoring) -> dict[str, float]:
         return read(scoring, nodes.sum(Ranking(**vars(scoring), sketches=None)))
     sketches = np.concatenate([_points(part["runs"]) for part in nodes.parts(Sketch(**vars(scoring))).values()])
     rough = _values(scoring.metrics, _tables(sketches))
-    corrections = [part["values"] - rough for part in nodes.parts(Ranking(**vars(scoring), sketches=sketches)).values()]
+    parts = nodes.parts(Ranking(**vars(scoring), sketches=sketches.ravel()))
+    corrections = [part["values"] - rough for part in parts.values()]
     values = np.clip(rough + np.sum(corrections, axis=0), 0, 1)
     return dict(zip(metrics.among(scoring.metrics, Family.RANKS), values.tolist(), strict=True))
 

@@ -15,7 +15,7 @@ from fedmq.shared.algorithms import plots
 from fedmq.shared.algorithms.categories import Levels, categories
 from fedmq.shared.algorithms.crosstab import Cells
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.recipe import dummy_name, require_distinct
 from fedmq.shared.data.schema import Names, names
 from fedmq.shared.data.table import TEXT
@@ -87,8 +87,8 @@ class Design:
     outcomes: Sequence[str]
     features: Sequence[str]
     levels: Levels
-    centres: Array
-    scales: Array
+    centres: Vector
+    scales: Vector
 
     def matrix(self, rows: Rows, gate: Gate) -> tuple[Rows, Array]:
         """The complete rows, and their standardised features."""

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+import pydantic
 
 from fedmq.shared import algorithms
 from fedmq.shared.algorithms.step import Step
@@ -27,19 +28,14 @@ class Outcome:
     in_doubt: bool
 
 
-def load_algorithms() -> None:
-    """Import every file of this folder, so that a new one needs no entry anywhere else."""
-    for module in pkgutil.iter_modules(algorithms.__path__):
-        importlib.import_module(f"{algorithms.__name__}.{module.name}")
-
-
 def rebuilt(kind: type[Step[_Input]], name: str, arguments: object) -> Step[_Input]:
-    """The step of that name, which must be of the `kind` that this worker runs."""
-    if name not in (known := _by_name(kind)):
+    """The step of that name, which must be of the `kind` that this worker runs. Its arguments have their types."""
+    step, builder = known_steps().get(name, (object, None))
+    if not builder or not issubclass(step, kind):
         raise ProtocolError("This node does not know that step. Its owner must upgrade fedmq.")
     try:
-        return known[name](**arguments)  # type: ignore[arg-type]
-    except TypeError:
+        return builder.validate_python(arguments)
+    except pydantic.ValidationError:
         raise ProtocolError(f"The step {name} has malformed arguments.") from None
 
 
@@ -58,10 +54,16 @@ def _as_summand(value: Array) -> Array:
 
 
 @cache
-def _by_name(kind: type[Step[Any]]) -> dict[str, type[Step[Any]]]:
-    def subclasses(parent: type[Step[Any]]) -> Iterator[type[Step[Any]]]:
-        for child in parent.__subclasses__():
-            yield child
-            yield from subclasses(child)
+def known_steps() -> dict[str, tuple[type, pydantic.TypeAdapter[Any]]]:
+    """Those in every file of this folder, so that a new one needs no entry anywhere else."""
+    for module in pkgutil.iter_modules(algorithms.__path__):
+        importlib.import_module(f"{algorithms.__name__}.{module.name}")
+    return {
+        vars(step)["name"]: (step, pydantic.TypeAdapter(step)) for step in _subclasses(Step) if "name" in vars(step)
+    }
 
-    return {step.name: step for step in subclasses(kind) if "name" in vars(step)}
+
+def _subclasses(parent: type[object]) -> Iterator[type]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _subclasses(child)

@@ -1,5 +1,6 @@
 """What every step that measures a model shares: its arguments, and the counts behind any metric."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from fedmq.shared.algorithms.plan_step import PlanRows
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.serde.tensors import Array
 
 _REMEDY = "Evaluate on more rows"
 
@@ -37,10 +39,8 @@ class Scoring:
             raise PlanError(f"The model gives {found.outputs} scores for each row here, and not {self.outputs}.")
         patients = rows.patients.spread_over(len(found.scores))
         # Weights can make the scores a copy of any column, and then every metric is a sum over that column.
-        mixed = found.matrix @ np.cos(np.arange(found.outputs))
-        gate.require_rarer_side(patients.rarer_side(mixed, gate), "the model's scores", _REMEDY)
-        if metrics.among(self.metrics, Family.CONFUSION, Family.RANKS):
-            gate.require_rarer_side(patients.rarer_side(found.labels(), gate), "the outcome", _REMEDY)
+        gate.require_rarer_side(patients.rarer_side(_mixed(found.scores), gate), "the model's scores", _REMEDY)
+        gate.require_rarer_side(patients.rarer_side(_mixed(found.targets), gate), "the outcome", _REMEDY)
         if metrics.among(self.metrics, Family.CONFUSION):
             require_classes(self.classes(found), patients, gate)
         return found
@@ -53,3 +53,9 @@ def require_classes(classes: Classes, patients: Patients, gate: Gate) -> None:
     """For a result that shows how many rows each class has."""
     rows, columns = np.nonzero(classes.truth)
     gate.require_cells(patients[rows].by_cell(columns, classes.truth.shape[1]), "A class", _REMEDY)
+
+
+def _mixed(values: Array) -> Array:
+    """One number for each row, which is the same for rows that are the same."""
+    width = math.prod(values.shape[1:])
+    return (values.reshape(len(values), width) * np.cos(np.arange(width))).sum(axis=1)

@@ -1,16 +1,17 @@
 """The one primitive: a step goes to the nodes, and its total comes back.
 
-A step is a frozen dataclass. Its fields are its arguments, and `sums` turns one node's rows into arrays that add up.
-An algorithm is plain code that calls `nodes.sum(step)` in a loop, and stands in the same file as its steps. It need not
-know whether a sum is clear or secure, and it has no code for retries, thresholds or the audit log.
+A step is a frozen dataclass. Its fields are its arguments, whose types each node checks, and `sums` turns one node's
+rows into arrays that add up. An algorithm is plain code that calls `nodes.sum(step)` in a loop, and stands in the same
+file as its steps. It need not know whether a sum is clear or secure, and it has no code for retries or the audit log.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 import numpy as np
+import pydantic
 
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.data.schema import Schema
@@ -23,10 +24,21 @@ Sums = Mapping[str, Array]  # integers or floats, with the same names and shapes
 _Input = TypeVar("_Input")
 
 
+def _flat(value: object) -> Array:
+    if not isinstance(value, np.ndarray) or value.ndim != 1 or value.dtype.kind not in "biuf":
+        raise ValueError("A vector of numbers is needed.")
+    return value
+
+
+# The one kind of array that an argument can be. NumPy would broadcast another over the rows, and so could pick out one.
+Vector = Annotated[Array, pydantic.PlainValidator(_flat)]
+
+
 class Step(ABC, Generic[_Input]):
     """`name` is the step's name on the wire and in the audit log, and never changes."""
 
     name: ClassVar[str]
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
 
     @abstractmethod
     def sums(self, rows: _Input, gate: Gate) -> Sums:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import numpy as np
@@ -12,7 +12,7 @@ from fedmq.shared.algorithms.categories import TooManyLabels, categories
 from fedmq.shared.algorithms.crosstab import Cells
 from fedmq.shared.algorithms.describe import usual_range
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.privacy.gate import Gate
@@ -24,23 +24,32 @@ _GRID = 200  # steps across the usual range of the times, at least
 
 @dataclass(frozen=True)
 class _ByTime(TableStep):
-    """A time moves up to the end of its bin, and one past the last of the `ends` is censored there."""
+    """A time moves up to the end of its bin, and one past the last of the `ends` is censored there.
+
+    Censored rows and events have bins of their own, so that a few of one kind do not widen the other's. `closes` says
+    which of the `ends` close a bin: first for the censored, then for the events.
+    """
 
     time: str
     event: str
     by: str | None
     groups: Sequence[Label]
-    ends: Array
+    ends: Vector
+    closes: Vector
 
     def cells(self, rows: Rows) -> Cells:
-        """By group, by bin, and censored or not."""
+        """By group, by end, and censored or not."""
         times, events = rows.numbers(self.time), rows.flags(self.event)
         if (times < 0).any():
             raise DataError(f"{self.time!r} has a negative time here.")
         groups = rows.numbered(self.by, self.groups) if self.by else np.zeros(len(rows), np.int64)
-        bins = np.minimum(np.searchsorted(self.ends, times), len(self.ends) - 1)
-        seen = (events * (times <= self.ends[-1])).astype(np.int64)
+        seen, bins = (events * (times <= self.ends[-1])).astype(np.int64), np.zeros(len(rows), np.int64)
+        for kind, places in enumerate(self.places()):
+            bins[seen == kind] = places[np.searchsorted(self.ends[places[:-1]], times[seen == kind])]
         return Cells(rows, [groups, bins, seen], [len(self.groups), len(self.ends), 2])
+
+    def places(self) -> list[Array]:
+        return [np.flatnonzero(closes) for closes in self.closes.reshape(2, len(self.ends))]
 
     def complete(self, rows: Rows, gate: Gate) -> Rows:
         return rows.complete(gate, *_columns(self.time, self.event, self.by))
@@ -57,38 +66,60 @@ class Survival(_ByTime):
 
 
 class FinestBins(_ByTime):
-    """Which of the `ends` can stay, so that no cell is small. No count leaves the nodes."""
+    """Which of the ends can go on closing a bin, so that no cell is small. No count leaves the nodes."""
 
     name = "finest-bins"
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         if gate.secure and not gate.pools:
             raise PolicyError("An owner keeps their counts to themselves (secure_thresholds). Give `bins`.")
-        patients = gate.pool(self.cells(self.complete(rows, gate)).patients)
-        before = np.concatenate([np.zeros_like(patients[:, :1]), patients.cumsum(axis=1)], axis=1)
-        last = self._last_end(patients.sum(axis=(0, 2)), gate)
+        rows = self.complete(rows, gate)
+        one_bin = np.tile(np.arange(len(self.ends)) == len(self.ends) - 1, 2)
+        widest = replace(self, closes=one_bin).cells(rows)
+        gate.require_cells(
+            widest.patients[:, -1],
+            "A group's count of events or of censored rows",
+            "Use broader groups, or more nodes",
+            unlisted=widest.unlisted,
+        )
+        patients, closes = gate.pool(self.cells(rows).patients), np.zeros((2, len(self.ends)), bool)
+        for kind, places in enumerate(self.places()):
+            closes[kind, places] = _staying(self.ends[places], patients[:, places, kind], gate)
+        return {"closes": gate.once(closes.ravel())}
 
-        def passes(start: int, stop: int) -> bool:
-            return bool(gate.fit_for_cells(before[:, stop] - before[:, start]).all())
 
-        cuts = [0]
-        for stop in range(1, last + 1):
-            if passes(cuts[-1], stop):
-                cuts.append(stop)
-        while len(cuts) > 1 and not passes(cuts[-1], last + 1):
-            cuts.pop()
-        stays = np.arange(len(self.ends)) >= last
-        stays[np.array(cuts[1:], np.int64) - 1] = True
-        return {"stays": gate.once(stays)}
+def _staying(ends: Array, patients: Array, gate: Gate) -> Array:
+    """Close each bin as soon as it passes in every group. `patients` are by group and end."""
+    before = np.concatenate([np.zeros_like(patients[:, :1]), patients.cumsum(axis=1)], axis=1)
+    latest = int(np.flatnonzero(patients.any(axis=0)).max(initial=0))
 
-    def _last_end(self, patients: Array, gate: Gate) -> int:
-        """The latest time is one patient's unless many share it, so the last bin ends at a round number beyond it."""
-        latest = int(np.flatnonzero(patients).max(initial=0))
-        if gate.fit_for_cells(patients[latest]) or self.ends[latest] <= 0:
-            return latest
-        unit = 10.0 ** math.floor(math.log10(self.ends[latest]))
-        beyond = math.ceil(self.ends[latest] / unit - 1e-9) * unit
-        return int(np.clip(np.searchsorted(self.ends, beyond * (1 - 1e-9)), latest, len(self.ends) - 1))
+    def passes(start: int, stop: int) -> bool:
+        return bool(gate.fit_for_cells(before[:, stop] - before[:, start]).all())
+
+    # No bin may begin just before one patient's time, or end just after the latest one's.
+    cuts, filled = [0], 0
+    for stop in range(1, latest + 1):
+        if not passes(cuts[-1], stop):
+            while cuts[-1] > filled:
+                cuts.pop()
+        else:
+            filled = stop if (before[:, stop] > before[:, cuts[-1]]).any() else filled
+            cuts.append(stop)
+    while len(cuts) > 1 and not passes(cuts[-1], latest + 1):
+        cuts.pop()
+    last = latest if gate.fit_for_cells(patients[:, latest].sum()) else _round_end(ends, latest)
+    stays = np.arange(len(ends)) >= last
+    stays[np.array(cuts[1:], np.int64) - 1] = True
+    return stays
+
+
+def _round_end(ends: Array, latest: int) -> int:
+    """The place of a number of one significant digit, at or beyond that end."""
+    if ends[latest] <= 0:
+        return latest
+    unit = 10.0 ** math.floor(math.log10(ends[latest]))
+    beyond = math.ceil(ends[latest] / unit - 1e-9) * unit
+    return int(np.clip(np.searchsorted(ends, beyond * (1 - 1e-9)), latest, len(ends) - 1))
 
 
 @dataclass(frozen=True)
@@ -105,19 +136,16 @@ class SurvivalTable:
 def survival_table(nodes: Nodes, time: str, event: str, by: str | None, bins: histogram.Bins | None) -> SurvivalTable:
     nodes.schema.require(*(columns := _columns(time, event, by)))
     groups = categories(nodes, [by], complete=columns).levels[by] if by else [""]
-    coarsened = False
+    exact = _shared_times(nodes, time, columns) if bins is None else _given_ends(nodes, time, bins)
+    ends = _grid(usual_range(nodes, time)[1]) if exact is None else exact
+    closes = np.ones(2 * len(ends), bool)
     if bins is None:
-        exact = _shared_times(nodes, time, columns)
-        ends = _grid(usual_range(nodes, time)[1]) if exact is None else exact
-        # Two bins that pass at a node still pass there when a later node merges them.
-        for some in nodes.separately():
-            ends = ends[some.sum(FinestBins(time, event, by, groups, ends))["stays"] > 0]
-        coarsened = exact is None or len(ends) < len(exact)
-    else:
-        ends = _given_ends(nodes, time, bins)
-    sums = nodes.sum(Survival(time, event, by, groups, ends))
+        for some in nodes.separately():  # Two bins that pass at a node still pass there when a later node merges them.
+            closes = some.sum(FinestBins(time, event, by, groups, ends, closes))["closes"] > 0
+    sums = nodes.sum(Survival(time, event, by, groups, ends, closes))
     if not sums["counts"].any():
         raise DataError(f"No row has both {time!r} and {event!r}.")
+    coarsened = exact is None or not closes.all()
     return SurvivalTable(groups, ends, sums["counts"], int(sums["dropped"]), coarsened)
 
 

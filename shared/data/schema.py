@@ -37,6 +37,7 @@ class NodeDataset:
     budgeted: bool = field(default=False, repr=False, compare=False)
     min_secure_nodes: int = field(default=3, repr=False, compare=False)
     local_thresholds: bool = field(default=False, repr=False, compare=False)
+    require_secure: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, node: str, listing: Listing) -> Self:

@@ -11,12 +11,14 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import fedmq
-from fedmq import DataError, Experiment, Policy, PolicyError, Preprocessor
+from fedmq import DataError, Experiment, Policy, PolicyError, Preprocessor, ProtocolError
 from fedmq.researcher.client.totals import Context, Totals
 from fedmq.shared import seeds
 from fedmq.shared.algorithms.crosstab import Crosstab
 from fedmq.shared.algorithms.describe import Moments
+from fedmq.shared.algorithms.glm import GlmStep
 from fedmq.shared.algorithms.ranking import Sketch
+from fedmq.shared.algorithms.survival_table import FinestBins
 from fedmq.shared.serde.messages import BUILT_IN, Side
 from support import FEATURES, hospitals, table, until
 from support.network import Network, evaluation_context
@@ -139,6 +141,13 @@ def test_a_selection_a_few_patients_from_an_earlier_one_is_refused_also_after_a_
     assert lab.cohort("bob").where("age", *second).describe().loc["count", "age"] in (30, 31)
 
 
+def test_owners_who_require_secure_sums_and_keep_their_counts_ask_for_bins(simulate):
+    frame = table(60, 0).assign(months=np.arange(60) % 12 + 1)
+    cohort = simulate(at_each_site(frame), Policy(secure_thresholds=True, require_secure=True)).search()
+    pytest.raises(PolicyError, cohort.kaplan_meier, "months", "y").match("Give `bins`")
+    assert cohort.kaplan_meier("months", "y", bins=[12]).table["at_risk"].tolist() == [180]
+
+
 def test_in_a_secure_sum_the_pooled_difference_decides(simulate):
     for fifty, allowed in ((1, False), (2, True)):
         cohort = simulate(at_each_site(ages(fifty))).search()
@@ -149,6 +158,34 @@ def test_in_a_secure_sum_the_pooled_difference_decides(simulate):
         else:
             pytest.raises(PolicyError, near.describe).match("differ by fewer")
         pytest.raises(PolicyError, near.describe, secure=False).match("differ by fewer")
+
+
+def test_a_selection_that_passed_with_other_nodes_must_pass_again(simulate):
+    cohort = simulate({"lyon": ages(1), "nice": ages(0), "oslo": ages(0), "rome": ages(9)}).search()
+    cohort.without("rome").where("age", ">=", 50).describe()
+    cohort.without("oslo").where("age", ">=", 50).describe()
+    assert cohort.without("oslo").where("age", ">", 50).describe().loc["count", "age"] == 90
+    pytest.raises(PolicyError, cohort.without("rome").where("age", ">", 50).describe).match("differ by fewer")
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_hand_made_arguments_pick_out_no_patient(simulate, secure):
+    frame = table(100, 0).assign(age=[97] + [80] * 5 + [*range(30, 77)] * 2)
+    others = frame[1:]
+    nodes = simulate({"lyon": frame, "nice": others, "oslo": others}).search().summing(secure)
+    for by_row in (Moments(["a"], np.eye(1, 100)), Moments(["a"], [[0.0] * 100]), Moments("a", np.zeros(1))):
+        pytest.raises(ProtocolError, nodes.sum, by_row).match("malformed arguments")
+    over_81 = GlmStep(["y"], ["age"], {}, np.zeros(1), np.ones(1), "binomial", np.array([-81e3, 1e3]))
+    pytest.raises(PolicyError, nodes.sum, over_81).match("so extreme")
+    aged_97 = FinestBins("c", "y", "age", [97], np.arange(3.0), np.ones(6, bool))
+    pytest.raises(PolicyError, nodes.sum, dataclasses.replace(aged_97, time="y")).match("A group's count")
+
+
+def test_the_finest_bins_show_neither_the_first_time_nor_the_last(simulate):
+    frame = pd.DataFrame({"days": np.arange(1234, 1534, 10), "died": 1})
+    step = FinestBins("days", "died", None, [""], np.arange(3000.0), np.ones(6000, bool))
+    closes = simulate({"lyon": frame}).search().summing().sum(step)["closes"][3000:]
+    assert np.flatnonzero(closes).tolist() == [1274, 1324, 1374, 1424, 1474, *range(2000, 3000)]
 
 
 def test_holdouts_cannot_be_moved_patient_by_patient(simulate):
@@ -184,6 +221,13 @@ def test_an_auc_releases_no_table_of_the_scores(simulate):
     pytest.raises(PolicyError, copying(cohort, "b").evaluate, "auc", on=cohort).match(
         "rarer side of the model's scores"
     )
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "mae"])
+def test_no_metric_counts_the_one_patient_with_an_outcome(simulate, metric):
+    frames = {name: frame.assign(value=(frame.index == 0) * float(name == "lyon")) for name, frame in hospitals().items()}
+    cohort = simulate(frames).search()
+    pytest.raises(PolicyError, Experiment(Linear(), cohort).evaluate, metric, on=cohort).match("side of the outcome")
 
 
 def test_a_secure_auc_tells_apart_scores_that_are_nearly_equal(simulate):

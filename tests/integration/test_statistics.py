@@ -105,16 +105,29 @@ def test_an_open_policy_gives_the_exact_curve(simulate, secure):
 def test_without_bins_a_curve_is_the_finest_that_the_thresholds_allow_and_says_so(cohort, secure, by):
     result = cohort.kaplan_meier("months", "died", by, secure=secure)
     assert f"{len(result.bins)} bins, the finest that the nodes' thresholds allow" in repr(result)
-    binned = POOLED.assign(months=np.array(result.bins)[np.searchsorted(result.bins, POOLED.months)])
+    censored = np.unique(result.table.query("censored > 0").index.get_level_values("months"))
+    binned = POOLED.assign(months=POOLED.months.astype(float))
+    for died, ends in enumerate([censored, np.array(result.bins)]):
+        rows = POOLED[POOLED.died == died]
+        binned.loc[rows.index, "months"] = ends[np.searchsorted(ends, rows.months)]
+        for start, end in zip([0, *ends], ends[:-1], strict=False) if secure else ():
+            for sooner in range(int(start) + 1, int(end)):  # No bin but the last could have been closed sooner.
+                part = rows[rows.months.between(start, sooner, inclusive="right")]
+                assert part.empty or part.groupby(by or "died").size().min() < 5
     for group, rows in binned.groupby(by) if by else [(None, binned)]:
         same_curve(result[group] if by else result, rows)
     cells = [*([] if secure else ["site"]), *([by] if by else []), "months", "died"]
     assert binned.groupby(cells).size().min() >= 5
-    if secure:  # No bin but the last could have been closed a month sooner.
-        for start, end in zip([0, *result.bins], result.bins[:-1], strict=False):
-            for sooner in range(int(start) + 1, int(end)):
-                part = POOLED[POOLED.months.between(start, sooner, inclusive="right")]
-                assert part.empty or part.groupby([by, "died"] if by else "died").size().min() < 5
+
+
+def test_a_few_censored_patients_do_not_widen_the_bins_of_the_events(simulate):
+    rng = np.random.default_rng(0)
+    pooled = pd.DataFrame({"days": rng.exponential(30, 400), "died": np.arange(400) % 30 > 0})
+    curve = simulate({"lyon": pooled[:200], "nice": pooled[200:]}).search().kaplan_meier("days", "died")
+    exact = lifelines.KaplanMeierFitter().fit(pooled.days, pooled.died)
+    assert_allclose(curve.survival(curve.bins), exact.predict(curve.bins), atol=0.04)
+    assert len(curve.bins) > 15 and curve.median == pytest.approx(exact.median_survival_time_, rel=0.2)
+    assert f" to {curve.median:g}" in repr(curve)
 
 
 def test_a_binned_curve(cohort, secure):

@@ -47,7 +47,7 @@ class Found:
 class Listing:
     """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal.
 
-    The last two fields tell a researcher whether a secure sum would be allowed, and whether it would pool the counts.
+    The last three fields tell a researcher whether a secure sum is allowed, would pool the counts, and is required.
     """
 
     name: str
@@ -60,6 +60,7 @@ class Listing:
     budgeted: bool = False
     min_secure_nodes: int = 3
     local_thresholds: bool = False
+    require_secure: bool = False
 
 
 @dataclass(frozen=True)
