@@ -48,7 +48,7 @@ class Evaluation(Tabular):
         if self.estimated:
             remarks.append(
                 f"The overall {listed(self.estimated)} is estimated from sketches, since the sites cannot pool their "
-                "scores. Its error is about 0.01 with 60 rows, and 0.002 or less with 200."
+                "scores. It may be off by a few hundredths with 60 rows, and by a few thousandths with 200."
             )
         return remarks
 

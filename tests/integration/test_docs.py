@@ -33,6 +33,19 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_statistic_that_contributors_are_shown_is_real():
+    real = "".join(
+        (ROOT / path).read_text() for path in ("shared/algorithms/histogram.py", "tests/integration/test_statistics.py")
+    )
+    shown = re.findall(r"^```py\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert shown and all(block in real for block in shown)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`(\w+/[\w/]+\.\w+)`", (ROOT / "docs/architecture.md").read_text())
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -225,7 +225,9 @@ def test_an_auc_releases_no_table_of_the_scores(simulate):
 
 @pytest.mark.parametrize("metric", ["accuracy", "mae"])
 def test_no_metric_counts_the_one_patient_with_an_outcome(simulate, metric):
-    frames = {name: frame.assign(value=(frame.index == 0) * float(name == "lyon")) for name, frame in hospitals().items()}
+    frames = {
+        name: frame.assign(value=(frame.index == 0) * float(name == "lyon")) for name, frame in hospitals().items()
+    }
     cohort = simulate(frames).search()
     pytest.raises(PolicyError, Experiment(Linear(), cohort).evaluate, metric, on=cohort).match("side of the outcome")
 

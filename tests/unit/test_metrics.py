@@ -120,6 +120,18 @@ def test_in_the_clear_the_auc_comes_from_sketches_and_is_as_close(seed, rows, di
     assert found["average_precision"] == pytest.approx(oracle.average_precision_score(positive, scores), abs=0.002)
 
 
+@pytest.mark.parametrize(("rows", "bound"), [(60, 0.02), (180, 0.003), (600, 0.0004)])
+def test_the_auc_is_within_the_bounds_that_the_manual_gives(rows, bound):
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        positive = rng.random(rows) < 0.4
+        scores = rng.normal(size=rows) + 1.5 * positive + np.arange(rows) / rows
+        sites = [Site(*part) for part in zip(np.split(scores, 2), np.split(positive, 2), strict=True)]
+        for secure, error in ((False, bound), (True, 0.0002)):
+            found = evaluate(LocalNodes(sites, secure), None, ["auc"], Labels(), None).overall["auc"]
+            assert found == pytest.approx(oracle.roc_auc_score(positive, scores), abs=error)
+
+
 @pytest.mark.parametrize("labels", [(0, 1), (2, 4)])
 def test_the_smaller_label_can_be_the_positive_one(labels):
     rng = np.random.default_rng(0)
