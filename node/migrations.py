@@ -59,9 +59,8 @@ def _from_1(database: Database, folder: Path) -> None:
     database.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
     _charge_reservations(database)
     database.execute("ALTER TABLE jobs ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0")
-    database.execute(
-        "DELETE FROM jobs"
-    )  # They are of another protocol. Each researcher asks again, from the same state.
+    # These are of another protocol. Each researcher asks again, from the same state.
+    database.execute("DELETE FROM jobs")
     database.execute(SELECTIONS)
     for row in database.execute("SELECT * FROM datasets"):
         description = _with_patients(json.loads(row["description"]), database, folder)

@@ -7,7 +7,7 @@ imports its own.
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
 from fedmq.researcher.client.client import Connected
 from fedmq.researcher.client.collection import WaitPolicy
@@ -86,7 +86,7 @@ class Cohort(Tabular, Sequence[NodeDataset]):
         absent = (node for node in self._absent if node not in named)
         return Cohort(self._federation, (dataset for dataset in self if dataset.node not in named), absent)
 
-    def where(self, column: str, op: str, value: Any) -> "Cohort":
+    def where(self, column: str, op: str, value: object) -> "Cohort":
         """Only the rows that meet this criterion, for statistics and training alike. A missing value meets none.
 
         `op` is one of ==, !=, <, <=, >, >=, in and not in, as in `cohort.where("stage", "in", ["II", "III"])`.

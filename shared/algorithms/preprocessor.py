@@ -19,7 +19,7 @@ from fedmq.shared.text import listed
 
 @runtime_checkable
 class _Cohort(Protocol):
-    def summing(self, secure: Any) -> Nodes: ...
+    def summing(self, secure: bool | None) -> Nodes: ...
 
 
 class Preprocessor:
@@ -37,7 +37,7 @@ class Preprocessor:
         self,
         standardize: Names = (),
         one_hot: Names = (),
-        impute: str | Mapping[str, Any] | None = None,
+        impute: str | Mapping[str, Label] | None = None,
     ) -> None:
         self.standardize, self.one_hot = names(standardize), names(one_hot)
         if both := set(self.standardize) & set(self.one_hot):
@@ -56,7 +56,7 @@ class Preprocessor:
         state = "" if self._recipe else ", not fitted"
         return f"<Preprocessor(standardize={self.standardize}, one_hot={self.one_hot}, impute={self.impute!r}){state}>"
 
-    def fit(self, cohort: _Cohort, secure: Any = None) -> Self:
+    def fit(self, cohort: _Cohort, secure: bool | None = None) -> Self:
         """Work out the means, deviations and categories of the cohort. `secure` is as for the cohort's statistics."""
         if not isinstance(cohort, _Cohort):
             raise ConfigError(f"A Preprocessor is fitted on a cohort, not on a {type(cohort).__name__}.")

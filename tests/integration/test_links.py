@@ -18,7 +18,7 @@ from fedmq.broker.parcels import CHUNK, Outgoing
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Chunk, Frame, Phase, Status, Ticket
 from support import until
-from support.post import Desk, Meddler, federation, with_body
+from support.post import Meddler, Receiver, federation, with_body
 
 NOTE = Status(Ticket("run", 1, "step"), Phase.QUEUED, "hello")
 
@@ -112,14 +112,14 @@ def test_a_command_does_not_wait_behind_bulk_and_a_failing_handler_stops_nothing
 
 @pytest.fixture
 def couriers(connect, names, tmp_path):
-    """The first member's courier and its link, and the others' desks."""
+    """The first member's courier and its link, and the others' receivers."""
     _, homes = federation(tmp_path, names[:1], names[1:])
     links = {name: Meddler(connect(name)) for name in names}
-    desks = {name: Desk(homes[name].path) for name in names}
-    made = [Courier(links[name], homes[name].membership(), Mailbox(), desks[name]) for name in names]
+    receivers = {name: Receiver(homes[name].path) for name in names}
+    made = [Courier(links[name], homes[name].membership(), Mailbox(), receivers[name]) for name in names]
     for courier in made:
         courier.open()
-    yield made[0], links[names[0]], [desks[name] for name in names[1:]]
+    yield made[0], links[names[0]], [receivers[name] for name in names[1:]]
     for courier in made:
         courier.close()
 
@@ -137,24 +137,24 @@ def chunk_of(post):
 
 @pytest.mark.parametrize(("size", "messages"), [(0, 1), (1000, 1), (CHUNK, 2), (20 * CHUNK + 1, 22)])
 def test_a_file_of_any_size_is_published_once_for_everyone(couriers, names, tmp_path, size, messages):
-    (courier, link, desks), (content, outgoing) = couriers, offer(tmp_path, size)
+    (courier, link, receivers), (content, outgoing) = couriers, offer(tmp_path, size)
     for repeats in (0, 1):  # The second letter only describes the file.
         courier.send(names[1:], MAIN, NOTE, [outgoing])
-        for desk in desks:
-            mail, files = desk.next()
+        for receiver in receivers:
+            mail, files = receiver.next()
             assert (mail.sender.name, mail.message, files) == (names[0], NOTE, {"weights": content})
         assert len(link.posts) == messages + repeats
 
 
 def test_only_missing_chunks_travel_again_and_as_the_same_ciphertext(couriers, names, tmp_path):
-    (courier, link, desks), (content, outgoing) = couriers, offer(tmp_path, 6 * CHUNK)
+    (courier, link, receivers), (content, outgoing) = couriers, offer(tmp_path, 6 * CHUNK)
     link.meddle = lambda post: [] if chunk_of(post) and chunk_of(post).index in (1, 4) else [post]
     courier.send(names[1:2], MAIN, NOTE, [outgoing])
     until(lambda: not courier.busy)
     link.meddle = lambda post: [post]
     for _ in range(3):  # Reminders that pile up must not multiply the chunks.
         courier.send(names[1:2], MAIN, NOTE, [outgoing])
-    assert desks[0].next()[1] == {"weights": content}
+    assert receivers[0].next()[1] == {"weights": content}
     chunks = list(filter(None, map(chunk_of, link.posts)))
     assert chunks[6:] == [chunks[1], chunks[4]]
 
@@ -162,19 +162,19 @@ def test_only_missing_chunks_travel_again_and_as_the_same_ciphertext(couriers, n
 def test_a_recipient_cannot_forge_a_chunk_for_another(couriers, names, tmp_path):
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-    (courier, link, desks), (content, outgoing) = couriers, offer(tmp_path, CHUNK)
+    (courier, link, receivers), (content, outgoing) = couriers, offer(tmp_path, CHUNK)
     parcel = outgoing.parcel  # Every recipient learns this key.
     forged = Chunk(parcel.id, 0, AESGCM(parcel.key).encrypt(bytes(12), bytes(CHUNK), parcel.id))
     link.meddle = lambda post: [with_body(post, codec.encode(Frame(1, forged))), post] if chunk_of(post) else [post]
     courier.send(names[1:], MAIN, NOTE, [outgoing])
-    assert desks[0].next()[1] == {"weights": content}
-    assert "not the one that its letter describes" in desks[0].reasons.get_nowait()
+    assert receivers[0].next()[1] == {"weights": content}
+    assert "not the one that its letter describes" in receivers[0].reasons.get_nowait()
 
 
 def test_garbage_never_stops_a_consumer(couriers, names):
-    courier, link, desks = couriers
+    courier, link, receivers = couriers
     for body in (b"", b"\xff" * 100, os.urandom(1000), codec.encode(Frame(1, Chunk(b"?", 2**31, b""))), b"\x08\x63"):
         link.publish(Post((names[1],), MAIN, Lane.COMMAND, body))
     courier.send(names[1:], MAIN, NOTE)
-    assert desks[0].next()[0].message == NOTE
-    assert desks[0].reasons.qsize() == 4
+    assert receivers[0].next()[0].message == NOTE
+    assert receivers[0].reasons.qsize() == 4

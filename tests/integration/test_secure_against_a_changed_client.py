@@ -19,7 +19,7 @@ from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed, Statement
 from support import table, until
 from support.network import Network, first_request
 from support.plans import Linear
-from support.post import Desk, Meddler
+from support.post import Meddler, Receiver
 
 FIVE = {name: table(60, number) for number, name in enumerate("abcde")}
 
@@ -126,7 +126,7 @@ class Wide(Linear):
 def test_of_two_transfers_under_one_ticket_only_one_is_answered(open_lab, tmp_path):
     lab = open_lab(approval=False)
     request = first_request(Experiment(Wide(), lab.cohort()))
-    held, desks, couriers, parcels = [[], []], [], [], []
+    held, receivers, couriers, parcels = [[], []], [], [], []
     for number in range(2):
         weights = {"weight": np.full((20_000, 3), float(number)), "bias": np.zeros(20_000)}
         bundle.save(path := tmp_path / f"weights-{number}", weights)
@@ -137,9 +137,9 @@ def test_of_two_transfers_under_one_ticket_only_one_is_answered(open_lab, tmp_pa
             held[number].append(post)
             return []
 
-        desks.append(Desk(tmp_path))
+        receivers.append(Receiver(tmp_path))
         link = Meddler(lab.broker.link("ann"), hold_chunks)
-        couriers.append(Courier(link, lab.homes["ann"].membership(), Mailbox(f"client-{number}", 60), desks[-1]))
+        couriers.append(Courier(link, lab.homes["ann"].membership(), Mailbox(f"client-{number}", 60), receivers[-1]))
         couriers[-1].open()
         parcels.append([Outgoing("weights", path, shared=True)])
         couriers[-1].send(["lyon"], MAIN, request, parcels[-1])
@@ -147,11 +147,11 @@ def test_of_two_transfers_under_one_ticket_only_one_is_answered(open_lab, tmp_pa
     requests = len(lab.events("lyon", "request"))
     for post in held[0]:
         lab.broker.link("ann").publish(post)
-    until(lambda: isinstance(desks[0].next()[0].message, Reply))
+    until(lambda: isinstance(receivers[0].next()[0].message, Reply))
     for post in held[1]:
         lab.broker.link("ann").publish(post)
     couriers[1].send(["lyon"], MAIN, request, parcels[1])
-    reply = until(lambda: isinstance(message := desks[1].next()[0].message, Reply) and message)
+    reply = until(lambda: isinstance(message := receivers[1].next()[0].message, Reply) and message)
     for courier in couriers:
         courier.close()
     assert "asked for before, with other content" in reply.result.message

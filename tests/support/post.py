@@ -17,7 +17,7 @@ def federation(folder, researchers=("ann",), nodes=("lyon", "nice")):
     return authority, homes
 
 
-class Desk:
+class Receiver:
     """An addressee that takes everything."""
 
     def __init__(self, folder):

@@ -7,7 +7,7 @@ Each node adds a mask for each other node, which that node subtracts, so the pai
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.privacy.randomness import Stream
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Signed, Statement
+from fedmq.shared.serde.messages import Confirmation, CountsReceipt, Offer, Receipt, SessionKey, Signed, Statement
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.trust import keys
 from fedmq.shared.trust.membership import Membership
@@ -60,7 +60,9 @@ def digest(*parts: object) -> bytes:
     return hashlib.sha256(codec.encode_tree(parts)).digest()
 
 
-def state(membership: Membership, context: bytes, content: Any) -> Signed:
+def state(
+    membership: Membership, context: bytes, content: Offer | Receipt | Confirmation | SessionKey | CountsReceipt
+) -> Signed:
     return membership.sign(_PURPOSE, codec.encode(Statement(membership.name, context, content)))
 
 
