@@ -2,12 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -112,7 +111,9 @@ def scope(
         _current.reset(token)
 
 
-def with_defaults(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(
+    factory: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
     """The keywords of a call to one of torch's factories, with the scope's device and dtype where it gives none."""
     current, given = current_scope(), dict(kwargs)
     if current.device and given.get("device") is None and factory in _FLOAT | _INFERRING | _INTEGER:
@@ -129,7 +130,13 @@ class _Defaults(TorchFunctionMode):
     torch keeps modes by thread, and tasks share a thread. So this mode has no state, and looks up the scope each time.
     """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         return func(*args, **with_defaults(func, args, kwargs or {}))
 
 

@@ -1,8 +1,7 @@
 """Carrying out one allow-listed operator or graph, and recording every step that private data takes part in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 
@@ -54,7 +53,7 @@ class Evaluator:
         bits = reversed(f"{steps:b}")
         return tuple(line for line, bit in zip(self._log, bits, strict=False) if bit == "1")
 
-    def describe(self, operand: Any, names: Mapping[int, str]) -> str:
+    def describe(self, operand: object, names: Mapping[int, str]) -> str:
         """An operand as the node's owner reads it. `names` has the names of stored tensors, by Python's `id`."""
         if isinstance(operand, list | tuple):
             items = [self.describe(item, names) for item in operand[:_SHOWN_ELEMENTS]]
@@ -80,13 +79,13 @@ class Evaluator:
         rounded = tensor.double().round(decimals=4) if tensor.is_floating_point() else tensor
         return f"public {rounded.tolist()}"
 
-    def require_device(self, tree: Any) -> None:
+    def require_device(self, tree: object) -> None:
         """Raise unless every tensor in `tree` is on a device that the node's policy allows."""
         for tensor in trees.tensors(tree):
             if tensor.device.type not in self._devices:
                 raise PolicyError(f"This node's policy does not allow the device {tensor.device}.")
 
-    def apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
+    def apply(self, name: str, args: tuple[object, ...], kwargs: dict[str, object], steps: int) -> object:
         """Run the operator `name`. `steps` are those that led to the operands, and the bit that this one will get."""
         self.secrecy.current = Taint(steps)
         out = kwargs.pop("out", None)
@@ -107,12 +106,14 @@ class Evaluator:
         require(not private or _only_tensors(name, result), f"{name} gave something other than tensors.")
         return result
 
-    def run_graph(self, graph: Graph, inputs: list[Any], resolve: Callable[[Any], Any], steps: int) -> Any:
+    def run_graph(
+        self, graph: Graph, inputs: Sequence[object], resolve: Callable[[object], object], steps: int
+    ) -> object:
         """Run a traced function. `resolve` gives the value of each operand that is not one of the graph's slots."""
         require(len(inputs) == graph.inputs, f"The function takes {graph.inputs} tensors, not {len(inputs)}.")
         slots = list(inputs)
 
-        def operand(leaf: Any) -> Any:
+        def operand(leaf: object) -> object:
             return slots[leaf.value] if isinstance(leaf, Symbol) and leaf.kind == "slot" else resolve(leaf)
 
         for call in graph.calls:
@@ -121,7 +122,9 @@ class Evaluator:
                 slots.append(self.apply(call.operator, args, kwargs, steps))
         return trees.mapped(operand, graph.output)
 
-    def _dry_run(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _dry_run(
+        self, name: str, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         """Run an operator on the meta device, and refuse it if it needs values.
 
         Some of torch's code reads values before any kernel runs, where `Secrecy` cannot see it. On the meta device
@@ -135,7 +138,7 @@ class Evaluator:
         indices = trees.tensors(args[1]) if name in _INDEXING else []
         public_masks = {id(one) for one in indices if one.dtype == torch.bool and not self.secrecy.taint_of([one])}
 
-        def to_meta(operand: Any) -> Any:
+        def to_meta(operand: object) -> object:
             if isinstance(operand, torch.Tensor) and id(operand) not in public_masks:
                 return torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype, device="meta")
             return "meta" if isinstance(operand, torch.device) else operand
@@ -148,12 +151,12 @@ class Evaluator:
             raise
 
 
-def _picks_from_container(name: str, args: tuple[Any, ...]) -> bool:
+def _picks_from_container(name: str, args: tuple[object, ...]) -> bool:
     """Whether a list or dict is indexed by a plain key, which reads no tensor."""
     return name in _INDEXING and not isinstance(args[0], torch.Tensor) and isinstance(args[1], int | str | slice)
 
 
-def _indexes_with_list_of_tensors(name: str, args: tuple[Any, ...]) -> bool:
+def _indexes_with_list_of_tensors(name: str, args: tuple[object, ...]) -> bool:
     """Whether this is like `x[[i, j]]` with tensors i and j, whose values torch reads to build the index."""
     if name not in _INDEXING or not name.startswith("operator."):
         return False
@@ -167,12 +170,12 @@ def _failed_for_lack_of_values(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or "meta" in message or "data is not allocated" in message
 
 
-def _only_tensors(name: str, result: Any) -> bool:
+def _only_tensors(name: str, result: object) -> bool:
     """Whether a result holds no Python value that could come from the data. Attributes such as `is_leaf` cannot."""
     return name.startswith("get.") or all(x is None or isinstance(x, torch.Tensor) for x in trees.leaves(result))
 
 
-def _write_into(out: Any, result: Any) -> Any:
+def _write_into(out: object, result: object) -> object:
     """Copy a result into `out`. torch's own `out=` resizes first, and a failure then leaves old memory to be read."""
     targets = trees.tensors(out)
     values = trees.tensors(result)

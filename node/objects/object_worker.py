@@ -3,14 +3,14 @@
 import dataclasses
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.workspace import Workspace
 from fedmq.shared.data.table import Table
-from fedmq.shared.errors import require
+from fedmq.shared.errors import ProtocolError, require
 from fedmq.shared.objects import trees
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import (
@@ -41,9 +41,10 @@ class ObjectWorker:
                 table = Table.from_tree(bundle.read(files[f"dataset {listing.name}"]))
                 self._datasets[listing.name] = Rows(listing, table.located(self._config.folder_of(listing.name)))
         inline = command.remote.payload
-        payload: Any = bundle.read(files["payload"]) if "payload" in files else inline and bundle.deserialize(inline)
+        payload = bundle.read(files["payload"]) if "payload" in files else inline and bundle.deserialize(inline)
         if isinstance(command.remote.action, Pull):  # It is another node's reply, which must not get to say more.
-            require(isinstance(payload, ObjectMessage), "The other node sent something other than an object.")
+            if not isinstance(payload, ObjectMessage):
+                raise ProtocolError("The other node sent something other than an object.")
             payload = [
                 dataclasses.replace(
                     payload, id=command.remote.action.id, object=trees.mapped(self._foreign, payload.object)

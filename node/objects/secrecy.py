@@ -10,7 +10,7 @@ researcher the two outcomes are the same, or else a failing index would allow a 
 
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -89,7 +89,9 @@ class Secrecy(TorchDispatchMode):
                 raise PolicyError("Private data can only be held in dense tensors.")
             self._taints[tensor.untyped_storage()] = taint | self.taint_of([tensor])
 
-    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, kernel: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         inputs = trees.tensors((args, kwargs))
         taint = self.taint_of(inputs)
@@ -116,11 +118,13 @@ class Secrecy(TorchDispatchMode):
     def _is_private(self, tensor: torch.Tensor) -> bool:
         return self.taint_of([tensor]) is not None
 
-    def _rehearse(self, kernel: OpOverload, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
+    def _rehearse(
+        self, kernel: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], written: list[torch.Tensor]
+    ) -> object:
         """Run a kernel on stand-ins for its private inputs, and on copies of the public tensors that it writes to."""
         originals: dict[int, torch.Tensor] = {}  # by the id of the stand-in
 
-        def stand_in(operand: Any, fill: _Fill) -> Any:
+        def stand_in(operand: object, fill: _Fill) -> object:
             if not isinstance(operand, torch.Tensor):
                 return operand
             if self._is_private(operand):
@@ -148,7 +152,7 @@ class Secrecy(TorchDispatchMode):
         raise failures[0]
 
 
-def _require_no_trap(kernel: OpOverload, args: Any) -> None:
+def _require_no_trap(kernel: OpOverload, args: Sequence[Any]) -> None:
     """Raise where the least integer would be divided by -1. That kills the process, which the researcher would see."""
     if kernel.overloadpacket.__name__.removesuffix("_") in ("div", "floor_divide", "remainder", "fmod"):
         dtype = torch.result_type(*args[:2])
@@ -166,7 +170,7 @@ def _dense(tensor: torch.Tensor) -> bool:
 def _writable(kernel: OpOverload) -> list[tuple[int, str]]:
     """The position and name of each argument that a kernel may write to."""
     found = []
-    for position, argument in enumerate(kernel._schema.arguments):
+    for position, argument in enumerate(kernel._schema.arguments):  # noqa: SLF001
         declared = argument.alias_info and argument.alias_info.is_write
         # Batch normalisation updates its running statistics without declaring it.
         running_statistic = argument.name.startswith("running_") and "backward" not in kernel.name()
@@ -175,12 +179,12 @@ def _writable(kernel: OpOverload) -> list[tuple[int, str]]:
     return found
 
 
-def _written(kernel: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def _written(kernel: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[torch.Tensor]:
     """The tensors that a kernel writes to in this call."""
     writable = _writable(kernel)
     if not writable:
         return []
-    names = [argument.name for argument in kernel._schema.arguments]
+    names = [argument.name for argument in kernel._schema.arguments]  # noqa: SLF001
     if "training" in names and "batch_norm" in kernel.name() and not args[names.index("training")]:
         return []
     return trees.tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in writable])

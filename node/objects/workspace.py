@@ -58,7 +58,7 @@ class Workspace:
         self._salt = secrets.token_hex(16)
         self._datasets: Mapping[str, Rows] = {}
 
-    def handle(self, command: ObjectCommand, payload: Any, datasets: Mapping[str, Rows]) -> Outcome:
+    def handle(self, command: ObjectCommand, payload: object, datasets: Mapping[str, Rows]) -> Outcome:
         """Carry out a command. `payload` lists its calls and objects, and `datasets` are those that it may read."""
         self._datasets = datasets
         self.store.quota = command.quota
@@ -66,7 +66,7 @@ class Workspace:
         self.store.expire()
         for id in command.remote.freed:
             self.store.remove(id)
-        results: list[Any] = []
+        results: list[object] = []
         try:
             match command.remote.action:
                 case ObjectRequestMessage(id):
@@ -75,7 +75,8 @@ class Workspace:
                     return Outcome(self._search(tags, command.requesters))
                 case Disclose(id):
                     return Outcome(disclosure=self._disclosure(self.store.get(id)))
-            require(isinstance(payload, list), "A command's payload must be a list of calls and objects.")
+            if not isinstance(payload, list):
+                raise ProtocolError("A command's payload must be a list of calls and objects.")
             for item in payload:
                 results.append(self._call(item) if isinstance(item, Call) else self.put(item))
         except FedmqError as error:
@@ -109,7 +110,7 @@ class Workspace:
 
     # Operands.
 
-    def _resolve(self, leaf: Any, allow_foreign: bool = False) -> Any:
+    def _resolve(self, leaf: object, allow_foreign: bool = False) -> object:
         """The value that an operand stands for. With `allow_foreign`, a pointer to another node stays as it is."""
         if isinstance(leaf, Reference) and leaf.location == self.node:
             return self.store.get(leaf.id_at_location).value
@@ -119,12 +120,12 @@ class Workspace:
             return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=False))
         return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
 
-    def _referenced(self, tree: Any) -> list[StoredObject]:
+    def _referenced(self, tree: object) -> list[StoredObject]:
         """The objects on this node that the pointers in `tree` point to."""
         references = trees.instances(tree, Reference)
         return [self.store.get(one.id_at_location) for one in references if one.location == self.node]
 
-    def _steps_behind(self, tree: Any) -> int:
+    def _steps_behind(self, tree: object) -> int:
         """The steps that led to any of the objects that `tree` points to."""
         steps = 0
         for stored in self._referenced(tree):
@@ -133,7 +134,7 @@ class Workspace:
 
     # Calls.
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: Call) -> object:
         """Carry out a call, and record it as a step if private data took part. Tensors return as references."""
         secrecy = self._secrecy
         args, kwargs = trees.mapped(self._resolve, (call.args, call.kwargs))
@@ -155,11 +156,11 @@ class Workspace:
             return self._reference(call.result, result)
         return self._store_result(call, result, steps if secrecy.touched else 0)
 
-    def _store_result(self, call: Call, result: Any, steps: int) -> Any:
+    def _store_result(self, call: Call, result: object, steps: int) -> object:
         """Store each tensor of a result, under the ids from `call.result` upwards, and replace it by a reference."""
         positions = itertools.count()
 
-        def store(leaf: Any) -> Any:
+        def store(leaf: object) -> object:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             position = next(positions)
@@ -170,7 +171,7 @@ class Workspace:
 
         return trees.mapped(store, result)
 
-    def _carry_out(self, operator: str, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
+    def _carry_out(self, operator: str, args: tuple[object, ...], kwargs: dict[str, object], steps: int) -> object:
         match operator, args:
             case "object.delete", (int(id),):
                 self.store.get(id)  # raises if there is no such object
@@ -203,7 +204,7 @@ class Workspace:
         stored.value = trees.mapped(lambda leaf: _placed(leaf, device), stored.value)
         return self._reference(id, stored.value)
 
-    def _from_dataset(self, operator: str, handle: DatasetHandle, args: Sequence[Any], steps: int) -> Any:
+    def _from_dataset(self, operator: str, handle: DatasetHandle, args: Sequence[object], steps: int) -> object:
         """Describe, shuffle or read a dataset. Whatever is read is private.
 
         Rows are chosen by public numbers, or by a slice of an order that was drawn here and is never shown.
@@ -223,7 +224,7 @@ class Workspace:
         self._secrecy.mark(trees.tensors(result), Taint(steps))
         return result
 
-    def _describe_call(self, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    def _describe_call(self, call: Call, args: tuple[object, ...], kwargs: Mapping[str, object]) -> str:
         """A call as the node's owner reads it, such as "mean_0 = Tensor.mean(read_0[3])"."""
         names = {id(stored.value): stored.name for stored in self._referenced((call.args, call.kwargs))}
         words = []
@@ -300,7 +301,7 @@ class Workspace:
         )
 
 
-def _message(id: int, stored: StoredObject, content: Any) -> ObjectMessage:
+def _message(id: int, stored: StoredObject, content: object) -> ObjectMessage:
     """A message that carries `content` with the labels of a stored object."""
     return ObjectMessage(
         content,
@@ -313,7 +314,7 @@ def _message(id: int, stored: StoredObject, content: Any) -> ObjectMessage:
     )
 
 
-def _printable(leaf: Any) -> Any:
+def _printable(leaf: object) -> object:
     """A tensor as an array, for NumPy to print. NumPy has no bfloat16."""
     if not isinstance(leaf, torch.Tensor) or leaf.is_meta:
         return leaf
@@ -336,7 +337,7 @@ def _random_integers(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(random_bytes, np.int64)).reshape(shape)
 
 
-def _placed(leaf: Any, device: torch.device) -> Any:
+def _placed(leaf: object, device: torch.device) -> object:
     if not isinstance(leaf, torch.Tensor) or leaf.device == device:
         return leaf
     moved = leaf.detach().to(device).requires_grad_(leaf.requires_grad)

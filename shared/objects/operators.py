@@ -12,11 +12,12 @@ An operator's name starts with its namespace:
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.nn import functional
 
 from fedmq.shared.errors import PolicyError
@@ -127,13 +128,13 @@ def is_allowed(name: str) -> bool:
     return bool(_table().get(name) or _kernel(name))
 
 
-def _kernel(name: str) -> Callable[..., Any] | None:
+def _kernel(name: str) -> OpOverload | None:
     """The kernel with a name such as "aten.add.Tensor", if a graph may use it."""
     match name.split("."):
         case ["aten", packet, overload] if packet.removesuffix("_") in _TRACED:
             found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-            if isinstance(found, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(found.name()):
-                return None if any(argument.is_out for argument in found._schema.arguments) else found
+            if isinstance(found, OpOverload) and torch._C._dispatch_has_kernel(found.name()):  # noqa: SLF001
+                return None if any(argument.is_out for argument in found._schema.arguments) else found  # noqa: SLF001
     return None
 
 
@@ -145,7 +146,7 @@ def writes_first(name: str) -> bool:
     return namespace == "operator" and short_name.startswith("i") and short_name[1:] in BINARY
 
 
-def depends_on_values(kernel: torch._ops.OpOverload, args: Any, is_unknown: Callable[[torch.Tensor], bool]) -> bool:
+def depends_on_values(kernel: OpOverload, args: Sequence[Any], is_unknown: Callable[[torch.Tensor], bool]) -> bool:
     """Whether a kernel gives a Python value, or a shape that its operands' shapes do not determine.
 
     Indexing with a mask counts only if `is_unknown` says that the mask's values cannot be used.

@@ -2,8 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from types import UnionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +10,8 @@ import torch
 from fedmq.shared.errors import require
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Call, Graph, ObjectMessage, Symbol
+
+_Leaf = TypeVar("_Leaf")
 
 MAX_ID = 2**63
 _MAX_INLINE_TENSORS = 200 << 10  # bytes of tensors in a tree that is sent inside its command
@@ -23,7 +24,7 @@ def new_id() -> int:
     return secrets.randbits(62)
 
 
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(function: Callable[[object], object], tree: object) -> Any:
     """`tree` with `function` applied to each leaf. Of named tuples, only torch's own keep their names."""
     if isinstance(tree, list):
         return [mapped(function, item) for item in tree]
@@ -34,14 +35,14 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+def tuple_like(model: tuple[object, ...], items: list[object]) -> tuple[object, ...]:
     """`items` as a tuple: of the type of `model` if that is one of torch's named tuples, or else a plain one."""
     if type(model).__module__ == "torch.return_types":
         return type(model)(items)
     return tuple(items)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: object) -> Iterator[object]:
     """Everything in `tree` that is not a list, a tuple or a dict."""
     if isinstance(tree, list | tuple | dict):
         for item in tree.values() if isinstance(tree, dict) else tree:
@@ -50,17 +51,17 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def instances(tree: Any, kind: type | UnionType | tuple[type, ...]) -> list[Any]:
+def instances(tree: object, kind: type[_Leaf]) -> list[_Leaf]:
     """The leaves that are instances of `kind`."""
     return [leaf for leaf in leaves(tree) if isinstance(leaf, kind)]
 
 
-def tensors(tree: Any) -> list[torch.Tensor]:
+def tensors(tree: object) -> list[torch.Tensor]:
     """The leaves that are tensors."""
     return [tree] if isinstance(tree, torch.Tensor) else instances(tree, torch.Tensor)
 
 
-def to_symbol(operand: Any) -> Any:
+def to_symbol(operand: object) -> object:
     """An operand in a form that can be serialized: a `Symbol` for a dtype, a device, a slice and their like."""
     if isinstance(operand, _TORCH_CONSTANT):
         return Symbol("torch", str(operand).removeprefix("torch."))
@@ -88,7 +89,7 @@ def from_symbol(symbol: Symbol) -> Any:
     return ...
 
 
-def inline(tree: Any) -> bytes | None:
+def inline(tree: object) -> bytes | None:
     """The tree as bytes, or None if it is large enough to go as a file."""
     if _tensor_bytes(tree) > _MAX_INLINE_TENSORS:
         return None
@@ -96,7 +97,7 @@ def inline(tree: Any) -> bytes | None:
     return data if len(data) <= _MAX_INLINE_TOTAL else None
 
 
-def _tensor_bytes(tree: Any) -> int:
+def _tensor_bytes(tree: object) -> int:
     total = 0
     for leaf in leaves(tree):
         if isinstance(leaf, ObjectMessage | Call | Graph):
