@@ -1,11 +1,12 @@
 """The base class of kinds that can only add and multiply. Their other operations are built from those two."""
 
 import math
+from functools import singledispatch
 from typing import Any, TypeVar
 
 import torch
 
-from fedmq.researcher.remote.kind import Operation, TensorKind
+from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike
 from fedmq.shared.errors import OperationError
 
 # Each output element is a plain sum of input elements, so these work unchanged on encoded or shared values.
@@ -21,56 +22,59 @@ class Arithmetic(TensorKind):
     def dispatch(self, operation: Operation) -> Any:
         """Run a linear operation, such as `sum` or `reshape`, on the encoded values. Refuse any other."""
         joins_plain_tensor = operation.name in ("cat", "stack") and operation.operands(torch.Tensor)
-        encoded_alike = all(self._matches(other) for other in operation.operands(TensorKind))
-        if operation.name not in LINEAR or joins_plain_tensor or not encoded_alike:
-            raise self._refusal(operation.name)
+        all_alike = all(encoded_alike(self, other) for other in operation.operands(TensorKind))
+        if operation.name not in LINEAR or joins_plain_tensor or not all_alike:
+            raise refusal(self, operation.name)
         return super().dispatch(operation)
 
-    def _matches(self, other: object) -> bool:
-        """Whether `other` is of this kind, and encoded alike."""
-        return type(other) is type(self)
-
-    def _refusal(self, name: str) -> OperationError:
-        return OperationError(
-            f"{type(self).__name__} cannot do {name} on these operands. docs/remote.md lists what it can do."
-        )
-
     def __bool__(self) -> bool:
-        raise self._refusal("bool")
+        raise refusal(self, "bool")
 
 
 _Kind = TypeVar("_Kind", bound=Arithmetic)
 
 
+@singledispatch
+def encoded_alike(own: Arithmetic, other: object) -> bool:
+    """Whether `other` is of the same kind as `own`, and encoded alike. A kind with settings registers its own test."""
+    return type(other) is type(own)
+
+
+def refusal(kind: object, name: str) -> OperationError:
+    return OperationError(
+        f"{type(kind).__name__} cannot do {name} on these operands. docs/remote.md lists what it can do."
+    )
+
+
 def operand_of(kind: type[_Kind], a: Any, b: Any) -> _Kind:
     """Whichever of two operands is of this kind. If both are, they must be encoded alike, and it is the first."""
     own, other = (a, b) if isinstance(a, kind) else (b, a)
-    if isinstance(other, kind) and not own._matches(other):
+    if isinstance(other, kind) and not encoded_alike(own, other):
         raise OperationError(f"These two {kind.__name__} tensors differ in their precision or their nodes.")
     return own
 
 
 @Arithmetic.implements("sub")
-def _sub(a: Any, b: Any) -> Any:
+def _sub(a: Tensorlike | float, b: Tensorlike | float) -> Tensorlike | float:
     return a + -b
 
 
 @Arithmetic.implements("div")
-def _div(a: Any, b: Any) -> Any:
+def _div(a: Tensorlike | float, b: Tensorlike | float) -> Tensorlike | float:
     if isinstance(b, TensorKind):
         refusing = b if isinstance(b, Arithmetic) else a
-        raise refusing._refusal("division by anything but a plain number")
+        raise refusal(refusing, "division by anything but a plain number")
     divisor = b.double() if isinstance(b, torch.Tensor) else b
     return a * (1 / divisor)
 
 
 @Arithmetic.implements("square")
-def _square(a: Any) -> Any:
+def _square(a: Arithmetic) -> Arithmetic:
     return a * a
 
 
 @Arithmetic.implements("pow")
-def _pow(a: Any, exponent: Any) -> Any:
+def _pow(a: Arithmetic, exponent: object) -> Arithmetic:
     if not isinstance(exponent, int) or exponent < 1:
         raise OperationError("This kind computes a power by multiplying, so the exponent must be an int, 1 or more.")
     if exponent == 1:
@@ -79,24 +83,24 @@ def _pow(a: Any, exponent: Any) -> Any:
 
 
 @Arithmetic.implements("dot")
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: Tensorlike, b: Tensorlike) -> Tensorlike:
     return a @ b
 
 
 @Arithmetic.implements("mean")
-def _mean(a: Any, *args: Any, **kwargs: Any) -> Any:
+def _mean(a: Arithmetic, *args: object, **kwargs: object) -> Arithmetic:
     total = a.sum(*args, **kwargs)
     return total / (a.numel() // total.numel())
 
 
 @Arithmetic.implements("linear")
-def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+def _linear(input: Tensorlike, weight: Tensorlike, bias: Tensorlike | None = None) -> Tensorlike:
     product = input @ weight.t()
     return product if bias is None else product + bias
 
 
 @Arithmetic.implements("mse_loss")
-def _mse_loss(input: Any, target: Any, reduction: str = "mean", **others: Any) -> Any:
+def _mse_loss(input: Tensorlike, target: Tensorlike, reduction: str = "mean", **others: object) -> Tensorlike:
     if given := [name for name, value in others.items() if value is not None]:
         raise OperationError(f"On encoded or shared tensors, mse_loss does not support `{given[0]}`.")
     squares = (input - target) ** 2

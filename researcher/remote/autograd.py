@@ -1,22 +1,23 @@
 """Gradients for kinds that torch's own autograd cannot see through, such as integers and shares of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
-from fedmq.researcher.remote.arithmetic import Arithmetic
-from fedmq.researcher.remote.kind import Operation, TensorKind
+from fedmq.researcher.remote.arithmetic import Arithmetic, refusal
+from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike, assigned
 from fedmq.shared.errors import OperationError
 
-Rule = Callable[[Any], Any]  # from the gradient of a result to that of one operand
+Rule = Callable[[Tensorlike], Tensorlike]  # from the gradient of a result to that of one operand
 
 
 class Autograd(Arithmetic):
     """Adds `backward` and `grad` to a `FixedPrecision`, a `LargePrecision` or shares.
 
     Gradients are computed in the arithmetic of `child`, and `grad` is of the child's kind. So the gradient of a shared
-    tensor is shared too. Indexing and joining have no gradient here.
+    tensor is shared too. Indexing and joining have no gradient here. `sources` has the operands that a result was
+    computed from, each with the function that gives its gradient. A parameter has none.
 
     >>> w = fedmq.Autograd(fedmq.FixedPrecision(torch.tensor([1.0, 3.0])))
     >>> (w * w).sum().backward()
@@ -26,13 +27,13 @@ class Autograd(Arithmetic):
 
     _own_attributes = frozenset({"grad", "requires_grad"})
 
-    def __init__(self, child: Any, requires_grad: bool = True) -> None:
+    def __init__(self, child: Tensorlike, requires_grad: bool = True) -> None:
         super().__init__(child)
         self.requires_grad = requires_grad
-        self.grad: Any = None
-        self._sources: list[tuple[Autograd, Rule]] = []  # the operands that this was computed from
+        self.grad: Tensorlike | None = None
+        self.sources: list[tuple[Autograd, Rule]] = []
 
-    def backward(self, gradient: Any = None) -> None:
+    def backward(self, gradient: Tensorlike | float | None = None) -> None:
         """Add the gradient of this result to the `grad` of each parameter that it was computed from.
 
         As in torch, a result of more than one element needs `gradient`: that of the loss with respect to the result.
@@ -43,10 +44,10 @@ class Autograd(Arithmetic):
         pending = {self: self.child * 0 + seed}  # Adding it to zeros converts a plain seed to the child's kind.
         for result in reversed(self._topological_order()):
             own = pending.pop(result)
-            if not result._sources:
+            if not result.sources:
                 # Adding 0 makes a new object, so that no two parameters share one `grad`.
                 result.grad = own + (0 if result.grad is None else result.grad)
-            for source, rule in result._sources:
+            for source, rule in result.sources:
                 part = _summed_to(rule(own), source.shape)
                 pending[source] = pending[source] + part if source in pending else part
 
@@ -54,17 +55,13 @@ class Autograd(Arithmetic):
         """The same value, through which no gradient flows."""
         return Autograd(self.child, requires_grad=False)
 
-    def dispatch(self, operation: Operation) -> Any:
+    def dispatch(self, operation: Operation) -> "Autograd":
         """Run an operation that only rearranges one operand, such as `reshape` or `t`, and record its gradient."""
         rule = _rearranging_rule(operation, self.shape)
         if operation.args[0] is not self or (rule is None and _is_tracked(self)):
-            raise self._refusal(operation.name)
+            raise refusal(self, operation.name)
         value = operation.map(_bare)()
         return _result(value, (self, rule)) if rule else _result(value)
-
-    def _assign(self, result: TensorKind) -> TensorKind:
-        """Under `torch.no_grad()`, `w -= step` leaves `w` the same parameter. Otherwise `w` is a new result."""
-        return result if result.requires_grad else super()._assign(result)
 
     def _topological_order(self) -> list["Autograd"]:
         """This result and all that it was computed from, each after its own sources."""
@@ -76,8 +73,17 @@ class Autograd(Arithmetic):
                 order[result] = None
             elif result not in order:
                 stack.append((result, True))
-                stack.extend((source, False) for source, _ in result._sources)
+                stack.extend((source, False) for source, _ in result.sources)
         return list(order)
+
+
+@assigned.register
+def _assigned(target: Autograd, result: Autograd) -> Autograd:
+    """Under `torch.no_grad()`, `w -= step` leaves `w` the same parameter. Otherwise `w` is a new result."""
+    if result.requires_grad:
+        return result
+    target.child = result.child
+    return target
 
 
 def _rearranging_rule(operation: Operation, shape: torch.Size) -> Rule | None:
@@ -91,23 +97,23 @@ def _rearranging_rule(operation: Operation, shape: torch.Size) -> Rule | None:
     return None
 
 
-def _is_tracked(operand: object) -> bool:
+def _is_tracked(operand: object) -> TypeGuard[Autograd]:
     return isinstance(operand, Autograd) and operand.requires_grad and torch.is_grad_enabled()
 
 
-def _bare(operand: Any) -> Any:
+def _bare(operand: object) -> Any:
     return operand.child if isinstance(operand, Autograd) else operand
 
 
-def _result(value: Any, *sources: tuple[Any, Rule]) -> Autograd:
+def _result(value: Tensorlike, *sources: tuple[object, Rule]) -> Autograd:
     """Wrap a computed value. `sources` are its operands, each with the rule for its gradient."""
     tracked = [(operand, rule) for operand, rule in sources if _is_tracked(operand)]
     result = Autograd(value, requires_grad=bool(tracked))
-    result._sources = tracked
+    result.sources = tracked
     return result
 
 
-def _summed_to(gradient: Any, shape: torch.Size) -> Any:
+def _summed_to(gradient: Tensorlike, shape: torch.Size) -> Tensorlike:
     """Sum a gradient over the axes along which an operand of this shape was broadcast."""
     extra = gradient.ndim - len(shape)
     axes = [at for at, size in enumerate(gradient.shape) if at < extra or size != shape[at - extra]]
@@ -115,18 +121,18 @@ def _summed_to(gradient: Any, shape: torch.Size) -> Any:
 
 
 @Autograd.implements("add")
-def _add(a: Any, b: Any) -> Autograd:
+def _add(a: object, b: object) -> Autograd:
     return _result(_bare(a) + _bare(b), (a, lambda g: g), (b, lambda g: g))
 
 
 @Autograd.implements("mul")
-def _mul(a: Any, b: Any) -> Autograd:
+def _mul(a: object, b: object) -> Autograd:
     x, y = _bare(a), _bare(b)
     return _result(x * y, (a, lambda g: g * y), (b, lambda g: g * x))
 
 
 @Autograd.implements("matmul")
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: Tensorlike, b: Tensorlike) -> Tensorlike:
     a, b = (one if isinstance(one, TensorKind) else torch.as_tensor(one) for one in (a, b))
     if b.ndim == 1:
         return (a @ b.unsqueeze(-1)).squeeze(-1)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -89,9 +89,9 @@ class RemoteFunction(Pointer):
         to._store(message, self)
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         args, kwargs = trees.mapped(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
-        inputs = trees.instances((args, kwargs), Pointer | torch.Tensor)
+        inputs = [leaf for leaf in trees.leaves((args, kwargs)) if _is_input(leaf)]
         if any(isinstance(one, Pointer) and one.shape is None for one in inputs):
             raise OperationError("A pointer that is passed to a remote function must point to a tensor.")
         graph = self._graph_for(args, kwargs)
@@ -105,7 +105,7 @@ class RemoteFunction(Pointer):
         state = self._code.state_dict(keep_vars=True)
         return {name: pointers[id(tensor)] for name, tensor in state.items() if id(tensor) in pointers}
 
-    def _graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+    def _graph_for(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Graph:
         """A graph is valid for the same shapes and dtypes, the same other arguments, and the same training mode."""
         signature = trees.mapped(lambda x: (x.shape, x.dtype) if _is_input(x) else x, (args, kwargs))
         key = repr((signature, getattr(self._code, "training", None)))
@@ -115,7 +115,7 @@ class RemoteFunction(Pointer):
         return self._graphs[key]
 
     @torch.inference_mode(False)
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+    def _trace(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Graph:
         args, kwargs = trees.mapped(lambda x: _example(x) if _is_input(x) else x, (args, kwargs))
         graph = trace(
             partial(self._code, *args, **kwargs),
@@ -129,7 +129,7 @@ class RemoteFunction(Pointer):
 
 
 @torch.inference_mode(False)
-def _copy(code: Callable[..., Any]) -> Callable[..., Any]:
+def _copy(code: Callable[..., object]) -> Callable[..., object]:
     """A private copy of a module, to trace. A plain function is returned as it is.
 
     TorchScript is copied by saving and loading it. Once it has run, it keeps fused kernels, and a trace cannot see
@@ -146,13 +146,13 @@ def _copy(code: Callable[..., Any]) -> Callable[..., Any]:
     return copy.deepcopy(code, memo={id(part): _copy(part) for part in scripted})
 
 
-def _weights_of(code: Callable[..., Any]) -> dict[str, torch.Tensor]:
+def _weights_of(code: Callable[..., object]) -> dict[str, torch.Tensor]:
     if not isinstance(code, torch.nn.Module):
         return {}
     return dict([*code.named_parameters(), *code.named_buffers()])
 
 
-def _is_input(argument: object) -> bool:
+def _is_input(argument: object) -> TypeGuard[Pointer | torch.Tensor]:
     """Whether an argument becomes an input of the graph. Any other is traced as a constant."""
     return isinstance(argument, Pointer | torch.Tensor)
 

@@ -27,7 +27,7 @@ def label_of(obj: object) -> ObjectMessage:
     return _NO_LABEL
 
 
-def labelled(obj: Any, message: ObjectMessage) -> Any:
+def labelled(obj: object, message: ObjectMessage) -> object:
     """Return `obj`. While a hook is open, a tensor first takes the message's id, tags and description."""
     if _open_hooks and isinstance(obj, torch.Tensor):
         _relabel(obj, id=message.id, tags=message.tags, description=message.description)

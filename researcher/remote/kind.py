@@ -6,18 +6,19 @@ of children handles it: with the handler that its class has registered for that 
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, partial, singledispatch
 from types import UnionType
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
 
 import torch
 
-from fedmq.shared.errors import OperationError, PolicyError
+from fedmq.shared.errors import FedmqError, OperationError, PolicyError
 from fedmq.shared.objects import operators, trees
 
-_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_Handler = TypeVar("_Handler", bound=Callable[..., object])
+_handlers: dict[type, dict[str, Callable[..., object]]] = {}  # by kind, and then by the name of the operation
 _signature = cache(inspect.signature)
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "mv": "matmul", "view": "reshape"}
 # torch's names for Python's operators, where they differ. We see them when a plain tensor is on the left.
@@ -51,31 +52,31 @@ class Operation:
             name = name.removeprefix("i")
         return _SYNONYMS.get(name, name)
 
-    def map(self, function: Callable[[Any], Any]) -> "Operation":
+    def map(self, function: Callable[[Any], object]) -> "Operation":
         """The same operation, with `function` applied to each operand, also inside lists and keywords."""
         return replace(self, args=trees.mapped(function, self.args), kwargs=trees.mapped(function, self.kwargs))
 
     def operands(self, kind: type | UnionType | tuple[type, ...]) -> list[Any]:
         """The operands that are instances of `kind`, also inside lists and keywords."""
-        return trees.instances((self.args, self.kwargs), kind)
+        return [leaf for leaf in trees.leaves((self.args, self.kwargs)) if isinstance(leaf, kind)]
 
     def __call__(self) -> Any:
         kinds = self.operands(TensorKind)
         if not kinds:
             return operators.find(self.operator)(*self.args, **self.kwargs)
-        top = max(kinds, key=lambda kind: kind._depth)
-        if handler := top._handler_for(self.name):
+        top = max(kinds, key=depth)
+        if handler := _handler_for(type(top), self.name):
             return self._run_handler(handler, top)
         return top.dispatch(self)
 
-    def _run_handler(self, handler: Callable[..., Any], top: "TensorKind") -> Any:
+    def _run_handler(self, handler: Callable[..., object], top: "TensorKind") -> object:
         try:
             _signature(handler).bind(*self.args, **self.kwargs)
         except TypeError as error:
             raise OperationError(f"{type(top).__name__} cannot do {self.name} with these arguments: {error}.") from None
         result = handler(*self.args, **self.kwargs)
         in_place = operators.writes_first(self.operator) and self.args[0] is top and top.child is not None
-        return top._assign(result) if in_place and type(result) is type(top) else result
+        return assigned(top, result) if in_place and type(result) is type(top) else result
 
 
 class TensorKind:
@@ -94,13 +95,12 @@ class TensorKind:
     tensor([4, 6])
     """
 
-    _handlers: ClassVar[dict[str, Callable[..., Any]]]
     # Attributes of a tensor, such as `grad`, that this kind stores itself instead of setting them on its child.
     _own_attributes: ClassVar[frozenset[str]] = frozenset()
     __array_ufunc__ = None  # so that an array on the left leaves the operation to us
 
-    def __init__(self, child: Any) -> None:
-        self.child = child
+    def __init__(self, child: object) -> None:
+        self.child: Any = child
 
     @classmethod
     def implements(cls, *names: str) -> Callable[[_Handler], _Handler]:
@@ -111,7 +111,7 @@ class TensorKind:
         """
 
         def register(handler: _Handler) -> _Handler:
-            cls._handlers = vars(cls).get("_handlers", {}) | dict.fromkeys(names, handler)
+            _handlers.setdefault(cls, {}).update(dict.fromkeys(names, handler))
             return handler
 
         return register
@@ -123,7 +123,7 @@ class TensorKind:
             return self
         return trees.mapped(lambda x: self.wrap(x) if isinstance(x, torch.Tensor | TensorKind) else x, result)
 
-    def wrap(self, child: Any) -> Any:
+    def wrap(self, child: object) -> Self:
         """A new object of this kind, with the same attributes, around another child. `__init__` is not called."""
         wrapped = object.__new__(type(self))
         vars(wrapped).update(vars(self), child=child)
@@ -132,23 +132,6 @@ class TensorKind:
     def get(self) -> Any:
         """The plain local value, with every kind in the stack unwrapped, decoded or downloaded."""
         return self.child.get() if isinstance(self.child, TensorKind) else self.child
-
-    @classmethod
-    def _handler_for(cls, name: str) -> Callable[..., Any] | None:
-        for base in cls.__mro__:
-            if handler := vars(base).get("_handlers", {}).get(name):
-                return handler
-        return None
-
-    def _assign(self, result: "TensorKind") -> "TensorKind":
-        """Finish `x += y`, after a handler has computed `x + y` as `result`. Returns what `x` is afterwards."""
-        self.child = result.child
-        return self
-
-    @property
-    def _depth(self) -> int:
-        """How many kinds are stacked here, above a tensor or a pointer."""
-        return 1 + (self.child._depth if isinstance(self.child, TensorKind) else 0)
 
     @property
     def shape(self) -> torch.Size:
@@ -185,10 +168,10 @@ class TensorKind:
     def __bool__(self) -> bool:
         return bool(self.child)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return Operation("operator.getitem", (self, index))()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         Operation("operator.setitem", (self, index, value))()
 
     def __getattr__(self, name: str) -> Any:
@@ -216,39 +199,84 @@ class TensorKind:
 
     def _refuse_without_values(self, name: str, *args: object, **kwargs: object) -> NoReturn:
         """Stands in for a method such as `item`, and so takes any arguments."""
-        raise OperationError(f"`{name}` needs plain values. Call `get()` first.")
+        raise values_error(self, name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.child!r})"
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if allowed_name := _allowed_names().get(function):
             return Operation(allowed_name, tuple(args), dict(kwargs or {}))()
         name = getattr(function, "__name__", "")
         if operation := _python_operation("__pow__" if name == "pow" else name, tuple(args)):
             return operation()
         if name in _NEEDS_VALUES:
-            trees.instances(args, TensorKind)[0]._refuse_without_values(name)
+            raise values_error(trees.instances(args, TensorKind)[0], name)
         raise PolicyError(f"{name or function} is not among the operators that nodes allow.")
 
-    # Python's operators are added in a loop below. These lines declare the ones we use, for the type checker.
-    __add__: Any
-    __sub__: Any
-    __mul__: Any
-    __neg__: Any
-    __matmul__: Any
-    __rshift__: Any
-    __lt__: Any
+    if TYPE_CHECKING:
+        # Python's operators are added in a loop below. These are the ones we use, on operands that are no deeper.
+        def __add__(self, other: object) -> Self: ...
+        def __radd__(self, other: object) -> Self: ...
+        def __sub__(self, other: object) -> Self: ...
+        def __rsub__(self, other: object) -> Self: ...
+        def __mul__(self, other: object) -> Self: ...
+        def __rmul__(self, other: object) -> Self: ...
+        def __matmul__(self, other: object) -> Self: ...
+        def __rmatmul__(self, other: object) -> Self: ...
+        def __pow__(self, other: object) -> Self: ...
+        def __rshift__(self, other: object) -> Self: ...
+        def __and__(self, other: object) -> Self: ...
+        def __lt__(self, other: object) -> Self: ...
+        def __neg__(self) -> Self: ...
+
+
+Tensorlike = torch.Tensor | TensorKind
+
+
+# A kind's methods are public, so the next three are functions. A kind that differs registers its own version.
+
+
+@singledispatch
+def depth(kind: TensorKind) -> int:
+    """How many kinds are stacked here, above a tensor or a pointer."""
+    return 1 + (depth(kind.child) if isinstance(kind.child, TensorKind) else 0)
+
+
+@singledispatch
+def assigned(target: TensorKind, result: TensorKind) -> TensorKind:
+    """Finish `target += y`, after a handler has computed the sum as `result`. Returns what `target` is afterwards."""
+    target.child = result.child
+    return target
+
+
+@singledispatch
+def values_error(kind: TensorKind, name: str) -> FedmqError:
+    """The error for something, such as `item`, that needs the plain values of this kind."""
+    return OperationError(f"`{name}` needs plain values. Call `get()` first.")
+
+
+def _handler_for(kind: type, name: str) -> Callable[..., object] | None:
+    for base in kind.__mro__:
+        if handler := _handlers.get(base, {}).get(name):
+            return handler
+    return None
 
 
 @cache
-def _allowed_names() -> dict[Callable[..., Any], str]:
+def _allowed_names() -> dict[Callable[..., object], str]:
     """The name on the allow-list of each of torch's functions. One with several names gets the first."""
     return {function: name for name, function in reversed(operators.public().items())}
 
 
-def _python_operation(dunder: str, args: tuple[Any, ...]) -> Operation | None:
+def _python_operation(dunder: str, args: tuple[object, ...]) -> Operation | None:
     """The operation that a special method such as `__add__` or `__radd__` stands for."""
     name = dunder.strip("_")
     name = _FROM_DUNDER.get(name, name)
@@ -260,8 +288,8 @@ def _python_operation(dunder: str, args: tuple[Any, ...]) -> Operation | None:
     return None
 
 
-def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
+def _method(name: str, reflected: bool = False) -> Callable[..., object]:
+    def method(*operands: object) -> object:
         if operands[-1] is None:  # so that `x == None` is False, without asking a node
             return NotImplemented
         return Operation(f"operator.{name}", operands[::-1] if reflected else operands)()
@@ -284,7 +312,7 @@ class Logged(TensorKind):
     (tensor(4.), ['mul', 'sum'])
     """
 
-    def __init__(self, child: Any) -> None:
+    def __init__(self, child: Tensorlike) -> None:
         super().__init__(child)
         self.log: list[str] = []
 

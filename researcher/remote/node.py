@@ -335,7 +335,7 @@ class _Torch:
             raise AttributeError(f"torch.{name} is not among the operators that nodes allow.")
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            keywords = scopes.with_defaults(function, args, kwargs)
+            keywords: dict[str, Any] = scopes.with_defaults(function, args, kwargs)
             if keywords.get("device"):
                 keywords["device"] = torch.device(keywords["device"])
             return self._node._call(Operation(f"torch.{name}", args, keywords))

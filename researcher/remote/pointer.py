@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from fedmq.researcher.remote.claims import Claim
-from fedmq.researcher.remote.kind import Operation, TensorKind
+from fedmq.researcher.remote.kind import Operation, TensorKind, depth, values_error
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, OperationError, RemoteObjectFoundError
 from fedmq.shared.objects import operators, trees
@@ -89,7 +89,6 @@ class Pointer(TensorKind):
     """
 
     child = None
-    _depth = 0
     _from_local_parameter = False  # whether the object was computed from a local tensor that requires a gradient
 
     def __init__(
@@ -227,7 +226,7 @@ class Pointer(TensorKind):
         if len(nodes) > 1:
             raise OperationError(f"The operands lie on {' and '.join(nodes)}. Bring them together first, with `move`.")
         if _writes_local_tensor(operation):
-            self._refuse_without_values("Writing into a local tensor")
+            raise values_error(self, "Writing into a local tensor")
         uses_local_parameter = torch.is_grad_enabled() and any(
             operand._from_local_parameter if isinstance(operand, Pointer) else operand.requires_grad
             for operand in operation.operands(Pointer | torch.Tensor)
@@ -240,28 +239,24 @@ class Pointer(TensorKind):
                 pointer._from_local_parameter = True
         return result
 
-    def _refuse_without_values(self, name: str, *args: object, **kwargs: object) -> NoReturn:
-        where = name_of(self.location)
-        raise RemoteObjectFoundError(f"{name} needs the values, which are on {where}. Call `get()` first.", self)
-
     def __bool__(self) -> bool:
-        self._refuse_without_values("bool()")
+        raise values_error(self, "bool()")
 
     def __float__(self) -> float:
-        self._refuse_without_values("float()")
+        raise values_error(self, "float()")
 
     def __int__(self) -> int:
-        self._refuse_without_values("int()")
+        raise values_error(self, "int()")
 
     def __index__(self) -> int:
-        self._refuse_without_values("An index or a size")
+        raise values_error(self, "An index or a size")
 
-    def __array__(self, *_: object, **__: object) -> Any:
-        self._refuse_without_values("NumPy")
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise values_error(self, "NumPy")
 
     def __format__(self, specification: str) -> str:
         if specification:
-            self._refuse_without_values("Formatting")
+            raise values_error(self, "Formatting")
         return repr(self)
 
     def __repr__(self) -> str:
@@ -340,6 +335,17 @@ class Pointer(TensorKind):
         return self
 
 
+@depth.register
+def _depth(pointer: Pointer) -> int:
+    return 0
+
+
+@values_error.register
+def _values_error(pointer: Pointer, name: str) -> RemoteObjectFoundError:
+    where = name_of(pointer.location)
+    return RemoteObjectFoundError(f"{name} needs the values, which are on {where}. Call `get()` first.", pointer)
+
+
 class Requested(int):
     """The number of a request for a release. It holds the `pointer`, so that the object is not freed meanwhile."""
 
@@ -361,7 +367,7 @@ class MultiPointer(TensorKind):
     [tensor(10), tensor(20)]
     """
 
-    _depth = 1
+    child: dict[str, Pointer]
 
     def __init__(self, pointers: Iterable[Pointer]) -> None:
         given = list(pointers.values() if isinstance(pointers, Mapping) else pointers)

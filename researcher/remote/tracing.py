@@ -3,12 +3,12 @@
 torch's own tracers patch `nn.Module` for the whole process while they run. The modes here belong to one thread.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,7 +25,7 @@ _REPLACEMENTS = {
 _tracing = ContextVar("fedmq tracing", default=False)
 
 
-def trace(function: Callable[[], Any], state: Sequence[torch.Tensor], arguments: Sequence[torch.Tensor]) -> Graph:
+def trace(function: Callable[[], object], state: Sequence[torch.Tensor], arguments: Sequence[torch.Tensor]) -> Graph:
     """Run `function` and return its graph, whose inputs are `state` and then `arguments`.
 
     Any other tensor that the function uses becomes a constant of the graph. Call this in a `Context` of its own,
@@ -33,7 +33,7 @@ def trace(function: Callable[[], Any], state: Sequence[torch.Tensor], arguments:
     """
     _tracing.set(True)
     recorder = _Recorder([*state, *arguments])
-    versions = [argument._version for argument in arguments]
+    versions = [argument._version for argument in arguments]  # noqa: SLF001 (torch's count of writes)
     # torch picks kernels that suit the examples, which are contiguous. So the graph first makes each argument so.
     for argument in arguments:
         recorder.record(Call("Tensor.contiguous", (recorder.encode(argument),), {}), argument)
@@ -48,7 +48,7 @@ def trace(function: Callable[[], Any], state: Sequence[torch.Tensor], arguments:
             f"into Python numbers. {type(error).__name__}: {str(error)[:500]}"
         ) from error
     for at, argument in enumerate(arguments):
-        if argument._version != versions[at]:
+        if argument._version != versions[at]:  # noqa: SLF001
             # The function writes to this argument, so it must not get a contiguous copy. `(x,)[0]` is x itself.
             recorder.calls[at] = Call("operator.getitem", (recorder.calls[at].args, 0), {})
     output = trees.mapped(recorder.encode, output)
@@ -63,14 +63,21 @@ def require_not_tracing() -> None:
 @contextmanager
 def _plain_kernels() -> Iterator[None]:
     """Turn off fused kernels. They are specific to this machine's processor, and are not on the allow-list."""
-    with torch.jit._fuser.optimized_execution(False), torch.backends.mkldnn.flags(False, allow_tf32=None):
+    unoptimized = torch.jit._fuser.optimized_execution(False)  # noqa: SLF001
+    with unoptimized, torch.backends.mkldnn.flags(False, allow_tf32=None):
         yield
 
 
 class _NoValues(TorchFunctionMode):
     """Refuses the ways of reading a tensor's values that run no kernel, and that `_Recorder` would miss."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if getattr(func, "__name__", "") in ("tolist", "numpy", "__array__"):
             raise ValueError(f"It calls {func.__name__}.")
         if func is torch.nn.functional.one_hot:  # torch's reads the values, and ours does not.
@@ -91,7 +98,7 @@ class _Recorder(TorchDispatchMode):
         # Storages of the tensors that the function closes over.
         self._outside: set[torch.UntypedStorage] = set()
 
-    def encode(self, operand: Any) -> Any:
+    def encode(self, operand: object) -> object:
         """An operand as it stands in the graph. A tensor is its slot, and one not seen before becomes a constant."""
         if not isinstance(operand, torch.Tensor):
             return trees.to_symbol(operand)
@@ -109,7 +116,9 @@ class _Recorder(TorchDispatchMode):
             for position, part in enumerate(result):
                 self.record(Call("operator.getitem", (slot, position), {}), part)
 
-    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, kernel: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         kwargs = {key: value for key, value in (kwargs or {}).items() if key != "pin_memory"}
         if kernel is torch.ops.aten.lift_fresh.default:  # `torch.tensor([...])`
             return self._constant(kernel(*args))
@@ -117,7 +126,7 @@ class _Recorder(TorchDispatchMode):
         operands = trees.tensors((args, kwargs))
         varies = any(map(self._varies, operands)) or torch.Tag.nondeterministic_seeded in kernel.tags
         needs_values = operators.depends_on_values(kernel, args, self._varies)
-        writes = kernel._schema.is_mutable
+        writes = kernel._schema.is_mutable  # noqa: SLF001
         gives_constant = operands and not varies and not writes
         if gives_constant and (needs_values or not operators.is_allowed(name)):
             return kernel(*args, **kwargs)  # A node could not run it, but need not: the result is always the same.
