@@ -1,13 +1,25 @@
 """`fedmq.deserialize`, which also turns decoded records back into pointers and dataset handles."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import DatasetHandle, LoaderHandle, ObjectMessage, Reference
 
+if TYPE_CHECKING:
+    from fedmq.researcher.federation import Federation
+    from fedmq.researcher.remote.node import Node
+    from fedmq.researcher.remote.pointer import Location
 
-def deserialize(data: bytes, at: Any = None) -> Any:
+
+@runtime_checkable
+class _VirtualNode(Protocol):
+    name: str
+
+    def get_obj(self, id: int) -> object: ...
+
+
+def deserialize(data: bytes, at: "Federation | Node | None" = None) -> Any:
     """Decode the bytes that `serialize` made. Any other bytes raise `ProtocolError`.
 
     `at` is a federation or a node, through which decoded pointers and dataset handles reach their nodes. Without it
@@ -18,20 +30,19 @@ def deserialize(data: bytes, at: Any = None) -> Any:
     {'weights': tensor([1., 1.])}
     """
 
-    # Nodes are recognised by their methods. Importing their classes would import torch, which may not be installed.
-    at_node = hasattr(at, "_peer")
-    at_virtual_node = hasattr(at, "get_obj")
+    # Nodes are recognised by their members. Importing their classes would import torch, which may not be installed.
+    virtual_node = at if isinstance(at, _VirtualNode) else None
 
-    def locate(name: str) -> Any:
+    def locate(name: str) -> "Location | str":
         if at is None:
             return name
-        return at._peer(name) if at_node else at[name]
+        return at.commands.transport.peer(name) if hasattr(at, "commands") else at[name]
 
-    def revive(value: Any) -> Any:
-        if isinstance(value, Reference) and at_virtual_node and value.location == at.name:
-            return at.get_obj(value.id_at_location)
+    def revive(value: object) -> object:
+        if isinstance(value, Reference) and virtual_node and value.location == virtual_node.name:
+            return virtual_node.get_obj(value.id_at_location)
         if isinstance(value, Reference | DatasetHandle | LoaderHandle):
-            from fedmq.researcher.remote.node import revived
+            from fedmq.researcher.remote.commands import revived
 
             return revived(value, locate)
         if isinstance(value, ObjectMessage):

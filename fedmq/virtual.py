@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextvars import Context
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.workspace import Outcome, Workspace
@@ -14,10 +14,12 @@ from fedmq.node.state.policy import Policy
 from fedmq.researcher.remote import hook
 from fedmq.researcher.remote.node import Node
 from fedmq.researcher.remote.pointer import Location, checked_id
+from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError
 from fedmq.shared.objects import trees
 from fedmq.shared.serde import bundle
+from fedmq.shared.serde.codec import Recordable
 from fedmq.shared.serde.messages import (
     EVERYONE,
     Action,
@@ -34,6 +36,9 @@ from fedmq.shared.serde.messages import (
     Remote,
 )
 from fedmq.shared.text import checked_name
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _RESEARCHER = "me"
 
@@ -58,30 +63,38 @@ class VirtualNode(Node):
         policy: The node's policy. Only its `max_objects_mib`, `object_seconds` and `device` apply.
     """
 
+    _transport: "VirtualTransport"
+
     def __init__(
         self,
         name: str,
-        objects: Iterable[Any] = (),
+        objects: Iterable[object] = (),
         *,
-        datasets: Mapping[str, Any] | None = None,
+        datasets: Mapping[str, "str | Path | pd.DataFrame"] | None = None,
         latency: float = 0.0,
         policy: Policy | None = None,
     ) -> None:
-        super().__init__(checked_name(name, "node"), _RESEARCHER)
+        checked_name(name, "node")
         checks.number("latency", latency, lambda seconds: 0 <= seconds < 3600, "a number of seconds")
         if not isinstance(datasets, Mapping | None):
             raise ConfigError('datasets must map each name to its data, as in {"ward": "ward.csv"}.')
-        self.latency = latency
-        self._policy = policy or Policy()
-        self._workspace = Workspace(name, _RESEARCHER, self._policy.device)
-        self._datasets = {key: _rows(key, data) for key, data in (datasets or {}).items()}
-        self._peers: weakref.WeakValueDictionary[str, Node] = weakref.WeakValueDictionary({name: self})
-        self.releases: dict[int, Disclosure] = {}
-        self._released_tokens: list[str] = []
+        rows = {key: _rows(key, data) for key, data in (datasets or {}).items()}
+        super().__init__(VirtualTransport(name, rows, latency, policy or Policy()))
+        self._transport.add_peer(self)
+        self.releases = self._transport.releases
         for obj in objects:
             self.set_obj(obj)
 
-    def set_obj(self, obj: Any, id: int | None = None, private: bool = False) -> int:
+    @property
+    def latency(self) -> float:
+        """The seconds that each message takes. It can be changed."""
+        return self._transport.latency
+
+    @latency.setter
+    def latency(self, seconds: float) -> None:
+        self._transport.latency = seconds
+
+    def set_obj(self, obj: object, id: int | None = None, private: bool = False) -> int:
         """As the node's owner, store `obj` itself and not a copy. Returns its id.
 
         Anyone may get the object, unless it is `private`: then it is guarded like the rows of a dataset. An
@@ -95,19 +108,19 @@ class VirtualNode(Node):
             checked_id(id)
         else:
             id = trees.new_id() if label.id is None else label.id
-        if hasattr(type(content), "_record"):  # A pointer or a handle is stored as it would be serialized.
-            content = content._record()
-        self._free_dropped()
+        if isinstance(content, Recordable):  # A pointer or a handle is stored as it would be serialized.
+            content = content.as_record()
+        self._transport.free_dropped()
         message = ObjectMessage(content, id, tags=label.tags, description=label.description, readers=(EVERYONE,))
-        self._workspace.put(message, private=private)
+        self._transport.workspace.put(message, private=private)
         return id
 
     def get_obj(self, id: int) -> Any:
         """As the node's owner, return the stored object itself and not a copy, even if it is private."""
-        self._flush()
-        self._free_dropped()
-        stored = self._workspace.store.get(id)
-        return stored.value.numpy() if stored.is_array else self._revive(stored.value)
+        self._transport.flush()
+        self._transport.free_dropped()
+        stored = self._transport.workspace.store.get(id)
+        return stored.value.numpy() if stored.is_array else self.commands.revive(stored.value)
 
     def release(self, number: int) -> None:
         """As the node's owner, approve the request whose number `pointer.request` returned.
@@ -116,7 +129,7 @@ class VirtualNode(Node):
         """
         if number not in self.releases or self.releases[number].poisoned:
             raise ConfigError(f"There is no release {number} that could be approved.")
-        self._released_tokens.append(self.releases[number].token)
+        self._transport.released_tokens.append(self.releases[number].token)
 
     def recv_msg(self, data: bytes) -> bytes:
         """Handle a serialized message, and return the serialized answer.
@@ -129,11 +142,12 @@ class VirtualNode(Node):
             raise ProtocolError(
                 f"A node takes an ObjectMessage or an ObjectRequestMessage, not {type(message).__name__}."
             )
-        self._free_dropped()
+        self._transport.free_dropped()
         if isinstance(message, ObjectMessage):
-            [reference] = self._answer(Operate(), payload=[message], requesters=[_RESEARCHER])
+            [reference] = self._transport.answer(Operate(), payload=[message], requesters=[_RESEARCHER])
             return bundle.serialize(reference.id_at_location)
-        return bundle.serialize(self._answer(message, payload=None, requesters=[message.requester or _RESEARCHER]))
+        requester = message.requester or _RESEARCHER
+        return bundle.serialize(self._transport.answer(message, payload=None, requesters=[requester]))
 
     def send_msg(self, message: ObjectMessage | ObjectRequestMessage, to: "VirtualNode") -> Any:
         """Send a message to another node in this node's name, and return its decoded answer."""
@@ -141,44 +155,60 @@ class VirtualNode(Node):
             message = replace(message, requester=self.name)
         elif isinstance(message, ObjectMessage) and message.id is None:
             message = replace(message, id=hook.label_of(message.object).id)
-        self._add_peer(to)
+        self._transport.add_peer(to)
         return bundle.deserialize(to.recv_msg(bundle.serialize(message)))
 
-    def _peer(self, name: str) -> Node | str:
+
+class VirtualTransport(Transport):
+    """Hands each message to a workspace in this process. It has no roster, so it remembers the nodes that it meets."""
+
+    def __init__(self, name: str, datasets: Mapping[str, Rows], latency: float, policy: Policy) -> None:
+        super().__init__(name, _RESEARCHER)
+        self.latency = latency
+        self.workspace = Workspace(name, _RESEARCHER, policy.device)
+        self.releases: dict[int, Disclosure] = {}
+        self.released_tokens: list[str] = []
+        self._datasets = datasets
+        self._policy = policy
+        self._peers: weakref.WeakValueDictionary[str, Location] = weakref.WeakValueDictionary()
+
+    def peer(self, name: str) -> Location | str:
         return self._peers.get(name, name)
 
-    def _add_peer(self, other: Location) -> None:
-        if isinstance(other, Node):
-            self._peers[other.name] = other
+    def add_peer(self, other: Location) -> None:
+        self._peers[other.name] = other
 
-    def _free_dropped(self) -> None:
+    def close(self) -> None:
+        self.free_dropped()
+
+    def free_dropped(self) -> None:
         """Free the objects whose last pointer was dropped, without waiting for the researcher's next command."""
         while self._dropped:
-            self._workspace.store.remove(self._dropped.popleft())
+            self.workspace.store.remove(self._dropped.popleft())
 
-    def _answer(self, action: Action, payload: Any, requesters: list[str]) -> Any:
+    def answer(self, action: Action, payload: object, requesters: list[str]) -> Any:
         """Handle an action, and return its result or raise its failure."""
         outcome = self._handle(Remote(action), payload, requesters)
         if outcome.failure:
             raise outcome.failure.error(self.name)
         return outcome.tree
 
-    def _handle(self, remote: Remote, payload: Any, requesters: list[str]) -> Outcome:
+    def _handle(self, remote: Remote, payload: object, requesters: list[str]) -> Outcome:
         time.sleep(self.latency)
         if unknown := [name for name in remote.datasets if name not in self._datasets]:
             raise PolicyError(f"This node has no dataset {unknown[0]!r}.", node=self.name)
         command = ObjectCommand(
             remote,
             requesters=tuple(requesters),
-            released=tuple(self._released_tokens) if requesters == [_RESEARCHER] else (),
+            released=tuple(self.released_tokens) if requesters == [_RESEARCHER] else (),
             quota=self._policy.max_objects_mib << 20,
             lease=self._policy.object_seconds,
         )
         with self._lock:
             # An empty context, because a real node knows nothing of the caller's scope.
-            return Context().run(self._workspace.handle, command, payload, self._datasets)
+            return Context().run(self.workspace.handle, command, payload, self._datasets)
 
-    def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
+    def _exchange(self, remote: Remote, payload: object) -> tuple[object, Failure | None]:
         if isinstance(remote.action, Pull):
             payload = [self._pull(remote.action)]
         outcome = self._handle(remote, _through_the_wire(payload), requesters=[_RESEARCHER])
@@ -190,17 +220,18 @@ class VirtualNode(Node):
 
     def _pull(self, pull: Pull) -> ObjectMessage:
         """Request an object from another node. Both this node and the researcher must be allowed to get it."""
-        source = self._peer(pull.source)
-        if not isinstance(source, VirtualNode):
+        peer = self.peer(pull.source)
+        source = peer.commands.transport if isinstance(peer, Node) else None
+        if not isinstance(source, VirtualTransport):
             raise ConfigError("A VirtualNode exchanges objects with other VirtualNodes only.")
-        return source._answer(ObjectRequestMessage(pull.id), payload=None, requesters=[self.name, _RESEARCHER])
+        return source.answer(ObjectRequestMessage(pull.id), payload=None, requesters=[self.name, _RESEARCHER])
 
 
-def _through_the_wire(tree: Any) -> Any:
+def _through_the_wire(tree: object) -> object:
     return bundle.deserialize(bundle.serialize(tree))
 
 
-def _rows(name: str, data: Any) -> Rows:
+def _rows(name: str, data: "str | Path | pd.DataFrame") -> Rows:
     from fedmq.node.datasets import readers  # It imports pandas, which a node without datasets does not need.
 
     table = readers.read(Path(data) if isinstance(data, str) else data)

@@ -79,7 +79,7 @@ class Federation:
     def close(self) -> None:
         """Disconnect. An interrupted run can be continued later, and remote objects stay until their leases end."""
         for handle in () if self.client.closed else self._handles.values():
-            handle._close()
+            handle.commands.transport.close()
         self.client.close()
 
     def search(

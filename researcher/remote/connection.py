@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from fedmq.broker.parcels import MAX_PARCEL, Outgoing
 from fedmq.researcher.client.channel import Call
@@ -14,11 +13,13 @@ from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.remote.node import Node
+from fedmq.researcher.remote.pointer import Location
+from fedmq.researcher.remote.transport import Transport
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.objects import trees
 from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Failure, Remote, Request, Returned, Role, Ticket
+from fedmq.shared.serde.messages import Failure, Remote, Request, Returned, Role, Search, Ticket
 
 _FAREWELL_SECONDS = 2.0
 
@@ -27,28 +28,39 @@ class RemoteNode(Node):
     """Made by `federation[name]`."""
 
     def __init__(self, client: Client, name: str, peers: Callable[[str], Node]) -> None:
+        super().__init__(CourierTransport(client, name, peers))
+        self._client = client
+
+    def release(self, number: int) -> None:
+        """In a simulation, approve as the owner what `pointer.request` asked for."""
+        self._client.owners.release(self.name, number)
+
+
+class CourierTransport(Transport):
+    """Carries each message to a node as a request on a channel of its own."""
+
+    def __init__(self, client: Client, name: str, peers: Callable[[str], Node]) -> None:
         super().__init__(name, client.home.name)
         self._client, self._peers, self._channel = client, peers, client.new_channel()
         self._wait = WaitPolicy()
         self._cleanup = ExitStack()
         self._spool: Path | None = None
 
-    def release(self, number: int) -> None:
-        """In a simulation, approve as the owner what `pointer.request` asked for."""
-        self._client.owners.release(self.name, number)
-
-    def _peer(self, name: str) -> Node | str:
+    def peer(self, name: str) -> Node | str:
         return self._peers(name) if name in self._client.membership.names(Role.NODE) else name
 
-    def _close(self) -> None:
+    def add_peer(self, other: Location) -> None:
+        """Nothing needs remembering, since the federation's roster has every node."""
+
+    def close(self) -> None:
         """Free what was dropped since the last command. What a pointer still holds stays until its lease ends."""
         with self._cleanup, suppress(FedmqError):
             if self._dropped and self._lock.acquire(timeout=_FAREWELL_SECONDS):
                 self._cleanup.callback(self._lock.release)
                 self._wait = WaitPolicy(timeout=_FAREWELL_SECONDS)
-                self.search(secrets.token_hex(8))
+                self.ask(Search((secrets.token_hex(8),)))
 
-    def _exchange(self, remote: Remote, payload: Any) -> tuple[Any, Failure | None]:
+    def _exchange(self, remote: Remote, payload: object) -> tuple[object, Failure | None]:
         attached = []
         self._spool = self._spool or self._cleanup.enter_context(scratch_folder())
         if (inline := trees.inline(payload)) is None:

@@ -8,10 +8,11 @@ from fedmq.researcher.remote.kind import Operation
 from fedmq.researcher.remote.pointer import Location, reachable
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError
+from fedmq.shared.serde.codec import Recordable
 from fedmq.shared.serde.messages import DatasetHandle, LoaderHandle
 
 
-class RemoteDataset:
+class RemoteDataset(Recordable):
     """A dataset that stays on its node, made by `node.dataset(name)`. Indexing it gives pointers to private tensors.
 
     The index is a row's number, a slice of rows, or a column's name. A table's row is its numeric columns, as float32.
@@ -39,7 +40,7 @@ class RemoteDataset:
             raise ConfigError(f"A dataset is indexed by an integer, a slice or a column's name, not {index!r}.")
         if not isinstance(index, slice | str) and not -len(self) <= index < len(self):
             raise IndexError(f"The dataset has {len(self)} rows, so there is no row {index}.")
-        return self._call("dataset.read", index)
+        return _call(self, "dataset.read", index)
 
     def loader(self, batch_size: int = 1, shuffle: bool = False, drop_last: bool = False) -> "RemoteDataLoader":
         """A `RemoteDataLoader`, to go through the rows in batches. The arguments are those of torch's `DataLoader`."""
@@ -48,15 +49,12 @@ class RemoteDataset:
     def __repr__(self) -> str:
         return f"<RemoteDataset {self.name} on {self._handle.location}: {self.data_type}, {len(self):,} rows>"
 
-    def _call(self, operator: str, *args: object) -> Any:
-        return reachable(self.location, "handle")._call(Operation(operator, (self._handle, *args)))
-
-    def _record(self) -> DatasetHandle:
-        """The form in which the handle is serialized. The codec looks for a method of this name."""
+    def as_record(self) -> DatasetHandle:
+        """The record that `serialize` writes for this handle."""
         return self._handle
 
 
-class RemoteDataLoader:
+class RemoteDataLoader(Recordable):
     """Goes through a `RemoteDataset` in batches, each a pointer or a tuple of pointers. `len` counts the batches.
 
     With `shuffle`, the node draws a new order of the rows for each pass, and does not reveal it. With `drop_last`, a
@@ -87,13 +85,18 @@ class RemoteDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # The node keeps a shuffled order, and gives us only a key that names it.
-        order_key = [self.dataset._call("dataset.shuffle")] if self.shuffle else []
+        order_key = [_call(self.dataset, "dataset.shuffle")] if self.shuffle else []
         for start in range(0, len(self) * self.batch_size, self.batch_size):
-            yield self.dataset._call("dataset.read", slice(start, start + self.batch_size), *order_key)
+            yield _call(self.dataset, "dataset.read", slice(start, start + self.batch_size), *order_key)
 
     def __repr__(self) -> str:
         return f"<RemoteDataLoader of {len(self):,} batches from {self.dataset!r}>"
 
-    def _record(self) -> LoaderHandle:
-        """The form in which the loader is serialized. The codec looks for a method of this name."""
-        return LoaderHandle(self.dataset._record(), self.batch_size, shuffle=self.shuffle, drop_last=self.drop_last)
+    def as_record(self) -> LoaderHandle:
+        """The record that `serialize` writes for this loader."""
+        return LoaderHandle(self.dataset.as_record(), self.batch_size, shuffle=self.shuffle, drop_last=self.drop_last)
+
+
+def _call(dataset: RemoteDataset, operator: str, *args: object) -> Any:
+    node = reachable(dataset.location, "handle")
+    return node.commands.call(Operation(operator, (dataset.as_record(), *args)))

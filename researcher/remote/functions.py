@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fedmq.researcher.remote.kind import Operation
-from fedmq.researcher.remote.pointer import Location, Pointer, checked_node
+from fedmq.researcher.remote.pointer import Location, Pointer, checked_node, reachable
 from fedmq.researcher.remote.tracing import trace
 from fedmq.shared.errors import OperationError
 from fedmq.shared.objects import trees
@@ -45,8 +45,8 @@ class RemoteFunction(Pointer):
             for name, tensor in self._local_weights.items():
                 id = trees.new_id()
                 weight = ObjectMessage(tensor, id, readers=(), name=f"{message.name}/{name}", attrs=message.attrs)
-                self._weights[name] = node._store(weight, Pointer(node, id))
-            node._store(dataclasses.replace(message, object=self._state_dict()), self)
+                self._weights[name] = node.commands.store(weight, Pointer(node, id))
+            node.commands.store(dataclasses.replace(message, object=self._state_dict()), self)
 
     def named_parameters(self) -> Iterator[tuple[str, Pointer]]:
         """The name of each of the module's parameters, and a pointer to it. A function has none."""
@@ -60,7 +60,7 @@ class RemoteFunction(Pointer):
 
     def zero_grad(self) -> None:
         """Set the gradient of each parameter to None."""
-        with self._node.batch():
+        with reachable(self.location, "pointer").batch():
             for pointer in self.parameters():
                 pointer.grad = None
 
@@ -86,7 +86,7 @@ class RemoteFunction(Pointer):
         message = ObjectMessage(
             self._weights, self.id_at_location, tags=self.tags, description=self.description, readers=(), name=self.name
         )
-        to._store(message, self)
+        to.commands.store(message, self)
         return self
 
     def __call__(self, *args: object, **kwargs: object) -> Any:

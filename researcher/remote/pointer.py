@@ -4,7 +4,8 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Self
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, Self
 
 import torch
 
@@ -13,20 +14,47 @@ from fedmq.researcher.remote.kind import Operation, TensorKind, depth, values_er
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, OperationError, RemoteObjectFoundError
 from fedmq.shared.objects import operators, trees
+from fedmq.shared.serde.codec import Recordable
 from fedmq.shared.serde.messages import ObjectMessage, Reference, Symbol
 
 # In a Reference, an empty dtype means "not a tensor". This one stands for a tensor of which only the shape is known.
 _UNKNOWN_DTYPE = "unknown"
 
 
+class Commands(Protocol):
+    """What pointers and dataset handles ask of their node. `NodeCommands` implements it."""
+
+    researcher: str  # in whose name the commands are sent
+
+    def store(self, message: ObjectMessage, pointer: "Pointer") -> "Pointer":
+        """Send the message's object to the node. Returns `pointer`, with the object's labels and metadata."""
+
+    def call(self, operation: Operation) -> Any:
+        """Run an operation on the node. Returns its result, with a pointer in place of each tensor."""
+
+    def manage(self, command: str, *args: object, result: "Pointer | None" = None) -> None:
+        """Send a command that manages a stored object, such as "object.delete"."""
+
+    def get(self, id: int, reason: str) -> object:
+        """Download a copy of an object."""
+
+    def request_release(self, id: int, reason: str) -> int:
+        """Ask the node's owner to release a private object. Returns the request's number."""
+
+    def flush(self) -> None:
+        """Send the commands that wait in the current batch, if there is one."""
+
+    def claim(self, id: int) -> Claim:
+        """The claim that all pointers to this object share."""
+
+
 class Location(ABC):
     """A node, as far as pointers and dataset handles use it. `Node` implements it, and documents the public methods."""
 
     name: str
-    _researcher: str  # in whose name the commands are sent
 
     @abstractmethod
-    def put(self, obj: Any, *, id: int | None = None) -> "Pointer":
+    def put(self, obj: object, *, id: int | None = None) -> "Pointer":
         """Send a copy of an object to the node."""
 
     @abstractmethod
@@ -37,36 +65,43 @@ class Location(ABC):
     def batch(self) -> AbstractContextManager[None]:
         """A context in which commands are sent together."""
 
+    @property
     @abstractmethod
-    def _store(self, message: ObjectMessage, pointer: "Pointer") -> "Pointer":
-        """Send the message's object to the node. Returns `pointer`, with the object's labels and metadata."""
-
-    @abstractmethod
-    def _call(self, operation: Operation) -> Any:
-        """Run an operation on the node. Returns its result, with a pointer in place of each tensor."""
-
-    @abstractmethod
-    def _manage(self, command: str, *args: object, result: "Pointer | None" = None) -> None:
-        """Send a command that manages a stored object, such as "object.delete"."""
-
-    @abstractmethod
-    def _get(self, id: int, reason: str) -> Any:
-        """Download a copy of an object."""
-
-    @abstractmethod
-    def _request_release(self, id: int, reason: str) -> int:
-        """Ask the node's owner to release a private object. Returns the request's number."""
-
-    @abstractmethod
-    def _flush(self) -> None:
-        """Send the commands that wait in the current batch, if there is one."""
-
-    @abstractmethod
-    def _claim(self, id: int) -> Claim:
-        """The claim that all pointers to this object share."""
+    def commands(self) -> Commands:
+        """What pointers and dataset handles send their commands through."""
 
 
-class Pointer(TensorKind):
+@dataclass
+class ObjectState:
+    """What the researcher's side knows of the object behind a pointer. Reading it never asks the node."""
+
+    shape: torch.Size | None = None
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    pending: bool = False  # while the command that makes or changes the object waits in a batch
+    from_local_parameter: bool = False  # whether it was computed from a local tensor that requires a gradient
+
+    @property
+    def is_tensor_or_pending(self) -> bool:
+        return self.pending or self.shape is not None
+
+    def update(self, reference: Reference) -> None:
+        """Take the shape, dtype and device that the node has reported."""
+        self.shape = torch.Size(reference.shape) if reference.dtype else None
+        if reference.dtype in ("", _UNKNOWN_DTYPE):
+            self.dtype = None
+        else:
+            self.dtype = trees.from_symbol(Symbol("torch", reference.dtype))
+        self.device = torch.device(reference.device) if reference.device else None
+
+    def end_pending(self, outcome: object) -> None:
+        """Take the outcome of the command that was waiting. It is None if the command failed or never ran."""
+        self.pending = False
+        if isinstance(outcome, Reference):
+            self.update(outcome)
+
+
+class Pointer(TensorKind, Recordable):
     """A handle on an object that is stored on a node. Operations on it run there, and give new pointers.
 
     Pointers usually come from `node.put`, `node.search`, `node.torch`, a remote dataset, or other pointers.
@@ -89,7 +124,6 @@ class Pointer(TensorKind):
     """
 
     child = None
-    _from_local_parameter = False  # whether the object was computed from a local tensor that requires a gradient
 
     def __init__(
         self,
@@ -105,15 +139,12 @@ class Pointer(TensorKind):
         self.location = location
         self.id_at_location = checked_id(id_at_location)
         self.id = trees.new_id() if id is None else checked_id(id)
-        self.owner = owner or (location._researcher if isinstance(location, Location) else "")
+        self.owner = owner or _researcher_at(location)
         self.name = ""
         self.description = ""
         self.tags: tuple[str, ...] = ()
         self.attrs: Mapping[str, str] = {}
-        self._shape = None if shape is None else torch.Size(shape)
-        self._dtype = dtype
-        self._device: torch.device | None = None
-        self._pending = False  # while the command that makes or changes the object waits in a batch
+        self.state = ObjectState(shape=None if shape is None else torch.Size(shape), dtype=dtype)
         self._claim: Claim | None = None
         self.garbage_collect_data = garbage_collect_data
 
@@ -128,7 +159,7 @@ class Pointer(TensorKind):
             self._claim.waive()
         self._collects = value
         if value and not isinstance(self.location, str):
-            self._claim = self.location._claim(self.id_at_location)
+            self._claim = self.location.commands.claim(self.id_at_location)
         else:
             self._claim = None
 
@@ -136,19 +167,19 @@ class Pointer(TensorKind):
     def shape(self) -> torch.Size:
         """The object's shape, or None if it is not a tensor. Reading it in a batch may send the batch early."""
         self._await_metadata()
-        return self._shape  # type: ignore[return-value]
+        return self.state.shape  # type: ignore[return-value]
 
     @property
     def dtype(self) -> torch.dtype | None:
         """The object's dtype, or None if it is not a tensor."""
         self._await_metadata()
-        return self._dtype
+        return self.state.dtype
 
     @property
     def device(self) -> torch.device | None:
         """The node's device that the object is on, or None if it is not a tensor."""
         self._await_metadata()
-        return self._device
+        return self.state.device
 
     def get(self, reason: str = "") -> Any:
         """Download a copy of the object, which also stays on its node. `reason` goes into the node's audit log.
@@ -156,11 +187,11 @@ class Pointer(TensorKind):
         Raises `GetNotPermittedError` if you are not among the object's readers, or if it is private and has not been
         released (see `request`).
         """
-        return self._node._get(self.id_at_location, reason)
+        return self._commands.get(self.id_at_location, reason)
 
     def delete(self) -> None:
         """Free the object now. Using any pointer to it afterwards raises `ObjectNotFoundError`."""
-        self._node._manage("object.delete", self.id_at_location)
+        self._commands.manage("object.delete", self.id_at_location)
         self.garbage_collect_data = False
 
     def move(self, to: Location) -> Self:
@@ -172,7 +203,7 @@ class Pointer(TensorKind):
         arrived = to.fetch(self, "move")
         self.delete()
         self.location = to
-        self._device = arrived.device
+        self.state.device = arrived.device
         self.garbage_collect_data = collects
         if not collects:
             arrived.garbage_collect_data = False
@@ -180,7 +211,7 @@ class Pointer(TensorKind):
 
     def allow(self, member: Location | str) -> Self:
         """Let a node or another researcher get the object, or anyone with "all". Returns this pointer."""
-        self._node._manage("object.allow", self.id_at_location, name_of(member))
+        self._commands.manage("object.allow", self.id_at_location, name_of(member))
         return self
 
     def request(self, reason: str) -> "Requested":
@@ -191,7 +222,7 @@ class Pointer(TensorKind):
         """
         if not isinstance(reason, str) or not reason.strip():
             raise ConfigError("Say why you need the value. The node's owner reads that reason before deciding.")
-        requested = Requested(self._node._request_release(self.id_at_location, reason))
+        requested = Requested(self._commands.request_release(self.id_at_location, reason))
         requested.pointer = self
         return requested
 
@@ -202,15 +233,15 @@ class Pointer(TensorKind):
 
     def describe(self, description: str) -> Self:
         """Replace the object's description. Returns this pointer."""
-        self._node._manage("object.label", self.id_at_location, self.tags, str(description))
+        self._commands.manage("object.label", self.id_at_location, self.tags, str(description))
         self.description = str(description)
         return self
 
-    def cpu(self) -> Any:
+    def cpu(self) -> "Pointer":
         """A pointer to the tensor on the node's CPU. To download the tensor, use `get`."""
         return self.to("cpu")
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
+    def to(self, *args: object, **kwargs: object) -> "Pointer":
         """Like `Tensor.to`: a pointer to the tensor in another dtype, or on another device of the same node."""
         operation = Operation("Tensor.to", (self, *args), kwargs)
         with_devices = operation.map(lambda x: torch.device(x) if isinstance(x, str) else x)
@@ -220,6 +251,25 @@ class Pointer(TensorKind):
         """Whether the object is a tensor of floats."""
         return bool(self.dtype and self.dtype.is_floating_point)
 
+    def as_record(self) -> Reference:
+        """The record that `serialize` writes for this pointer."""
+        if self.dtype:
+            dtype = str(self.dtype).removeprefix("torch.")
+        elif self.shape is not None:
+            dtype = _UNKNOWN_DTYPE
+        else:
+            dtype = ""
+        return Reference(
+            self.id_at_location,
+            name_of(self.location),
+            shape=tuple(self.shape or ()),
+            dtype=dtype,
+            device=str(self.device or ""),
+            id=self.id,
+            owner=name_of(self.owner),
+            garbage_collect_data=self._collects,
+        )
+
     def dispatch(self, operation: Operation) -> Any:
         """Run an operation on this pointer's node. Every pointer among its operands must be on that node."""
         nodes = dict.fromkeys(name_of(pointer.location) for pointer in operation.operands(Pointer))
@@ -228,15 +278,15 @@ class Pointer(TensorKind):
         if _writes_local_tensor(operation):
             raise values_error(self, "Writing into a local tensor")
         uses_local_parameter = torch.is_grad_enabled() and any(
-            operand._from_local_parameter if isinstance(operand, Pointer) else operand.requires_grad
+            operand.state.from_local_parameter if isinstance(operand, Pointer) else operand.requires_grad
             for operand in operation.operands(Pointer | torch.Tensor)
         )
         if uses_local_parameter and operation.name == "backward":
             warnings.warn("Local parameters get no gradient from a node. Train `node.put(module)`.", stacklevel=4)
-        result = self._node._call(operation)
+        result = self._commands.call(operation)
         if uses_local_parameter and operation.name not in ("detach", "grad"):
             for pointer in trees.instances(result, Pointer):
-                pointer._from_local_parameter = True
+                pointer.state.from_local_parameter = True
         return result
 
     def __bool__(self) -> bool:
@@ -260,79 +310,16 @@ class Pointer(TensorKind):
         return repr(self)
 
     def __repr__(self) -> str:
-        metadata = f" {list(self._shape)} {self._dtype}" if self._shape is not None else ""
+        metadata = f" {list(self.state.shape)} {self.state.dtype}" if self.state.shape is not None else ""
         return f"<{type(self).__name__} to {self.name or self.id_at_location}{metadata} on {name_of(self.location)}>"
 
     @property
-    def _node(self) -> Location:
-        return reachable(self.location, "pointer")
-
-    @property
-    def _is_tensor_or_pending(self) -> bool:
-        return self._pending or self._shape is not None
+    def _commands(self) -> Commands:
+        return reachable(self.location, "pointer").commands
 
     def _await_metadata(self) -> None:
-        if self._pending:
-            self._node._flush()
-
-    def _as_operand(self) -> Reference:
-        """The short form in which the pointer stands in a command."""
-        return Reference(self.id_at_location, name_of(self.location))
-
-    def _record(self) -> Reference:
-        """The full form in which the pointer is serialized. The codec looks for a method of this name."""
-        if self.dtype:
-            dtype = str(self.dtype).removeprefix("torch.")
-        elif self.shape is not None:
-            dtype = _UNKNOWN_DTYPE
-        else:
-            dtype = ""
-        return Reference(
-            self.id_at_location,
-            name_of(self.location),
-            shape=tuple(self.shape or ()),
-            dtype=dtype,
-            device=str(self.device or ""),
-            id=self.id,
-            owner=name_of(self.owner),
-            garbage_collect_data=self._collects,
-        )
-
-    @staticmethod
-    def _from_record(record: Reference, location: Location | str, collect: bool) -> "Pointer":
-        """The inverse of `_record`. Only with `collect` does dropping the new pointer free the object."""
-        pointer = Pointer(
-            location, record.id_at_location, id=record.id or None, owner=record.owner, garbage_collect_data=collect
-        )
-        # The attribute reads as it did on the original, but without a claim: the original may still be in use.
-        pointer._collects = collect or record.garbage_collect_data
-        return pointer._set_metadata(record)
-
-    def _mark_pending(self) -> None:
-        self._pending = True
-
-    def _end_pending(self, outcome: object) -> None:
-        """Take the outcome of the command that was waiting. It is None if the command failed or never ran."""
-        self._pending = False
-        if isinstance(outcome, Reference):
-            self._set_metadata(outcome)
-
-    def _set_metadata(self, reference: Reference) -> Self:
-        """Take the shape, dtype and device that the node has reported."""
-        self._shape = torch.Size(reference.shape) if reference.dtype else None
-        if reference.dtype in ("", _UNKNOWN_DTYPE):
-            self._dtype = None
-        else:
-            self._dtype = trees.from_symbol(Symbol("torch", reference.dtype))
-        self._device = torch.device(reference.device) if reference.device else None
-        return self
-
-    def _set_labels(self, message: ObjectMessage) -> Self:
-        self.name = message.name
-        self.tags = message.tags
-        self.description = message.description
-        self.attrs = message.attrs
-        return self
+        if self.state.pending:
+            self._commands.flush()
 
 
 @depth.register
@@ -417,7 +404,7 @@ def _for_node(operation: Operation, node: str) -> Operation:
     return operation.map(lambda x: x.child[node] if isinstance(x, MultiPointer) else x)
 
 
-def _joined(results: list[Any]) -> Any:
+def _joined(results: list[Any]) -> object:
     """One result from those of all nodes. Pointers become a MultiPointer, and a plain value is the first node's."""
     first = results[0]
     if isinstance(first, tuple):
@@ -430,6 +417,35 @@ def _writes_local_tensor(operation: Operation) -> bool:
     if operators.writes_first(operation.operator) or operation.name == "setitem":
         written.extend(operation.args[:1])
     return bool(trees.tensors(written))
+
+
+def from_record(record: Reference, location: Location | str, collect: bool) -> Pointer:
+    """The inverse of `Pointer.as_record`. Only with `collect` does dropping the new pointer free the object."""
+    # A pointer that is made with only its node's name has no claim, as befits one whose original may still be in use.
+    # Its `garbage_collect_data` can then read as it did on the original.
+    pointer = Pointer(
+        location if collect else name_of(location),
+        record.id_at_location,
+        id=record.id or None,
+        owner=record.owner or _researcher_at(location),
+        garbage_collect_data=collect or record.garbage_collect_data,
+    )
+    pointer.location = location
+    pointer.state.update(record)
+    return pointer
+
+
+def with_labels(pointer: Pointer, message: ObjectMessage) -> Pointer:
+    """Return `pointer`, which first takes the message's name, tags, description and attrs."""
+    pointer.name = message.name
+    pointer.tags = message.tags
+    pointer.description = message.description
+    pointer.attrs = message.attrs
+    return pointer
+
+
+def _researcher_at(location: Location | str) -> str:
+    return location.commands.researcher if isinstance(location, Location) else ""
 
 
 def name_of(member: Location | str) -> str:

@@ -171,7 +171,7 @@ def _parties(nodes: Sequence[Node], provider: Node | None) -> list[Node]:
 
 def _uniform_on(node: Location, shape: torch.Size) -> Pointer:
     """A pointer to uniform int64, which the node draws from its operating system's generator."""
-    return node._call(Operation("random.ring", (tuple(shape),)))
+    return node.commands.call(Operation("random.ring", (tuple(shape),)))
 
 
 def _uniform(shape: torch.Size) -> torch.Tensor:

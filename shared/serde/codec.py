@@ -5,6 +5,7 @@ inside a command is refused, and a process that only handles commands never load
 """
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,14 @@ _RECORDS = {
     messages.DatasetHandle: "dataset_handle",
     messages.LoaderHandle: "loader_handle",
 }
+
+
+class Recordable(ABC):
+    """A pointer or a handle, which is serialized as a record that stands for it."""
+
+    @abstractmethod
+    def as_record(self) -> object:
+        """The record that is serialized in this object's place."""
 
 
 _Store = Callable[[object, wire_pb2.Tensor], bool]
@@ -201,8 +210,8 @@ class _Converter:
             self._fill_container(out, value, depth + 1)
         elif isinstance(value, str):
             out.text = str.__str__(value)
-        elif hasattr(kind, "_record"):  # a pointer or a handle
-            self.fill_value(out, value._record(), depth)
+        elif isinstance(value, Recordable):
+            self.fill_value(out, value.as_record(), depth)
         elif not (self._store and self._store(value, out.tensor)):
             raise ProtocolError(
                 f"A {kind.__module__}.{kind.__qualname__} cannot be sent. Use tensors, numeric arrays, numbers, "

@@ -182,7 +182,7 @@ def test_only_listed_operators_run_and_the_node_checks_that_itself(lyon):
             getattr(holder, name)
     for name in ("torch.load", "Tensor.resize_", "aten.from_file.default", "aten.add.out", "get.__class__"):
         with pytest.raises(PolicyError, match="^lyon: .* is not among the operators"):
-            lyon._call(Operation(name, (x,)))
+            lyon.commands.call(Operation(name, (x,)))
 
 
 def test_a_batch_travels_together_and_fails_at_its_end(lyon):

@@ -180,7 +180,7 @@ def test_no_listed_operator_shows_a_difference():
         for operands in shapes:
 
             def attempt(node, x, name=name, operands=operands):
-                result = node._call(fedmq.Operation(name, operands(node, x)))
+                result = node.commands.call(fedmq.Operation(name, operands(node, x)))
                 results = result if isinstance(result, tuple | list) else [result]
                 return tuple(observed(one) for one in results)
 

@@ -14,6 +14,8 @@ import torch
 import fedmq
 from fedmq import ObjectMessage, ObjectRequestMessage, VirtualNode, current_scope, deserialize, scope, serialize
 from fedmq.researcher.remote.functions import RemoteFunction
+from fedmq.researcher.remote.node import Node
+from fedmq.virtual import VirtualTransport
 
 WITH_EXAMPLES = """
     AdditiveShares Autograd FixedPrecision LargePrecision Logged MultiPointer ObjectMessage ObjectRequestMessage
@@ -73,12 +75,12 @@ def test_latency_quota_and_lease():
 def test_dropping_a_pointer_sends_nothing_by_itself():
     sent = []
 
-    class Watched(VirtualNode):
+    class Watched(VirtualTransport):
         def _exchange(self, remote, payload):
             sent.append(remote.freed)
             return super()._exchange(remote, payload)
 
-    node = Watched("bob")
+    node = Node(Watched("bob", datasets={}, latency=0, policy=fedmq.Policy()))
     pointers = [node.torch.ones(1) for _ in range(5)]
     del pointers
     assert len(sent) == 5 and not node.search() and len(sent[-1]) == 5
