@@ -119,7 +119,7 @@ class NodeCommands:
         return revived(record, self.transport.peer, collect)
 
 
-def revived(record: object, locate: Callable[[str], Location | str], collect: bool = False) -> Any:
+def revived(record: object, locate: Callable[[str], Location | str], collect: bool = False) -> object:
     """The pointer or handle that a decoded record stands for. Anything else is returned as it is.
 
     `locate` gives the node of a name. Only with `collect` does dropping a revived pointer free its object.
@@ -129,7 +129,7 @@ def revived(record: object, locate: Callable[[str], Location | str], collect: bo
     if isinstance(record, DatasetHandle):
         return RemoteDataset(locate(record.location), record)
     if isinstance(record, LoaderHandle):
-        dataset = revived(record.dataset, locate)
+        dataset = RemoteDataset(locate(record.dataset.location), record.dataset)
         return RemoteDataLoader(dataset, record.batch_size, shuffle=record.shuffle, drop_last=record.drop_last)
     return record
 

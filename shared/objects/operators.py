@@ -89,7 +89,7 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 
 @cache
-def public() -> dict[str, Callable[..., Any]]:
+def public() -> dict[str, Callable[..., object]]:
     """Each of torch's own functions and methods that is allowed, by name."""
     in_place = {f"{name}_" for name in _MATH}
     namespaces = {
@@ -108,7 +108,7 @@ def public() -> dict[str, Callable[..., Any]]:
 
 
 @cache
-def _table() -> dict[str, Callable[..., Any]]:
+def _table() -> dict[str, Callable[..., object]]:
     """Every allowed operator but the kernels, by name."""
     python = [*BINARY, *(f"i{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem", "setitem"]
     table = public() | {f"operator.{name}": getattr(operator, f"__{name}__") for name in python}
@@ -117,7 +117,7 @@ def _table() -> dict[str, Callable[..., Any]]:
     return table | {"functional.one_hot": _one_hot}
 
 
-def find(name: str) -> Callable[..., Any]:
+def find(name: str) -> Callable[..., object]:
     """The function that carries out an operator. Raises `PolicyError` if the operator is not allowed."""
     if found := _table().get(name) or _kernel(name):
         return found
