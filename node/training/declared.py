@@ -4,14 +4,14 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from fedmq.node.training import hints
 from fedmq.node.training.trainer import Trainer
+from fedmq.shared.data.reader import Reader
 from fedmq.shared.data.source import Source
-from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.spelling import Label, Spelled
 from fedmq.shared.data.table import BOOLEAN, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.serde.messages import Labels, Setup
@@ -25,25 +25,25 @@ def labels(table: Table, setup: Setup, trainer: Trainer, budgeted: bool) -> Labe
     texts = {name: values for name, values in sorted(table.declared.items()) if table.columns[name].type == TEXT}
     # Without a budget, a value that many rows share is no secret, and a plan that maps codes may need a real one.
     values = ({} if budgeted else _commonest(table)) | {name: own[0] for name, own in table.declared.items()}
-    source = _made_up(table, setup, values)
+    reader = _made_up(table, setup, values)
     if setup.framework == "torch":
         with suppress(Exception):  # Only to refuse an undeclared target now, before a round is charged for it.
-            trainer.dataset(source)
-        for name in (name for name, kind in source._targets.items() if kind == TEXT):
+            trainer.dataset(_only_row(reader), labels=None)
+        for name in (name for name, kind in reader.targets.items() if kind == TEXT):
             categories_of(table, name)
         return Labels(texts)
 
-    def targets_with(column: str, choices: Sequence[Any]) -> set[Any]:
-        rows = (_made_up(table, setup, values | {column: choice}) for choice in choices)
+    def targets_with(column: str, choices: Sequence[Label]) -> set[Label]:
+        rows = (_only_row(_made_up(table, setup, values | {column: choice})) for choice in choices)
         return {target for row in rows for target in trainer.outline(row)[1]}
 
     with hints.hinting(hints.MADE_UP_ROW):
-        features, _ = trainer.outline(source)
-        classes = _classes(table, list(source._targets), budgeted, targets_with) if trainer.has_classes else ()
+        features, _ = trainer.outline(_only_row(reader))
+        classes = _classes(table, list(reader.targets), budgeted, targets_with) if trainer.has_classes else ()
     return Labels(texts, classes, features)
 
 
-def categories_of(table: Table, name: str) -> tuple[Any, ...]:
+def categories_of(table: Table, name: str) -> tuple[Label, ...]:
     if name not in (declared := Spelled(table.declared)):
         raise PolicyError(f"With `dp`, classes are not discovered from the rows. For {name!r}, {HOW}")
     return declared[name]
@@ -55,7 +55,7 @@ def require_agreed(own: Labels, agreed: Labels) -> None:
         raise DataError(f"X has {own.features} features here, and the model has {agreed.features}.")
 
 
-def require_covered(own: Sequence[Any], sent: Sequence[Any]) -> None:
+def require_covered(own: Sequence[Label], sent: Sequence[Label]) -> None:
     """Were a declared label left out, a failure would show whether the chosen rows have it."""
     known = Spelled(dict.fromkeys(sent))
     if not all(label in known for label in own):
@@ -63,8 +63,8 @@ def require_covered(own: Sequence[Any], sent: Sequence[Any]) -> None:
 
 
 def _classes(
-    table: Table, named: list[str], budgeted: bool, targets_with: Callable[[str, Sequence[Any]], set[Any]]
-) -> tuple[Any, ...]:
+    table: Table, named: list[str], budgeted: bool, targets_with: Callable[[str, Sequence[Label]], set[Label]]
+) -> tuple[Label, ...]:
     """What the plan makes of the declared values of its target, which it may recode, as in y > 0.
 
     A plan that takes y from the frame has `named` no target, so that is the first declared column which moves y.
@@ -85,7 +85,7 @@ def _classes(
     return candidates[target] if named else (0, 1)
 
 
-def _commonest(table: Table) -> dict[str, Any]:
+def _commonest(table: Table) -> dict[str, Label]:
     found = {}
     for name, series in table.columns.items():
         if series.values.ndim == 1 and series.type in (TEXT, INTEGER):
@@ -95,7 +95,7 @@ def _commonest(table: Table) -> dict[str, Any]:
     return found
 
 
-def _made_up(table: Table, setup: Setup, values: Mapping[str, Any]) -> Source:
+def _made_up(table: Table, setup: Setup, values: Mapping[str, Label]) -> Reader:
     """One row with these values, and otherwise with ones and empty text."""
     columns = {}
     for name, series in table.columns.items():
@@ -106,4 +106,8 @@ def _made_up(table: Table, setup: Setup, values: Mapping[str, Any]) -> Source:
         else:
             columns[name] = Series(series.type, np.full(shape, values.get(name, 1)).astype(series.values.dtype))
     row, unlabelled = dataclasses.replace(table, columns=columns), dataclasses.replace(setup, labels=None)
-    return Source(row, np.arange(1), training=True, setup=unlabelled, path=None)
+    return Reader(row, unlabelled)
+
+
+def _only_row(reader: Reader) -> Source:
+    return Source(reader, np.arange(1), training=True, path=None)

@@ -4,14 +4,13 @@ The plan's `data` is given one patient's rows at a time, so what it makes of the
 checks cover the whole table, whichever rows a holdout has chosen.
 """
 
-import copy
 import math
 import secrets
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +19,8 @@ from fedmq.node.training.mixing import require_not_mixing
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared import weights
 from fedmq.shared.data import split
-from fedmq.shared.data.source import Names, Source
+from fedmq.shared.data.reader import Names, Reader
+from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import Table
 from fedmq.shared.errors import OnError, PlanError
@@ -28,6 +28,9 @@ from fedmq.shared.plans.plan import Plan
 from fedmq.shared.privacy.dp.isolation import isolated
 from fedmq.shared.serde.messages import Labels, Setup
 from fedmq.shared.serde.tensors import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _DRAWN = 32  # patients on whom a plan is tried before it trains
 _COMPARED = 256  # patients on whom its `data` is tried, where there is no budget
@@ -51,38 +54,37 @@ class PrivateRows:
         return len(self.numbers)
 
 
-class PatientSource(Source):
-    """Some rows of a table. Columns are checked and converted once, for the whole table, and then cut to size."""
+class PatientReader(Reader):
+    """Columns are checked and converted once, for the whole table, and then cut to a patient's rows."""
 
     def __init__(self, table: Table, setup: Setup) -> None:
-        super().__init__(table, np.arange(table.rows), training=True, setup=setup, path=None)
-        self._whole, self._converted = copy.copy(self), dict[Hashable, Any]()
+        super().__init__(table, setup)
+        self._every_row = np.arange(table.rows)
+        self._frame: pd.DataFrame | None = None
+        self._arrays: dict[Hashable, Array] = {}
 
-    def of(self, rows: Array) -> "PatientSource":
-        part = copy.copy(self)
-        part._rows = rows
-        return part
+    def frame(self, rows: Array) -> "pd.DataFrame":
+        if self._frame is None:
+            self._frame = super().frame(self._every_row)
+        return self._frame.take(rows).reset_index(drop=True)
 
-    def frame(self) -> Any:
-        return self._once(Source.frame).take(self._rows).reset_index(drop=True)
-
-    def _features(self, targets: list[str], features: Names | None, dtype: Any) -> Array:
+    def features(self, rows: Array, targets: Sequence[str], features: Names | None, dtype: type[np.floating]) -> Array:
         names = features if isinstance(features, str | None) else tuple(features)
-        return self._once(Source._features, tuple(targets), names, dtype)[self._rows]
+        return self._once(Reader.features, tuple(targets), names, dtype)[rows]
 
-    def _target(self, name: str, numbered: bool) -> Array:
-        return self._once(Source._target, name, numbered)[self._rows]
+    def target(self, rows: Array, name: str, numbered: bool) -> Array:
+        return self._once(Reader.target, name, numbered)[rows]
 
-    def _labelled(self, name: str, numbered: bool) -> Array:
+    def _labelled(self, rows: Array, name: str, numbered: bool) -> Array:
         own = declared.categories_of(self._raw, name)
         if self._setup.labels:
             declared.require_covered(own, Spelled(self._setup.labels.categories).get(name, ()))
-        return super()._labelled(name, numbered)
+        return super()._labelled(rows, name, numbered)
 
-    def _once(self, method: Callable[..., Any], *arguments: Hashable) -> Any:
-        if (method, arguments) not in self._converted:
-            self._converted[method, arguments] = method(self._whole, *arguments)
-        return self._converted[method, arguments]
+    def _once(self, method: Callable[..., Array], *arguments: object) -> Array:
+        if (method, arguments) not in self._arrays:
+            self._arrays[method, arguments] = method(self, self._every_row, *arguments)
+        return self._arrays[method, arguments]
 
 
 class PrivateData:
@@ -90,9 +92,10 @@ class PrivateData:
 
     def __init__(self, table: Table, setup: Setup, plan: Plan, trainer: Trainer, budgeted: bool) -> None:
         self._plan, self._trainer, self._budgeted = plan, trainer, budgeted
-        self._patients, self._source = split.patients(table), PatientSource(table, setup)
+        self._patients, self._reader = split.patients(table), PatientReader(table, setup)
         split.require_known_patients(table, self._patients)
         self._own = declared.labels(table, setup, trainer, budgeted)
+        self._labels = setup.labels
         self._agreed = setup.labels or Labels()
         declared.require_agreed(self._own, self._agreed)
         self._reported = False
@@ -143,9 +146,10 @@ class PrivateData:
         return PrivateRows(self._trainer.joined(blocks), numbers, len(patients), on_error)
 
     def _data(self, rows: Array) -> Sized:
+        source = Source(self._reader, rows, training=True, path=None)
         with isolated([self._plan]):
             before = dict(vars(self._plan))
-            dataset = self._trainer.dataset(self._source.of(rows))
+            dataset = self._trainer.dataset(source, self._labels)
             changed = [name for name, value in vars(self._plan).items() if before.get(name, _UNSET) is not value]
         if changed:
             raise PlanError(

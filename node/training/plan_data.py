@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sized
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from fedmq.shared import seeds
 from fedmq.shared.algorithms.plan_step import PlanLabels
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import split
+from fedmq.shared.data.reader import Reader
 from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.data.table import TEXT, Table
@@ -45,8 +45,8 @@ class PlanData:
         self._rows = {Side.TRAINING: sides.training, Side.HELD_OUT: sides.held_out, Side.EVERY: np.arange(table.rows)}
         self._patients = Patients.of(split.patients(table))
         self._private: PrivateRows | None = None
-        self._datasets: dict[Side, tuple[Source, Sized]] = {}
-        self._side, self._attributes = Side.TRAINING, dict[Side, dict[str, Any]]()
+        self._datasets: dict[Side, tuple[Reader, Sized]] = {}
+        self._side, self._attributes = Side.TRAINING, dict[Side, dict[str, object]]()
 
     def agree_on(self, setup: Setup) -> None:
         """The labels are agreed after a run's first job."""
@@ -76,10 +76,11 @@ class PlanData:
             self.dataset(Side.TRAINING)  # as it would have been, had this worker not restarted
         self._turn_to(side)
         if side not in self._datasets:
-            source = Source(self._table, self._rows[side], side == Side.TRAINING, self._setup, self._path)
+            reader = Reader(self._table, self._setup)
+            source = Source(reader, self._rows[side], training=side == Side.TRAINING, path=self._path)
             set_context(self._plan, round=0)  # When it is called depends on restarts, and what it gives must not.
             self._trainer.seed(seeds.derive(self._seed, _SEED_NAMES[side]))
-            self._datasets[side] = source, self._trainer.dataset(source)
+            self._datasets[side] = reader, self._trainer.dataset(source, self._setup.labels)
         dataset = self._datasets[side][1]
         if not len(dataset) and side == Side.TRAINING:
             raise DataError("The plan's `data` returned no training rows. Leave this node out, with `cohort.without`.")
@@ -97,7 +98,7 @@ class PlanData:
         return self._private
 
     def text_targets(self, side: Side) -> list[str]:
-        targets = self._datasets[side][0]._targets if side in self._datasets else {}
+        targets = self._datasets[side][0].targets if side in self._datasets else {}
         return sorted(name for name, kind in targets.items() if kind == TEXT)
 
     def labels(self, gate: Gate, budgeted: bool) -> PlanLabels:

@@ -16,7 +16,8 @@ from fedmq.shared import weights
 from fedmq.shared.algorithms import metrics
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data import spelling
-from fedmq.shared.data.source import UNKNOWN_LABEL, Source
+from fedmq.shared.data.reader import UNKNOWN_LABEL
+from fedmq.shared.data.source import Source
 from fedmq.shared.errors import DataError, OnError, PlanError
 from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
 from fedmq.shared.plans import sklearn_weights
@@ -60,7 +61,7 @@ class SklearnTrainer(Trainer):
             raise PlanError("`data` must return an X with two axes, and a y with one value for each of its rows.")
         return X, y
 
-    def dataset(self, source: Source) -> _Rows:
+    def dataset(self, source: Source, labels: Labels | None) -> _Rows:
         X, y = self._arrays(source)
         y = np.array(y.ravel().tolist()) if y.dtype == object else y.ravel()
         if y.dtype.kind not in ("biufU" if self._model.is_classifier else "biuf"):
@@ -69,7 +70,7 @@ class SklearnTrainer(Trainer):
             y.dtype.kind == "f" and not np.isfinite(y).all()
         ):
             raise DataError("X or y has missing or infinite values. Impute them, or drop those rows.")
-        if y.dtype.kind == "U" and (labels := source._setup.labels):
+        if y.dtype.kind == "U" and labels:
             own, codes = np.unique(y, return_inverse=True)
             y = np.array(spelling.like(own.tolist(), map(str, labels.classes)))[codes]
         return _Rows(X, y)

@@ -63,7 +63,7 @@ class TorchTrainer(Trainer):
     def to_array(self, value: Any) -> Array:
         return torch_weights.to_array(value)
 
-    def dataset(self, source: Source) -> Sized:
+    def dataset(self, source: Source, labels: Labels | None) -> Sized:
         dataset = self._plan.data(source)
         if isinstance(dataset, IterableDataset | tuple) or not (
             isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")

@@ -57,8 +57,8 @@ class Trainer(ABC):
         random.seed(os.urandom(32))
 
     @abstractmethod
-    def dataset(self, source: Source) -> Sized:
-        """Call the plan's `data`, and check what it returns."""
+    def dataset(self, source: Source, labels: Labels | None) -> Sized:
+        """Call the plan's `data`, and check what it returns. `labels` are the cohort's, once they are agreed."""
 
     @abstractmethod
     def joined(self, datasets: Sequence[Any]) -> Sized:

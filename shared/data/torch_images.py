@@ -1,7 +1,6 @@
 """A folder of images as a torch Dataset."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -10,9 +9,14 @@ from fedmq.shared.data.table import Table
 from fedmq.shared.serde.tensors import Array
 
 
-class Images(torch.utils.data.Dataset[tuple[Any, int]]):
+class Images(torch.utils.data.Dataset[tuple[object, int]]):
     def __init__(
-        self, table: Table, rows: Array, labels: Array, transform: Callable[[Any], Any] | None, channels: int | None
+        self,
+        table: Table,
+        rows: Array,
+        labels: Array,
+        transform: Callable[[torch.Tensor], object] | None,
+        channels: int | None,
     ) -> None:
         self._table, self._rows, self._transform, self._channels = table, rows, transform, channels
         self.targets: list[int] = labels.tolist()
@@ -20,8 +24,6 @@ class Images(torch.utils.data.Dataset[tuple[Any, int]]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[object, int]:
         image = torch.from_numpy(images.load(self._table, self._rows[index], self._channels))
-        if self._transform:
-            image = self._transform(image)
-        return image, self.targets[index]
+        return self._transform(image) if self._transform else image, self.targets[index]

@@ -66,7 +66,7 @@ class Searching(Linear):
 
     def data(self, source):
         tables = [one for one in gc.get_objects() if type(one).__name__ == "Table"]
-        paths = [Path(path) for name in source._table.paths for path in source.frame()[name]]
+        paths = [Path(path) for name in source._reader.table.paths for path in source.frame()[name]]
         beside = {file for path in paths for file in Path(str(path).partition(".files")[0] + ".files").rglob("*")}
         held = [os.pread(number, 1 << 20, 0) for number in range(3, 64) if self.readable(number)]
         print("labels", *(series.labels for one in tables for series in one.columns.values()), sep="\n")
