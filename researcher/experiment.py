@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from fedmq.shared.algorithms.preprocessor import Preprocessor
+    from fedmq.shared.optim.pipeline import Optimizer
 
 Logger = Callable[[Report], object]
 _METRICS = 'Metrics are given by name, as in "auc" or ["auc", "f1"]'
@@ -78,7 +79,7 @@ class Experiment:
         steps: int | None = None,
         batch_size: int | None = 32,
         aggregator: Aggregator = Mean(),  # noqa: B008
-        server_optimizer: Any = None,
+        server_optimizer: "Optimizer | None" = None,
         scaffold: bool = False,
         schedule: Schedule = Sync(),  # noqa: B008
         holdout: float = 0.0,

@@ -6,6 +6,7 @@ from fedmq.node.training.aux import AuxModule
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared.optim import scaffold
 from fedmq.shared.optim.aux_variables import SCAFFOLD
+from fedmq.shared.optim.model import native
 from fedmq.shared.optim.wrappers import BaseOptimizer
 from fedmq.shared.weights import Weights
 
@@ -17,7 +18,7 @@ class Scaffold(AuxModule):
         corrected = scaffold.with_scaffold(optimizer)
         # Local layers are not averaged, so they do not drift from anything.
         trainable = corrected.model.get_weights(trainable=True) if trainer.weights()[1] else {}
-        local = {name: corrected.model._native(value) for name, value in trainable.items() if name not in self.received}
+        local = {name: native(corrected.model, value) for name, value in trainable.items() if name not in self.received}
         delta = {name: 0 * trainer.to_array(value) for name, value in local.items()}
         delta |= {name: np.asarray(self.own.get(name, 0.0) - value) for name, value in self.received.items()}
         corrected.set_aux({SCAFFOLD: {"delta": delta}})

@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +18,9 @@ from fedmq.shared.data import spelling
 from fedmq.shared.data.reader import UNKNOWN_LABEL
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import DataError, OnError, PlanError
+from fedmq.shared.optim import sklearn_sgd
+from fedmq.shared.optim.model import Value
+from fedmq.shared.optim.sklearn_sgd import Matrix
 from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
 from fedmq.shared.plans import sklearn_weights
 from fedmq.shared.plans.sklearn_plan import SklearnPlan
@@ -31,7 +33,7 @@ from fedmq.shared.weights import Weights
 
 @dataclass(frozen=True)
 class _Rows:
-    X: Any
+    X: Matrix
     y: Array
 
     def __len__(self) -> int:
@@ -48,10 +50,10 @@ class SklearnTrainer(Trainer):
         np.random.seed(seed % 2**32)
         random.seed(seed)
 
-    def to_array(self, value: Any) -> Array:
-        return value
+    def to_array(self, value: Value) -> Array:
+        return np.asarray(value)
 
-    def _arrays(self, source: Source) -> tuple[Any, Array]:
+    def _arrays(self, source: Source) -> tuple[Matrix, Array]:
         pair = self._plan.data(source)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise PlanError(f"`data` must return (X, y), not {type(pair).__name__}.")
@@ -83,7 +85,7 @@ class SklearnTrainer(Trainer):
         return _Rows(X, np.concatenate([part.y for part in parts]))
 
     def fingerprints(self, dataset: _Rows) -> Array:
-        X = dataset.X.toarray() if sparse.issparse(dataset.X) else dataset.X
+        X = dataset.X if isinstance(dataset.X, np.ndarray) else dataset.X.toarray()
         targets = np.zeros(len(X)) if dataset.y.dtype.kind == "U" else dataset.y
         return np.array([fingerprint(row) for row in np.column_stack([X, targets])])
 
@@ -100,7 +102,7 @@ class SklearnTrainer(Trainer):
     def features(self, dataset: _Rows) -> int:
         return dataset.X.shape[1]
 
-    def outline(self, source: Source) -> tuple[int, list[Any]]:
+    def outline(self, source: Source) -> tuple[int, list[spelling.Label]]:
         with np.errstate(all="ignore"):
             X, y = self._arrays(source)
         return X.shape[1], [label for label in y.ravel().tolist() if label is not None and label == label]
@@ -145,14 +147,15 @@ class SklearnTrainer(Trainer):
             return sums
         X, intercept = dataset.X[rows], np.full((len(rows), 1), float("intercept_" in sums))
         with np.errstate(all="ignore"):
-            _, slopes = self._model._losses_and_slopes(X, dataset.y[rows])
+            _, slopes = sklearn_sgd.losses_and_slopes(self._model.model, X, dataset.y[rows])
             design = sparse.hstack([X, intercept], "csr") if sparse.issparse(X) else np.hstack([X, intercept])
             total = linear_clipping.clipped_sum(design, slopes, patients, clip)
         found = {"coef_": total[:, :-1], "intercept_": total[:, -1]}
         return {name: found[name].reshape(like.shape).copy() for name, like in sums.items()}
 
     def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
-        self._model._take_gradients(gradients, rows)
+        self._model.set_gradients(sklearn_sgd.with_l2(self._model.model, gradients))
+        self._model.batch_rows = rows
         optimizer.step()
 
     def gradients(self, dataset: _Rows) -> tuple[Weights, float]:
@@ -163,11 +166,13 @@ class SklearnTrainer(Trainer):
 
     def measure(self, dataset: _Rows, names: Sequence[str]) -> Measured:
         self._check(dataset)
-        scores, targets, calibrated = self._model._scores(dataset.X), dataset.y, self._model.model.loss == "log_loss"
+        estimator = self._model.model
+        scores, targets = sklearn_sgd.scores(estimator, dataset.X), dataset.y
+        calibrated = estimator.loss == "log_loss"
         if self._model.is_classifier:
             if misfit := metrics.among(names, metrics.Family.ERRORS):
                 raise PlanError(f"{misfit[0]} measures a regression, and this model is a classifier.")
-            targets = np.searchsorted(self._model.model.classes_, dataset.y)
+            targets = np.searchsorted(estimator.classes_, dataset.y)
             if scores.shape[1] > 1 and calibrated:
                 scores = log_expit(scores)  # Their softmax is then the estimator's predict_proba.
         means = {}

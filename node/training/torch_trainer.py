@@ -20,6 +20,7 @@ from fedmq.shared import weights
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import OnError, PlanError, PolicyError
+from fedmq.shared.optim.model import Value
 from fedmq.shared.optim.torch_model import TorchModel
 from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer, build_optimizer
 from fedmq.shared.plans import torch_batches, torch_weights
@@ -60,8 +61,8 @@ class TorchTrainer(Trainer):
         words[:] = np.frombuffer(os.urandom(4 * MERSENNE_WORDS), np.uint32)
         torch.set_rng_state(state)
 
-    def to_array(self, value: Any) -> Array:
-        return torch_weights.to_array(value)
+    def to_array(self, value: Value) -> Array:
+        return torch_weights.to_array(torch.as_tensor(value))
 
     def dataset(self, source: Source, labels: Labels | None) -> Sized:
         dataset = self._plan.data(source)
@@ -85,14 +86,14 @@ class TorchTrainer(Trainer):
             raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
         if self._frozen_versions is None:
             torch_weights.assign(parts.all, fixed)
-            self._frozen_versions = {name: tensor._version for name, tensor in parts.frozen.items()}
+            self._frozen_versions = {name: _version(tensor) for name, tensor in parts.frozen.items()}
         torch_weights.assign(parts.all, shared | {name: fixed[name] for name in parts.local} | local)
         self._parts = parts
 
     def weights(self) -> tuple[Weights, Weights]:
         # A plan may have put new tensors in the place of buffers, so they are looked up again.
         now, versions = self._model.state_dict(keep_vars=True), self._frozen_versions or {}
-        if thawed := [name for name, version in versions.items() if now[name]._version != version]:
+        if thawed := [name for name, version in versions.items() if _version(now[name]) != version]:
             raise PlanError(f"{listed(thawed, 3)} changed in training, but was frozen when `model` built it.")
         shared, local = ({name: now[name] for name in part} for part in (self._parts.shared, self._parts.local))
         return torch_weights.to_arrays(shared), torch_weights.to_arrays(local)
@@ -212,6 +213,11 @@ class _Watched(Dataset[Any]):
         if name.startswith("_"):  # `__getitems__` above all, which would fetch unseen
             raise AttributeError(name)
         return getattr(self._dataset, name)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor."""
+    return tensor._version  # noqa: SLF001  torch has no public way to it.
 
 
 def _rows(content: Any) -> int:

@@ -12,7 +12,9 @@ import numpy as np
 
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
+from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import OnError
+from fedmq.shared.optim.model import Value
 from fedmq.shared.optim.wrappers import BaseOptimizer
 from fedmq.shared.serde.messages import Labels
 from fedmq.shared.serde.tensors import Array
@@ -25,7 +27,7 @@ MERSENNE_WORDS = 624  # of 32 bits, in the state of Python's, NumPy's and torch'
 class Batch:
     """`indices` are those of its rows in the plan's dataset, unless the plan's own loader hides them."""
 
-    content: Any
+    content: Any  # whatever the plan's dataset or loader gives
     rows: int
     indices: Array | None
 
@@ -78,7 +80,7 @@ class Trainer(ABC):
         """Their number, where the model's shape depends on it."""
         return 0
 
-    def outline(self, source: Source) -> tuple[int, list[Any]]:
+    def outline(self, source: Source) -> tuple[int, list[Label]]:
         """The number of features and the targets that `data` makes of a source whose values may mean nothing."""
         return 0, []
 
@@ -129,4 +131,4 @@ class Trainer(ABC):
     def measure(self, dataset: Any, metrics: Sequence[str]) -> Measured: ...
 
     @abstractmethod
-    def to_array(self, value: Any) -> Array: ...
+    def to_array(self, value: Value) -> Array: ...

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,6 +25,9 @@ from fedmq.shared.serde.messages import Computed
 from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import listed
 from fedmq.shared.weights import OneAtATime, Weights
+
+if TYPE_CHECKING:
+    from fedmq.shared.optim.pipeline import Optimizer
 
 
 @dataclass(frozen=True)
@@ -159,14 +163,14 @@ class Rounds:
         run, layout = self._run, self._run.layout
         aggregate = Aggregate(run.settings.aggregator, parts, current, run.trainable, layout)
         new: dict[str, Blocks | Array] = dict(aggregate.weights())
-        if run.settings.server_optimizer:
+        if optimizer := run.settings.server_optimizer:
             gradients = layout.unpacked(aggregate.pseudo_gradients())
-            new.update(layout.packed(self._server_step(number, layout.unpacked(current), gradients)))
+            new.update(layout.packed(self._server_step(optimizer, number, layout.unpacked(current), gradients)))
         bundle.save(run.directory.file(number), new)
 
-    def _server_step(self, number: int, current: Weights, gradients: Weights) -> Weights:
+    def _server_step(self, optimizer: "Optimizer", number: int, current: Weights, gradients: Weights) -> Weights:
         """Only trainable parameters move this way. Statistics and counters are the plain aggregate."""
-        optimizer, directory = self._run.settings.server_optimizer, self._run.directory
+        directory = self._run.directory
         untouched = optimizer.save_state()  # The object is the user's, and may serve another experiment too.
         try:
             if number > 1:

@@ -23,6 +23,7 @@ from fedmq.shared.text import listed
 
 if TYPE_CHECKING:
     from fedmq.shared.algorithms.preprocessor import Preprocessor
+    from fedmq.shared.optim.pipeline import Optimizer
 
 _AGGREGATORS = {
     kind.__name__: kind for kind in (aggregators.Mean, aggregators.Median, aggregators.TrimmedMean, aggregators.Krum)
@@ -40,7 +41,7 @@ class Settings:
     steps: int | None
     batch_size: int | None
     aggregator: Aggregator
-    server_optimizer: Any
+    server_optimizer: "Optimizer | None"
     scaffold: bool
     schedule: Schedule
     holdout: float
@@ -134,7 +135,10 @@ class Settings:
             }
             builtin = type(described[name]) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
             described[name] = {"kind": ("" if builtin else "own ") + type(described[name]).__name__} | own
-        described["server_optimizer"] = self.server_optimizer and self.server_optimizer._config()
+        if self.server_optimizer:
+            from fedmq.shared.optim.pipeline import configuration
+
+            described["server_optimizer"] = configuration(self.server_optimizer)
         described["preprocess"] = self.preprocess and self.preprocess.__getstate__()
         described |= {name: vars(described[name]) for name in _OPTIONS if dataclasses.is_dataclass(described[name])}
         return as_json(described)
@@ -149,9 +153,9 @@ class Settings:
         kind, own = _split(settings["schedule"])
         settings["schedule"] = _SCHEDULES[kind](**own)
         if settings["server_optimizer"]:
-            from fedmq.shared.optim.pipeline import Optimizer
+            from fedmq.shared.optim.pipeline import from_state
 
-            settings["server_optimizer"] = Optimizer._from_state({"config": settings["server_optimizer"]})
+            settings["server_optimizer"] = from_state({"config": settings["server_optimizer"]})
         if settings["preprocess"]:
             settings["preprocess"] = restored_preprocessor(settings["preprocess"])
         settings |= {
@@ -163,7 +167,7 @@ class Settings:
         return restored
 
 
-def restored_preprocessor(state: Mapping[str, Any]) -> "Preprocessor":
+def restored_preprocessor(state: Mapping[str, object]) -> "Preprocessor":
     from fedmq.shared.algorithms import preprocessor  # It needs pandas, which a run otherwise does without.
 
     return preprocessor.restored(state)
@@ -184,11 +188,11 @@ def check_metrics(names: tuple[str, ...], plan: Plan) -> None:
         )
 
 
-def as_json(tree: Any) -> Any:
+def as_json(tree: object) -> Any:
     return json.loads(json.dumps(tree, default=lambda value: value.item() if hasattr(value, "item") else repr(value)))
 
 
-def differences(stored: Mapping[str, Any], given: Mapping[str, Any], prefix: str = "") -> list[str]:
+def differences(stored: Mapping[str, object], given: Mapping[str, object], prefix: str = "") -> list[str]:
     found = []
     for key in dict.fromkeys([*stored, *given]):
         old, new = stored.get(key), given.get(key)

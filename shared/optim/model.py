@@ -3,12 +3,18 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from functools import singledispatch
+from typing import TYPE_CHECKING, TypeAlias
 
 from fedmq.shared.errors import OptimizerError
+from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
-Values = dict[str, Any]  # by parameter name: tensors for torch, arrays for scikit-learn
+if TYPE_CHECKING:
+    import torch
+
+Value: TypeAlias = "Array | torch.Tensor"  # a tensor for torch, an array for scikit-learn
+Values = Mapping[str, Value]  # by parameter name
 
 
 class Model(ABC):
@@ -17,14 +23,14 @@ class Model(ABC):
     Weights, gradients and updates are all dicts by parameter name. What a method returns is a copy.
     """
 
-    model: Any
+    model: object
 
     @abstractmethod
     def get_weights(self, trainable: bool = False) -> Values:
         """A copy of the weights, by name. With `trainable`, only those that training moves."""
 
     @abstractmethod
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
+    def set_weights(self, weights: Values) -> None:
         """Replace the weights that `weights` names. Raises `OptimizerError` for an unknown name or a wrong shape."""
 
     @abstractmethod
@@ -32,19 +38,21 @@ class Model(ABC):
         """A copy of the gradients of the trainable parameters, by name."""
 
     @abstractmethod
-    def set_gradients(self, gradients: Mapping[str, Any]) -> None:
+    def set_gradients(self, gradients: Values) -> None:
         """Replace the gradients that an optimizer's next `step` will use."""
 
     @abstractmethod
-    def apply_updates(self, updates: Mapping[str, Any]) -> None:
+    def apply_updates(self, updates: Values) -> None:
         """Add `updates` to the weights that it names."""
 
-    @abstractmethod
-    def _native(self, value: Any) -> Any:
-        """An array or a tensor, converted to the type and the device that this model computes with."""
+
+@singledispatch
+def native(model: Model, value: Value) -> Value:
+    """`value` in the type and on the device that `model` computes with. Each kind of model registers its own way."""
+    raise NotImplementedError
 
 
-def check_fit(given: Mapping[str, Any], own: Mapping[str, Any], what: str) -> None:
+def check_fit(given: Values, own: Values, what: str) -> None:
     """Raise unless each of `given` has the name and shape of one of the model's `own`. `what` starts the message."""
     if not isinstance(given, Mapping):
         raise OptimizerError(f"{what} must be a dict by parameter name, not {type(given).__name__}.")

@@ -10,8 +10,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import declearn.optimizer
+from declearn.model.api import Vector
 from declearn.optimizer.modules import OptiModule, ScaffoldClientModule, ScaffoldServerModule
 from declearn.optimizer.regularizers import Regularizer
 from declearn.optimizer.schedulers import Scheduler
@@ -19,18 +21,21 @@ from declearn.optimizer.schedulers import Scheduler
 from fedmq.shared.errors import OptimizerError
 from fedmq.shared.optim import plugins
 from fedmq.shared.optim.aux_variables import SCAFFOLD, scaffold_delta, scaffold_modules
-from fedmq.shared.optim.model import Values
-from fedmq.shared.optim.plugins import Native
+from fedmq.shared.optim.model import Value
+from fedmq.shared.optim.plugins import Native, Plugin
+
+Rate: TypeAlias = float | Scheduler
+_V = TypeVar("_V", bound=Value)
 
 
 class _Variate(NamedTuple):
     """A node's control variate in Scaffold, and its weight in the mean of all nodes' variates."""
 
-    state: Any  # a number or a declearn vector
+    state: Vector | float
     weight: float
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: Value) -> Value:
     return value
 
 
@@ -54,7 +59,7 @@ class Optimizer:
     """
 
     def __init__(
-        self, lr: Any, decay: Any = 0.0, modules: Sequence[Any] = (), regularizers: Sequence[Any] = ()
+        self, lr: Rate, decay: Rate = 0.0, modules: Sequence[OptiModule] = (), regularizers: Sequence[Regularizer] = ()
     ) -> None:
         self.lr = _rate(lr, "lr")
         self.decay = _rate(decay, "decay")
@@ -63,24 +68,20 @@ class Optimizer:
         self._variates: dict[str, _Variate] = {}  # by node; empty unless this is a Scaffold server
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._config()})"
-
-    @property
-    def _needs_weights(self) -> bool:
-        return bool(self.regularizers or self.decay)
+        return f"{type(self).__name__}({configuration(self)})"
 
     def start_round(self) -> None:
         """Tell the plug-ins that a round begins. Schedulers count it, and FedProx will take a new anchor."""
         for plugin in self._all():
             plugins.start_round(plugin)
 
-    def step(self, gradients: Values, weights: Values | None = None) -> Values:
+    def step(self, gradients: Mapping[str, _V], weights: Mapping[str, _V] | None = None) -> dict[str, _V]:
         """Return the updates to add to the weights, by parameter name.
 
         `weights` are needed only with regularizers or decay. A regularizer may keep them, so pass a copy and not the
         model's own tensors.
         """
-        if self._needs_weights and weights is None:
+        if needs_weights(self) and weights is None:
             raise OptimizerError("An optimizer with regularizers or decay needs the weights to step.")
         with _refusing("step"):
             vector, anchor = plugins.to_vector(gradients), plugins.to_vector(weights or {})
@@ -99,7 +100,8 @@ class Optimizer:
         A node gives `{"scaffold": {"state": s}}`, and the server `{"scaffold": {node: {"delta": d}}}`.
         """
         if client := self._scaffold_client():
-            mean_gradient = client._grads / client._steps if client._steps else client.state
+            total, steps = client._grads, client._steps  # noqa: SLF001  declearn has no public way to its sums.
+            mean_gradient = total / steps if steps else client.state
             return {SCAFFOLD: {"state": plugins.to_aux(mean_gradient)}}
         if not self._variates:
             return {}
@@ -123,7 +125,7 @@ class Optimizer:
         if aux and client:
             client.delta = plugins.from_aux(scaffold_delta(aux), native)
             client.state = plugins.from_aux(self.get_aux()[SCAFFOLD]["state"], native)
-            client._grads, client._steps = 0.0, 0
+            client._grads, client._steps = 0.0, 0  # noqa: SLF001
         elif aux:
             self._update_variates(aux[SCAFFOLD], native)
 
@@ -144,19 +146,10 @@ class Optimizer:
             raise OptimizerError("The nodes' states do not name the same parameters.")
         self._variates = variates
 
-    def _config(self) -> dict[str, Any]:
-        """The arguments of this optimizer as a plain tree, under declearn's names for them."""
-        return {
-            "lrate": plugins.spec(self.lr) if isinstance(self.lr, Scheduler) else self.lr,
-            "w_decay": plugins.spec(self.decay) if isinstance(self.decay, Scheduler) else self.decay,
-            "modules": [plugins.spec(module) for module in self.modules],
-            "regularizers": [plugins.spec(regularizer) for regularizer in self.regularizers],
-        }
-
     def save_state(self) -> dict[str, Any]:
         """The configuration and the state of every plug-in, as a tree that `fedmq.serialize` takes."""
         variates = {node: (plugins.to_aux(state), weight) for node, (state, weight) in sorted(self._variates.items())}
-        return {"config": self._config(), "states": [plugins.save(p) for p in self._all()], "variates": variates}
+        return {"config": configuration(self), "states": [plugins.save(p) for p in self._all()], "variates": variates}
 
     def set_state(self, state: Mapping[str, Any], native: Native = _unchanged) -> None:
         """Continue from the `save_state` of an optimizer with the same plug-ins.
@@ -175,35 +168,49 @@ class Optimizer:
                 for node, (variate, weight) in state["variates"].items()
             }
 
-    @staticmethod
-    def _from_state(state: Mapping[str, Any]) -> "Optimizer":
-        """A new optimizer with the configuration in `state`."""
-        with _refusing("read its configuration"):
-            config = state["config"]
-            return Optimizer(
-                lr=_rate_from_spec(config["lrate"]),
-                decay=_rate_from_spec(config["w_decay"]),
-                modules=[plugins.from_spec(*spec) for spec in config["modules"]],
-                regularizers=[plugins.from_spec(*spec) for spec in config["regularizers"]],
-            )
-
-    def _all(self) -> list[Any]:
+    def _all(self) -> list[Plugin]:
         schedulers = [rate for rate in (self.lr, self.decay) if isinstance(rate, Scheduler)]
         return [*schedulers, *self.modules, *self.regularizers]
 
-    def _scaffold_client(self) -> Any:
+    def _scaffold_client(self) -> ScaffoldClientModule | None:
         if len(scaffold_modules(self.modules)) > 1:
             raise OptimizerError("An optimizer with several Scaffold modules can step, but has no aux variables.")
         return next((module for module in self.modules if isinstance(module, ScaffoldClientModule)), None)
 
 
-def as_optimizer(optimizer: Any) -> Optimizer:
+def needs_weights(optimizer: Optimizer) -> bool:
+    return bool(optimizer.regularizers or optimizer.decay)
+
+
+def configuration(optimizer: Optimizer) -> dict[str, object]:
+    """The arguments of an optimizer as a plain tree, under declearn's names for them."""
+    return {
+        "lrate": plugins.spec(optimizer.lr) if isinstance(optimizer.lr, Scheduler) else optimizer.lr,
+        "w_decay": plugins.spec(optimizer.decay) if isinstance(optimizer.decay, Scheduler) else optimizer.decay,
+        "modules": [plugins.spec(module) for module in optimizer.modules],
+        "regularizers": [plugins.spec(regularizer) for regularizer in optimizer.regularizers],
+    }
+
+
+def from_state(state: Mapping[str, Any]) -> Optimizer:
+    """A new optimizer with the configuration in `state`."""
+    with _refusing("read its configuration"):
+        config = state["config"]
+        return Optimizer(
+            lr=_rate_from_spec(config["lrate"]),
+            decay=_rate_from_spec(config["w_decay"]),
+            modules=[plugins.from_spec(*spec) for spec in config["modules"]],
+            regularizers=[plugins.from_spec(*spec) for spec in config["regularizers"]],
+        )
+
+
+def as_optimizer(optimizer: Optimizer | declearn.optimizer.Optimizer) -> Optimizer:
     """Return an `Optimizer` as it is. Convert declearn's own to one, with the same plug-ins and their state."""
     if isinstance(optimizer, Optimizer):
         return optimizer
     config, state = optimizer.get_config(), optimizer.get_state()
 
-    def rate(key: str) -> Any:
+    def rate(key: str) -> Rate:
         if isinstance(config[key], float):
             return config[key]
         scheduler = Scheduler.from_specs(*config[key])
@@ -214,11 +221,11 @@ def as_optimizer(optimizer: Any) -> Optimizer:
     return Optimizer(rate("lrate"), rate("w_decay"), optimizer.modules, optimizer.regularizers)
 
 
-def _rate_from_spec(spec: Any) -> Any:
+def _rate_from_spec(spec: Any) -> Rate:
     return spec if isinstance(spec, Real) else plugins.from_spec(*spec)
 
 
-def _rate(value: Any, name: str) -> Any:
+def _rate(value: object, name: str) -> Rate:
     if isinstance(value, Scheduler):
         return value
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
@@ -226,14 +233,14 @@ def _rate(value: Any, name: str) -> Any:
     return float(value)
 
 
-def _next(rate: Any) -> float:
+def _next(rate: Rate) -> float:
     """The value of a rate for this step, which moves a scheduler on."""
     if isinstance(rate, Scheduler) and rate.rounds < 0:
         rate.on_round_start()
     return float(rate.get_next_rate()) if isinstance(rate, Scheduler) else rate
 
 
-def _plugins(given: Any, kind: type, name: str) -> list[Any]:
+def _plugins(given: Sequence[Plugin] | None, kind: type, name: str) -> list[Plugin]:
     given = () if given is None else given
     if not isinstance(given, list | tuple) or not all(isinstance(plugin, kind) for plugin in given):
         raise OptimizerError(f"{name} must be a list of declearn {kind.__name__} objects, not {given!r}.")

@@ -9,7 +9,7 @@ a module that imports by name.
 import random
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from declearn.model.api import Vector
@@ -17,9 +17,10 @@ from declearn.model.sklearn import NumpyVector
 from declearn.optimizer import modules, regularizers, schedulers
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim.model import is_a
+from fedmq.shared.optim.model import Value, Values, is_a
 
-Native = Callable[[Any], Any]  # converts an array or a tensor to what the model computes with
+Native = Callable[[Value], Value]  # converts an array or a tensor to what the model computes with
+Plugin: TypeAlias = modules.OptiModule | regularizers.Regularizer | schedulers.Scheduler
 _KINDS = (modules.OptiModule, regularizers.Regularizer, schedulers.Scheduler)
 _VECTOR = "declearn vector"
 
@@ -34,13 +35,13 @@ class AdaptiveModule(modules.OptiModule, register=False):  # type: ignore[misc, 
         if not (are_numbers and 0 <= beta_1 < 1 and 0 <= beta_2 < 1 and tau > 0):
             raise OptimizerError("Each beta must be at least 0 and below 1, and tau above 0.")
         self.rule, self.beta_1, self.beta_2, self.tau = rule, float(beta_1), float(beta_2), float(tau)
-        self.first: Any = 0.0
-        self.second: Any = self.tau**2
+        self.first: Vector | float = 0.0
+        self.second: Vector | float = self.tau**2
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, str | float]:
         return {"rule": self.rule, "beta_1": self.beta_1, "beta_2": self.beta_2, "tau": self.tau}
 
-    def run(self, gradients: Any) -> Any:
+    def run(self, gradients: Vector) -> Vector:
         squares = gradients**2
         self.first = self.beta_1 * self.first + (1 - self.beta_1) * gradients
         if self.rule == "adagrad":
@@ -52,14 +53,14 @@ class AdaptiveModule(modules.OptiModule, register=False):  # type: ignore[misc, 
         return self.first / (self.second**0.5 + self.tau)
 
 
-_BUILT_IN: dict[str, Any] = {
+_BUILT_IN: dict[str, type[Plugin]] = {
     vars(plugin)["name"]: plugin
     for plugin in (AdaptiveModule, *vars(modules).values(), *vars(regularizers).values(), *vars(schedulers).values())
     if isinstance(plugin, type) and issubclass(plugin, _KINDS) and isinstance(vars(plugin).get("name"), str)
 }
 
 
-def to_vector(values: Mapping[str, Any]) -> Any:
+def to_vector(values: Values) -> Vector:
     """Arrays or tensors as a declearn vector. Scalars get an axis, since some of its operations fail without one."""
     shaped = {name: value.reshape(value.shape or 1) for name, value in values.items()}
     if any(is_a(value, "torch", "Tensor") for value in shaped.values()):
@@ -69,7 +70,7 @@ def to_vector(values: Mapping[str, Any]) -> Any:
     return NumpyVector(shaped)
 
 
-def from_aux(value: Any, native: Native) -> Any:
+def from_aux(value: object, native: Native) -> Vector | float:
     """An aux variable as declearn computes with it. It is given as a number, a dict of arrays or a declearn vector."""
     if isinstance(value, Real) and not isinstance(value, bool):
         return float(value)
@@ -79,11 +80,11 @@ def from_aux(value: Any, native: Native) -> Any:
     return to_vector({name: native(item) for name, item in values.items()})
 
 
-def to_aux(value: Any) -> Any:
+def to_aux(value: Vector | float) -> Values | float:
     return dict(value.coefs) if isinstance(value, Vector) else value
 
 
-def spec(plugin: Any) -> tuple[str, dict[str, Any]]:
+def spec(plugin: Plugin) -> tuple[str, dict[str, object]]:
     """A plug-in's name and configuration, from which `from_spec` makes it again."""
     config = dict(plugin.get_config())
     if getattr(getattr(plugin, "ewma", plugin), "round_reset", False):
@@ -91,7 +92,7 @@ def spec(plugin: Any) -> tuple[str, dict[str, Any]]:
     return plugin.name, config
 
 
-def from_spec(name: str, config: Mapping[str, Any]) -> Any:
+def from_spec(name: str, config: Mapping[str, object]) -> Plugin:
     if name not in _BUILT_IN:
         raise OptimizerError(
             f"{name!r} is not one of declearn's built-in plug-ins, so it cannot be made from its name."
@@ -99,13 +100,13 @@ def from_spec(name: str, config: Mapping[str, Any]) -> Any:
     return _BUILT_IN[name].from_config(dict(config))
 
 
-def start_round(plugin: Any) -> None:
+def start_round(plugin: Plugin) -> None:
     plugin.on_round_start()
     if isinstance(plugin, modules.AdamModule) and plugin.round_reset:
         plugin.vmax = vars(plugin).pop("v_max", None)  # declearn resets a misspelt attribute instead.
 
 
-def save(plugin: Any) -> dict[str, Any]:
+def save(plugin: Plugin) -> object:
     """A plug-in's state, as a tree that `serialize` takes."""
     if type(plugin) in _BUILT_IN.values():
         # A scheduler's base rate is left to whoever builds it, like a torch optimizer's rate.
@@ -115,7 +116,7 @@ def save(plugin: Any) -> dict[str, Any]:
     return _plain(state)
 
 
-def restore(plugin: Any, state: Mapping[str, Any], native: Native) -> None:
+def restore(plugin: Plugin, state: Mapping[str, Any], native: Native) -> None:
     """Give a plug-in the state that `save` returned."""
     if type(plugin) not in _BUILT_IN.values():
         if state:
@@ -130,7 +131,7 @@ def restore(plugin: Any, state: Mapping[str, Any], native: Native) -> None:
             setattr(plugin, name, _revived(state[name], native))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, Vector):
         return {_VECTOR: dict(value.coefs)}
     if isinstance(value, dict):
@@ -142,7 +143,7 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, random.SystemRandom) else value
 
 
-def _revived(value: Any, native: Native) -> Any:
+def _revived(value: object, native: Native) -> object:
     if not isinstance(value, Mapping):
         return value
     if _VECTOR in value:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fedmq.shared.optim import aux_variables
-from fedmq.shared.optim.model import Values
+from fedmq.shared.optim.model import Value, native
 from fedmq.shared.optim.wrappers import BaseOptimizer, DeclearnOptimizer
 
 NAME = aux_variables.SCAFFOLD
@@ -27,8 +27,8 @@ class _Corrected(BaseOptimizer):
 
     def __init__(self, inner: BaseOptimizer) -> None:
         self._inner, self.model, self.optimizer = inner, inner.model, inner.optimizer
-        self._delta: Values = {}
-        self._sums: Values = {}
+        self._delta: dict[str, Value] = {}
+        self._sums: dict[str, Value] = {}
         self._steps = 0
 
     def init_training(self) -> None:
@@ -41,7 +41,7 @@ class _Corrected(BaseOptimizer):
         return self._inner.optimizer_processing()
 
     def step(self) -> None:
-        gradients = {name: self.model._native(value) for name, value in self.model.get_gradients().items()}
+        gradients = {name: native(self.model, value) for name, value in self.model.get_gradients().items()}
         self._sums = {name: self._sums.get(name, 0.0) + gradient for name, gradient in gradients.items()}
         self._steps += 1
         self.model.set_gradients({name: gradients[name] - delta for name, delta in self._delta.items()})
@@ -52,7 +52,7 @@ class _Corrected(BaseOptimizer):
 
     def set_aux(self, aux: Mapping[str, Any]) -> None:
         delta = aux_variables.scaffold_delta(aux)
-        self._delta = {name: self.model._native(value) for name, value in delta.items()}
+        self._delta = {name: native(self.model, value) for name, value in delta.items()}
 
     def save_state(self) -> dict[str, Any]:
         return self._inner.save_state()

@@ -1,21 +1,24 @@
 """An `SGDClassifier` or `SGDRegressor` behind the common interface.
 
 `partial_fit` steps once for each sample, so it cannot give the gradient of a batch. Gradients here are closed
-forms instead. Several classes are one against the rest, as in scikit-learn.
+forms instead, from `sklearn_sgd`.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.linear_model import SGDClassifier, SGDRegressor
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim import sklearn_losses
-from fedmq.shared.optim.model import Model, Values, check_fit
+from fedmq.shared.optim import sklearn_losses, sklearn_sgd
+from fedmq.shared.optim.model import Model, Value, Values, check_fit, native
+from fedmq.shared.optim.sklearn_sgd import Estimator, Matrix
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
+from fedmq.shared.weights import Weights
 
 _NAMES = ("coef_", "intercept_")
 _RATES = ("constant", "adaptive", "invscaling", "optimal")
@@ -34,13 +37,15 @@ class SklearnModel(Model):
         model.apply_updates({name: -0.1 * gradient for name, gradient in model.get_gradients().items()})
     """
 
-    def __init__(self, model: Any) -> None:
+    model: Estimator
+
+    def __init__(self, model: Estimator | type[Estimator]) -> None:
         if not issubclass(model if isinstance(model, type) else type(model), SGDClassifier | SGDRegressor):
             name = getattr(model, "__name__", type(model).__name__)
             raise OptimizerError(f"An SGDClassifier or an SGDRegressor is needed, not {name}.")
         self.model = model() if isinstance(model, type) else model
         self.is_classifier = isinstance(self.model, SGDClassifier)
-        self._gradients: Values | None = None
+        self._gradients: Weights | None = None
         self.batch_rows = 1  # of the batch behind the gradients
         self._validate()
 
@@ -48,7 +53,7 @@ class SklearnModel(Model):
         """The estimator's hyperparameters, as its own `get_params` gives them."""
         return self.model.get_params()
 
-    def set_params(self, **params: Any) -> dict[str, Any]:
+    def set_params(self, **params: object) -> dict[str, object]:
         """Set hyperparameters of the estimator, and return `params`. If one is invalid, raise and change nothing."""
         before = self.get_params()
         try:
@@ -86,114 +91,56 @@ class SklearnModel(Model):
         self.model.t_ = 1.0
         self._gradients = None
 
-    def _own(self) -> Values:
-        if not hasattr(self.model, "coef_"):
-            raise OptimizerError("The estimator has no weights yet. Call set_init_params first.")
+    def _own(self) -> Weights:
+        sklearn_sgd.require_weights(self.model)
         return {name: getattr(self.model, name) for name in _NAMES}
 
-    def _trainable(self) -> Values:
+    def _trainable(self) -> Weights:
         return {name: array for name, array in self._own().items() if name == "coef_" or self.model.fit_intercept}
 
-    def get_weights(self, trainable: bool = False) -> Values:
+    def get_weights(self, trainable: bool = False) -> Weights:
         return {name: array.copy() for name, array in (self._trainable() if trainable else self._own()).items()}
 
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
+    def set_weights(self, weights: Values) -> None:
         check_fit(weights, self._own(), "The weights")
         for name, value in weights.items():
             setattr(self.model, name, np.array(value, np.float64))
 
-    def get_gradients(self) -> Values:
+    def get_gradients(self) -> Weights:
         """A copy of the gradients from the last `train` or `set_gradients`. Raises if there has been neither."""
         if self._gradients is None:
             raise OptimizerError("There are no gradients yet. Call train(X, y) first.")
         return {name: array.copy() for name, array in self._gradients.items()}
 
-    def set_gradients(self, gradients: Mapping[str, Any]) -> None:
+    def set_gradients(self, gradients: Values) -> None:
         """Replace the gradients that an optimizer's next `step` will use. One that is not named becomes zero."""
         check_fit(gradients, self._own(), "The gradients")
         own = self._trainable()
         self._gradients = {name: np.array(gradients.get(name, 0 * own[name]), np.float64) for name in own}
 
-    def apply_updates(self, updates: Mapping[str, Any]) -> None:
+    def apply_updates(self, updates: Values) -> None:
         own = self._own()
         check_fit(updates, own, "The updates")
         for name, value in updates.items():
             setattr(self.model, name, own[name] + value)
 
-    def _native(self, value: Any) -> Array:
-        return np.asarray(value, np.float64)
-
-    def _scores(self, X: Any) -> Array:
-        """The decision function, with one column for each output."""
-        own = self._own()
-        if np.ndim(X) != 2 or X.shape[1] != own["coef_"].shape[-1]:
-            raise OptimizerError(f"X must have {own['coef_'].shape[-1]} columns, but its shape is {np.shape(X)}.")
-        return X @ np.atleast_2d(own["coef_"]).T + own["intercept_"]
-
-    def train(self, X: Any, y: Any) -> float:
+    def train(self, X: ArrayLike | Matrix, y: ArrayLike) -> float:
         """Compute the mean gradient of a batch, and return its mean loss. The weights move only in an optimizer's step.
 
         The gradient includes the estimator's L2 penalty, and the loss includes no penalty. X may be sparse.
         """
         try:
-            X = X if sparse.issparse(X) else np.asarray(X, np.float64)
-            y = np.ravel(y) if self.is_classifier else np.ravel(y).astype(np.float64)
+            matrix: Matrix = X if sparse.issparse(X) else np.asarray(X, np.float64)
+            targets = np.ravel(y) if self.is_classifier else np.ravel(y).astype(np.float64)
         except (ValueError, TypeError):
             raise OptimizerError("X must hold numbers, and so must the y of a regression.") from None
-        losses, slopes = self._losses_and_slopes(X, y)
-        sums = {"coef_": np.ascontiguousarray((X.T @ slopes).T).reshape(self.model.coef_.shape)}
+        losses, slopes = sklearn_sgd.losses_and_slopes(self.model, matrix, targets)
+        sums = {"coef_": np.ascontiguousarray((matrix.T @ slopes).T).reshape(self.model.coef_.shape)}
         if self.model.fit_intercept:
             sums["intercept_"] = slopes.sum(axis=0)
-        self._take_gradients({name: total / len(y) for name, total in sums.items()}, len(y))
-        return float(losses.sum() / len(y))
-
-    def _losses_and_slopes(self, X: Any, y: Array) -> tuple[Array, Array]:
-        """For each row and output: the loss without the penalty, and its derivative by the score."""
-        scores = self._scores(X)
-        if len(y) != len(scores) or not len(y):
-            raise OptimizerError(f"A batch needs rows, and one target for each: there are {len(y)} for {len(scores)}.")
-        targets, weights = self._one_against_rest(y) if self.is_classifier else (y[:, None], 1.0)
-        losses, slopes = sklearn_losses.ALL[self.model.loss](scores, targets, self.model.epsilon)
-        return losses * weights, slopes * weights
-
-    def _take_gradients(self, means: Values, rows: int) -> None:
-        """Keep `means` as the gradients of a batch of so many `rows`, with the L2 penalty's gradient added."""
-        _, l2 = self._penalties()
-        self._gradients = means | {"coef_": means["coef_"] + l2 * self.model.coef_}
-        self.batch_rows = rows
-
-    def _penalties(self) -> tuple[float, float]:
-        """The strengths of the L1 and the L2 penalty."""
-        if self.model.penalty is None:
-            return 0.0, 0.0
-        share = {"l1": 1.0, "l2": 0.0}.get(self.model.penalty, self.model.l1_ratio)
-        return self.model.alpha * share, self.model.alpha * (1 - share)
-
-    def _rate(self) -> float:
-        """The estimator's own learning rate, after the `t_` samples that it has seen."""
-        model = self.model
-        if model.learning_rate == "invscaling":
-            return model.eta0 / model.t_**model.power_t
-        if model.learning_rate != "optimal":
-            return model.eta0
-        typical = np.array(model.alpha**-0.25)  # Bottou's heuristic for the first rate, as scikit-learn has it
-        first = typical / max(1.0, sklearn_losses.ALL[model.loss](-typical, np.array(1.0), model.epsilon)[1])
-        return float(1 / (model.alpha * (1 / (first * model.alpha) + model.t_ - 1)))
-
-    def _one_against_rest(self, y: Array) -> tuple[Array, Array | float]:
-        """For each row and output: the target, -1 or +1, and the weight from `class_weight`."""
-        classes, class_weight = self.model.classes_, self.model.class_weight
-        is_class = y[:, None] == classes
-        if not is_class.any(axis=1).all():
-            raise OptimizerError(f"A label is not among the model's {len(classes)} classes.")
-        is_binary = len(classes) == 2  # Two classes have one output, which is positive for the second.
-        targets = np.where(is_class[:, 1:] if is_binary else is_class, 1.0, -1.0)
-        if not class_weight:
-            return targets, 1.0
-        by_class = np.array([class_weight.get(label, 1.0) for label in classes.tolist()])
-        if is_binary:
-            return targets, (is_class @ by_class)[:, None]
-        return targets, np.where(is_class, by_class, 1.0)
+        self.batch_rows = rows = len(targets)
+        self._gradients = sklearn_sgd.with_l2(self.model, {name: total / rows for name, total in sums.items()})
+        return float(losses.sum() / rows)
 
     def _validate(self) -> None:
         """Check the hyperparameters. scikit-learn checks them only in `fit`, which is never called here."""
@@ -210,6 +157,11 @@ class SklearnModel(Model):
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise OptimizerError(f"In {model!r}, {broken[0]}.")
+
+
+@native.register(SklearnModel)
+def _as_array(model: SklearnModel, value: Value) -> Array:
+    return np.asarray(value, np.float64)
 
 
 def _at_least(value: object, least: int) -> bool:

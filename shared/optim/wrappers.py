@@ -3,15 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import numpy as np
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim.model import Model, is_a
+from fedmq.shared.optim.model import Model, Values, is_a, native
 
 if TYPE_CHECKING:
+    import declearn.optimizer
+    import torch
+    from torch.optim.lr_scheduler import LRScheduler
+
     from fedmq.shared.optim.pipeline import Optimizer
+    from fedmq.shared.optim.sklearn_model import SklearnModel
+    from fedmq.shared.optim.torch_model import TorchModel
 
 # An estimator's hyperparameters while an `Optimizer` takes the place of its own learning rate and penalty.
 _SWITCHED_OFF = {"learning_rate": "constant", "eta0": 1.0, "penalty": None, "alpha": 0.0}
@@ -19,15 +26,15 @@ _SWITCHED_OFF = {"learning_rate": "constant", "eta0": 1.0, "penalty": None, "alp
 
 # These classes are named by strings, since importing them would load torch, scikit-learn or declearn. A wrong name
 # matches nothing, and only the tests of `build_optimizer` would show it.
-def _is_torch(model: object) -> bool:
+def _is_torch(model: object) -> TypeGuard["TorchModel"]:
     return is_a(model, "fedmq.shared.optim.torch_model", "TorchModel")
 
 
-def _is_sklearn(model: object) -> bool:
+def _is_sklearn(model: object) -> TypeGuard["SklearnModel"]:
     return is_a(model, "fedmq.shared.optim.sklearn_model", "SklearnModel")
 
 
-def is_pipeline(optimizer: object) -> bool:
+def is_pipeline(optimizer: object) -> TypeGuard["Optimizer | declearn.optimizer.Optimizer"]:
     """Whether this is a `fedmq.optim.Optimizer`, or declearn's own."""
     is_ours = is_a(optimizer, "fedmq.shared.optim.pipeline", "Optimizer")
     return is_ours or is_a(optimizer, "declearn.optimizer", "Optimizer")
@@ -41,8 +48,8 @@ def _require(fits: bool, wrapper: object, wanted: str, given: object) -> None:
 class BaseOptimizer(ABC):
     """A `model` together with its `optimizer`. A round is `init_training`, some steps, and `end_training`."""
 
-    model: Any
-    optimizer: Any
+    model: Model
+    optimizer: "Optimizer | torch.optim.Optimizer | None"
 
     def init_training(self) -> None:  # noqa: B027
         """Call at the start of each round, once the model has the round's weights."""
@@ -63,7 +70,7 @@ class BaseOptimizer(ABC):
         """Move the weights by the model's current gradients."""
 
     @contextmanager
-    def _processing(self) -> Iterator[None]:
+    def _processing(self, model: "SklearnModel") -> Iterator[None]:
         yield
 
     def optimizer_processing(self) -> AbstractContextManager[None]:
@@ -74,7 +81,7 @@ class BaseOptimizer(ABC):
         """
         if not _is_sklearn(self.model):
             raise OptimizerError("optimizer_processing is for scikit-learn models only.")
-        return self._processing()
+        return self._processing(self.model)
 
     def get_aux(self) -> dict[str, Any]:
         """The aux variables to send to the other side. Only an `Optimizer` with a Scaffold module has any."""
@@ -108,7 +115,7 @@ class DeclearnOptimizer(BaseOptimizer):
 
     optimizer: "Optimizer"
 
-    def __init__(self, model: Model, optimizer: Any) -> None:
+    def __init__(self, model: Model, optimizer: "Optimizer | declearn.optimizer.Optimizer") -> None:
         from fedmq.shared.optim.pipeline import as_optimizer
 
         _require(isinstance(model, Model), self, "a TorchModel or a SklearnModel", model)
@@ -118,9 +125,9 @@ class DeclearnOptimizer(BaseOptimizer):
     @classmethod
     def load_state(cls, model: Model, state: Mapping[str, Any]) -> Self:
         """Make an optimizer for `model` from a `save_state`. All its plug-ins must be built into declearn or fedmq."""
-        from fedmq.shared.optim.pipeline import Optimizer
+        from fedmq.shared.optim.pipeline import from_state
 
-        loaded = cls(model, Optimizer._from_state(state))
+        loaded = cls(model, from_state(state))
         loaded.set_state(state)
         return loaded
 
@@ -128,33 +135,35 @@ class DeclearnOptimizer(BaseOptimizer):
         self.optimizer.start_round()
 
     def step(self) -> None:
+        from fedmq.shared.optim.pipeline import needs_weights
+
         gradients = self._native(self.model.get_gradients())
-        weights = self._native(self.model.get_weights(trainable=True)) if self.optimizer._needs_weights else None
+        weights = self._native(self.model.get_weights(trainable=True)) if needs_weights(self.optimizer) else None
         self.model.apply_updates(self.optimizer.step(gradients, weights))
 
     @contextmanager
-    def _processing(self) -> Iterator[None]:
-        before = {name: value for name, value in self.model.get_params().items() if name in _SWITCHED_OFF}
-        self.model.set_params(**_SWITCHED_OFF)
+    def _processing(self, model: "SklearnModel") -> Iterator[None]:
+        before = {name: value for name, value in model.get_params().items() if name in _SWITCHED_OFF}
+        model.set_params(**_SWITCHED_OFF)
         try:
             yield
         finally:
-            self.model.set_params(**before)
+            model.set_params(**before)
 
     def get_aux(self) -> dict[str, Any]:
         return self.optimizer.get_aux()
 
     def set_aux(self, aux: Mapping[str, Any]) -> None:
-        self.optimizer.set_aux(aux, self.model._native)
+        self.optimizer.set_aux(aux, partial(native, self.model))
 
     def save_state(self) -> dict[str, Any]:
         return self.optimizer.save_state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.optimizer.set_state(state, self.model._native)
+        self.optimizer.set_state(state, partial(native, self.model))
 
-    def _native(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.model._native(value) for name, value in values.items()}
+    def _native(self, values: Values) -> Values:
+        return {name: native(self.model, value) for name, value in values.items()}
 
 
 class NativeTorchOptimizer(BaseOptimizer):
@@ -168,7 +177,11 @@ class NativeTorchOptimizer(BaseOptimizer):
         optimizer.step()
     """
 
-    def __init__(self, model: Model, optimizer: Any, scheduler: Any = None) -> None:
+    optimizer: "torch.optim.Optimizer"
+
+    def __init__(
+        self, model: Model, optimizer: "torch.optim.Optimizer", scheduler: "LRScheduler | None" = None
+    ) -> None:
         _require(_is_torch(model), self, "a TorchModel", model)
         _require(is_a(optimizer, "torch.optim", "Optimizer"), self, "a torch optimizer", optimizer)
         _require(getattr(scheduler, "optimizer", None) is optimizer or not scheduler, self, "its scheduler", scheduler)
@@ -185,7 +198,9 @@ class NativeTorchOptimizer(BaseOptimizer):
         self.optimizer.step()
 
     def end_training(self, loss: float) -> None:
-        if is_a(self.scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau"):
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+        if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(loss)
         elif self.scheduler:
             self.scheduler.step()
@@ -238,17 +253,21 @@ class NativeSklearnOptimizer(BaseOptimizer):
         optimizer.step()
     """
 
-    def __init__(self, model: Model, optimizer: None = None) -> None:
+    model: "SklearnModel"
+
+    def __init__(self, model: "SklearnModel", optimizer: None = None) -> None:
         _require(_is_sklearn(model), self, "a SklearnModel", model)
         _require(optimizer is None, self, "None for its optimizer", optimizer)
         self.model, self.optimizer = model, None
 
     def step(self) -> None:
+        from fedmq.shared.optim import sklearn_sgd
+
         estimator = self.model.model
         gradients = self.model.get_gradients()
-        rate = self.model._rate()
+        rate = sklearn_sgd.rate(estimator)
         self.model.apply_updates({name: -rate * gradient for name, gradient in gradients.items()})
-        l1, _ = self.model._penalties()
+        l1, _ = sklearn_sgd.penalties(estimator)
         if shrinkage := rate * l1:  # L1 stops at zero, so it is no part of the gradient.
             coef = estimator.coef_
             self.model.set_weights({"coef_": np.sign(coef) * np.maximum(0, np.abs(coef) - shrinkage)})
