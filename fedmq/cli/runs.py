@@ -18,6 +18,7 @@ Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run's direct
 @app.command()
 def show(directory: Directory, as_json: JsonOption = False) -> None:
     """Show a run's settings and rounds. It may be running."""
+    from fedmq.researcher.training.reports import validation_metrics
     from fedmq.researcher.training.run_directory import RunDirectory
 
     stored = RunDirectory(directory)
@@ -35,7 +36,7 @@ def show(directory: Directory, as_json: JsonOption = False) -> None:
         {
             "round": r.round,
             **({} if experiment["settings"]["dp"] else {"loss": r.loss}),
-            **r._validation,
+            **validation_metrics(r),
             "nodes": len(r.nodes),
             "missing": r.missing,
             "seconds": r.seconds,

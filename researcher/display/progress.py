@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich.console import Console, Group
@@ -14,7 +14,7 @@ from rich.text import Text
 
 from fedmq.researcher.client.collection import DONE, NEEDS_A_PERSON, Awaited
 from fedmq.researcher.client.notices import Notices
-from fedmq.researcher.training.reports import Report
+from fedmq.researcher.training.reports import Report, validation_metrics
 from fedmq.shared.text import html_table, visible
 
 _REDRAW_SECONDS = 0.15
@@ -106,7 +106,7 @@ class _Terminal(_Board):
 
 
 class _Notebook(_Board):
-    def __init__(self, done: int, total: int, display: Any) -> None:
+    def __init__(self, done: int, total: int, display: Callable[..., Any]) -> None:
         super().__init__(done, total)
         self._handle = display({"text/plain": ""}, raw=True, display_id=True)
 
@@ -128,6 +128,6 @@ def display(done: int, total: int) -> Display:
 
 def _summary(report: Report) -> str:
     figures = [] if math.isnan(report.loss) else [f"loss {report.loss:.4f}"]  # A run with `dp` has none.
-    figures += [f"{visible(name)} {value:.4f}" for name, value in report._validation.items()]
+    figures += [f"{visible(name)} {value:.4f}" for name, value in validation_metrics(report).items()]
     missing = [f"without {', '.join(report.missing)}"] if report.missing else []
     return "  ".join([*figures, f"{report.seconds:.2f} s", *missing])

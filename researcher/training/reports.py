@@ -26,15 +26,18 @@ class Report:
     bytes_down: int
     node_losses: Mapping[str, float]
 
-    @property
-    def _validation(self) -> dict[str, float]:
-        """`metrics`, renamed where a name would clash with a field: the held-out loss is `validation_loss`."""
-        return {f"validation_{name}" if name in vars(self) else name: value for name, value in self.metrics.items()}
+
+def validation_metrics(report: Report) -> dict[str, float]:
+    """Its `metrics`, renamed where a name would clash with a field: the held-out loss is `validation_loss`."""
+    return {f"validation_{name}" if name in vars(report) else name: value for name, value in report.metrics.items()}
 
 
 def as_frame(reports: Sequence[Report]) -> "pd.DataFrame":
     import pandas as pd
 
     rest = ("nodes", "missing", "seconds", "bytes_up", "bytes_down")
-    rows = [{"round": r.round, "loss": r.loss, **r._validation, **{key: vars(r)[key] for key in rest}} for r in reports]
+    rows = [
+        {"round": r.round, "loss": r.loss, **validation_metrics(r), **{key: vars(r)[key] for key in rest}}
+        for r in reports
+    ]
     return pd.DataFrame(rows, columns=None if rows else ["round", "loss", *rest])
