@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pika
+from pika.adapters.thread_safe_connection import Channel
 
 from fedmq.broker import topology
 from fedmq.broker.endpoint import FAILURES, Address, Endpoint, explain
@@ -38,7 +39,7 @@ class _Session:
     address: Address
     connections: list[pika.Connection] = field(default_factory=list)
     publisher: Any = None
-    consumers: dict[Mailbox, list[Any]] = field(default_factory=dict)
+    consumers: dict[Mailbox, list[Channel]] = field(default_factory=dict)
     tags: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     unconfirmed: dict[int, Post] = field(default_factory=dict)
     unconfirmed_bytes: int = 0
@@ -60,8 +61,8 @@ def _keep_freed_memory() -> None:
 def _read_in_larger_pieces(connection: Any) -> None:
     """Raise pika's read size from 64 KiB. It has no setting for that. If its internals change, we only lose speed."""
     with suppress(AttributeError):
-        transport = connection._connection._transport
-        transport._MAX_RECV_BYTES, transport._MAX_CONSUME_BYTES = 512 << 10, 2 << 20
+        transport = connection._connection._transport  # noqa: SLF001
+        transport._MAX_RECV_BYTES, transport._MAX_CONSUME_BYTES = 512 << 10, 2 << 20  # noqa: SLF001
 
 
 class AmqpLink:
@@ -238,7 +239,7 @@ class AmqpLink:
         channels = session.consumers.setdefault(mailbox, [])
         _, consuming = session.connections
 
-        def on_message(channel: Any, method: Any, _properties: Any, body: bytes) -> None:
+        def on_message(channel: Channel, method: Any, _properties: object, body: bytes) -> None:
             try:
                 receive(body)
             except Exception:
@@ -246,7 +247,7 @@ class AmqpLink:
             with suppress(*FAILURES):
                 channel.basic_ack(method.delivery_tag)
 
-        def on_cancel(_frame: Any) -> None:
+        def on_cancel(_frame: object) -> None:
             if mailbox in self._listeners:
                 self._fail(session, pika.exceptions.ConsumerCancelled("the broker deleted our mailbox"))
 

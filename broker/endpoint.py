@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pika
 import pika.credentials
 import pika.exceptions
+from pika.adapters.thread_safe_connection import Channel
 
 from fedmq.broker import topology
 from fedmq.shared.errors import BrokerError, ConfigError
@@ -110,7 +111,7 @@ class Endpoint:
             raise BrokerError(explain(error, address)) from error
 
     @contextmanager
-    def channel(self, name: str) -> Iterator[Any]:
+    def channel(self, name: str) -> Iterator[Channel]:
         """A channel on a short-lived connection of its own, to the first address that answers."""
         problems = []
         for address in self.addresses:

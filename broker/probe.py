@@ -18,7 +18,8 @@ class Probe:
         self._address, self._member, self._quorum = address, member, endpoint.quorum
         self._connection = endpoint.connect(address, f"{member} doctor")
         # pika's thread-safe connection does not pass on what the server says of itself.
-        self.version = str((self._connection._connection.server_properties or {}).get("version", "unknown"))
+        properties = self._connection._connection.server_properties  # noqa: SLF001
+        self.version = str((properties or {}).get("version", "unknown"))
 
     def close(self) -> None:
         self._connection.abort(timeout=2)

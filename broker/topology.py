@@ -35,8 +35,8 @@ def queue(member: str, mailbox: str, lane: Lane) -> str:
     return f"in.{routing_key(member, mailbox, lane)}"
 
 
-def queue_arguments(mailbox: Mailbox, quorum: bool) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"x-queue-type": "quorum" if quorum else "classic"}
+def queue_arguments(mailbox: Mailbox, quorum: bool) -> dict[str, str | int]:
+    arguments: dict[str, str | int] = {"x-queue-type": "quorum" if quorum else "classic"}
     arguments["x-message-ttl"] = _UNREAD_DAYS * 86_400_000
     if quorum:
         # The default of 20 deletes what a flaky link keeps returning, and -1 means "none allowed" to RabbitMQ 3.10.
@@ -61,7 +61,7 @@ def routes(members: Iterable[str], quorum: bool) -> dict[str, list[dict[str, Any
     return {"exchanges": exchanges, "queues": queues, "bindings": bindings}
 
 
-def definitions(roster: Roster, quorum: bool) -> dict[str, Any]:
+def definitions(roster: Roster, quorum: bool) -> dict[str, object]:
     """What `rabbitmqctl import_definitions` takes.
 
     An import never deletes, so a revoked login stays in it, with no rights and no connections allowed.
@@ -80,7 +80,7 @@ def definitions(roster: Roster, quorum: bool) -> dict[str, Any]:
     return {"vhosts": [{"name": VHOST}], "users": users, "permissions": permissions, **routes(names, quorum)}
 
 
-def _user(name: str) -> dict[str, Any]:
+def _user(name: str) -> dict[str, object]:
     return {"name": name, "password_hash": "", "hashing_algorithm": "rabbit_password_hashing_sha256", "tags": []}
 
 
@@ -88,6 +88,6 @@ def _permission(user: str, configure: str, write: str, read: str) -> dict[str, s
     return {"user": user, "vhost": VHOST, "configure": configure, "write": write, "read": read}
 
 
-def _binding(source: str, kind: str, destination: str, key: str) -> dict[str, Any]:
+def _binding(source: str, kind: str, destination: str, key: str) -> dict[str, object]:
     where = {"vhost": VHOST, "source": source, "destination_type": kind, "destination": destination}
     return {**where, "routing_key": key, "arguments": {}}

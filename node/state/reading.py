@@ -42,7 +42,8 @@ class Reading:
         if self.dates not in (None, "dmy", "mdy"):
             raise ConfigError(f"--dates takes dmy or mdy, not {self.dates!r}.")
         try:
-            if self.encoding and not codecs.lookup(self.encoding)._is_text_encoding:
+            # Python has no public way to tell a text encoding from a codec such as base64.
+            if self.encoding and not codecs.lookup(self.encoding)._is_text_encoding:  # noqa: SLF001
                 raise LookupError
         except LookupError:
             raise ConfigError(f"{self.encoding!r} is not an encoding. Try utf-8, cp1252, cp1250 or utf-16.") from None

@@ -54,7 +54,8 @@ def _take_apart(tensor: torch.Tensor) -> tuple[str, list[torch.Tensor]]:
     if tensor.is_quantized:
         return _take_apart_quantized(tensor)
     if layout == "sparse_coo":
-        return layout, [tensor._indices(), tensor._values(), torch.tensor(tensor.is_coalesced())]
+        # The public indices() and values() refuse a tensor that is not coalesced.
+        return layout, [tensor._indices(), tensor._values(), torch.tensor(tensor.is_coalesced())]  # noqa: SLF001
     if layout in _BY_ROW:
         return layout, [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if layout in _BY_COLUMN:
@@ -86,7 +87,7 @@ def _put_together(layout: str, shape: list[int], parts: list[torch.Tensor]) -> t
         case "nested_strided" | "nested_jagged", _:
             return torch.nested.nested_tensor(parts, layout=getattr(torch, layout.removeprefix("nested_")))
         case "per_tensor", [codes, scale, zero]:
-            return torch._make_per_tensor_quantized_tensor(codes, float(scale), int(zero))
+            return torch._make_per_tensor_quantized_tensor(codes, float(scale), int(zero))  # noqa: SLF001
         case "per_channel", [codes, scales, zeros, axis] if scales.shape == zeros.shape == (codes.shape[int(axis)],):
-            return torch._make_per_channel_quantized_tensor(codes, scales, zeros, int(axis) % codes.ndim)
+            return torch._make_per_channel_quantized_tensor(codes, scales, zeros, int(axis) % codes.ndim)  # noqa: SLF001
     raise ProtocolError(f"A tensor has the unknown layout {layout[:40]!r}, or the wrong parts for it.")

@@ -28,6 +28,6 @@ def _problem(layer: torch.nn.Module) -> str | None:
     weights = list(layer.parameters())
     if keeps_statistics and weights and not any(weight.requires_grad for weight in weights):
         return None  # Frozen, it runs as in evaluation.
-    if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+    if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):  # noqa: SLF001  They have no public base.
         return "needs the other rows of a batch. Use nn.GroupNorm or nn.LayerNorm"
     return "keeps statistics of the data. Give it track_running_stats=False" if keeps_statistics else None
