@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from fedmq.shared.data.spelling import Spelled, key
+from fedmq.shared.data.spelling import Label, Spelled, key
 from fedmq.shared.data.table import DATE, FLOAT, TEXT, Series, Table
 from fedmq.shared.errors import DataError, require
 from fedmq.shared.serde.messages import Column
@@ -20,20 +19,20 @@ _LARGEST = 1e30
 class Recipe:
     """By column: what takes a missing value's place, then either its mean and deviation or its categories."""
 
-    fill: dict[str, Any] = field(default_factory=dict)
+    fill: dict[str, Label] = field(default_factory=dict)
     scale: dict[str, Sequence[float]] = field(default_factory=dict)
-    categories: dict[str, Sequence[Any]] = field(default_factory=dict)
+    categories: dict[str, Sequence[Label]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         numbers = [value for value in self.fill.values() if not isinstance(value, str)]
         sound = np.isfinite([*numbers, *(number for pair in self.scale.values() for number in pair)]).all()
         require(sound and all(deviation > 0 for _, deviation in self.scale.values()), "A preprocessor is malformed.")
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return {"fill": self.fill, "scale": self.scale, "categories": self.categories}
 
     @cached_property
-    def _spelled(self) -> tuple[Spelled[Any], ...]:
+    def _spelled(self) -> tuple[Spelled[Label], Spelled[Sequence[float]], Spelled[Sequence[Label]]]:
         return Spelled(self.fill), Spelled(self.scale), Spelled(self.categories)
 
     def require_no_clash(self, columns: Iterable[str]) -> None:
@@ -99,7 +98,7 @@ class Recipe:
         return [dummy_name(name, label) for label in self.categories[name]]
 
 
-def dummy_name(column: str, label: Any) -> str:
+def dummy_name(column: str, label: Label) -> str:
     return f"{column}_{int(label) if isinstance(label, float) and label.is_integer() else label}"
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 Label = str | int | float
+_K = TypeVar("_K", bound=Hashable)
 _V = TypeVar("_V")
 _GENOTYPE = re.compile(r"(?:([a-z])\1)+")
 
@@ -16,7 +17,7 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def key(label: Any) -> Hashable:
+def key(label: Hashable) -> Hashable:
     """Equal for two spellings of one label. In AA, Aa and aa the case is the meaning."""
     if not isinstance(label, str):
         return label
@@ -34,7 +35,7 @@ class Spelled(dict[Any, _V]):
             found.setdefault(key(known), []).append(known)
         return found
 
-    def own(self, name: Any) -> Any:
+    def own(self, name: _K) -> _K:
         """The key that `name` stands for, or `name` itself if there is none."""
         if super().__contains__(name) or not isinstance(name, str):
             return name
@@ -44,18 +45,18 @@ class Spelled(dict[Any, _V]):
     def __contains__(self, name: object) -> bool:
         return isinstance(name, Hashable) and super().__contains__(self.own(name))
 
-    def __getitem__(self, name: Any) -> _V:
+    def __getitem__(self, name: Hashable) -> _V:
         return super().__getitem__(self.own(name))
 
-    def get(self, name: Any, default: Any = None) -> Any:
+    def get(self, name: Hashable, default: Any = None) -> Any:
         return super().get(self.own(name), default)
 
 
-def agreed(sites: Iterable[Iterable[Any]]) -> dict[Any, Any]:
+def agreed(sites: Iterable[Iterable[_K]]) -> dict[Hashable, _K]:
     """One spelling for each label: that of the most sites, or else the first. What one site tells apart stays apart."""
     groups = [list(dict.fromkeys(labels)) for labels in sites]
     distinct = {one for labels in groups for one in _repeated(map(key, labels))}
-    chosen: dict[Hashable, Any] = {}
+    chosen: dict[Hashable, _K] = {}
     ranked = Counter(label for labels in groups for label in labels).most_common()
     return {x: x if key(x) in distinct else chosen.setdefault(key(x), x) for x, _ in ranked}
 

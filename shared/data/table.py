@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.spelling import Label, Spelled
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
@@ -97,7 +97,7 @@ class Table:
     shape: tuple[int, ...] = ()
     paths: tuple[str, ...] = ()
     identifier: str | None = None
-    declared: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    declared: Mapping[str, tuple[Label, ...]] = field(default_factory=dict)
     unsettled: Mapping[str, str] = field(default_factory=dict)
     is_whole_file: bool = False
     patients: Array | None = None
@@ -109,7 +109,7 @@ class Table:
     def from_tree(cls, tree: dict[str, Any]) -> Self:
         return cls({name: Series(*fields) for name, fields in tree.pop("columns").items()}, **tree)
 
-    def tree(self) -> dict[str, Any]:
+    def tree(self) -> dict[str, object]:
         return vars(self) | {"columns": {name: (s.type, s.values, s.labels) for name, s in self.columns.items()}}
 
     @property

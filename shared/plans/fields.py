@@ -11,7 +11,7 @@ RESERVED = ("round", "assets", "local_parameters")
 _CHECKED = (bool, int, float, str, tuple, type(None))
 
 
-def declared(plan_class: type) -> dict[str, Any]:
+def declared(plan_class: type) -> dict[str, object]:
     """The annotation of each of a plan's fields, by the field's name."""
     try:
         hints = typing.get_type_hints(plan_class)
@@ -24,7 +24,7 @@ def declared(plan_class: type) -> dict[str, Any]:
     }
 
 
-def fitted(value: Any, hint: Any) -> Any:
+def fitted(value: Any, hint: object) -> object:
     """`value` as the type `hint`: 1 becomes 1.0, and a list a tuple. Raises TypeError if it does not fit.
 
     Only unions, literals, tuples and the types in `_CHECKED` are checked. Any value fits any other type.
@@ -48,9 +48,9 @@ def fitted(value: Any, hint: Any) -> Any:
     return value
 
 
-def _fitted_tuple(items: Sequence[object], hints: tuple[Any, ...]) -> tuple[object, ...]:
+def _fitted_tuple(items: Sequence[object], hints: tuple[object, ...]) -> tuple[object, ...]:
     if not hints:
-        hints = (Any,) * len(items)
+        hints = (object,) * len(items)
     elif hints[-1] is ...:
         hints = (hints[0],) * len(items)
     if len(hints) != len(items):
@@ -58,7 +58,7 @@ def _fitted_tuple(items: Sequence[object], hints: tuple[Any, ...]) -> tuple[obje
     return tuple(map(fitted, items, hints))
 
 
-def _fitted_to_any(value: Any, options: list[Any]) -> Any:
+def _fitted_to_any(value: object, options: list[object]) -> object:
     for option in options:
         try:
             return fitted(value, option)
@@ -67,7 +67,7 @@ def _fitted_to_any(value: Any, options: list[Any]) -> Any:
     raise TypeError
 
 
-def may_vary(value: object, hint: Any) -> bool:
+def may_vary(value: object, hint: object) -> bool:
     """Whether a field with this value may change without a new approval.
 
     Free text could name a column, a file or code, so only numbers and listed choices may.
@@ -77,7 +77,7 @@ def may_vary(value: object, hint: Any) -> bool:
     return value is None or type(value) in (bool, int, float) or (type(value) is str and value in _choices(hint))
 
 
-def _choices(hint: Any) -> list[object]:
+def _choices(hint: object) -> list[object]:
     if get_origin(hint) is Literal:
         return list(get_args(hint))
     return [choice for argument in get_args(hint) for choice in _choices(argument)]

@@ -10,7 +10,6 @@ import linecache
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.plan import Plan, variable_values
@@ -20,7 +19,7 @@ FILE_PREFIX = "<plan "
 TRAILER = ("PLAN", "FIXED", "VARIABLE")
 
 
-def load(source: str, fields: Mapping[str, Any]) -> Plan:
+def load(source: str, fields: Mapping[str, object]) -> Plan:
     """Run a plan's text, and make the plan with these variable `fields`.
 
     On a node, only a confined worker calls this, and only after approval.

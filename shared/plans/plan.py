@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, ClassVar, dataclass_transform
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans import fields
@@ -43,7 +43,7 @@ class Plan:
                 "Declare them as fields instead, as in `hidden: int = 32`."
             )
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, **values: object) -> None:
         name, declared = type(self).__name__, fields.declared(type(self))
         if unknown := sorted(values.keys() - declared.keys()):
             raise PlanError(
@@ -77,7 +77,7 @@ def _is_library_class(cls: type) -> bool:
     return cls.__module__.startswith(f"{__package__}.")
 
 
-def _fitted(label: str, value: object, hint: Any) -> Any:
+def _fitted(label: str, value: object, hint: object) -> object:
     try:
         return fields.fitted(value, hint)
     except TypeError:
@@ -85,7 +85,7 @@ def _fitted(label: str, value: object, hint: Any) -> Any:
         raise PlanError(f"{label} must be {wanted}, not {value!r}.") from None
 
 
-def values_of(plan: Plan) -> dict[str, Any]:
+def values_of(plan: Plan) -> dict[str, object]:
     """The value of each field, checked against its annotation."""
     declared = fields.declared(type(plan))
     return {
@@ -93,7 +93,7 @@ def values_of(plan: Plan) -> dict[str, Any]:
     }
 
 
-def variable_values(plan: Plan) -> dict[str, Any]:
+def variable_values(plan: Plan) -> dict[str, object]:
     """The fields that a request may set without a new approval. The others are written into the plan's text."""
     declared = fields.declared(type(plan))
     return {name: value for name, value in values_of(plan).items() if fields.may_vary(value, declared[name])}

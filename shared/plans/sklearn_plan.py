@@ -1,10 +1,16 @@
 """The plan of a scikit-learn linear model."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from fedmq.shared.data.source import Source
 from fedmq.shared.plans.capture.assembly import capture
 from fedmq.shared.plans.plan import Plan
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from fedmq.shared.optim.pipeline import Optimizer
+    from fedmq.shared.optim.sklearn_sgd import Estimator, Matrix
 
 
 class SklearnPlan(Plan):
@@ -29,11 +35,11 @@ class SklearnPlan(Plan):
 
     framework: ClassVar[str] = "sklearn"
 
-    def model(self) -> Any:
+    def model(self) -> "Estimator":
         """Return an unfitted `SGDClassifier` or `SGDRegressor`. Its features and classes are found from the data."""
         raise NotImplementedError
 
-    def data(self, source: Source) -> tuple[Any, Any]:
+    def data(self, source: Source) -> "tuple[ArrayLike | Matrix, ArrayLike]":
         """Return `(X, y)` for the node's rows in `source`, usually with `source.arrays(target)`. X may be sparse.
 
         It is called once for the training rows and once for the evaluation rows, and `source.training` says which.
@@ -41,7 +47,7 @@ class SklearnPlan(Plan):
         """
         raise NotImplementedError
 
-    def optimizer(self, model: Any) -> Any:
+    def optimizer(self, model: "Estimator") -> "Optimizer | None":
         """Return a `fedmq.optim.Optimizer` to use in place of the estimator's own learning rate and penalty.
 
         The default, None, keeps the estimator's own. `model` is the estimator.

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import joblib
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from fedmq.shared import weights
 from fedmq.shared.errors import ConfigError, DataError, OptimizerError, PlanError
 from fedmq.shared.optim.sklearn_model import SklearnModel
+from fedmq.shared.optim.sklearn_sgd import Estimator
 from fedmq.shared.plans.sklearn_plan import SklearnPlan
 from fedmq.shared.serde.messages import Labels
 from fedmq.shared.weights import Parts, Weights
@@ -23,7 +23,7 @@ def wrap(plan: SklearnPlan) -> SklearnModel:
         raise PlanError(f"The plan's model cannot be trained. {error}") from None
 
 
-def build(plan: SklearnPlan, seed: int) -> Any:
+def build(plan: SklearnPlan, seed: int) -> Estimator:
     return wrap(plan).model
 
 
@@ -61,12 +61,12 @@ def initial(plan: SklearnPlan, seed: int, labels: Labels, start: Weights | None)
     return Parts(model.get_weights(), {}, tuple(model.get_weights(trainable=True)))
 
 
-def assemble(plan: SklearnPlan, seed: int, labels: Labels, arrays: Weights) -> Any:
+def assemble(plan: SklearnPlan, seed: int, labels: Labels, arrays: Weights) -> Estimator:
     """A fitted estimator with these weights."""
     model = sized(plan, labels)
     model.set_weights(arrays)
     return model.model
 
 
-def export(model: Any, path: Path) -> None:
+def export(model: Estimator, path: Path) -> None:
     joblib.dump(model, path)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def mapped(function: Callable[[Any], Any], content: Any) -> Any:
+def mapped(function: Callable[[Any], object], content: Any) -> Any:
     """Apply `function` to each tensor or other leaf of a batch, and keep the nesting.
 
     A container that has its own `to` method, as a tokenizer's output does, counts as one leaf.

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Error as ProtobufError
 
 from fedmq.shared.errors import ProtocolError
@@ -52,7 +53,7 @@ _Store = Callable[[object, wire_pb2.Tensor], bool]
 _Load = Callable[[wire_pb2.Tensor], object]
 
 
-def encode(message: Any) -> bytes:
+def encode(message: object) -> bytes:
     """A dataclass of `messages` as bytes. Equal messages give equal bytes."""
     with _refusing("encode"):
         proto = getattr(wire_pb2, type(message).__name__)()
@@ -140,7 +141,7 @@ class _Converter:
         if self._values > MAX_VALUES:
             raise ProtocolError(f"A message holds more than {MAX_VALUES:,} values. Put long lists in arrays.")
 
-    def fill(self, proto: Any, value: Any, depth: int) -> None:
+    def fill(self, proto: Any, value: object, depth: int) -> None:
         proto.SetInParent()
         if proto.DESCRIPTOR.name == "Value":
             return self.fill_value(proto, value, depth + 1)
@@ -166,7 +167,7 @@ class _Converter:
         return None
 
     def record(self, proto: Any, depth: int) -> Any:
-        kind, members = proto.DESCRIPTOR.name, dict[str, Any]()
+        kind, members = proto.DESCRIPTOR.name, dict[str, object]()
         if kind == "Value":
             return self.value(proto, depth + 1)
         for name, descriptor, shape, required in _fields(kind):
@@ -185,7 +186,7 @@ class _Converter:
                 raise ProtocolError(f"A {kind} lacks its {name}, or has one that only a newer fedmq knows.")
         return getattr(messages, kind)(**members)
 
-    def _member(self, descriptor: Any, raw: Any, depth: int) -> Any:
+    def _member(self, descriptor: FieldDescriptor, raw: Any, depth: int) -> object:
         if descriptor.message_type:
             self._count(depth)
             return self.record(raw, depth)
@@ -230,7 +231,7 @@ class _Converter:
                 self.fill_value(container.keys.add(), key, depth)
                 self.fill_value(container.values.add(), item, depth)
 
-    def value(self, proto: wire_pb2.Value, depth: int) -> Any:
+    def value(self, proto: wire_pb2.Value, depth: int) -> object:
         self._count(depth)
         name = proto.WhichOneof("kind")
         if name is None:

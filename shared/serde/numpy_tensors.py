@@ -1,7 +1,5 @@
 """NumPy arrays and scalars, each stored as one dense part. The counterpart of `torch_tensors`."""
 
-from typing import Any
-
 import numpy as np
 
 from fedmq.shared.errors import ProtocolError
@@ -36,7 +34,7 @@ def load(described: wire_pb2.Tensor, unpacker: Unpacker) -> Array | np.generic:
     return array if described.kind == described.ARRAY else array.reshape(())[()]
 
 
-def _name(dtype: np.dtype[Any]) -> str:
+def _name(dtype: np.dtype[np.generic]) -> str:
     if dtype in _NAMES:
         return _NAMES[dtype]
     if narrow(dtype.name) is None or not dtype.isnative:

@@ -24,12 +24,12 @@ MAX_AXES = 32
 class Blocks:
     """An array that is computed as it is written, one flat block at a time, and so never exists whole."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     shape: tuple[int, ...]
     blocks: Iterable[Array]
 
 
-def narrow(name: str) -> np.dtype[Any] | None:
+def narrow(name: str) -> np.dtype[np.generic] | None:
     """The dtype of this name if it is bfloat16 or a float8, which NumPy lacks. Otherwise None."""
     if not name.startswith(("bfloat", "float8")):
         return None

@@ -62,7 +62,7 @@ class _Kind(Enum):
 class _Item:
     """One statement of the module. `needs` are the names that must be defined above it."""
 
-    value: Any
+    value: object
     text: str = ""
     kind: _Kind = _Kind.DEFINITION
     needs: set[str] = field(default_factory=set)
@@ -79,7 +79,7 @@ class _Module:
         self._builtins_used: set[str] = set()
         self._lazy_annotations = False
 
-    def bind(self, value: Any, name: str | None, namespace: Namespace, avoid: frozenset[str] = frozenset()) -> str:
+    def bind(self, value: object, name: str | None, namespace: Namespace, avoid: frozenset[str] = frozenset()) -> str:
         """Put `value` into the module, as `name` if that is free. Returns the name that it got."""
         wanted = name or getattr(value, "__name__", "value").strip("<>").replace("lambda", "function")
         for bound in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2))):
@@ -103,14 +103,14 @@ class _Module:
         self._finished.append(bound)
         return bound
 
-    def spell(self, value: Any, label: str, needs: set[str]) -> str:
+    def spell(self, value: object, label: str, needs: set[str]) -> str:
         """An expression for a constant. What it refers to is put into the module, and those names added to `needs`."""
 
-        def refer(named: Any) -> str:
+        def refer(named: object) -> str:
             needs.add(bound := self.bind(named, None, {}))
             return bound
 
-        def can_refer(named: Any) -> bool:
+        def can_refer(named: object) -> bool:
             target = underlying(named, None)
             return bool(
                 self._libraries.origin(named, None, {}) or (target and not self._libraries.has(target.__module__))
@@ -172,7 +172,7 @@ class _Module:
         rewriter.name_statement(bound)
         item.text = rewriter.text() or definition.text
 
-    def _resolve(self, name: str, value: Any, definition: Definition, rewriter: "_Rewriter") -> dict[str, str]:
+    def _resolve(self, name: str, value: object, definition: Definition, rewriter: "_Rewriter") -> dict[str, str]:
         """The module's name for each expression that starts with `name`."""
         label = definition.target.__qualname__
         if name == "__file__":
@@ -244,7 +244,7 @@ def _members_used(
     members = {}
     for start in [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]:
         node: ast.AST = start
-        value: Any = module
+        value: object = module
         while libraries.is_own_module(value):
             parent = parents[node]
             if not isinstance(parent, ast.Attribute) or not hasattr(value, parent.attr):

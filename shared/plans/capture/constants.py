@@ -16,7 +16,7 @@ from fedmq.shared.plans.capture.definitions import is_made_by_namedtuple
 _MAX_LENGTH = 100_000  # characters; a person has to read it
 
 
-def spell(value: Any, label: str, refer: Callable[[Any], str], can_refer: Callable[[Any], bool]) -> str:
+def spell(value: object, label: str, refer: Callable[[object], str], can_refer: Callable[[object], bool]) -> str:
     """An expression that evaluates to `value`. `label` names the value in an error.
 
     `refer` gives the name, in the plan's text, of a module, class or function that the value contains. `can_refer`
@@ -67,7 +67,7 @@ def spell(value: Any, label: str, refer: Callable[[Any], str], can_refer: Callab
     return text
 
 
-def _type_expression(item: Any, expression: Callable[[Any], str], refer: Callable[[Any], str]) -> str | None:
+def _type_expression(item: Any, expression: Callable[[object], str], refer: Callable[[object], str]) -> str | None:
     """The expression of a type that has no definition to copy, such as `list[int]`. None for anything else."""
     if isinstance(item, typing.TypeVar):
         return f"{refer(typing)}.TypeVar({item.__name__!r})"

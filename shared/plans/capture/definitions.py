@@ -15,7 +15,7 @@ from typing import Any
 
 from fedmq.shared.errors import PlanError
 
-Namespace = Mapping[str, Any]
+Namespace = Mapping[str, Any]  # a module's or a notebook's globals
 MISSING = object()
 
 
@@ -23,11 +23,11 @@ MISSING = object()
 class Definition:
     """A `class`, `def` or `lambda`, as a top-level statement."""
 
-    target: Any  # the class or function under any decorators
+    target: type | FunctionType  # the class or function under any decorators
     text: str
     namespace: Namespace
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> object:
         """What `name` meant where this was defined, or MISSING."""
         for function in _functions(self.target):
             if name in function.__code__.co_freevars and function.__closure__:
@@ -48,7 +48,7 @@ class Definition:
         return self.namespace.get(name, MISSING)
 
 
-def underlying(value: Any, name: str | None) -> Any:
+def underlying(value: object, name: str | None) -> type | FunctionType | None:
     """The class or function that was written as `name`, under whatever decorators made of it. None if neither."""
     if isinstance(value, type):
         return None if is_made_by_namedtuple(value) else value
@@ -70,13 +70,13 @@ def underlying(value: Any, name: str | None) -> Any:
     return target
 
 
-def is_made_by_namedtuple(value: Any) -> bool:
+def is_made_by_namedtuple(value: object) -> bool:
     """Whether `collections.namedtuple` made this class. It then has no text, unlike a subclass or a `NamedTuple`."""
     own = vars(value) if isinstance(value, type) else {}
     return "_fields" in own and "_field_defaults" in own and not own.get("__annotations__")
 
 
-def locate(value: Any, target: Any) -> Definition:
+def locate(value: object, target: type | FunctionType) -> Definition:
     """The definition of `target`, which is the class or function that `underlying` found in `value`."""
     namespace = _namespace(target)
     source, node = _class_statement(target, namespace) if isinstance(target, type) else _function_statement(target)
@@ -134,14 +134,14 @@ def _code_objects(code: CodeType, deferred: bool) -> Iterator[tuple[CodeType, bo
             yield from _code_objects(inner, deferred or function)
 
 
-def _namespace(target: Any) -> Namespace:
+def _namespace(target: type | FunctionType) -> Namespace:
     for function in _functions(target):
         if function.__module__ == target.__module__:
             return function.__globals__
     return vars(sys.modules[target.__module__]) if target.__module__ in sys.modules else {}
 
 
-def _functions(target: Any) -> Iterator[FunctionType]:
+def _functions(target: type | FunctionType) -> Iterator[FunctionType]:
     """`target` if it is a function, or the functions written in its body if it is a class."""
     if not isinstance(target, type):
         yield target
@@ -157,7 +157,7 @@ def _functions(target: Any) -> Iterator[FunctionType]:
             yield function
 
 
-def _first_line(node: Any) -> int:
+def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
@@ -166,7 +166,7 @@ def _source_of(function: FunctionType) -> str:
     return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
 
 
-def _function_statement(function: FunctionType) -> tuple[str, Any]:
+def _function_statement(function: FunctionType) -> tuple[str, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda]:
     source, code = _source_of(function), function.__code__
     found = [
         node

@@ -15,7 +15,7 @@ from fedmq.shared.plans.plan import Plan
 _ABSENT = object()
 
 
-def of_definition(live: Any, loaded: Any, state: Set[str]) -> Iterator[str]:
+def of_definition(live: object, loaded: object, state: Set[str]) -> Iterator[str]:
     """The names of what differs between a live class or function and the one that was loaded from its text.
 
     `state` names the attributes that the text itself assigns as it runs. Those may differ.
@@ -42,7 +42,7 @@ def of_instance(plan: Plan, state: Set[str]) -> Iterator[str]:
             yield f"The attribute {name} of this {kind.__name__}"
 
 
-def _of_member(live: type, name: str, member: Any, loaded: type, state: Set[str]) -> Iterator[str]:
+def _of_member(live: type, name: str, member: object, loaded: type, state: Set[str]) -> Iterator[str]:
     other = vars(loaded).get(name, _ABSENT)
     if _is_written_in(loaded, other) and _is_written_in(live, member):
         yield from of_definition(member, other, state)
@@ -52,7 +52,7 @@ def _of_member(live: type, name: str, member: Any, loaded: type, state: Set[str]
         yield f"{live.__name__}.{name}"
 
 
-def _is_written_in(cls: type, member: Any) -> bool:
+def _is_written_in(cls: type, member: object) -> bool:
     inner = member if isinstance(member, type) else _function(member)
     return bool(inner and inner.__qualname__.startswith(f"{cls.__qualname__}."))
 
@@ -63,11 +63,11 @@ def _function(member: object) -> FunctionType | None:
     return inner if isinstance(inner, FunctionType) else None
 
 
-def _defaults(function: FunctionType) -> Mapping[str, Any]:
+def _defaults(function: FunctionType) -> Mapping[str, object]:
     return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
 
-def _differs(live: Any, loaded: Any) -> bool:
+def _differs(live: object, loaded: object) -> bool:
     if type(loaded) in (dict, list, set) and not loaded and type(live) is type(loaded):
         return False  # a cache or a registry
     return _is_plain(live) and not (_is_plain(loaded) and (live == loaded or repr(live) == repr(loaded)))

@@ -8,7 +8,7 @@ import sysconfig
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TypeGuard
 
 from fedmq.shared.plans.capture.definitions import MISSING, Namespace, parsed, sources
 
@@ -31,10 +31,10 @@ class Libraries:
         package = module.partition(".")[0]
         return not self.has(module) and (package in sys.modules or bool(importlib.util.find_spec(package)))
 
-    def is_own_module(self, value: object) -> bool:
+    def is_own_module(self, value: object) -> TypeGuard[ModuleType]:
         return isinstance(value, ModuleType) and not self.has(value.__name__)
 
-    def origin(self, value: Any, name: str | None, namespace: Namespace) -> tuple[str, str | None] | None:
+    def origin(self, value: object, name: str | None, namespace: Namespace) -> tuple[str, str | None] | None:
         """The (module, attribute) of a library that `value` is, preferring the way it was imported as `name`."""
         for module, attribute in _imports_as(name, namespace) if name else ():
             if self.has(module) and _attribute(module, attribute) is value:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 
@@ -41,7 +40,7 @@ def isolated(
             vars(owner).update(attributes)
 
 
-def _attributes(owner: object, plan_module: str) -> dict[str, Any]:
+def _attributes(owner: object, plan_module: str) -> dict[str, object]:
     """An object's own attributes, and the values in the bodies of those of its classes that the plan defines."""
     classes = [kind for kind in reversed(type(owner).__mro__) if kind.__module__ == plan_module]
     members = {name: value for kind in classes for name, value in vars(kind).items()}

@@ -1,14 +1,13 @@
 """The sum of patients' gradients of a linear model, each cut to a norm. The counterpart of `clipping`."""
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 
+from fedmq.shared.optim.sklearn_sgd import Matrix
 from fedmq.shared.serde.tensors import Array
 
 
-def clipped_sum(X: Any, slopes: Array, patients: Array, clip: float) -> Array:
+def clipped_sum(X: Matrix, slopes: Array, patients: Array, clip: float) -> Array:
     """The sum of the patients' gradients, each clipped to the norm `clip`. One that is not finite counts as zero.
 
     A row's gradient is the outer product of its `slopes` and its row of `X`, which may be sparse.
@@ -18,7 +17,7 @@ def clipped_sum(X: Any, slopes: Array, patients: Array, clip: float) -> Array:
     X, slopes = X[sound], slopes[sound]
     shape = (patients.max() + 1, len(sound))
 
-    def by_patient(output: int) -> Any:
+    def by_patient(output: int) -> Matrix:
         """Each patient's gradient of the weights of one output."""
         places = (patients[sound], np.arange(len(sound)))
         return sparse.csr_array((slopes[:, output], places), shape) @ X
@@ -30,5 +29,5 @@ def clipped_sum(X: Any, slopes: Array, patients: Array, clip: float) -> Array:
     return np.array([factors @ by_patient(output)[finite] for output in outputs])
 
 
-def _squared_norms(matrix: Any) -> Array:
+def _squared_norms(matrix: Matrix) -> Array:
     return np.ravel((matrix * matrix).sum(axis=1))

@@ -23,7 +23,7 @@ from fedmq.shared.privacy.dp.isolation import isolated
 from fedmq.shared.serde.tensors import Array
 
 Tensors = dict[str, torch.Tensor]
-Fetch = Callable[[Array], Any]  # from the indices of rows to their batch
+Fetch = Callable[[Array], object]  # from the indices of rows to their batch
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _BINARY_LOSSES = (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
@@ -49,7 +49,7 @@ class PerRow:
             each = self._one_by_one(fetch, rows, on_error)
         return {name: stack.to(torch.promote_types(stack.dtype, torch.float32)) for name, stack in each.items()}
 
-    def changed_by(self, batch: Any) -> list[str]:
+    def changed_by(self, batch: object) -> list[str]:
         """The weights and buffers that `loss` writes to. In training, it writes to copies that are thrown away."""
         before = self.parameters | dict(self._loss.model.named_buffers())
         after = _for_loss(self._copies())
@@ -57,7 +57,7 @@ class PerRow:
             torch.func.functional_call(self._loss, after, (batch,))
         return [name for name, tensor in before.items() if not _same(tensor, after[f"model.{name}"])]
 
-    def of_batch(self, batch: Any) -> Tensors:
+    def of_batch(self, batch: object) -> Tensors:
         """The gradient of whatever rows `batch` has, together."""
         parameters = self.parameters
         copies = self._copies()
@@ -72,7 +72,7 @@ class PerRow:
         """The rows' gradients by vmap. None if it fails, or if a row's random numbers would depend on its place."""
         copies = self._copies()
 
-        def loss_of_row(parameters: Tensors, row: Any) -> torch.Tensor:
+        def loss_of_row(parameters: Tensors, row: object) -> torch.Tensor:
             return self._call(copies | parameters, torch_batches.mapped(lambda part: part.unsqueeze(0), row))
 
         gradients = torch.func.vmap(torch.func.grad(loss_of_row), in_dims=(None, 0), randomness="different")
@@ -103,7 +103,7 @@ class PerRow:
         tensors = self.parameters | dict(self._loss.model.named_buffers())
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
-    def _call(self, tensors: Tensors, batch: Any) -> torch.Tensor:
+    def _call(self, tensors: Tensors, batch: object) -> torch.Tensor:
         loss = torch.func.functional_call(self._loss, _for_loss(tensors), (batch,))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise PlanError("`loss` must return a tensor with a single number, and not its item().")
@@ -128,7 +128,7 @@ class _Loss(torch.nn.Module):
         super().__init__()
         self.plan, self.model = plan, model
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: object) -> torch.Tensor:
         return self.plan.loss(self.model, batch)
 
 
@@ -137,7 +137,13 @@ class _OneRow(TorchFunctionMode):
 
     saw_own_generator = False
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         self.saw_own_generator |= kwargs.get("generator") is not None
         # A bare squeeze() also takes away the batch's axis, which a larger batch would keep.
@@ -154,7 +160,7 @@ def _for_loss(tensors: Tensors) -> Tensors:
     return {f"model.{name}": tensor for name, tensor in tensors.items()}
 
 
-def _other_generators() -> tuple[Any, ...]:
+def _other_generators() -> tuple[object, ...]:
     """The state of the random sources that vmap does not handle, to see whether `loss` has used one.
 
     vmap gives each row its own draws only from torch's generator, and only while nobody seeds that anew.
