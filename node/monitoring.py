@@ -5,16 +5,21 @@ import logging
 import socket
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmq.broker.endpoint import Address
 from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
+from fedmq.node.state.approvals import Approval
+from fedmq.node.state.releases import Release
 from fedmq.shared.errors import ConfigError
+
+if TYPE_CHECKING:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 
 class _JsonLines(logging.Formatter):
@@ -54,14 +59,17 @@ class _Collector:
     def __init__(self, site: Site) -> None:
         self._site = site
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         site, status = self._site, self._site.status()
         states = Counter(job["status"] for job in oversight.listing(site, status))
-        waiting: dict[str, list[Any]] = {"plan": site.approvals.all(), "release": site.releases.all()}
+        waiting: dict[str, Sequence[Approval | Release]] = {
+            "plan": site.approvals.all(),
+            "release": site.releases.all(),
+        }
         balances = {one.name: balance for one in site.catalog.all() if (balance := site.ledger.balance(one))}
-        gauges: list[tuple[str, str, str, dict[str, Any]]] = [
+        gauges: list[tuple[str, str, str, Mapping[str, float]]] = [
             ("connected", "Whether messages flow to and from the broker.", "", {"": not problem(status)}),
             ("paused", "Whether the owner has paused the node.", "", {"": site.paused}),
             ("jobs", "Jobs without a reply.", "state", {state: states[state] for state in ("running", "waiting")}),
@@ -81,7 +89,7 @@ class _Collector:
         yield _filled(CounterMetricFamily("fedmq_events", "In the audit log.", labels=["event"]), site.audit.recorded)
 
 
-def _filled(family: Any, values: dict[str, Any]) -> Any:
+def _filled(family: "GaugeMetricFamily | CounterMetricFamily", values: Mapping[str, float]) -> "Metric":
     for label, value in dict(values).items():
         family.add_metric([label] * bool(label), float(value))
     return family
@@ -111,7 +119,7 @@ def endpoint(site: Site, address: Address) -> Iterator[None]:
             self.end_headers()
             self.wfile.write(body)
 
-        def log_message(self, *_: Any) -> None:
+        def log_message(self, *_: object) -> None:
             pass
 
     class Server(ThreadingHTTPServer):

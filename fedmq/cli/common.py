@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,7 @@ from fedmq.shared.text import text_table
 
 if TYPE_CHECKING:
     from fedmq.node.site import Site
+    from fedmq.shared.serde.messages import Role
 
 HomeOption = Annotated[Path | None, typer.Option("--home", help="The member's home. Default: $FEDMQ_HOME.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -35,7 +36,7 @@ def open_site(home: Path | None) -> "Site":
     return Site.open(home)
 
 
-def name_and_role(node: str | None, researcher: str | None) -> tuple[str, Any]:
+def name_and_role(node: str | None, researcher: str | None) -> tuple[str, "Role"]:
     from fedmq.shared.errors import ConfigError
     from fedmq.shared.serde.messages import Role
 
@@ -58,7 +59,7 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def show(rows: Sequence[Mapping[str, Any]], as_json: bool, empty: str, columns: Sequence[str] = ()) -> None:
+def show(rows: Sequence[Mapping[str, object]], as_json: bool, empty: str, columns: Sequence[str] = ()) -> None:
     if as_json:
         print_json(rows)
     elif not rows:

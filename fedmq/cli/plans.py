@@ -1,7 +1,7 @@
 """`fedmq node plan`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -105,23 +105,31 @@ def revoke(
 
 
 def _decide(
-    home: Path | None, prefix: str, decision: str, researcher: str | None, dataset: str | None, yes: bool, **terms: Any
+    home: Path | None,
+    prefix: str,
+    decision: str,
+    researcher: str | None,
+    dataset: str | None,
+    yes: bool,
+    *,
+    reason: str = "",
+    until: str | None = None,
 ) -> None:
     from fedmq.node.governance import review
 
     site = open_site(home)
-    requests = review.select(site, prefix, decision, researcher, dataset, terms.get("until"))
+    requests = review.select(site, prefix, decision, researcher, dataset, until)
     subject = f"{requests[0].hash[:12]} for {', '.join(f'{r.name} on {r.dataset}' for r in requests)}"
     if decision == "approved":
         review.require_shown(site, requests)
         if caution := review.caution(site, requests):
             print(caution)
     common.confirm(f"Approve {subject}?", yes)
-    review.decide(site, requests, decision, **terms)
+    review.decide(site, requests, decision, reason, until)
     print(f"{decision.capitalize()} {subject}.")
 
 
-def _facts(approval: "Approval") -> dict[str, Any]:
+def _facts(approval: "Approval") -> dict[str, object]:
     return {
         "status": approval.status,
         "researcher": approval.name,

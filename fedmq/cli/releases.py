@@ -1,6 +1,6 @@
 """`fedmq node release`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -50,7 +50,7 @@ def reject(
     print(f"Rejected the request of {open_site(home).releases.decide(number, 'rejected', operator(), reason).name}.")
 
 
-def _facts(release: "Release") -> dict[str, Any]:
+def _facts(release: "Release") -> dict[str, object]:
     own = {
         key: vars(release)[key] for key in ("id", "status", "reason", "value", "operations", "poisoned", "decided_by")
     }

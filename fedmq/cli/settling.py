@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import typer
 
@@ -17,7 +16,7 @@ from fedmq.shared.text import listed, visible
 _NONE = "none"
 
 
-def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> dict[str, Any]:
+def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> dict[str, str | list[str]]:
     """The flags that the owner's answers add to `reading`. An update with no unsettled column asks nothing."""
     table, _ = registration.read(path, reading, Pseudonyms.of(site.database, name))
     if not is_new and not table.unsettled:
@@ -32,7 +31,7 @@ def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> di
             hides = typer.confirm(visible(f"{column!r} looks like {kind}. Hide it from researchers?"), default=True)
             (hidden if hides else opened).append(column)
     _confirm(table, identifier, hidden)
-    flags: dict[str, Any] = {
+    flags: dict[str, str | list[str]] = {
         "hide": list(map(reading.name_in_file, hidden)),
         "open": list(map(reading.name_in_file, opened)),
     }

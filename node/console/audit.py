@@ -1,10 +1,12 @@
 """The audit log's page."""
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import flask
 from flask import request
+from flask.typing import ResponseReturnValue
 
 from fedmq.node.console.guard import done, site
 from fedmq.node.state.audit import as_csv, matching
@@ -13,7 +15,7 @@ pages = flask.Blueprint("audit", __name__, url_prefix="/audit")
 _PAGE = 100
 
 
-def _filtered() -> Any:
+def _filtered() -> Iterator[dict[str, Any]]:
     return matching(site().audit.entries(), request.args.get("event", ""), request.args.get("text", ""))
 
 
@@ -26,7 +28,7 @@ def show() -> str:
 
 
 @pages.post("/verify")
-def verify() -> Any:
+def verify() -> ResponseReturnValue:
     count, link = site().audit.verify()
     return done(f"The audit log is whole: {count:,} entries, ending in {link}", ".show")
 

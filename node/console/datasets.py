@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import flask
 from flask import request
+from flask.typing import ResponseReturnValue
 
 from fedmq.node.console.guard import done, site
 from fedmq.node.governance import registration
@@ -37,10 +37,10 @@ def show(name: str, questions: Mapping[str, str] | None = None) -> str:
 
 
 @pages.route("/add", methods=["GET", "POST"])
-def add() -> Any:
+def add() -> ResponseReturnValue:
     if request.method != "POST":
         return flask.render_template("add.html")
-    form, shown = request.form, dict[str, Any]()
+    form, shown = request.form, dict[str, object]()
     try:
         lines = {
             name: [line for line in map(str.strip, form.get(name, "").split("\n")) if line] for name in _ONE_A_LINE
@@ -68,7 +68,7 @@ def add() -> Any:
 
 
 @pages.post("/named/<name>/update")
-def update(name: str) -> Any:
+def update(name: str) -> ResponseReturnValue:
     try:
         dataset = registration.update(site(), name, _answered(site().catalog.get(name).reading))
     except registration.UnsettledColumns as unsettled:
@@ -77,7 +77,7 @@ def update(name: str) -> Any:
 
 
 @pages.post("/named/<name>/remove")
-def remove(name: str) -> Any:
+def remove(name: str) -> ResponseReturnValue:
     registration.remove(site(), name)
     return done(f"{name} is no longer offered. Your file is where it was.", ".index")
 

@@ -1,11 +1,11 @@
 """The pages on which the owner reviews plans and releases."""
 
 import hashlib
-from typing import Any
 
 import flask
 import pygments
 from flask import request
+from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
@@ -37,7 +37,7 @@ def plan(prefix: str) -> str:
 
 
 @pages.post("/plans/<prefix>")
-def decide_plan(prefix: str) -> Any:
+def decide_plan(prefix: str) -> ResponseReturnValue:
     form, decision = request.form, _decision(APPROVED, REJECTED, REVOKED)
     chosen = review.select(site(), prefix, decision, form["researcher"], form["dataset"])
     if decision == APPROVED and any(_shown(one) != form["shown"] for one in chosen):
@@ -53,7 +53,7 @@ def releases() -> str:
 
 
 @pages.post("/releases/<int:number>")
-def decide_release(number: int) -> Any:
+def decide_release(number: int) -> ResponseReturnValue:
     decision = _decision(APPROVED, REJECTED)
     release = site().releases.decide(number, decision, operator(), request.form.get("reason", "").strip())
     return done(f"Release {number} for {release.name} is {decision}.", ".releases")

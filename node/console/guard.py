@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import flask
 from flask import request, session
+from flask.typing import ResponseReturnValue
 
 from fedmq.node.site import Site
 
@@ -31,7 +32,7 @@ def protect(app: flask.Flask, token: str) -> None:
     app.config.update(SESSION_COOKIE_NAME=f"fedmq-{secrets.token_hex(4)}", SESSION_COOKIE_SAMESITE="Lax")
 
     @app.before_request
-    def check() -> Any:
+    def check() -> ResponseReturnValue | None:
         # Any port will do, for an SSH tunnel. Another name is a site that has pointed its own at this machine.
         if urlsplit(f"//{request.host}").hostname not in ("127.0.0.1", "localhost", "::1"):
             return "The console answers only at 127.0.0.1 and localhost.\n", 400
@@ -46,7 +47,7 @@ def protect(app: flask.Flask, token: str) -> None:
         return None
 
     @app.route("/login", methods=["GET", "POST"])
-    def login() -> Any:
+    def login() -> ResponseReturnValue:
         if not _same(request.values.get("token", "").strip(), token):
             return flask.render_template("login.html", wrong="token" in request.values), 401
         session["csrf"] = secrets.token_urlsafe(24)
@@ -58,7 +59,7 @@ def protect(app: flask.Flask, token: str) -> None:
         return response
 
 
-def done(message: str, page: str, **values: Any) -> Any:
+def done(message: str, page: str, **values: Any) -> ResponseReturnValue:
     """The end of a form that changed something."""
     flask.flash(message)
     return flask.redirect(flask.url_for(page, **values), 303)

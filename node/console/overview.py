@@ -1,20 +1,22 @@
 """The first page: the connection, the work under way, and what awaits a decision."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import flask
+from flask.typing import ResponseReturnValue
 
 from fedmq.node import monitoring
 from fedmq.node.console.guard import done, site
 from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
-from fedmq.node.state.approvals import PENDING
+from fedmq.node.state.approvals import PENDING, Approval
+from fedmq.node.state.releases import Release
 
 pages = flask.Blueprint("overview", __name__)
 
 
-def awaiting(of: Site) -> dict[str, list[Any]]:
-    everything: dict[str, list[Any]] = {"plans": of.approvals.all(), "releases": of.releases.all()}
+def awaiting(of: Site) -> dict[str, list[Approval | Release]]:
+    everything: dict[str, Sequence[Approval | Release]] = {"plans": of.approvals.all(), "releases": of.releases.all()}
     return {kind: [one for one in found if one.status == PENDING] for kind, found in everything.items()}
 
 
@@ -32,12 +34,12 @@ def show() -> str:
 
 
 @pages.post("/jobs/<int:number>/cancel")
-def cancel(number: int) -> Any:
+def cancel(number: int) -> ResponseReturnValue:
     oversight.cancel(site(), number)
     return done(f"Job {number} is cancelled, and its researcher is told.", ".show")
 
 
 @pages.post("/pause")
-def pause() -> Any:
+def pause() -> ResponseReturnValue:
     site().set_paused(paused := flask.request.form["paused"] == "yes")
     return done("All work is paused." if paused else "The node takes its work up again.", ".show")

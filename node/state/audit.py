@@ -109,7 +109,7 @@ def matching(entries: Iterable[dict[str, Any]], event: str, text: str) -> Iterat
             yield entry
 
 
-def as_csv(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
+def as_csv(entries: Iterable[dict[str, object]]) -> Iterator[str]:
     """For a spreadsheet, with the mark by which Excel knows UTF-8."""
     yield "\ufeff" + _line([*_COLUMNS, "details"])
     for entry in entries:
@@ -117,7 +117,7 @@ def as_csv(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
         yield _line([*(entry.get(key, "") for key in _COLUMNS), json.dumps(rest) if rest else ""])
 
 
-def _line(cells: list[Any]) -> str:
+def _line(cells: list[object]) -> str:
     """A spreadsheet runs a cell that starts like a formula, and in some countries starts a cell after a semicolon."""
     inert = [re.sub(r'(^|;)(?=[\s"]*[=+@-])', r"\1'", visible(str(cell))) for cell in cells]
     csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(inert)

@@ -5,14 +5,18 @@ content, so removing a dataset, adding it again or offering the same file twice 
 """
 
 import json
+import sqlite3
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.database import Database
 from fedmq.shared import checks
 from fedmq.shared.errors import BudgetExceededError, ConfigError, FedmqError, PolicyError
 from fedmq.shared.serde.messages import Mechanism
+
+if TYPE_CHECKING:
+    from fedmq.shared.serde.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Ledger:
                 self._database.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
                 self._database.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
 
-    def _rows(self, dataset: Dataset) -> list[Any]:
+    def _rows(self, dataset: Dataset) -> list[sqlite3.Row]:
         known = "SELECT ledger FROM aliases WHERE alias IN (SELECT value FROM json_each(?))"
         return self._database.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(_aliases(dataset)))
 
@@ -119,13 +123,13 @@ def _aliases(dataset: Dataset) -> list[str]:
     return [f"name {dataset.name}", *([f"path {origin.path}", f"content {origin.sha256}"] if origin else [])]
 
 
-def _total(*costs: str) -> Any:
+def _total(*costs: str) -> "Array":
     import numpy as np
 
     return sum((np.array(json.loads(cost), np.float64) for cost in costs), np.zeros(()))
 
 
-def _epsilon(ledger: Any, *costs: str) -> float:
+def _epsilon(ledger: sqlite3.Row, *costs: str) -> float:
     from fedmq.shared.privacy.dp import accounting
 
     return accounting.epsilon(_total(*costs), ledger["delta"])

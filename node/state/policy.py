@@ -19,7 +19,7 @@ from fedmq.shared.text import decoded, is_name, listed
 USES = ("train", "evaluate", "stats", "pointers")
 
 
-def _rule(default: Any, meaning: str, kind: type = int, least: int = 1) -> Any:
+def _rule(default: object, meaning: str, kind: type = int, least: int = 1) -> Any:
     return field(default=default, metadata={"meaning": meaning, "kind": kind, "least": least})
 
 

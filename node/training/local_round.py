@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ class State:
     """
 
     plan: str
-    optimizers: dict[str, Any] = field(default_factory=dict)
+    optimizers: dict[str, dict[str, object]] = field(default_factory=dict)
     passes: int = 0
     position: int = 0
     local: Weights = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Joining and comparing the datasets that a `TorchPlan` makes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,7 +10,14 @@ from torch.utils.data import ConcatDataset, TensorDataset
 from fedmq.shared.serde.tensors import Array
 
 
-def joined(parts: Sequence[Any]) -> Any:
+class MapStyle(Protocol):
+    """What a plan's `data` returns. It need not be a torch `Dataset`."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: Any, /) -> object: ...
+
+
+def joined(parts: Sequence[Any]) -> MapStyle:
     """Tensors of one shape and type become one TensorDataset, from which batches are many times faster to take."""
     parts = [part for part in parts if len(part)]
     if not parts:
@@ -20,7 +27,7 @@ def joined(parts: Sequence[Any]) -> Any:
     return ConcatDataset(parts)
 
 
-def numbers_in(item: Any) -> Iterator[Array]:
+def numbers_in(item: object) -> Iterator[Array]:
     """The numeric parts of one row, each flat."""
     if isinstance(item, Mapping | list | tuple):
         for part in item.values() if isinstance(item, Mapping) else item:
@@ -31,5 +38,5 @@ def numbers_in(item: Any) -> Iterator[Array]:
         yield array.astype(np.float64).ravel()
 
 
-def _outline(part: TensorDataset) -> tuple[Any, ...]:
+def _outline(part: TensorDataset) -> tuple[tuple[torch.Size, torch.dtype], ...]:
     return tuple((tensor.shape[1:], tensor.dtype) for tensor in part.tensors)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +42,7 @@ class Measuring:
         own = self._own([name for name in names if name not in metrics.BUILT_IN])
         return Measured(found, {"loss": (total, rows), **own})
 
-    def _predicted(self, batch: Batch) -> Sequence[Any]:
+    def _predicted(self, batch: Batch) -> Sequence[torch.Tensor]:
         pair = self.plan.predict(self.model, batch.content)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise PlanError("`predict` must return a pair, (scores, targets).")
@@ -75,15 +74,15 @@ class _Contents:
 
     batches: Callable[[], Iterator[Batch]]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return (batch.content for batch in self.batches())
 
 
-def _doubles(values: Any) -> Array:
+def _doubles(values: object) -> Array:
     return np.atleast_1d(torch.as_tensor(values).detach().to_dense().cpu().double().numpy())
 
 
-def number(value: Any, hook: str) -> float:
+def number(value: object, hook: str) -> float:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.item()
     if not isinstance(value, int | float | np.number):

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from fedmq.node.training import torch_datasets
+from fedmq.node.training.torch_datasets import MapStyle
 from fedmq.node.training.torch_examining import require_learning
 from fedmq.node.training.torch_measuring import Measuring, number
 from fedmq.node.training.trainer import MERSENNE_WORDS, Batch, Trainer, fingerprint, index_batches
@@ -72,10 +73,10 @@ class TorchTrainer(Trainer):
             raise PlanError(f"`data` must return a map-style Dataset, with a length, not {type(dataset).__name__}.")
         return dataset
 
-    def joined(self, datasets: Sequence[Any]) -> Sized:
+    def joined(self, datasets: Sequence[MapStyle]) -> Sized:
         return torch_datasets.joined(datasets)
 
-    def fingerprints(self, dataset: Any) -> Array:
+    def fingerprints(self, dataset: MapStyle) -> Array:
         rows = (torch_datasets.numbers_in(dataset[row]) for row in range(len(dataset)))
         return np.array([sum(map(fingerprint, parts)) for parts in rows], np.float64)
 
@@ -98,19 +99,19 @@ class TorchTrainer(Trainer):
         shared, local = ({name: now[name] for name in part} for part in (self._parts.shared, self._parts.local))
         return torch_weights.to_arrays(shared), torch_weights.to_arrays(local)
 
-    def batches(self, dataset: Any, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+    def batches(self, dataset: MapStyle, seed: int | None, skip: int = 0) -> Iterator[Batch]:
         if overrides(self._plan, "loader"):
             yield from self._from_own_loader(dataset, seed, skip)
             return
         for indices in index_batches(len(dataset), self._batch_size, seed)[skip:]:
             yield Batch(self._collated(dataset, indices), len(indices), indices)
 
-    def _collated(self, dataset: Any, indices: Array) -> Any:
+    def _collated(self, dataset: MapStyle, indices: Array) -> object:
         if type(dataset) is TensorDataset:  # One gather for each tensor is many times faster than collating rows.
             return self._moved([tensor.index_select(0, torch.from_numpy(indices)) for tensor in dataset.tensors])
         return self._moved(default_collate([dataset[index] for index in indices.tolist()]))
 
-    def _from_own_loader(self, dataset: Any, seed: int | None, skip: int) -> Iterator[Batch]:
+    def _from_own_loader(self, dataset: MapStyle, seed: int | None, skip: int) -> Iterator[Batch]:
         watched = _Watched(dataset)
 
         def watch() -> Iterator[Batch]:
@@ -146,7 +147,7 @@ class TorchTrainer(Trainer):
         self._model.zero_grad()
 
     def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float:
-        given: Any = optimizers
+        given: Mapping[str, object] = optimizers
         if self._own_step:  # It gets its torch optimizers as it made them.
             given = {name: o.optimizer if isinstance(o, NativeTorchOptimizer) else o for name, o in optimizers.items()}
         return number(self._plan.step(self._model, batch.content, given.get(_SOLE, given)), "step")
@@ -154,13 +155,15 @@ class TorchTrainer(Trainer):
     def trainable(self) -> set[str]:
         return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
 
-    def examine(self, dataset: Any, rows: Array) -> None:
+    def examine(self, dataset: MapStyle, rows: Array) -> None:
         with isolated([self._plan], shared=(*self._model.modules(), *self._model.parameters(), *self._model.buffers())):
             set_context(self._plan, round=1)
             with self.training(self.optimizers()):  # `loss` may use what the `optimizer` hook puts on the plan.
                 require_learning(self._per_row, partial(self._collated, dataset), rows)
 
-    def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
+    def clipped_gradients(
+        self, dataset: MapStyle, rows: Array, patients: Array, clip: float, on_error: OnError
+    ) -> Weights:
         gradients_of = partial(self._per_row.gradients, partial(self._collated, dataset), on_error=on_error)
         return torch_weights.to_arrays(
             clipping.clipped_sum(self._per_row.parameters, gradients_of, rows, patients, clip)
@@ -170,7 +173,7 @@ class TorchTrainer(Trainer):
         optimizer.model.set_gradients(gradients)
         optimizer.step()
 
-    def gradients(self, dataset: Any) -> tuple[Weights, float]:
+    def gradients(self, dataset: MapStyle) -> tuple[Weights, float]:
         self._model.eval()
         wanted = {name: tensor for name, tensor in self._parts.shared.items() if tensor.requires_grad}
         sums = {n: torch.zeros_like(t, dtype=torch.promote_types(t.dtype, torch.float32)) for n, t in wanted.items()}
@@ -185,31 +188,31 @@ class TorchTrainer(Trainer):
                     sums[name].add_(gradient, alpha=batch.rows)
         return torch_weights.to_arrays({name: summed.div_(rows) for name, summed in sums.items()}), total / rows
 
-    def measure(self, dataset: Any, names: Sequence[str]) -> Measured:
+    def measure(self, dataset: MapStyle, names: Sequence[str]) -> Measured:
         return Measuring(self._plan, self._model.eval(), lambda: self.batches(dataset, None)).measure(names)
 
-    def _moved(self, content: Any) -> Any:
+    def _moved(self, content: object) -> object:
         return content if self._device.type == "cpu" else moved(content, self._device)
 
 
-def moved(content: Any, device: torch.device) -> Any:
+def moved(content: object, device: torch.device) -> object:
     return torch_batches.mapped(lambda part: part.to(device) if hasattr(part, "to") else part, content)
 
 
-class _Watched(Dataset[Any]):
+class _Watched(Dataset[object]):
     """A dataset that notes which rows are fetched, so that the node can count those behind an update."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: MapStyle) -> None:
         self._dataset, self.fetched = dataset, list[int]()
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> object:
         self.fetched.extend(range(len(self))[index] if isinstance(index, slice) else np.ravel(index).tolist())
         return self._dataset[index]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):  # `__getitems__` above all, which would fetch unseen
             raise AttributeError(name)
         return getattr(self._dataset, name)
@@ -220,7 +223,7 @@ def _version(tensor: torch.Tensor) -> int:
     return tensor._version  # noqa: SLF001  torch has no public way to it.
 
 
-def _rows(content: Any) -> int:
+def _rows(content: object) -> int:
     if hasattr(content, "shape"):
         return content.shape[0] if content.shape else 1
     inner = list(content.values()) if isinstance(content, Mapping) else content

@@ -47,6 +47,8 @@ def fingerprint(numbers: Array) -> float:
 
 
 class Trainer(ABC):
+    """A `dataset` argument is what this trainer's own `dataset` or `joined` made. Callers know only its length."""
+
     has_classes = False  # on which the model's shape depends
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from fedmq.shared.weights import Weights
 
 def compressed(
     new: Weights, old: Weights, lossy: Compression, trainable: Collection[str], residual: Weights
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Statistics and counters stay exact. `residual` is updated to what the compression has lost."""
     changes = {}
     for name in (name for name in new if name in trainable and new[name].size):
