@@ -86,7 +86,7 @@ class Experiment:
         group: str | None = None,
         validate: str | Sequence[str] = (),
         keep_best: str | None = None,
-        weights: Any = None,
+        weights: object = None,
         assets: Mapping[str, PathLike] | None = None,
         preprocess: "Preprocessor | None" = None,
         secure: bool | Secure = False,
@@ -154,7 +154,8 @@ class Experiment:
         if plan_hash(source) != experiment.plan:
             raise ConfigError(f"{stored.path / 'plan.py'} was changed, so it is no longer the plan of this run.")
         plan = loading.load(source, experiment.fields)
-        run, resumed = Run(stored, plan, source, Settings.restore(experiment.settings, aggregator)), cls.__new__(cls)
+        run = Run(stored, plan, source, Settings.restore(experiment.settings, aggregator))
+        resumed: Self = cls.__new__(cls)
         with _disk_errors(stored.path):
             run.reopen(cohort, cohort.absent if cohort is not None else ())
             resumed._attach(run, federation.client)
@@ -333,9 +334,9 @@ def _check_cohort(cohort: Cohort) -> None:
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
 
 
-def _plain(label: Any) -> Label | None:
+def _plain(label: Label | None) -> Label | None:
     """A label from a NumPy array, such as `model.classes_`, as a plain one."""
-    return label.item() if hasattr(label, "item") else label
+    return label.item() if label is not None and hasattr(label, "item") else label
 
 
 @contextmanager

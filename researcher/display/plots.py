@@ -1,15 +1,19 @@
 """A run's history as pictures."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmq.researcher.training.reports import Report
 from fedmq.shared.algorithms.plots import axes, literal
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _NAMED = 10  # nodes in a legend
 
 
-def loss(reports: Sequence[Report], ax: Any) -> None:
+def loss(reports: Sequence[Report], ax: "Axes") -> None:
     nodes = sorted({node for report in reports for node in report.node_losses})
     for node in nodes:
         own = {report.round: report.node_losses[node] for report in reports if node in report.node_losses}
@@ -18,39 +22,37 @@ def loss(reports: Sequence[Report], ax: Any) -> None:
     _finish(ax, "Training loss")
 
 
-def validation(reports: Sequence[Report], ax: Any) -> None:
+def validation(reports: Sequence[Report], ax: "Axes") -> None:
     for name in reports[-1].metrics:
         _line(ax, {report.round: report.metrics[name] for report in reports}, label=literal(name))
     _finish(ax, "On the held-out rows")
 
 
-def seconds(reports: Sequence[Report], ax: Any) -> None:
+def seconds(reports: Sequence[Report], ax: "Axes") -> None:
     _line(ax, {report.round: report.seconds for report in reports})
     _finish(ax, "Seconds a round", from_zero=True)
 
 
-def traffic(reports: Sequence[Report], ax: Any) -> None:
+def traffic(reports: Sequence[Report], ax: "Axes") -> None:
     unit, size = ("MB", 1e6) if max(max(r.bytes_up, r.bytes_down) for r in reports) > 1e6 else ("kB", 1e3)
     _line(ax, {report.round: report.bytes_up / size for report in reports}, label="sent")
     _line(ax, {report.round: report.bytes_down / size for report in reports}, label="received")
     _finish(ax, f"The researcher's traffic, {unit} a round", from_zero=True)
 
 
-def participation(reports: Sequence[Report], ax: Any) -> None:
+def participation(reports: Sequence[Report], ax: "Axes") -> None:
     nodes = sorted({node for report in reports for node in (*report.nodes, *report.missing)})
-    for field, label, style in (
-        ("nodes", "counted", {"marker": "s"}),
-        ("missing", "missing", {"marker": "x", "c": "C3"}),
-    ):
+    for field, label, marker, color in (("nodes", "counted", "s", None), ("missing", "missing", "x", "C3")):
         if points := [(report.round, nodes.index(node)) for report in reports for node in vars(report)[field]]:
-            ax.scatter(*zip(*points, strict=True), s=18, label=label, **style)
+            rounds, places = zip(*points, strict=True)
+            ax.scatter(rounds, places, s=18, c=color, marker=marker, label=label)
     ax.set_yticks(range(len(nodes)), nodes if len(nodes) <= 3 * _NAMED else [])
     ax.set_ylim(len(nodes) - 0.5, -1.2)
     _finish(ax, "Participation")
     ax.legend(frameon=False, fontsize="small", ncols=2, loc="upper right")
 
 
-def progress(reports: Sequence[Report]) -> Any:
+def progress(reports: Sequence[Report]) -> "Figure":
     from matplotlib import pyplot
 
     charts = [loss, *[validation] * bool(reports and reports[-1].metrics)]
@@ -62,14 +64,14 @@ def progress(reports: Sequence[Report]) -> Any:
     return figure
 
 
-def _line(ax: Any, points: dict[int, float], **style: Any) -> None:
+def _line(ax: "Axes", points: dict[int, float], **style: Any) -> None:
     ax.plot(list(points), list(points.values()), marker="." if len(points) < 30 else None, **style)
 
 
-def _finish(ax: Any, title: str, from_zero: bool = False) -> None:
+def _finish(ax: "Axes", title: str, from_zero: bool = False) -> None:
     axes(ax).set_title(title, loc="left", fontsize="medium")
     ax.set_xlabel("round")
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params("x", integer=True)
     if from_zero:
         ax.set_ylim(bottom=0)
     if ax.get_legend_handles_labels()[1]:

@@ -4,9 +4,9 @@ import base64
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedmq.researcher.display import plots
@@ -43,14 +43,14 @@ def render(directory: RunDirectory) -> str:
     )
 
 
-def _picture(chart: Callable[[Sequence[Report], Any], None], reports: Sequence[Report]) -> str:
+def _picture(chart: Callable[[Sequence[Report], Axes], None], reports: Sequence[Report]) -> str:
     figure, svg = Figure((5.2, 3.1), layout="constrained"), io.BytesIO()
     chart(reports, figure.subplots())
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return base64.b64encode(svg.getvalue()).decode()
 
 
-def _spelled(value: Any) -> str:
+def _spelled(value: object) -> str:
     if isinstance(value, dict):
         given = (
             f"{key}={item}" for key, item in value.items() if key not in ("kind", "order") and item not in (None, [])

@@ -48,7 +48,7 @@ def checked(node: str, what: str, given: Any, expected: Weights) -> Weights:
     return given
 
 
-def restored(node: str, tree: Any, start: Weights, layout: Layout) -> Mapping[str, Array]:
+def restored(node: str, tree: object, start: Weights, layout: Layout) -> Mapping[str, Array]:
     """A node's arrays from its reply. Tensors that came as a compressed change are rebuilt as they are used."""
     parts = tree if isinstance(tree, dict) else {}
     if not isinstance(changes := parts.get("compressed"), dict):

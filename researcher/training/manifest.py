@@ -18,7 +18,7 @@ class Definition:
     """
 
     plan: str
-    fields: Mapping[str, Any]
+    fields: Mapping[str, object]
     settings: Mapping[str, Any]
     weights: str | None
     assets: Mapping[str, Sequence[Any]]
@@ -47,7 +47,7 @@ class Manifest:
     preprocess: Mapping[str, Any] | None = None
     other_split: bool = False
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         return vars(self) | {
             "experiment": vars(self.experiment),
             "cohort": list(map(stored_dataset, self.cohort)),
@@ -64,7 +64,7 @@ class Manifest:
         return cls(**{**stored, **typed})
 
 
-def stored_dataset(dataset: NodeDataset) -> dict[str, Any]:
+def stored_dataset(dataset: NodeDataset) -> dict[str, object]:
     fields = {one.name: getattr(dataset, one.name) for one in dataclasses.fields(dataset)}
     return json.loads(json.dumps(fields | {"where": list(map(dataclasses.astuple, dataset.where))}))
 

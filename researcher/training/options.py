@@ -1,7 +1,6 @@
 """The arguments that protect or shrink what nodes send."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError
@@ -86,9 +85,9 @@ class TopK:
         checks.number("fraction", self.fraction, lambda share: 0 < share <= 1, "above 0, and at most 1")
 
 
-def as_compression(given: Any) -> Compression | None:
+def as_compression(given: str | TopK | None) -> Compression | None:
     if isinstance(given, TopK):
         return Compression("top", float(given.fraction))
     if given is not None and given not in ("bf16", "int8"):
         raise ConfigError(f'compression must be "bf16", "int8" or fedmq.TopK(fraction), not {given!r}.')
-    return given and Compression(given)
+    return Compression(given) if given else None

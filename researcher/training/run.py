@@ -81,7 +81,7 @@ class Run:
         client: Client,
         cohort: Sequence[NodeDataset],
         absent: Sequence[str],
-        start: Any,
+        start: object,
         assets: Mapping[str, Array],
     ) -> None:
         """Begin the run, or continue the one in the directory if it is the same experiment."""
@@ -245,7 +245,7 @@ class Run:
         current = self.layout.view(self.arrays(self.done if round is None else round))
         return {name: np.zeros(current[name].shape, wide(current[name].dtype)) for name in self.trainable}
 
-    def model(self, round: int) -> Any:
+    def model(self, round: int) -> object:
         arrays = self.layout.unpacked(self.arrays(round)) | bundle.load(self.directory.path / "fixed")
         return self.framework.assemble(self.plan, self.settings.seed, self.setup.labels, arrays)
 

@@ -9,7 +9,6 @@ leaves: a member that has not trained yet counts as zero, and one that has left 
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -48,7 +47,7 @@ def uses_scaffold(run: Run) -> bool:
     return used
 
 
-def _sides(optimizer: Any) -> list[str]:
+def _sides(optimizer: object) -> list[str]:
     modules = scaffold_modules(optimizer.modules) if is_pipeline(optimizer) else ()
     return [module.name.removeprefix(f"{SCAFFOLD}-") for module in modules]
 

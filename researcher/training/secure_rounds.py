@@ -6,7 +6,7 @@ before it is acted on, together with all that those nodes have sent, and a resta
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,7 @@ class SecureRound:
             bundle.save(self._record(stage), compute())
         return bundle.load(self._record(stage))
 
-    def _gather_offers(self) -> dict[str, Any]:
+    def _gather_offers(self) -> dict[str, object]:
         answers = self._ask(self._call, self._counting(self._call.nodes))
         trees = {node: answer.tree() for node, answer in answers.items()}
         self._read_offers(tree["statement"] for tree in trees.values())
@@ -101,7 +101,7 @@ class SecureRound:
             "revisions": {node: answers[node].expect(Computed).revision for node in trees},
         }
 
-    def _read_offers(self, statements: Any) -> None:
+    def _read_offers(self, statements: Iterable[Sequence[bytes]]) -> None:
         """A set that some owner would refuse must not be stored, since it could never be changed."""
         self._offers = masks.verified(self._membership, Offer, _signed(statements), None)
         self._least = max([self._least, *(offer.least for offer in self._offers.values())])
@@ -111,7 +111,7 @@ class SecureRound:
     ) -> tuple[list[str], Mapping[str, Array], Mask]:
         """The survivors, the sum of what they sent, and the mask that takes their masks off it."""
 
-        def masked() -> dict[str, Any]:
+        def masked() -> dict[str, object]:
             offers = [self._first["statements"][node] for node in members]
             trees = self._stage(Masking("mask", part, _signed(offers), agreed), members, self._counting(members))
             vectors = [tree["vector"] for tree in trees.values()]
@@ -125,7 +125,7 @@ class SecureRound:
         survivors = list(first["receipts"])
         soonest = WaitPolicy(self._secrecy.threshold, self._wait.timeout, eager=True)
 
-        def confirmed() -> list[Any]:
+        def confirmed() -> list[object]:
             trees = self._stage(Masking("confirm", part, _signed(first["receipts"].values())), survivors, soonest)
             return [tree["statement"] for tree in trees.values()]
 
@@ -139,7 +139,7 @@ class SecureRound:
         return survivors, first["total"], Mask(self._once(f"unmasked-{part}", unmasked))
 
     def _undoing(
-        self, part: int, node: str, survivors: list[str], shares: Mapping[int, Any]
+        self, part: int, node: str, survivors: list[str], shares: Mapping[int, Mapping[str, bytes]]
     ) -> list[tuple[int, bytes]]:
         secret, offer = shamir.combine({at: own[node] for at, own in shares.items()}), self._offers[node]
         proof = hashlib.sha256(secret).digest() if node in survivors else masks.public_key(secret)
@@ -189,7 +189,7 @@ class SecureRound:
         return 16 if narrow and len(members) <= _NARROW_COHORT else 32
 
 
-def _signed(statements: Any) -> tuple[Signed, ...]:
+def _signed(statements: Iterable[Sequence[bytes]]) -> tuple[Signed, ...]:
     return tuple(Signed(*statement) for statement in statements)
 
 

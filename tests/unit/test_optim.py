@@ -297,7 +297,10 @@ def sgd():
         lambda: DeclearnOptimizer.load_state(fresh("torch"), {"nonsense": 1}),
         lambda: DeclearnOptimizer.load_state(
             fresh("torch"),
-            {"config": Optimizer(1).save_state()["config"] | {"modules": [("torch-optim", {"optim_cls": "os.system"})]}},
+            {
+                "config": Optimizer(1).save_state()["config"]
+                | {"modules": [("torch-optim", {"optim_cls": "os.system"})]}
+            },
         ),
     ],
 )
