@@ -1,1 +1,1 @@
-"""Objects that researchers keep on a node. `desk` and `releases` run in the consumer, and the rest in a worker."""
+"""Objects that researchers keep on a node. `service`, `handler`, `peers` and `worker_handle` run in the consumer."""
