@@ -78,7 +78,8 @@ def main(folder):
         for name, tables in raw.items()
     }
     met = True
-    with fedmq.simulate(nodes) as federation:
+    # The protocol needs each hospital's own accuracy, and one has a single healthy patient to test on.
+    with fedmq.simulate(nodes, policy=fedmq.Policy(min_cell=1)) as federation:
         print(f"{'strategy':<12}{'fedmq':<16}FLamby")
         for name, (published, plan, options) in STRATEGIES.items():
             results = evaluations(federation, "own", plan, options)

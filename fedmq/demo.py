@@ -16,7 +16,7 @@ import fedmq
 from fedmq.shared.text import text_table
 
 # Each hospital's benign and malignant training cases: they differ in size, and in whom they see.
-_CASES = {"north": (150, 30), "east": (25, 95), "south": (70, 3), "west": (5, 20)}
+_CASES = {"north": (150, 30), "east": (25, 93), "south": (70, 5), "west": (5, 20)}
 
 
 class Screening(fedmq.SklearnPlan):

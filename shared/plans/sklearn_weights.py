@@ -31,7 +31,7 @@ def sized(plan: SklearnPlan, labels: Labels) -> SklearnModel:
     """The plan's model with zero weights, for the cohort's features and classes."""
     model = wrap(plan)
     if model.is_classifier and len(labels.classes) < 2:
-        raise DataError("A classifier needs two classes or more, and the whole cohort has released fewer.")
+        raise DataError("A classifier needs two classes or more, each with as many patients as min_cell. Add nodes.")
     model.set_init_params({"n_features": labels.features, "classes": labels.classes})
     return model
 

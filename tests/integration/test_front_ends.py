@@ -78,7 +78,8 @@ def test_a_notebook(folder):
 @pytest.mark.rabbitmq
 def test_the_heart_example():
     command = [sys.executable, ROOT / "examples" / "heart.py", shared("data", "heart", "split")]
-    overall = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    [overall] = [line.split() for line in lines if line.startswith("overall")]
     assert overall[:2] == ["overall", "254"] and float(overall[2]) > 0.785 and float(overall[3]) > 0.87
 
 
