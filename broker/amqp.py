@@ -150,7 +150,8 @@ class AmqpLink:
         # Everyone sees a message's routing key, but the broker strips its BCC list.
         keys = [topology.routing_key(member, post.mailbox, post.lane) for member in post.to]
         expiration = str(round(post.ttl * 1000)) if post.ttl else None
-        properties = pika.BasicProperties(delivery_mode=2, headers={"BCC": keys}, expiration=expiration)
+        mode = pika.DeliveryMode.Transient if post.ttl else pika.DeliveryMode.Persistent
+        properties = pika.BasicProperties(delivery_mode=mode, headers={"BCC": keys}, expiration=expiration)
         with self._publishing:
             with self._changed:
                 if not session.unconfirmed:

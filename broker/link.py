@@ -29,7 +29,10 @@ class Mailbox:
 
 @dataclass(frozen=True)
 class Post:
-    """One body, for the mailbox of one name at each of several members. It may be dropped after `ttl` seconds."""
+    """One body, for the mailbox of one name at each of several members.
+
+    One with a `ttl` may be dropped after that many seconds, or when the broker restarts, so it need not reach a disk.
+    """
 
     to: tuple[str, ...]
     mailbox: str

@@ -18,6 +18,7 @@ from fedmq.shared.serde.messages import Compute, Computed, Failure, Gradients, P
 
 _OFFERS = 64  # replies whose chunks can be asked for without repeating the request
 _STATUS_TTL = 60
+_STEP_REPLY_TTL = 300  # seconds. A client that still wants it after that asks again.
 _MARKER_SECONDS = 0.2
 
 
@@ -110,7 +111,8 @@ class Replies:
         attached = [self._offer(job)] if isinstance(job.reply.result, Computed) else []
         for outgoing in attached if again else ():
             outgoing.assume_sent(job.name)
-        self._courier.send([job.name], job.reply_to, job.reply, attached)
+        ttl = None if rule_of(job.request).journaled else _STEP_REPLY_TTL
+        self._courier.send([job.name], job.reply_to, job.reply, attached, ttl)
 
     def _offer(self, job: Job) -> Outgoing:
         with self._lock:

@@ -1,7 +1,7 @@
 """Counts, means and standard deviations, in two passes, so that large values with a small spread lose nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,18 +37,35 @@ class Moments(TableStep):
         return {"sizes": sizes * allowed, "moments": np.where(allowed, moments, 0.0), "withheld": ~allowed}
 
 
+@dataclass(frozen=True)
+class Summary:
+    """Of one column. `squares` is the sum of squared differences from the mean."""
+
+    count: int
+    missing: int
+    mean: float
+    squares: float
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else math.nan
+
+
 def describe(nodes: Nodes, columns: Names | None) -> pd.DataFrame:
     """A column that the thresholds withhold is NaN throughout, and is listed in the frame's `attrs["withheld"]`."""
     chosen = nodes.schema.numeric_columns() if columns is None else names(columns)
-    table = moments(nodes, chosen)
-    table.loc["std"] = np.sqrt(table.loc["squares"] / (table.loc["count"] - 1).where(table.loc["count"] > 1))
-    table = table.drop("squares")
-    table.attrs["withheld"] = withheld(table)
+    found = summaries(nodes, chosen)
+    figures = np.full((4, len(chosen)), np.nan)
+    for at, column in enumerate(chosen):
+        if summary := found.get(column):
+            figures[:, at] = summary.count, summary.missing, summary.mean, summary.deviation
+    table = pd.DataFrame(figures, ["count", "missing", "mean", "std"], list(chosen))
+    table.attrs["withheld"] = [column for column in chosen if column not in found]
     return table
 
 
-def moments(nodes: Nodes, columns: Sequence[str]) -> pd.DataFrame:
-    """The count, missing, mean, and squares around that mean, of each column."""
+def summaries(nodes: Nodes, columns: Sequence[str]) -> dict[str, Summary]:
+    """Of those columns that the thresholds do not withhold."""
     nodes.schema.require(*columns)
     centres = np.zeros(len(columns))
     with np.errstate(all="ignore"):
@@ -58,28 +75,24 @@ def moments(nodes: Nodes, columns: Sequence[str]) -> pd.DataFrame:
             shift = total / count
             means = centres + shift
             centres = np.nan_to_num(means)
-    figures = np.array([count, missing, means, np.maximum(squares - count * shift**2, 0)])
-    figures[:, sums["withheld"] > 0] = np.nan
-    return pd.DataFrame(figures, ["count", "missing", "mean", "squares"], list(columns))
+    squares = np.maximum(squares - count * shift**2, 0)
+    found = map(Summary, count.tolist(), missing.tolist(), means.tolist(), squares.tolist())
+    return {column: one for column, one, withheld in zip(columns, found, sums["withheld"], strict=True) if not withheld}
 
 
-def withheld(table: pd.DataFrame) -> list[str]:
-    return table.columns[table.loc["count"].isna()].tolist()
-
-
-def require_released(table: pd.DataFrame, remedy: str) -> None:
-    if columns := withheld(table):
+def require_released(columns: Iterable[str], found: Mapping[str, Summary], remedy: str) -> None:
+    if withheld := [column for column in columns if column not in found]:
         raise PolicyError(
-            f"The mean of {listed(map(repr, columns))} is withheld: fewer patients than min_rows have a value there, "
+            f"The mean of {listed(map(repr, withheld))} is withheld: fewer patients than min_rows have a value there, "
             f"or fewer than min_cell differ from the rest. {remedy}."
         )
 
 
 def usual_range(nodes: Nodes, column: str) -> tuple[float, float]:
     """Two deviations around the mean. The true ends are single patients' values, so nodes do not give them."""
-    require_released(table := moments(nodes, [column]), "Give the edges, as `bins`")
-    count, _, mean, squares = table[column]
-    if not count:
+    require_released([column], found := summaries(nodes, [column]), "Give the edges, as `bins`")
+    summary = found[column]
+    if not summary.count:
         raise DataError(f"No node has a value in {column!r}.")
-    deviation = math.sqrt(squares / count) or 0.5
-    return mean - 2 * deviation, mean + 2 * deviation
+    deviation = math.sqrt(summary.squares / summary.count) or 0.5
+    return summary.mean - 2 * deviation, summary.mean + 2 * deviation

@@ -106,18 +106,18 @@ def _fitted(asked: Preprocessor, nodes: Nodes) -> Recipe:
     numeric = list(dict.fromkeys([*asked.standardize, *(name for name, value in fill.items() if value == "mean")]))
     scale = {}
     if numeric:
-        table = describe.moments(nodes, numeric)
+        found = describe.summaries(nodes, numeric)
         if asked.impute == "mean":  # Such a column may well have no gaps. If it has, they stay, and a node says so.
-            unasked = set(describe.withheld(table)) - set(asked.standardize)
-            table, fill = table.drop(columns=list(unasked)), {n: v for n, v in fill.items() if n not in unasked}
-        describe.require_released(table, "Leave it out of the Preprocessor")
-        count, _, mean, squares = (dict(zip(table, row, strict=True)) for row in table.to_numpy().tolist())
-        if empty := [name for name in count if not count[name]]:
+            unasked = set(numeric) - set(found) - set(asked.standardize)
+            numeric = [name for name in numeric if name not in unasked]
+            fill = {name: value for name, value in fill.items() if name not in unasked}
+        describe.require_released(numeric, found, "Leave it out of the Preprocessor")
+        if empty := [name for name, summary in found.items() if not summary.count]:
             raise DataError(f"No node has a value in {listed(empty)}.")
-        fill = {name: mean[name] if value == "mean" else value for name, value in fill.items()}
+        fill = {name: found[name].mean if value == "mean" else value for name, value in fill.items()}
         for name in asked.standardize:
-            deviation = (squares[name] / count[name]) ** 0.5
-            scale[name] = [mean[name], deviation if deviation > 1e-14 * abs(mean[name]) else 1.0]
+            mean, deviation = found[name].mean, (found[name].squares / found[name].count) ** 0.5
+            scale[name] = [mean, deviation if deviation > 1e-14 * abs(mean) else 1.0]
     recipe = Recipe(fill, dict(scale), dict(_categories(asked.one_hot, fill, nodes)))
     for dataset in nodes.schema.datasets:
         recipe.require_no_clash(dataset.columns)
