@@ -13,6 +13,8 @@ from support.commands import cli
 from support.plans import Linear, flat, gradient
 from support.trial import in_background
 
+pytestmark = pytest.mark.slow
+
 NODES = ("lyon", "nice", "oslo")
 
 

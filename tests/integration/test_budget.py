@@ -16,7 +16,7 @@ from support.accountant import opacus
 from support.commands import offer
 from support.plans import Linear, Logistic
 
-pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Optimal order")]
 
 ROUND = (3.0, 0.25, 4)  # noise, rate and steps
 

@@ -13,6 +13,8 @@ from fedmq import Experiment, TopK
 from support import ROOT, bits, hospitals
 from support.plans import Linear, Net
 
+pytestmark = pytest.mark.slow
+
 
 class Drift(Linear):
     """Every round moves the weights by the same amounts, which span four orders of magnitude."""
@@ -47,7 +49,6 @@ def test_the_residual_is_part_of_a_nodes_state(simulate, tmp_path):
     pytest.raises(fedmq.ConfigError, Experiment, Net(), simulate(hospitals()).search(), compression="zip")
 
 
-@pytest.mark.slow
 def test_the_lora_example_sends_its_base_once():
     done = subprocess.run([sys.executable, ROOT / "examples" / "lora.py"], capture_output=True, text=True)
     if done.returncode and "from_pretrained(BASE)" in done.stderr:

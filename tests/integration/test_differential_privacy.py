@@ -17,7 +17,7 @@ from support.accountant import opacus
 from support.commands import offer
 from support.plans import Linear, Logistic, Regression, design, flat
 
-pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Optimal order")]
 
 
 class Declearn(Linear):

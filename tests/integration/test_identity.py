@@ -20,6 +20,8 @@ from support import table
 from support.commands import offer
 from support.plans import Linear
 
+pytestmark = pytest.mark.slow
+
 PATIENT = np.arange(180) // 3
 VISITS = table(180, 0).assign(
     mrn=[f"M{4100 + number}" for number in PATIENT],

@@ -14,6 +14,8 @@ from support import ROOT, hospitals
 from support.commands import offer
 from support.plans import Linear
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def lab(open_lab):
@@ -124,7 +126,6 @@ def test_two_jobs_at_once_share_no_defaults(simulate):
     assert federation["lyon"].torch.zeros(1).dtype == torch.float32
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("example", "least"), [("pointers", 0.9), ("shares", 0.9)])
 def test_the_examples_work(example, least):
     done = subprocess.run([sys.executable, ROOT / "examples" / f"{example}.py"], capture_output=True, text=True)

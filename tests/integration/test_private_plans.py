@@ -12,6 +12,8 @@ from support import bits, table
 from support.commands import offer
 from support.plans import Linear, Logistic, Net, Regression, flat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_ordinary_layers_train_privately(cohort, dtype):

@@ -13,6 +13,8 @@ from fedmq import DataError, Experiment, PlanError, RoundError
 from support import FEATURES, bits, hospitals, table
 from support.plans import Linear, Logistic, Net, flat, gradient
 
+pytestmark = pytest.mark.slow
+
 
 def test_batchnorm_statistics_are_averaged_and_its_counter_stays_an_integer(cohort):
     class Normalised(Net):

@@ -12,6 +12,8 @@ from fedmq import ConfigError, Experiment, PlanError
 from support import bits, hospitals, table
 from support.plans import Linear, Logistic, Net
 
+pytestmark = pytest.mark.slow
+
 
 def stateful():
     server = fedmq.optim.FedAdam(0.01)

@@ -14,6 +14,8 @@ from fedmq.shared.serde.messages import Frame, Header
 from support import FEATURES, hospitals, until
 from support.plans import Linear, Net, design, flat, gradient
 
+pytestmark = pytest.mark.slow
+
 
 class Paper:
     """Nodes take steps of `batch` rows in order, so those with more rows take more steps."""

@@ -15,6 +15,8 @@ from support import hospitals, table
 from support.network import STAGES, Network
 from support.plans import Linear, Logistic, Net, flat, gradient
 
+pytestmark = pytest.mark.slow
+
 FIVE = {name: table(30 + 25 * number, number, number / 4) for number, name in enumerate("abcde")}
 TRUSTING = fedmq.Policy(secure_colluders=0)  # so that three of five nodes can finish a round
 

@@ -20,6 +20,8 @@ from fedmq.researcher.training.aggregators import Update
 from support import FEATURES, ROOT, bits, hospitals, shared, table
 from support.plans import Linear, Logistic, Net, flat, gradient
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_servers_gradient_is_global_minus_aggregate_and_its_state_lasts(cohort):
     server, pooled = optim.FedAdam(0.05), pd.concat(hospitals().values())
@@ -203,7 +205,6 @@ def test_fedbn_keeps_each_nodes_own_statistics(simulate):
         Experiment(Misnamed(), simulate({"a": table(20, 0)}).search())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("example", "least"), [("images", 0.95), ("linear", 0.9), ("survival", 0.75)])
 def test_the_examples_learn(example, least):
     done = subprocess.run([sys.executable, ROOT / "examples" / f"{example}.py"], capture_output=True, text=True)
@@ -211,7 +212,6 @@ def test_the_examples_learn(example, least):
     assert float(done.stdout.split()[-1]) > least
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_flamby_results_are_reproduced():
     command = [sys.executable, ROOT / "benchmarks" / "flamby.py", shared("data", "heart", "split")]

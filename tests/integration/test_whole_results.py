@@ -14,6 +14,8 @@ from fedmq.shared import seeds
 from support import FEATURES, bits, hospitals, table, until
 from support.plans import Linear, Logistic, Net, flat
 
+pytestmark = pytest.mark.slow
+
 NODES = ("lyon", "nice", "oslo")
 POOLED = pd.concat(hospitals().values(), ignore_index=True)
 

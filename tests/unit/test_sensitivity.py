@@ -27,6 +27,8 @@ from fedmq.shared.data.split import split
 from fedmq.shared.privacy.dp import clipping
 from fedmq.shared.serde.messages import Labels, Setup, WorkerConfig
 
+pytestmark = pytest.mark.slow
+
 FEATURES = ["a", "b", "c", "d"]
 CLASS_WEIGHTS = torch.tensor([1.0, 50.0, 3.0])
 

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 import fedmq
 from fedmq import AdditiveShares, Autograd, FixedPrecision, LargePrecision, Logged, OperationError, share
 
+pytestmark = pytest.mark.slow
+
 A, B, C, PROVIDER = (fedmq.VirtualNode(name) for name in ("a", "b", "c", "provider"))
 KINDS = {
     "fixed": FixedPrecision,
