@@ -73,7 +73,9 @@ class Cohort(Tabular, Sequence[NodeDataset]):
     def __getitem__(self, index: int | slice) -> "NodeDataset | Cohort":
         if isinstance(index, str):
             raise ConfigError(f"A cohort is indexed by position. For one node, use `cohort.only({index!r})`.")
-        return Cohort(self._federation, self._datasets[index]) if isinstance(index, slice) else self._datasets[index]
+        if isinstance(index, slice):  # Which nodes lie at these positions depends on who answered.
+            return Cohort(self._federation, self._datasets[index], self._absent)
+        return self._datasets[index]
 
     def only(self, *nodes: Names) -> "Cohort":
         """The cohort of just these nodes, as in `cohort.only("lyon", "nice")`."""

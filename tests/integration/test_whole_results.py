@@ -30,6 +30,8 @@ def test_a_node_that_was_silent_in_the_search_must_be_settled_first(open_lab, tm
     for ask in (
         cohort.describe,
         cohort.where("a", ">", 0).describe,
+        cohort[:].describe,
+        cohort[1:].describe,
         lambda: Preprocessor("a").fit(cohort),
         lambda: Experiment(Linear(), cohort),
         lambda: begun.evaluate(on=cohort),
