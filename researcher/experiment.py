@@ -16,7 +16,7 @@ from fedmq.researcher.training import calls, reports, spending
 from fedmq.researcher.training.aggregators import Aggregator, Mean
 from fedmq.researcher.training.aux import Aux
 from fedmq.researcher.training.calls import Attempt, RunCalls
-from fedmq.researcher.training.checks import check_plan, check_private, warn_of_preprocessing
+from fedmq.researcher.training.checks import check_plan, check_preprocessing, check_private
 from fedmq.researcher.training.options import DP, Secure, TopK, as_secure, threshold_among
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.rounds import Rounds
@@ -125,7 +125,7 @@ class Experiment:
             raise ConfigError(
                 "Buffered cannot be combined with local_parameters. Use Sync(quorum=...), or share all the layers."
             )
-        warn_of_preprocessing(settings, source := plan.source())
+        check_preprocessing(settings, source := plan.source())
         run = Run(RunDirectory(directory), plan, source, settings)
         with _disk_errors(run.directory.path):
             run.open(cohort.client, cohort, cohort.absent, weights, asset_files.gather(assets or {}))

@@ -1,7 +1,6 @@
 """What an experiment refuses before any node is asked."""
 
 import ast
-import warnings
 from typing import TYPE_CHECKING
 
 from fedmq.researcher.training.run import Run
@@ -49,12 +48,13 @@ def check_private(run: Run) -> None:
         require_suitable(run.plan, run.framework.build(run.plan, settings.seed))  # type: ignore[arg-type]
 
 
-def warn_of_preprocessing(settings: Settings, source: str) -> None:
-    if not (preprocess := settings.preprocess):
-        return
-    if preprocess.impute == "mean" and _uses_frame(source):
-        advice = 'Name the features, as in impute={"age": "mean"}.'
-        warnings.warn(f'impute="mean" also fills an outcome that the plan takes from frame(). {advice}', stacklevel=3)
+def check_preprocessing(settings: Settings, source: str) -> None:
+    """`arrays` and `tensors` know their target, and never impute it. `frame` does not."""
+    if settings.preprocess and settings.preprocess.impute == "mean" and _uses_frame(source):
+        raise ConfigError(
+            'impute="mean" also fills an outcome that the plan takes from frame(). '
+            'Name the features, as in impute={"age": "mean"}.'
+        )
 
 
 def _needs_rows(preprocessor: "Preprocessor") -> bool:

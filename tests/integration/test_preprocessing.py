@@ -19,7 +19,7 @@ from sklearn.linear_model import SGDClassifier
 from sklearn.preprocessing import StandardScaler
 
 import fedmq
-from fedmq import DataError, Experiment, Preprocessor
+from fedmq import ConfigError, DataError, Experiment, Preprocessor
 from fedmq.node.datasets import readers
 from fedmq.shared.data import literals
 from fedmq.shared.data.split import split
@@ -137,14 +137,17 @@ FIXED = {'stage': 'II'}
     assert sorted(literals.compared(source)) == ["II", "Kept", "drug"]
 
 
-def test_preprocessing_that_may_do_more_than_was_meant_is_warned_of(simulate):
+def test_imputing_every_column_is_refused_where_that_may_fill_an_outcome(simulate):
     class Framed(Deaths):
         def data(self, source):
             return source.frame()[["age"]], source.frame().died
 
     cohort = simulate(frames()).search()
-    with pytest.warns(match="also fills an outcome"):
+    with pytest.raises(ConfigError, match="also fills an outcome"):
         Experiment(Framed(), cohort, preprocess=recipe())
+    named = Experiment(Framed(), cohort, preprocess=Preprocessor(impute={"age": "mean"}))
+    filled = named.preprocess.transform(pd.DataFrame({"age": [np.nan, 50.0], "died": [np.nan, 1.0]}))
+    assert filled.isna().sum().to_dict() == {"age": 0, "died": 1}
 
 
 def test_an_updated_file_never_changes_a_run_silently(open_lab):
