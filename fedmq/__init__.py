@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fedmq.researcher.remote.kind import Logged as Logged
     from fedmq.researcher.remote.kind import Operation as Operation
     from fedmq.researcher.remote.kind import TensorKind as TensorKind
-    from fedmq.researcher.remote.pointer import MultiPointer as MultiPointer
+    from fedmq.researcher.remote.multi_pointer import MultiPointer as MultiPointer
     from fedmq.researcher.remote.pointer import Pointer as Pointer
     from fedmq.researcher.remote.precision import FixedPrecision as FixedPrecision
     from fedmq.researcher.remote.precision import LargePrecision as LargePrecision
@@ -85,7 +85,8 @@ else:
             "researcher.remote.data": ["RemoteDataLoader", "RemoteDataset"],
             "researcher.remote.hook": ["hook"],
             "researcher.remote.kind": ["Logged", "Operation", "TensorKind"],
-            "researcher.remote.pointer": ["MultiPointer", "Pointer"],
+            "researcher.remote.multi_pointer": ["MultiPointer"],
+            "researcher.remote.pointer": ["Pointer"],
             "researcher.remote.precision": ["FixedPrecision", "LargePrecision"],
             "researcher.remote.shares": ["AdditiveShares", "share"],
             "researcher.training.schedules": ["Buffered", "Cyclic", "Sync"],

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fedmq.researcher.remote.pointer import Location, MultiPointer, Pointer, checked_id, checked_node
+from fedmq.researcher.remote.multi_pointer import MultiPointer
+from fedmq.researcher.remote.pointer import Location, Pointer, checked_id, checked_node
 from fedmq.shared import checks
 from fedmq.shared.objects import trees
 from fedmq.shared.serde.messages import ObjectMessage

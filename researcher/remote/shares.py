@@ -16,8 +16,9 @@ import torch
 from fedmq.researcher.remote.arithmetic import Arithmetic, encoded_alike, operand_of, refusal
 from fedmq.researcher.remote.autograd import Autograd
 from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike
+from fedmq.researcher.remote.multi_pointer import MultiPointer
 from fedmq.researcher.remote.node import Node
-from fedmq.researcher.remote.pointer import Location, MultiPointer, Pointer, reachable
+from fedmq.researcher.remote.pointer import Location, Pointer, reachable
 from fedmq.researcher.remote.precision import FixedPrecision
 from fedmq.shared.errors import ConfigError, OperationError
 
