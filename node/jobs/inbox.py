@@ -92,15 +92,16 @@ class Inbox:
         rule = rule_of(request)
         if not rule.journaled:
             self._transient.add(researcher, request, mail.parcels, mail.reply_to, files)
-        if rule.runner is not Runner.TABLE_WORKER:
-            # Only a reply must outlive a power cut: a request is its sender's until it is answered.
-            with self._site.database.transaction(durable=False):
-                self._site.journal.open_run(researcher, request.ticket.run, self._threads())
-                # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
-                if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
-                    self._site.audit.record("request", **about(job))
+        if rule.runner is Runner.TABLE_WORKER:  # It needs nothing from a run's folder.
+            return self._site.ring()
+        # Only a reply must outlive a power cut: a request is its sender's until it is answered.
+        with self._site.database.transaction(durable=False):
+            self._site.journal.open_run(researcher, request.ticket.run, self._threads())
+            # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
+            if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
+                self._site.audit.record("request", **about(job))
         self._site.ring()
-        return self._trim(researcher, request.ticket.run) if rule.runner is not Runner.TABLE_WORKER else None
+        return self._trim(researcher, request.ticket.run)
 
     def cannot_store(self, mail: Mail, error: OSError) -> None:
         log.error("Cannot store a request from %s: %s", mail.sender.name, error)

@@ -114,8 +114,8 @@ class Approvals:
     ) -> None:
         with self._database.transaction():
             for a in approvals:
-                now = self._select("WHERE (hash, researcher, dataset) = (?, ?, ?)", a.hash, a.researcher, a.dataset)
-                if status == APPROVED and [one.assets for one in now] != [a.assets]:
+                now = self.find(a.hash, a.researcher, a.dataset)
+                if status == APPROVED and (not now or now.assets != a.assets):
                     raise ConfigError("The request has changed in the meantime. Look at it again.")
                 self._database.execute(
                     "UPDATE approvals SET status = ?, reason = ?, decided_by = ?, until = ?, approved = ? "

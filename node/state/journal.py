@@ -140,9 +140,8 @@ class Journal:
             self._database.execute(update, until, researcher, run)
 
     def threads(self, researcher: str, run: str) -> int:
-        return self._database.execute("SELECT threads FROM runs WHERE (researcher, run) = (?, ?)", researcher, run)[0][
-            0
-        ]
+        query = "SELECT threads FROM runs WHERE (researcher, run) = (?, ?)"
+        return self._database.execute(query, researcher, run)[0]["threads"]
 
     def find(self, researcher: str, ticket: Ticket) -> Job | None:
         where = "(researcher, run, round, step) = (?, ?, ?, ?)"

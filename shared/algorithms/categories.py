@@ -75,8 +75,8 @@ def categories(nodes: Nodes, columns: Sequence[str], complete: Sequence[str] = (
 
 def gather_labels(ask: Callable[[Levels], Iterable[Sums]], pooled: bool) -> Found:
     """The researcher's half of `name_labels`. A label that one node keeps back may have been named by another."""
-    found = _read(ask({}))
-    return _read(ask(found.levels)) if found.keeping_back and not pooled else found
+    found = read_labels(ask({}))
+    return read_labels(ask(found.levels)) if found.keeping_back and not pooled else found
 
 
 def name_labels(found: PatientsByLabel, known: Levels, gate: Gate) -> Sums:
@@ -147,7 +147,7 @@ def _pooled(keys: Array, values: Array, gate: Gate) -> tuple[Array, Array, Array
     raise ProtocolError("The nodes' counts of labels cannot be added up.")
 
 
-def _read(parts: Iterable[Sums]) -> Found:
+def read_labels(parts: Iterable[Sums]) -> Found:
     """Each label in the spelling of the most sites."""
     spellings, apart, keeping_back = defaultdict[str, Counter[Label]](Counter), defaultdict[str, set[object]](set), 0
     for part in parts:

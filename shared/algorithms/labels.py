@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from fedmq.shared.algorithms.categories import Levels, gather_labels, name_labels
+from fedmq.shared.algorithms.categories import Levels, gather_labels, name_labels, read_labels
 from fedmq.shared.algorithms.plan_step import PlanRows, PlanStep
 from fedmq.shared.algorithms.step import Nodes, Sums
 from fedmq.shared.data.spelling import Label
@@ -44,8 +42,8 @@ def agreed_labels(clear: Nodes, pooled: Nodes | None) -> Labels:
         parts = clear.parts(Inspect(known))
         for [node], part in parts.items():
             features[node] = int(part["features"])
-            classes = gather_labels(lambda _: [part], pooled=True).levels.get(_CLASSES, ())  # noqa: B023
-            if _are_text(classes).any() and node not in textual:
+            classes = read_labels([part]).levels.get(_CLASSES, ())
+            if any(map(_is_text, classes)) and node not in textual:
                 textual.append(node)
         return parts.values()
 
@@ -57,11 +55,11 @@ def agreed_labels(clear: Nodes, pooled: Nodes | None) -> Labels:
     if found.keeping_back and pooled:
         found = gather_labels(lambda known: pooled.parts(Inspect(known)).values(), pooled=True)
     classes = found.levels.pop(_CLASSES, [])
-    if _are_text(classes).any() and not _are_text(classes).all():
+    if any(map(_is_text, classes)) and not all(map(_is_text, classes)):
         raise DataError(f"The classes are text on {listed(textual)}, and numbers on other nodes.")
     categories = {name: tuple(labels) for name, labels in sorted(found.levels.items())}
     return Labels(categories, tuple(classes), features[first])
 
 
-def _are_text(labels: Iterable[Label]) -> np.ndarray:
-    return np.array([isinstance(label, str) for label in labels], bool)
+def _is_text(label: Label) -> bool:
+    return isinstance(label, str)
