@@ -51,7 +51,7 @@ class SecureStep:
             session.claim(call)
         reply: dict[str, object] = {"layout": None, "sums": None, "counts": None}
         if sums is not None:
-            layout = exact.Layout.of(sums)
+            layout = exact.Shapes.of(sums)
             masked = exact.spoilt(layout) if in_doubt else session.masked_sums(sums, call, request)
             reply |= {"layout": vars(layout), "sums": masked}
         if declared.size:

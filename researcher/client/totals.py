@@ -184,4 +184,4 @@ def _total(replies: Sequence[Mapping[str, Any]]) -> Sums | None:
     """None if the nodes need their pooled counts first."""
     layouts = [reply["layout"] for reply in replies]
     require(all(layout == layouts[0] for layout in layouts), "The nodes' sums differ in their shapes.")
-    return layouts[0] and exact.total([reply["sums"] for reply in replies], exact.Layout(**layouts[0]))
+    return layouts[0] and exact.total([reply["sums"] for reply in replies], exact.Shapes(**layouts[0]))

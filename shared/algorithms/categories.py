@@ -52,14 +52,16 @@ class Categories(TableStep):
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundLabels:
     """The labels of each column in order, and how many nodes have one that is too rare to be among them."""
 
     levels: dict[str, list[Label]]
     keeping_back: int
 
 
-def categories(nodes: Nodes, columns: Sequence[str], complete: Sequence[str] = (), most: int = MAX_LABELS) -> Found:
+def categories(
+    nodes: Nodes, columns: Sequence[str], complete: Sequence[str] = (), most: int = MAX_LABELS
+) -> FoundLabels:
     for column in columns:
         nodes.schema.require_alike(column)
 
@@ -69,11 +71,11 @@ def categories(nodes: Nodes, columns: Sequence[str], complete: Sequence[str] = (
             raise TooManyLabels(f"A column has more than {most:,} distinct values. Use `bins`, or broader categories.")
         return parts
 
-    found = gather_labels(ask, nodes.pools_counts) if columns else Found({}, 0)
-    return Found({column: found.levels.get(column, []) for column in columns}, found.keeping_back)
+    found = gather_labels(ask, nodes.pools_counts) if columns else FoundLabels({}, 0)
+    return FoundLabels({column: found.levels.get(column, []) for column in columns}, found.keeping_back)
 
 
-def gather_labels(ask: Callable[[Levels], Iterable[Sums]], pooled: bool) -> Found:
+def gather_labels(ask: Callable[[Levels], Iterable[Sums]], pooled: bool) -> FoundLabels:
     """The researcher's half of `name_labels`. A label that one node keeps back may have been named by another."""
     found = read_labels(ask({}))
     return read_labels(ask(found.levels)) if found.keeping_back and not pooled else found
@@ -147,7 +149,7 @@ def _pooled(keys: Array, values: Array, gate: Gate) -> tuple[Array, Array, Array
     raise ProtocolError("The nodes' counts of labels cannot be added up.")
 
 
-def read_labels(parts: Iterable[Sums]) -> Found:
+def read_labels(parts: Iterable[Sums]) -> FoundLabels:
     """Each label in the spelling of the most sites."""
     spellings, apart, keeping_back = defaultdict[str, Counter[Label]](Counter), defaultdict[str, set[object]](set), 0
     for part in parts:
@@ -163,7 +165,7 @@ def read_labels(parts: Iterable[Sums]) -> Found:
             meaning = spelling.key(label)
             chosen.setdefault((meaning, label) if meaning in apart[column] else meaning, label)
         levels[column] = sorted(chosen.values(), key=lambda label: (isinstance(label, str), label))
-    return Found(levels, keeping_back)
+    return FoundLabels(levels, keeping_back)
 
 
 def _slots(part: Sums) -> list[tuple[tuple[str, Label], int, bool]]:

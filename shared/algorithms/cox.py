@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmq.shared import checks
-from fedmq.shared.algorithms.regression import Design, Evaluation, Fit, maximised, standardised
+from fedmq.shared.algorithms.regression import Derivatives, Design, Fit, maximised, standardised
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.schema import Names
@@ -55,9 +55,9 @@ def cox(nodes: Nodes, time: str, event: str, features: Names, penalizer: float) 
         raise DataError("A Cox model needs at least one feature, and at least one event.")
     ridge = penalizer * model.rows  # on the standardised coefficients, as lifelines has it
 
-    def evaluate(beta: Array) -> Evaluation:
+    def evaluate(beta: Array) -> Derivatives:
         sums = nodes.sum(CoxStep(**vars(model.design), beta=beta))
-        return Evaluation(
+        return Derivatives(
             likelihood=sums["likelihood"] - ridge * beta @ beta / 2,
             score=sums["score"] - ridge * beta,
             information=sums["information"] + ridge * np.eye(len(beta)),

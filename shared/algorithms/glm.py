@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmq.shared.algorithms.regression import Design, Evaluation, Fit, Model, maximised, standardised
+from fedmq.shared.algorithms.regression import Derivatives, Design, Fit, Model, maximised, standardised
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
 from fedmq.shared.data.schema import Names
@@ -48,8 +48,8 @@ def glm(nodes: Nodes, target: str, features: Names, family: str) -> Fit:
     model = standardised(nodes, [target], features, reserved={"const": "the intercept"})
     design, labels = model.design, ["const", *model.terms]
 
-    def evaluate(beta: Array) -> Evaluation:
-        return Evaluation(**nodes.sum(GlmStep(**vars(design), family=family, beta=beta)))
+    def evaluate(beta: Array) -> Derivatives:
+        return Derivatives(**nodes.sum(GlmStep(**vars(design), family=family, beta=beta)))
 
     start = np.append(_intercept(model, target, family), np.zeros(len(model.terms)))
     beta, best = maximised(evaluate, start, labels, linear=family == "gaussian")

@@ -186,7 +186,7 @@ def standardised(nodes: Nodes, outcomes: list[str], features: Names, reserved: M
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Derivatives:
     """The log-likelihood, its gradient, and minus its Hessian."""
 
     likelihood: Array
@@ -195,8 +195,8 @@ class Evaluation:
 
 
 def maximised(
-    evaluate: Callable[[Array], Evaluation], beta: Array, labels: list[str], linear: bool
-) -> tuple[Array, Evaluation]:
+    evaluate: Callable[[Array], Derivatives], beta: Array, labels: list[str], linear: bool
+) -> tuple[Array, Derivatives]:
     current = evaluate(beta)
     largest = max(np.linalg.eigvalsh(current.information)[-1], 1.0)
     if involved := _flat_direction(current.information, 1e-12 * largest, labels):

@@ -46,12 +46,12 @@ NUMBERS = st.lists(st.floats(-1e60, 1e60), min_size=3, max_size=3)
 def test_exact_sums_add_up_under_their_masks(parts):
     sums = [{"numbers": np.array(numbers), "count": np.array([[count]])} for count, numbers in parts]
     masked = list(map(exact.masked, sums, masks_that_cancel(len(parts))))
-    total = exact.total(masked, exact.Layout.of(sums[0]))
+    total = exact.total(masked, exact.Shapes.of(sums[0]))
     assert total["count"].tolist() == [[sum(count for count, _ in parts)]]
     for at, number in enumerate(total["numbers"]):
         rounded = float(sum(Fraction(numbers[at]) for _, numbers in parts))
         assert abs(number - rounded) < 2**-190
-    assert exact.total(masked[1:], exact.Layout.of(sums[0])) is None
+    assert exact.total(masked[1:], exact.Shapes.of(sums[0])) is None
 
 
 TABLES = st.dictionaries(st.integers(0, 2**lookup_table.KEY_BITS - 1), st.integers(1, 10**9), max_size=30)

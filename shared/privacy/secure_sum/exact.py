@@ -24,7 +24,7 @@ _LARGEST = 2.0 ** (_LIMBS * _BITS - _POINT - 12)
 
 
 @dataclass(frozen=True)
-class Layout:
+class Shapes:
     """The shapes of the integer arrays and of the float arrays, by name."""
 
     integers: Mapping[str, tuple[int, ...]]
@@ -45,7 +45,7 @@ class Layout:
 
 
 def masked(sums: Mapping[str, Array], mask: Mask) -> Array:
-    layout = Layout.of(sums)
+    layout = Shapes.of(sums)
     floats = np.concatenate([np.zeros(0), *(sums[name].ravel() for name in layout.floats)])
     integers = [sums[name].ravel().astype(np.int64) for name in layout.integers]
     words = np.concatenate([_limbs(floats).ravel(), *integers, np.zeros(1, np.int64)])
@@ -56,18 +56,18 @@ def masked(sums: Mapping[str, Array], mask: Mask) -> Array:
     return words
 
 
-def spoilt(layout: Layout) -> Array:
+def spoilt(layout: Shapes) -> Array:
     """What nobody can tell from masked sums, and what spoils their total."""
     return _noise(layout, Stream())
 
 
-def _noise(layout: Layout, stream: Stream) -> Array:
+def _noise(layout: Shapes, stream: Stream) -> Array:
     words = stream.words(layout.words, np.int64)
     words[: layout.limb_words] &= _LOW
     return words
 
 
-def total(vectors: Iterable[Array], layout: Layout) -> dict[str, Array] | None:
+def total(vectors: Iterable[Array], layout: Shapes) -> dict[str, Array] | None:
     """None if the masks did not cancel."""
     words = np.zeros(layout.words, np.int64)
     for vector in vectors:
