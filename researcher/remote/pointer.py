@@ -1,4 +1,4 @@
-"""Pointers to an object on one node or on each of several, and what a pointer needs from its node."""
+"""A pointer to an object on a node, and what a pointer needs from its node."""
 
 import warnings
 from abc import ABC, abstractmethod
