@@ -49,11 +49,11 @@ class SecureStep:
         session, call, request = self._session, self._call.number, self._job.digest.encode()
         with self._sessions.lock:
             session.claim(call)
-        reply: dict[str, object] = {"layout": None, "sums": None, "counts": None}
+        reply: dict[str, object] = {"shapes": None, "sums": None, "counts": None}
         if sums is not None:
-            layout = exact.Shapes.of(sums)
-            masked = exact.spoilt(layout) if in_doubt else session.masked_sums(sums, call, request)
-            reply |= {"layout": vars(layout), "sums": masked}
+            shapes = exact.Shapes.of(sums)
+            masked = exact.spoilt(shapes) if in_doubt else session.masked_sums(sums, call, request)
+            reply |= {"shapes": vars(shapes), "sums": masked}
         if declared.size:
             reply["counts"] = session.masked_counts(
                 declared.astype(np.int64),

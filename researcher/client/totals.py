@@ -182,6 +182,6 @@ def _checked(node: str, tree: object) -> Sums:
 
 def _total(replies: Sequence[Mapping[str, Any]]) -> Sums | None:
     """None if the nodes need their pooled counts first."""
-    layouts = [reply["layout"] for reply in replies]
-    require(all(layout == layouts[0] for layout in layouts), "The nodes' sums differ in their shapes.")
-    return layouts[0] and exact.total([reply["sums"] for reply in replies], exact.Shapes(**layouts[0]))
+    shapes = replies[0]["shapes"]
+    require(all(reply["shapes"] == shapes for reply in replies), "The nodes' sums differ in their shapes.")
+    return shapes and exact.total([reply["sums"] for reply in replies], exact.Shapes(**shapes))

@@ -40,7 +40,7 @@ class ChangedClient:
 
 
 def total(replies):
-    return exact.total([reply["sums"] for reply in replies], exact.Shapes(**replies[0]["layout"]))
+    return exact.total([reply["sums"] for reply in replies], exact.Shapes(**replies[0]["shapes"]))
 
 
 def counts_of(replies):

@@ -45,38 +45,38 @@ class Shapes:
 
 
 def masked(sums: Mapping[str, Array], mask: Mask) -> Array:
-    layout = Shapes.of(sums)
-    floats = np.concatenate([np.zeros(0), *(sums[name].ravel() for name in layout.floats)])
-    integers = [sums[name].ravel().astype(np.int64) for name in layout.integers]
+    shapes = Shapes.of(sums)
+    floats = np.concatenate([np.zeros(0), *(sums[name].ravel() for name in shapes.floats)])
+    integers = [sums[name].ravel().astype(np.int64) for name in shapes.integers]
     words = np.concatenate([_limbs(floats).ravel(), *integers, np.zeros(1, np.int64)])
     for sign, seed in mask.terms:
-        words += sign * _noise(layout, Stream(seed))
+        words += sign * _noise(shapes, Stream(seed))
     # Carried now, the limbs are one number. Left apart, their sums would show something of each node's value.
-    _carry(words[: layout.limb_words].reshape(_LIMBS, -1))
+    _carry(words[: shapes.limb_words].reshape(_LIMBS, -1))
     return words
 
 
-def spoilt(layout: Shapes) -> Array:
+def spoilt(shapes: Shapes) -> Array:
     """What nobody can tell from masked sums, and what spoils their total."""
-    return _noise(layout, Stream())
+    return _noise(shapes, Stream())
 
 
-def _noise(layout: Shapes, stream: Stream) -> Array:
-    words = stream.words(layout.words, np.int64)
-    words[: layout.limb_words] &= _LOW
+def _noise(shapes: Shapes, stream: Stream) -> Array:
+    words = stream.words(shapes.words, np.int64)
+    words[: shapes.limb_words] &= _LOW
     return words
 
 
-def total(vectors: Iterable[Array], layout: Shapes) -> dict[str, Array] | None:
+def total(vectors: Iterable[Array], shapes: Shapes) -> dict[str, Array] | None:
     """None if the masks did not cancel."""
-    words = np.zeros(layout.words, np.int64)
+    words = np.zeros(shapes.words, np.int64)
     for vector in vectors:
         require(vector.shape == words.shape and vector.dtype == words.dtype, "A node's masked sums are malformed.")
         words += vector
     if words[-1]:
         return None
-    floats = _floats(words[: layout.limb_words].reshape(_LIMBS, -1))
-    return _split(words[layout.limb_words :], layout.integers) | _split(floats, layout.floats)
+    floats = _floats(words[: shapes.limb_words].reshape(_LIMBS, -1))
+    return _split(words[shapes.limb_words :], shapes.integers) | _split(floats, shapes.floats)
 
 
 def _limbs(values: Array) -> Array:
