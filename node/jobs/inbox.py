@@ -85,15 +85,17 @@ class Inbox:
 
     def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
         if self.objects.concerns(mail):
-            return self.objects.deliver(mail, files)
+            self.objects.deliver(mail, files)
+            return
         if not all(path.exists() for path in files.values()):
-            return None  # Another request of the run has trimmed one meanwhile. The next reminder fetches it again.
+            return  # Another request of the run has trimmed one meanwhile. The next reminder fetches it again.
         request, researcher = self._request(mail), topology.login(mail.sender)
         rule = rule_of(request)
         if not rule.journaled:
             self._transient.add(researcher, request, mail.parcels, mail.reply_to, files)
         if rule.runner is Runner.TABLE_WORKER:  # It needs nothing from a run's folder.
-            return self._site.ring()
+            self._site.ring()
+            return
         # Only a reply must outlive a power cut: a request is its sender's until it is answered.
         with self._site.database.transaction(durable=False):
             self._site.journal.open_run(researcher, request.ticket.run, self._threads())
@@ -101,7 +103,7 @@ class Inbox:
             if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
                 self._site.audit.record("request", **about(job))
         self._site.ring()
-        return self._trim(researcher, request.ticket.run)
+        self._trim(researcher, request.ticket.run)
 
     def cannot_store(self, mail: Mail, error: OSError) -> None:
         log.error("Cannot store a request from %s: %s", mail.sender.name, error)
