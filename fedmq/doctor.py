@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from fedmq.broker import probe
 from fedmq.broker.endpoint import Address, Certificate, Endpoint, explain
@@ -66,7 +66,7 @@ def _keys(home: Home) -> Finding:
 
 
 def _expiry(check: str, when: datetime, remedy: str) -> Finding:
-    left = when - datetime.now(UTC)
+    left = when + timedelta(seconds=1) - datetime.now(UTC)  # A certificate is valid throughout its last second.
     if left.total_seconds() <= 0:
         return Finding(check, FAILED, f"It expired on {when:%Y-%m-%d}. {remedy}")
     if left < certificates.WARNING:
