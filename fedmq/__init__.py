@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedmq import optim as optim
     from fedmq.decoding import deserialize as deserialize
     from fedmq.node.state.policy import Policy as Policy
+    from fedmq.node.state.query import Query as Query
     from fedmq.researcher.cohort import Cohort as Cohort
     from fedmq.researcher.display.trackers import MLflow as MLflow
     from fedmq.researcher.display.trackers import TensorBoard as TensorBoard
@@ -74,6 +75,7 @@ else:
         {
             "decoding": ["deserialize"],
             "node.state.policy": ["Policy"],
+            "node.state.query": ["Query"],
             "optim": ["optim"],
             "researcher.training.aggregators": ["Aggregator", "Krum", "Mean", "Median", "TrimmedMean"],
             "shared.algorithms.preprocessor": ["Preprocessor"],

@@ -24,6 +24,7 @@ from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED
 from fedmq.node.state.journal import RunFolder
 from fedmq.node.state.policy import USES, Policy
+from fedmq.node.state.query import Query
 from fedmq.researcher.client.client import Owners
 from fedmq.researcher.federation import Federation
 from fedmq.shared import checks
@@ -42,9 +43,9 @@ def simulate(
 ) -> Federation:
     """A federation of throwaway nodes that approve every plan.
 
-    `nodes` maps a name to a path or a DataFrame, which becomes a dataset named "data", or to a dict of those by
-    dataset name. `id` is the column that identifies a patient, in every dataset. With `broker="rabbitmq"`, a private
-    RabbitMQ starts, and a process for each node. `latency` is the seconds that each message takes. `policy`
+    `nodes` maps a name to a path, a DataFrame or a `Query`, which becomes a dataset named "data", or to a dict of
+    those by dataset name. `id` is the column that identifies a patient, in every dataset. With `broker="rabbitmq"`, a
+    private RabbitMQ starts, and a process for each node. `latency` is the seconds that each message takes. `policy`
     gives the nodes other rules than the default ones.
 
         with fedmq.simulate({"lyon": "lyon.csv", "nice": table}, id="patient") as federation:
@@ -164,7 +165,7 @@ def _datasets(nodes: Nodes) -> dict[str, dict[str, Any]]:
     for name in nodes:
         given = nodes[name] if isinstance(nodes, Mapping) else {}
         named = given if isinstance(given, Mapping) else {"data": given}
-        if not all(isinstance(data, str | os.PathLike | pd.DataFrame) for data in named.values()):
-            raise ConfigError(f"The data of {name} must be a path or a DataFrame, or a dict of those.")
-        found[name] = {key: data if isinstance(data, pd.DataFrame) else Path(data) for key, data in named.items()}
+        if not all(isinstance(data, str | os.PathLike | pd.DataFrame | Query) for data in named.values()):
+            raise ConfigError(f"The data of {name} must be a path, a DataFrame or a Query, or a dict of those.")
+        found[name] = {key: Path(data) if isinstance(data, str | os.PathLike) else data for key, data in named.items()}
     return found

@@ -235,5 +235,5 @@ def _rows(name: str, data: "str | Path | pd.DataFrame") -> Rows:
     from fedmq.node.datasets import readers  # It imports pandas, which a node without datasets does not need.
 
     table = readers.read(Path(data) if isinstance(data, str) else data)
-    columns = tuple(Column(key, series.type) for key, series in table.columns.items())
+    columns = tuple(Column(key, series.type, series.description) for key, series in table.columns.items())
     return Rows(Listing(name, table.rows, columns, data_type=table.data_type), table)

@@ -1,7 +1,8 @@
 """Brings a node's database, and the snapshots that it names, from an earlier format to today's.
 
 It happens once, when the home is opened, in one transaction. A migration may tighten what an owner allows, and never
-loosens it. Values come from the stored snapshots and are not read anew, so a run goes on with the rows that it had.
+loosens it. Values come from the stored snapshots, so a run goes on with the rows that it had. A dataset whose file now
+reads differently waits for its owner.
 """
 
 import dataclasses
@@ -11,16 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from fedmq.node.datasets import identifying, offering, readers, snapshots
+from fedmq.node.datasets import differences, identifying, offering, readers, snapshots
 from fedmq.node.datasets.pseudonyms import Pseudonyms
-from fedmq.node.state.catalog import Origin, files_of
+from fedmq.node.datasets.sources import images
+from fedmq.node.state.catalog import Origin
 from fedmq.node.state.database import FORMAT, SELECTIONS, Database
 from fedmq.node.state.reading import Reading
 from fedmq.shared import files
 from fedmq.shared.data import split
-from fedmq.shared.data.spelling import key
-from fedmq.shared.data.table import Table
+from fedmq.shared.data.spelling import name_key
+from fedmq.shared.data.table import IMAGES, Table
 from fedmq.shared.errors import ConfigError, FedmqError
 
 
@@ -31,27 +34,20 @@ def migrate(database: Database, home: Path, lock: Path) -> None:
             return
         if files.is_locked(lock):
             raise ConfigError(f"An earlier fedmq is still running the node in {home}. Stop it, and try again.")
-        before = _entries(database)
+        before = _snapshots(database)
         try:
             for number in range(database.format(), FORMAT):
                 _FROM_FORMAT[number](database, folder)
         except BaseException:
-            _delete(folder, {path.name for path in folder.glob("*")} - before)
+            snapshots.delete_others(folder, before)
             raise
         database.execute(f"PRAGMA user_version = {FORMAT}")
-        replaced = {path.name for path in folder.glob("*")} - _entries(database)
-    _delete(folder, replaced)
+    with files.locked(home):  # as when a dataset is added, whose snapshot must not be taken for a replaced one
+        snapshots.delete_others(folder, _snapshots(database))
 
 
-def _entries(database: Database) -> set[str]:
-    """What the database names in the folder of snapshots. Anything else is left from an attempt, or was replaced."""
-    names = [json.loads(row["description"])["snapshot"] for row in database.execute("SELECT * FROM datasets")]
-    return {*names, *(files_of(Path(name)).name for name in names)}
-
-
-def _delete(folder: Path, names: set[str]) -> None:
-    for name in names:
-        snapshots.delete(folder / name.removesuffix(".files"))
+def _snapshots(database: Database) -> list[str]:
+    return [json.loads(row["description"])["snapshot"] for row in database.execute("SELECT * FROM datasets")]
 
 
 def _from_1(database: Database, folder: Path) -> None:
@@ -82,8 +78,14 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
     origin = description["origin"] and Origin(**description["origin"])
     table, snapshot = snapshots.load(folder / description["snapshot"]), folder / f"{name}.{secrets.token_hex(4)}"
     names = Pseudonyms.of(database, name)
-    if table.identifier and key(reading.name_in_file(table.identifier)) in map(key, reading.hide):
-        # It was numbered in the order of the rows.
+    hidden = map(name_key, reading.hide)
+    has_pseudonyms = table.identifier and name_key(reading.name_in_file(table.identifier)) in hidden
+    again, changes = _read_again(origin, reading, names)
+    if again:
+        incomparable = [*table.paths, *([table.identifier] if has_pseudonyms else [])]
+        changes = [*differences.in_outline(table, again), *differences.in_values(table, again, incomparable)]
+        changes += _newly_turned(again)
+    if has_pseudonyms:  # It was numbered in the order of the rows.
         renamed = Pseudonyms(secrets.token_bytes(32)).column(table.columns[table.identifier])
         table = dataclasses.replace(table, columns=table.columns | {table.identifier: renamed})
     if table.paths and origin.change():
@@ -92,8 +94,10 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
         table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
     unsettled = identifying.unsettled(table, reading)
     table = dataclasses.replace(table, unsettled=unsettled)
-    if (again := _read_again(origin, reading, names) if not table.paths else None) and again.rows == table.rows:
-        table = dataclasses.replace(table, is_whole_file=again.is_whole_file, patients=again.patients)
+    if again and again.rows == table.rows:
+        table = dataclasses.replace(
+            table, is_whole_file=again.is_whole_file, patients=again.patients, orientation=again.orientation
+        )
     snapshots.save(snapshot, table)
     return description | {
         "snapshot": snapshot.name,
@@ -101,17 +105,33 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
         "patients": split.count_patients(table),
         "unsettled": unsettled,
         "is_whole_file": table.is_whole_file,
+        "orientation": table.orientation,
+        "changes": changes,
     }
 
 
-def _read_again(origin: Origin | None, reading: Reading, names: Pseudonyms) -> Table | None:
-    """Only the file can tell whether it holds more than the snapshot, and what the hidden columns say of patients."""
-    if not origin or origin.change():
-        return None
+def _read_again(origin: Origin | None, reading: Reading, names: Pseudonyms) -> tuple[Table | None, list[str]]:
+    """The table by today's rules, or else why there is none.
+
+    Only the file can tell whether it holds more than the snapshot, and what the hidden columns say of patients.
+    """
+    if not origin:
+        return None, []
+    if change := origin.change():
+        return None, [f"Its file had {change} when fedmq was upgraded, so the two readings could not be compared."]
     try:
-        return offering.as_offered(readers.read(Path(origin.path), reading), reading, names, [])
-    except FedmqError:
-        return None
+        return offering.as_offered(readers.read(Path(origin.path), reading), reading, names, []), []
+    except FedmqError as error:
+        return None, [f"It now needs an answer. {error}"]
+
+
+def _newly_turned(table: Table) -> list[str]:
+    """Format 1 turned only plain JPEG files upright."""
+    turned = 0
+    for path in table.columns[table.paths[0]].categories if table.data_type == IMAGES else ():
+        with Image.open(path) as image:
+            turned += image.format not in ("JPEG", "TIFF") and images.is_turned(image)  # Pillow itself turns TIFF.
+    return [f"{turned:,} of its images are now turned upright."] if turned else []
 
 
 _FROM_FORMAT = {1: _from_1}

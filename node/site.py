@@ -84,8 +84,11 @@ class Site:
             "allow": list(access.get("allow", ())),
             "researchers": list(access.get("researchers", ())),
             "budget": balance and vars(balance),
-            "path": dataset.origin and dataset.origin.path,
-            "file": f"has {change}" if change else "unchanged",
+            "changes": list(dataset.changes),
+            "descriptions": dict(dataset.descriptions),
+            "path": str(dataset.query) if dataset.query else dataset.origin and dataset.origin.path,
+            "query": dataset.query and dataset.query.sql,
+            "file": f"has {change}" if change else "snapshot" if dataset.query else "unchanged",
         }
 
     @contextmanager

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 Bins = int | Sequence[float]
 Secrecy = bool | Secure | None
+_DESCRIPTIONS_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -185,4 +186,7 @@ class Cohort(Tabular, Sequence[NodeDataset]):
         return [["node", "dataset", "rows", "columns"], *rows, *([node, "(absent)", "", ""] for node in self._absent)]
 
     def _remarks(self) -> list[str]:
-        return [f"where {' and '.join(map(str, one.where))}" for one in self._datasets[:1] if one.where]
+        criteria = [f"where {' and '.join(map(str, one.where))}" for one in self._datasets[:1] if one.where]
+        described = list(dict.fromkeys(f"{name}: {text}" for one in self for name, text in one.descriptions.items()))
+        more = ["Each dataset's `descriptions` has the rest."] if len(described) > _DESCRIPTIONS_SHOWN else []
+        return [*criteria, *described[:_DESCRIPTIONS_SHOWN], *more]

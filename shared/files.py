@@ -76,17 +76,20 @@ def remove_drafts(folder: Path) -> None:
 
 @contextmanager
 def locked(path: Path, busy: str | None = None) -> Iterator[None]:
-    """Hold a lock against other processes and threads. Wait for it, or with `busy` raise that message."""
-    with path.open("a") as file:
+    """Lock a file or a folder against other processes and threads. Wait for it, or with `busy` raise that message."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
         for tries_left in reversed(range(10)):  # `is_locked` holds it for an instant.
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
                 break
             except BlockingIOError:
                 if not tries_left:
                     raise ConfigError(str(busy)) from None
                 time.sleep(0.02)
         yield
+    finally:
+        os.close(descriptor)
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:

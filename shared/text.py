@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from fedmq.shared.errors import ConfigError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 # Letters and marks that draw nothing, though Unicode does not class them as format characters.
 _BLANKS = re.compile(
@@ -76,13 +77,19 @@ class Tabular:
         return "".join([html_table(self._table()), *remarks])
 
 
+def encoding_of(raw: bytes) -> str | None:
+    """The encoding of a text, or None. Among more candidates than these, detection is wrong too often."""
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    return match.encoding if match is not None else None
+
+
 def decoded(raw: bytes) -> str:
-    """A small text file as editors save it, with plain line ends."""
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text)
+    """A small text file as editors save it, with plain line ends. Raises ValueError if it is no text."""
+    if not (encoding := encoding_of(raw)):
+        raise ValueError("It is not text in UTF-8")
+    return re.sub(r"\r+\n?", "\n", raw.decode(encoding).removeprefix("\ufeff"))
 
 
 def is_name(name: object) -> bool:

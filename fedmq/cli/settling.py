@@ -1,24 +1,24 @@
 """Asking an owner at a terminal who the patients are, before a dataset is opened."""
 
 import dataclasses
-from pathlib import Path
 
 import typer
 
 from fedmq.cli import common
 from fedmq.node.datasets.pseudonyms import Pseudonyms
+from fedmq.node.datasets.readers import Data
 from fedmq.node.governance import registration
 from fedmq.node.site import Site
-from fedmq.node.state.reading import Reading
+from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.table import CODE, IMAGES, RECORD_NUMBER, Table
 from fedmq.shared.text import listed, visible
 
 _NONE = "none"
 
 
-def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> dict[str, str | list[str]]:
+def ask(site: Site, name: str, data: Data, reading: Reading, is_new: bool) -> dict[str, str | list[str]]:
     """The flags that the owner's answers add to `reading`. An update with no unsettled column asks nothing."""
-    table, _ = registration.read(path, reading, Pseudonyms.of(site.database, name))
+    table, notes = registration.read(data, reading, Pseudonyms.of(site.database, name))
     if not is_new and not table.unsettled:
         return {}
     identifier, hidden, opened = table.identifier, list[str](), list[str]()
@@ -30,7 +30,7 @@ def ask(site: Site, name: str, path: Path, reading: Reading, is_new: bool) -> di
         if column != identifier:
             hides = typer.confirm(visible(f"{column!r} looks like {kind}. Hide it from researchers?"), default=True)
             (hidden if hides else opened).append(column)
-    _confirm(table, identifier, hidden)
+    _confirm(table, notes, identifier, hidden)
     flags: dict[str, str | list[str]] = {
         "hide": list(map(reading.name_in_file, hidden)),
         "open": list(map(reading.name_in_file, opened)),
@@ -53,8 +53,9 @@ def _identifier(table: Table) -> str | None:
         print(visible(f"There is no column {answer!r}."))
 
 
-def _confirm(table: Table, identifier: str | None, hidden: list[str]) -> None:
+def _confirm(table: Table, notes: Notes, identifier: str | None, hidden: list[str]) -> None:
     columns = {name: series for name, series in table.columns.items() if name not in hidden}
+    print("", *map(visible, notes), sep="\n")
     print(f"\nThese columns will be open to researchers, with {table.rows:,} rows:\n")
     common.show(
         registration.preview(dataclasses.replace(table, columns=columns, identifier=identifier)), False, "None."

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import flask
 from flask import request
@@ -16,7 +17,22 @@ from fedmq.shared.errors import ConfigError, FedmqError
 
 pages = flask.Blueprint("datasets", __name__, url_prefix="/datasets")
 _ANSWER = "column:"  # and its name
-_ONE_A_LINE = ("hide", "rename", "na", "columns", "skip", "text", "categories")
+_ONE_A_LINE = (
+    "hide",
+    "open",
+    "rename",
+    "na",
+    "columns",
+    "skip",
+    "keep",
+    "text",
+    "number",
+    "upper",
+    "shares",
+    "years_from",
+    "leave_out",
+    "categories",
+)
 
 
 @pages.get("/")
@@ -42,10 +58,7 @@ def add() -> ResponseReturnValue:
         return flask.render_template("add.html")
     form, shown = request.form, dict[str, object]()
     try:
-        lines = {
-            name: [line for line in map(str.strip, form.get(name, "").split("\n")) if line] for name in _ONE_A_LINE
-        }
-        reading = _answered(Reading(**from_flags({name: value.strip(" ") for name, value in form.items()} | lines)))
+        reading = _answered(Reading(**_flags()))
         if not (path := form.get("path", "").strip().strip("\"'")):
             raise ConfigError("Give the path of a file or a folder on this machine.")
         table, notes = registration.read(Path(path), reading)
@@ -70,7 +83,9 @@ def add() -> ResponseReturnValue:
 @pages.post("/named/<name>/update")
 def update(name: str) -> ResponseReturnValue:
     try:
-        dataset = registration.update(site(), name, _answered(site().catalog.get(name).reading))
+        old = site().catalog.get(name)
+        reading = _answered(old.reading.plus(_flags()))
+        dataset = registration.update(site(), name, registration.source_of(old, {}), reading)
     except registration.UnsettledColumns as unsettled:
         return show(name, unsettled.columns), 400
     return done(f"{name} is read anew: {dataset.rows:,} rows.", ".show", name=name)
@@ -80,6 +95,13 @@ def update(name: str) -> ResponseReturnValue:
 def remove(name: str) -> ResponseReturnValue:
     registration.remove(site(), name)
     return done(f"{name} is no longer offered. Your file is where it was.", ".index")
+
+
+def _flags() -> dict[str, Any]:
+    """What the form says of how the file is read."""
+    form = request.form
+    lines = {name: [line for line in map(str.strip, form.get(name, "").split("\n")) if line] for name in _ONE_A_LINE}
+    return from_flags({name: value.strip(" ") for name, value in form.items()} | lines)
 
 
 def _answered(reading: Reading) -> Reading:

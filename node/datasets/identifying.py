@@ -8,6 +8,7 @@ import re
 import unicodedata
 
 import numpy as np
+import pandas as pd
 
 from fedmq.node.state.reading import Reading
 from fedmq.shared.data.spelling import Spelled
@@ -21,6 +22,7 @@ _MANY_VALUES = 10  # With fewer distinct values, only its name can give a column
 _MOST_VISITS = 25  # rows for each value, on average, above which the values are categories and not people
 _LIFETIMES = 30  # years that dates of birth span, and the dates of a study seldom do
 _TIMESTAMPS = range(1_200_000_000, 2_100_000_000)  # seconds since 1970, from 2008 to 2036
+_LEAST_SERIAL = 100_000
 _SAMPLE = 1000  # distinct values that are looked at
 
 _PERSON = "patient|patienten|paciente|paziente|pat|pt|subject|subj|usubj|participant|person|individual|client|member"
@@ -68,7 +70,7 @@ def unsettled(table: Table, reading: Reading) -> dict[str, str]:
         in_file = reading.name_in_file(name)
         if name in (table.identifier, *table.paths) or in_file in opened or series.values.ndim > 1:
             continue
-        if kind := _kind([_words(name), _words(in_file)], series):
+        if kind := _kind([_words(name), _words(in_file), _words(series.description)], series):
             found[name] = kind
     return found
 
@@ -84,7 +86,7 @@ def repeating_record_number(table: Table, reading: Reading) -> str | None:
         series = table.columns.get(name)
         if not series or series.values.ndim > 1:
             continue
-        kind = _kind([_words(name)], series)
+        kind = _kind([_words(name), _words(series.description)], series)
         if kind not in (RECORD_NUMBER, CODE):
             continue
         _, counts = series.counted()
@@ -101,11 +103,14 @@ def _kind(names: list[str], series: Series) -> str | None:
     def is_named(pattern: str) -> bool:
         return any(re.search(pattern, name) for name in names)
 
-    present = series.values[series.present]
-    distinct = np.unique(present)
+    by_name = next((kind for kind, pattern in _BY_NAME.items() if is_named(pattern)), None)
+    if not (by_name or is_named(_SOME_ID)) and series.type in (INTEGER, FLOAT) and _has_small(series):
+        return None  # only for speed: sorting every column would take longer than reading it
+    present = series.values[~series.missing()]
+    distinct = np.sort(pd.unique(present))
     if len(distinct) <= 2:
         return None
-    if by_name := next((kind for kind, pattern in _BY_NAME.items() if is_named(pattern)), None):
+    if by_name:
         return by_name
     if len(distinct) < _MANY_VALUES:
         return None
@@ -120,6 +125,10 @@ def _kind(names: list[str], series: Series) -> str | None:
     if series.type in (INTEGER, FLOAT) and not is_named(_QUANTITY) and _are_serials(distinct):
         return CODE
     return None
+
+
+def _has_small(series: Series) -> bool:
+    return bool((series.values[:_SAMPLE].astype(np.float64) < _LEAST_SERIAL).any())
 
 
 def _labels(series: Series, distinct: Array) -> list[str]:
@@ -157,7 +166,7 @@ def _kind_of_text(labels: list[str], mostly_distinct: bool) -> str | None:
 def _are_serials(distinct: Array) -> bool:
     """Whether sorted numbers look like record numbers: long, and of one length. Counts vary, or are rounded."""
     least, greatest = float(distinct[0]), float(distinct[-1])
-    if not 100_000 <= least <= greatest < np.inf or (distinct % 1).any() or (distinct % 10 == 0).mean() > 0.5:
+    if not _LEAST_SERIAL <= least <= greatest < np.inf or (distinct % 1).any() or (distinct % 10 == 0).mean() > 0.5:
         return False
     are_times = _TIMESTAMPS.start <= least and greatest < _TIMESTAMPS.stop
     return len(str(int(least))) == len(str(int(greatest))) and not are_times

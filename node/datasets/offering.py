@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fedmq.node.datasets import identifying
 from fedmq.node.datasets.pseudonyms import Pseudonyms
+from fedmq.node.datasets.sources.folders import Converted
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import DATE, FLOAT, IMAGES, TEXT, Table
@@ -16,12 +17,11 @@ _MOST_CLASSES = 100
 
 def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: Notes) -> Table:
     """Apply the owner's identifier, hidden columns, new names and categories to a table as it was read."""
-    table.require([*reading.hide, *reading.rename, *reading.text, *reading.categories])
-    table.require([reading.identifier] if reading.identifier else [])
+    table.require(reading.named_columns)
     own = table.columns.own  # from any spelling of a column's name to the table's
     columns = dict(table.columns)
     identifier = own(reading.identifier) or table.identifier
-    hidden = set(map(own, reading.hide))
+    hidden = set(map(own, [*reading.hide, *(table.hidden if isinstance(table, Converted) else ())]))
     if table.data_type == IMAGES and (reading.hide or reading.rename):
         raise ConfigError("A folder of images has no columns to hide or rename.")
     if identifier and columns[identifier].values.ndim > 1:
@@ -84,7 +84,7 @@ def _declared(name: str, table: Table, values: Sequence[str]) -> tuple[str | flo
         typed = [_parsed(value, series.type) for value in values]
     except ValueError:
         raise ConfigError(f"The categories of {name!r} must be {series.type}, as the column is.") from None
-    found = set(series.plain(series.present).tolist())
-    if others := [value for value in found if value not in spelling.Spelled(dict.fromkeys(typed))]:
+    known = spelling.Places(typed)
+    if others := [value for value in series.counted()[0].tolist() if value not in known]:
         raise DataError(f"{name!r} also holds {listed(map(repr, others), 5)}. Add that to --categories.")
     return tuple(sorted(set(typed)))

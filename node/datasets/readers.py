@@ -1,74 +1,115 @@
 """From whatever an owner registers to a `Table`. A file is known by its first bytes, whatever it is called."""
 
+import re
 import zipfile
-import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from fedmq.node.datasets.sources import cells, delimited, folders, footers, frames, grid, spreadsheets
+from fedmq.node.datasets import foreign, limits
+from fedmq.node.datasets.sources import (
+    arrays,
+    databases,
+    delimited,
+    dicom,
+    folders,
+    frames,
+    images,
+    nifti,
+    packages,
+    parquet,
+    workbooks,
+)
+from fedmq.node.state.query import Query
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.table import FLOAT, INTEGER, Series, Table
-from fedmq.shared.errors import DataError
+from fedmq.shared.errors import DataError, FedmqError
 
-_ZIP, _OLD_EXCEL, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
+Data: TypeAlias = Path | pd.DataFrame | Query
+_Reader = Callable[[Path, Reading, Notes], Table]
+
+_ZIP = b"PK\x03\x04"
+_BY_FIRST_BYTES: dict[bytes, _Reader] = {
+    parquet.MAGIC + rb"[\x00-\x1f]": parquet.read,
+    rb"\xd0\xcf\x11\xe0": workbooks.read_xls,
+    rb"\$FL[23]": packages.read_spss,
+    rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01\x00": packages.read_stata,
+    rb"\x00{12}\xc2\xea\x81\x60": packages.read_sas,
+    rb"HEADER RECORD\*{7}LIB": packages.read_sas_transport,
+    rb"\x80\x02\x8a\x0al\xfc\x9c": arrays.read_torch,  # as torch saved before version 1.6
+}
+_BY_MEMBER: dict[str, _Reader] = {
+    r"xl/workbook\.xml": workbooks.read_xlsx,
+    r"[^/]*/data\.pkl": arrays.read_torch,
+    r".*\.npy": arrays.read_npz,
+}
 
 
-def read(data: Path | pd.DataFrame, reading: Reading | None = None, notes: Notes | None = None) -> Table:
-    """Read a file, a folder or a DataFrame. `reading` has the owner's flags, and remarks are appended to `notes`."""
+def read(data: Data, reading: Reading | None = None, notes: Notes | None = None) -> Table:
+    """`reading` has the owner's flags. Each rule that changed something appends a remark to `notes`."""
     reading = reading or Reading()
     notes = [] if notes is None else notes
     if isinstance(data, pd.DataFrame):
-        return _with_integers(frames.from_frame(data, reading, notes))
-    if not data.is_file() and not data.is_dir():
-        raise DataError(f"{data} is not a file or a folder.")
+        return _with_integers(frames.read(data, reading, notes))
+    if isinstance(data, Query):
+        return _with_integers(databases.read(data, reading, notes))
     try:
-        if data.is_dir():
-            return folders.read_folder(data, reading, notes, read)
-        return _with_integers(_file(data, reading, notes))
+        if not data.is_file() and not data.is_dir():
+            raise DataError(f"{data} is not a file or a folder.")
+        return _with_integers((_folder if data.is_dir() else _reader_of(data))(data, reading, notes))
     except DataError as error:
         raise DataError(str(error) if str(data) in str(error) else f"{data}: {error}") from None
-    except (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
-        raise DataError(f"Cannot read {data}: {error}") from None
+    except FedmqError:
+        raise
+    except Exception as error:  # For a broken file, the libraries raise errors of every class.
+        raise foreign.unreadable(data, error) from error
+
+
+def _reader_of(path: Path) -> _Reader:
+    with path.open("rb") as file:
+        start = file.read(foreign.START_BYTES)
+    if start.startswith(_ZIP):
+        return _reader_of_archive(path)
+    return next((reader for pattern, reader in _BY_FIRST_BYTES.items() if re.match(pattern, start)), delimited.read)
+
+
+def _reader_of_archive(path: Path) -> _Reader:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    foreign.require_no_password(members)
+    limits.require_growth(sum(member.file_size for member in members), path.stat().st_size)
+    for pattern, reader in _BY_MEMBER.items():
+        if any(re.fullmatch(pattern, member.filename) for member in members):
+            return reader
+    raise foreign.other_archive(members)
+
+
+def _folder(folder: Path, reading: Reading, notes: Notes) -> Table:
+    files = folders.files_in(folder, reading, notes)
+    within = [path for path in files if path.parent != folder]
+    if any(map(nifti.is_scan, within)):
+        return nifti.read(folder, files, reading, notes, read)
+    if any(map(dicom.is_dicom, files)):
+        return dicom.read(folder, files, reading, notes, read)
+    if any(map(images.is_image, within)):
+        return images.read(folder, files, reading, notes)
+    if any(map(parquet.is_part, files)):
+        return parquet.read_folder(folder, files, reading, notes)
+    raise DataError(
+        "A dataset's folder needs a folder of images for each class, one of NIfTI files for each subject, "
+        "DICOM files, or Parquet files."
+    )
 
 
 def _with_integers(table: Table) -> Table:
     """Type as integer the float columns that have gaps and only whole numbers: one gap makes pandas store floats."""
 
     def retyped(series: Series) -> Series:
-        has_gaps = series.values.ndim == 1 and series.type == FLOAT and np.isnan(series.values).any()
-        return replace(series, type=INTEGER) if has_gaps and series.whole else series
+        is_integer = series.type == FLOAT and series.whole and np.isnan(series.values).any()
+        return replace(series, type=INTEGER) if is_integer else series
 
     return replace(table, columns={name: retyped(series) for name, series in table.columns.items()})
-
-
-def _file(path: Path, reading: Reading, notes: Notes) -> Table:
-    with path.open("rb") as file:
-        start = file.read(4)
-    suffix = path.suffix.lower()
-    if suffix in (".pt", ".pth"):
-        return frames.read_torch(path, reading, notes)
-    if suffix == ".npz":
-        return frames.read_npz(path, reading, notes)
-    if start == _PARQUET:
-        return frames.read_parquet(path, reading, notes)
-    if start == _ZIP and "xl/workbook.xml" not in zipfile.ZipFile(path).namelist():
-        raise DataError("This is an archive, and no Excel workbook. Unpack it, or save the table as .xlsx or .csv.")
-    is_workbook = start in (_ZIP, _OLD_EXCEL)
-    if is_workbook:
-        rows = spreadsheets.read_rows(path, old_format=start == _OLD_EXCEL, reading=reading, notes=notes)
-        separator = None
-    else:
-        rows, separator = delimited.read_rows(path, reading, notes)
-    found = grid.gather(rows, reading, notes)
-    frames.require_distinct(found.names)
-    conventions = cells.Conventions.of(found.columns, reading, separator)
-    columns = {
-        name: cells.Column(name, texts, found.lines, reading, notes).typed(conventions)
-        for name, texts in zip(found.names, found.columns, strict=True)
-    }
-    table = footers.without_bare_total(Table(columns), found.lines, notes)
-    # A workbook has other sheets, comments and earlier values, which no reader shows.
-    return replace(table, is_whole_file=not is_workbook and table.rows == found.filled_lines)

@@ -101,6 +101,8 @@ def require_enough_patients(dataset: Dataset, policy: Policy) -> None:
 
 def open_question(dataset: Dataset, standing: Standing) -> str | None:
     """A simulation has no owner to ask. It keeps such columns out of statistics and splits instead."""
+    if dataset.changes:
+        return f"Its owner must accept how fedmq now reads it, with `fedmq node dataset update {dataset.name}`."
     if standing.simulated or not dataset.unsettled:
         return None
     return f"Its owner must say which columns identify patients, with `fedmq node dataset update {dataset.name}`."

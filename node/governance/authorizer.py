@@ -113,5 +113,5 @@ class Authorizer:
 
 def exposed(site: Site) -> list[str]:
     """The node's files that even a confined worker could read, because they lie where it finds its libraries."""
-    private = [str(site.home.path), *(dataset.origin.path for dataset in site.catalog.all() if dataset.origin)]
+    private = [str(site.home.path), *(path for dataset in site.catalog.all() for path in dataset.private_files)]
     return list(filter(confinement.can_read, private))

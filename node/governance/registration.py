@@ -3,27 +3,30 @@
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedmq.node.datasets import pseudonyms, readers, snapshots
+from fedmq.node.datasets import differences, pseudonyms, readers, snapshots
 from fedmq.node.datasets.offering import as_offered, with_declared_categories
 from fedmq.node.datasets.pseudonyms import Pseudonyms
+from fedmq.node.datasets.readers import Data
 from fedmq.node.site import Site
 from fedmq.node.state.catalog import Dataset, Origin
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.policy import check_access
+from fedmq.node.state.query import Query
 from fedmq.node.state.reading import Notes, Reading
-from fedmq.shared.data import split
-from fedmq.shared.data.table import Table
-from fedmq.shared.errors import ConfigError
+from fedmq.shared import files
+from fedmq.shared.data import split, zones
+from fedmq.shared.data.table import DATE, Series, Table
+from fedmq.shared.errors import ConfigError, DataError, ProtocolError
 from fedmq.shared.text import checked_name, listed
-
-Data: TypeAlias = Path | pd.DataFrame
 
 
 class UnsettledColumns(ConfigError):
@@ -43,14 +46,11 @@ def read(data: Data, reading: Reading, names: Pseudonyms = pseudonyms.PUBLIC) ->
     """The table as researchers would get it, and what the reader decided on the way."""
     notes: Notes = []
     table = as_offered(readers.read(_located(data), reading, notes), reading, names, notes)
-    every = np.arange(table.rows)
-    if empty := [
-        name
-        for name, one in table.columns.items()
-        if table.rows and one.missing(every[:1]).all() and one.missing(every).all()
-    ]:
+    if not table.rows:
+        notes.append("It has no rows.")
+    elif empty := [name for name, series in table.columns.items() if _is_empty(series)]:
         notes.append(f"No row has a value in {listed(map(repr, empty))}.")
-    return table, notes + ["It has no rows."] * (not table.rows)
+    return table, notes
 
 
 def unsettled(table: Table, reading: Reading) -> dict[str, str]:
@@ -60,13 +60,14 @@ def unsettled(table: Table, reading: Reading) -> dict[str, str]:
 
 def preview(table: Table) -> list[dict[str, Any]]:
     """For the owner's eyes: each column with its first values."""
-    first, every = np.arange(min(3, table.rows)), np.arange(table.rows)
+    is_described = any(series.description for series in table.columns.values())
     return [
         {
             "column": name,
-            "type": series.type + " (identifier)" * (name == table.identifier),
-            "missing": int(series.missing(every).sum()) if series.values.ndim == 1 else 0,
-            "first values": [_shown(value) for value in series.plain(first)],
+            **({"description": series.description} if is_described else {}),
+            "type": f"{series.type} (identifier)" if name == table.identifier else series.type,
+            "missing": int(series.missing().sum()) if series.values.ndim == 1 else 0,
+            "first values": [_shown(value, series) for value in series.plain(slice(3))],
         }
         for name, series in table.columns.items()
     ]
@@ -84,48 +85,55 @@ def add(
 ) -> Dataset:
     check_access(checked_name(name, "dataset"), access)
     site.policy.read()
-    if site.catalog.find(name):
-        raise ConfigError(f"The dataset {name!r} exists. Update it, remove it first, or choose another name.")
-    with (
-        _new_snapshot(site, data, name, list(tags), reading or Reading(), simulated=simulated) as dataset,
-        site.change("dataset added", **_for_audit(dataset, budget), **access),
-    ):
-        site.catalog.put(dataset)
-        site.ledger.open(dataset, budget)
-        site.policy.set_access(name, access)
+    with _changing_datasets(site):
+        if site.catalog.find(name):
+            raise ConfigError(f"The dataset {name!r} exists. Update it, remove it first, or choose another name.")
+        dataset = _new_snapshot(site, data, name, list(tags), reading or Reading(), simulated=simulated)
+        with site.change("dataset added", **_for_audit(dataset, budget), **access):
+            site.catalog.put(dataset)
+            site.ledger.open(dataset, budget)
+            site.policy.set_access(name, access)
     return dataset
 
 
-def update(site: Site, name: str, reading: Reading, budget: Budget | None = None) -> Dataset:
-    """Read the file again, in this way."""
-    old = site.catalog.get(name)
-    with _new_snapshot(site, file_behind(old), name, old.tags, reading, old.revision) as dataset:
-        for column in dict.fromkeys([*old.columns, *dataset.columns]):
-            if (before := old.columns.get(column, "absent")) != (now := dataset.columns.get(column, "absent")):
-                dataset.notes.append(f"The column {column!r} was {before}, and is now {now}.")
+def update(site: Site, name: str, data: Data, reading: Reading, budget: Budget | None = None) -> Dataset:
+    """Read it again, in this way. `data` is from `source_of`."""
+    with _changing_datasets(site):
+        old = site.catalog.get(name)
+        if not {*old.reading.hide} <= {*reading.hide}:
+            raise ConfigError(f"The dataset {name!r} has just been updated by someone else. Try again.")
+        dataset = _new_snapshot(site, data, name, old.tags, reading, old.revision)
+        with suppress(OSError, ProtocolError):  # An update is also how a lost or damaged snapshot is replaced.
+            dataset.notes.extend(differences.in_outline(stored(site, old), stored(site, dataset)))
         with site.change("dataset updated", **_for_audit(dataset, budget)):
             site.catalog.put(dataset)
             if budget:
                 site.ledger.change_limit(dataset, budget)
             site.ledger.open(dataset, budget)
-    snapshots.delete(site.catalog.snapshot(old))
     return dataset
 
 
 def remove(site: Site, name: str) -> None:
-    dataset = site.catalog.get(name)
-    with site.change("dataset removed", dataset=name):
-        site.catalog.remove(name)
-        site.approvals.forget_dataset(name)
-        site.policy.set_access(name, None)
-    snapshots.delete(site.catalog.snapshot(dataset))
+    with _changing_datasets(site):
+        site.catalog.get(name)
+        with site.change("dataset removed", dataset=name):
+            site.catalog.remove(name)
+            site.approvals.forget_dataset(name)
+            site.policy.set_access(name, None)
 
 
 def stored(site: Site, dataset: Dataset) -> Table:
     return snapshots.load(site.catalog.snapshot(dataset))
 
 
-def file_behind(dataset: Dataset) -> Path:
+def source_of(dataset: Dataset, changes: Mapping[str, Any]) -> Data:
+    """What it is read from. `changes` has new values for fields of its `Query`."""
+    if dataset.query:
+        query = replace(dataset.query, **changes)
+        query.require_same_file()
+        return query
+    if changes:
+        raise ConfigError(f"{dataset.name!r} is read from a file. To read it from a database, remove it and add it.")
     assert dataset.origin
     return Path(dataset.origin.path)
 
@@ -138,6 +146,15 @@ def _for_audit(dataset: Dataset, budget: Budget | None) -> dict[str, Any]:
 
 
 @contextmanager
+def _changing_datasets(site: Site) -> Iterator[None]:
+    """One change at a time. However it ends, only the snapshots that the catalog names stay."""
+    with files.locked(site.home.path):
+        try:
+            yield
+        finally:
+            snapshots.delete_others(site.catalog.folder, [dataset.snapshot for dataset in site.catalog.all()])
+
+
 def _new_snapshot(
     site: Site,
     data: Data,
@@ -146,56 +163,66 @@ def _new_snapshot(
     reading: Reading,
     last_revision: int = 0,
     simulated: bool = False,
-) -> Iterator[Dataset]:
-    """Store the data. If the block raises, nothing of it stays."""
+) -> Dataset:
     data = _located(data)
-    origin = Origin.of(data) if isinstance(data, Path) and (data.is_file() or data.is_dir()) else None
     names = pseudonyms.PUBLIC if simulated else Pseudonyms.of(site.database, name)
-    table, notes = read(data, reading, names)
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(Origin.of, data) if isinstance(data, Path) and (data.is_file() or data.is_dir()) else None
+        table, notes = read(data, reading, names)
+    origin = hashing.result() if hashing else None
     if table.unsettled and not simulated:
         raise UnsettledColumns(unsettled(table, reading))
     snapshot = site.catalog.folder / f"{name}.{secrets.token_hex(4)}"
-    try:
-        if origin and table.paths:
-            table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
-        if simulated:
-            table = with_declared_categories(table, site.policy.read().min_cell)
-        snapshots.save(snapshot, table)
-        # Each simulation registers its data anew. A real node's hash would say too much of its content.
-        revision = int(Origin.of(snapshot).sha256[:12], 16) if simulated else max(last_revision + 1, int(time.time()))
-        yield Dataset(
-            name=name,
-            tags=tags,
-            rows=table.rows,
-            patients=split.count_patients(table),
-            columns={column: series.type for column, series in table.columns.items()},
-            identifier=table.identifier,
-            snapshot=snapshot.name,
-            reading=reading,
-            origin=origin,
-            data_type=table.data_type,
-            notes=notes,
-            revision=revision,
-            whole=[column for column, series in table.columns.items() if series.whole],
-            unsettled=table.unsettled,
-            is_whole_file=table.is_whole_file,
-        )
-    except BaseException:
-        snapshots.delete(snapshot)
-        raise
+    if origin and table.paths:
+        table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
+    if origin and origin.change():
+        raise DataError(f"{origin.path} changed while it was being read. Try again once it is complete.")
+    if simulated:
+        table = with_declared_categories(table, site.policy.read().min_cell)
+    snapshots.save(snapshot, table)
+    # Each simulation registers its data anew. A real node's hash would say too much of its content.
+    revision = int(Origin.of(snapshot).sha256[:12], 16) if simulated else max(last_revision + 1, int(time.time()))
+    return Dataset(
+        name=name,
+        tags=tags,
+        rows=table.rows,
+        patients=split.count_patients(table),
+        columns={column: series.type for column, series in table.columns.items()},
+        identifier=table.identifier,
+        snapshot=snapshot.name,
+        reading=reading,
+        origin=origin,
+        data_type=table.data_type,
+        notes=notes,
+        revision=revision,
+        whole=[column for column, series in table.columns.items() if series.whole],
+        unsettled=table.unsettled,
+        is_whole_file=table.is_whole_file,
+        query=data if isinstance(data, Query) else None,
+        descriptions={column: series.description for column, series in table.columns.items() if series.description},
+        orientation=table.orientation,
+    )
 
 
 def _located(data: Data) -> Data:
     """A link to a file stays one, so that it can be pointed at each new export."""
     if not isinstance(data, Path):
-        return data
+        return data.located() if isinstance(data, Query) else data
     with suppress(RuntimeError):  # There is no such user.
         data = data.expanduser()
     return data.resolve() if data.is_dir() else data.absolute()
 
 
-def _shown(value: Any) -> str:
+def _is_empty(series: Series) -> bool:
+    return bool(series.missing(slice(1)).all() and series.missing().all())  # The first test is only for speed.
+
+
+def _shown(value: Any, series: Series) -> str:
     if np.ndim(value):
         return f"array {list(np.shape(value))}"
-    text = "" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)
-    return text.removesuffix("T00:00:00.000000")[-30:]
+    if pd.isna(value):
+        return ""
+    if series.type == DATE:
+        moment = pd.Timestamp(value, tz="UTC").tz_convert(zones.clock(series.zone)) if series.zone else value
+        return str(moment).removesuffix(".000000").removesuffix("T00:00:00")
+    return (f"{value:.10g}" if isinstance(value, float) else str(value))[-30:]

@@ -14,6 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fedmq.node.state.database import Database
+from fedmq.node.state.query import Query
 from fedmq.node.state.reading import Reading
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.serde.messages import Column, Folder, Listing
@@ -77,7 +78,10 @@ def _hash(path: Path, *stamp: int) -> str:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`patients` counts the distinct identifiers, and each row that has none. See `Table` for the last two fields."""
+    """`patients` counts the distinct identifiers, and each row that has none. `Table` and `Series` explain more.
+
+    `changes` says how its file reads differently since an upgrade. Until the owner accepts that, nobody can use it.
+    """
 
     name: str
     tags: list[str]
@@ -87,20 +91,36 @@ class Dataset:
     identifier: str | None
     snapshot: str
     reading: Reading
-    origin: Origin | None  # None for a simulation's DataFrame
+    origin: Origin | None  # None for a database, and for a simulation's DataFrame
     data_type: str
     notes: list[str]
     revision: int
     whole: Sequence[str] = ()
     unsettled: Mapping[str, str] = field(default_factory=dict)
     is_whole_file: bool = False
+    query: Query | None = None
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    orientation: str = ""
+    changes: Sequence[str] = ()
 
     @property
     def listing(self) -> Listing:
         """What researchers may know of it."""
-        columns = tuple(Column(*pair) for pair in self.columns.items())
-        whole, unsettled = tuple(self.whole), tuple(self.unsettled)
-        return Listing(self.name, self.rows, columns, self.identifier, self.data_type, whole, unsettled)
+        return Listing(
+            name=self.name,
+            rows=self.rows,
+            columns=tuple(Column(name, kind, self.descriptions.get(name, "")) for name, kind in self.columns.items()),
+            identifier=self.identifier,
+            data_type=self.data_type,
+            whole=tuple(self.whole),
+            unsettled=tuple(self.unsettled),
+            orientation=self.orientation,
+        )
+
+    @property
+    def private_files(self) -> list[str]:
+        """What it was read from, and no worker may read."""
+        return self.query.private_files if self.query else [self.origin.path] if self.origin else []
 
     @property
     def has_files(self) -> bool:
@@ -153,4 +173,5 @@ class Catalog:
 def _dataset(description: str) -> Dataset:
     fields = json.loads(description)
     origin = fields["origin"] and Origin(**fields["origin"])
-    return Dataset(**fields | {"reading": Reading(**fields["reading"]), "origin": origin})
+    query = fields.get("query") and Query(**fields["query"])
+    return Dataset(**fields | {"reading": Reading(**fields["reading"]), "origin": origin, "query": query})

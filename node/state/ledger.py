@@ -119,8 +119,12 @@ def require_small_delta(delta: float, dataset: Dataset, whose: str, refusal: typ
 
 
 def _aliases(dataset: Dataset) -> list[str]:
-    origin = dataset.origin
-    return [f"name {dataset.name}", *([f"path {origin.path}", f"content {origin.sha256}"] if origin else [])]
+    aliases = [f"name {dataset.name}"]
+    if origin := dataset.origin:
+        aliases += [f"path {origin.path}", f"content {origin.sha256}"]
+    if query := dataset.query:
+        aliases.append(f"query {query.url} {query.table or ' '.join((query.sql or '').split())}")
+    return aliases
 
 
 def _total(*costs: str) -> "Array":

@@ -171,5 +171,5 @@ class PolicyFile:
     def _document(self, raw: bytes) -> tomlkit.TOMLDocument:
         try:
             return tomlkit.parse(decoded(raw))
-        except TOMLKitError as error:
+        except (TOMLKitError, ValueError) as error:
             raise ConfigError(f"{self.path} is not valid TOML: {error}") from None

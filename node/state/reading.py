@@ -1,9 +1,10 @@
 """What an owner can say about how a file is to be read. Whatever is left unsaid is worked out from the file."""
 
 import codecs
+import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fedmq.shared.data import spelling
@@ -11,6 +12,8 @@ from fedmq.shared.errors import ConfigError
 
 Notes = list[str]  # what a reader decided or left out, for the owner to check
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+_ADDED_TO = ("hide", "open", "na", "text", "number", "upper", "shares", "leave_out")
+_OPPOSITES = {"text": "number", "number": "text", "skip": "keep", "keep": "skip"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class Reading:
     dates: str | None = None
     text: list[str] = field(default_factory=list)
     categories: dict[str, list[str]] = field(default_factory=dict)
+    number: list[str] = field(default_factory=list)
+    upper: list[str] = field(default_factory=list)
+    shares: list[str] = field(default_factory=list)
+    keep: list[int] = field(default_factory=list)
+    years_from: list[str] = field(default_factory=list)
+    hidden_cells: str | None = None
+    pixel_range: list[float] = field(default_factory=list)
+    orient: str | None = None
+    leave_out: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sep", _SEPARATORS.get(self.sep or "", self.sep))
@@ -39,8 +51,16 @@ class Reading:
             raise ConfigError(f"--sep takes one character, or tab or space, not {self.sep!r}.")
         if self.decimal not in (None, ".", ","):
             raise ConfigError(f"--decimal takes a point or a comma, not {self.decimal!r}.")
-        if self.dates not in (None, "dmy", "mdy"):
-            raise ConfigError(f"--dates takes dmy or mdy, not {self.dates!r}.")
+        if self.dates not in (None, "dmy", "mdy", "ymd"):
+            raise ConfigError(f"--dates takes dmy, mdy or ymd, not {self.dates!r}.")
+        if self.hidden_cells not in (None, "include", "exclude"):
+            raise ConfigError(f"--hidden-cells takes include or exclude, not {self.hidden_cells!r}.")
+        if wrong := [text for text in self.years_from if not re.fullmatch(r"(.+=)?[12][0-9]{3}", text)]:
+            raise ConfigError(f"--years-from takes a year such as 1930, or COLUMN=1930, not {wrong[0]!r}.")
+        if self.pixel_range and not (len(self.pixel_range) == 2 and 0 < _span(self.pixel_range) < math.inf):
+            raise ConfigError("--range takes the lowest and the highest value, as in --range=-1000,3000.")
+        if self.orient not in (None, "keep") and not _is_orientation(self.orient or ""):
+            raise ConfigError(f"--orient takes three letters such as RAS or LPS, or keep, not {self.orient!r}.")
         try:
             # Python has no public way to tell a text encoding from a codec such as base64.
             if self.encoding and not codecs.lookup(self.encoding)._is_text_encoding:  # noqa: SLF001
@@ -49,40 +69,90 @@ class Reading:
             raise ConfigError(f"{self.encoding!r} is not an encoding. Try utf-8, cp1252, cp1250 or utf-16.") from None
 
     def plus(self, changes: Mapping[str, Any]) -> "Reading":
-        """A flag that may be repeated adds to what was said, so that hiding one column never shows another."""
-        repeatable = ("hide", "open", "na", "text")
-        added = {name: list(dict.fromkeys([*vars(self)[name], *changes.get(name, ())])) for name in repeatable}
-        merged = {name: vars(self)[name] | changes.get(name, {}) for name in ("rename", "categories")}
-        return replace(self, **{**changes, **added, **merged})
+        """A flag that may be repeated adds to what was said, so that hiding one column never shows another.
+
+        Of two flags that contradict each other, the later one holds.
+        """
+        earlier = vars(self) | {
+            name: [one for one in vars(self)[name] if one not in changes.get(opposite, ())]
+            for name, opposite in _OPPOSITES.items()
+        }
+        added = {name: list(dict.fromkeys([*earlier[name], *changes.get(name, ())])) for name in _ADDED_TO}
+        added["years_from"] = [*self.years_from, *changes.get("years_from", ())]
+        merged = {name: earlier[name] | changes.get(name, {}) for name in ("rename", "categories")}
+        return Reading(**{**earlier, **changes, **added, **merged})
 
     def name_in_file(self, offered: str) -> str:
         return next((old for old, new in self.rename.items() if spelling.plain(new) == offered), offered)
 
     @property
-    def missing_spellings(self) -> list[str]:
-        """--na -99 also means -99.0, as a column of floats has it. Three zeros could be thousands."""
-        words = [re.sub(r"(?<=\d)[.,]00?$", "", word.strip()) for word in self.na]
-        endings = ["", *(mark + "0" * count for mark in ".," for count in (1, 2, *range(4, 17)))]
-        return [word + end for word in words for end in (endings if re.fullmatch(r"-?\d+", word) else [""])]
+    def named_columns(self) -> list[str]:
+        """Every column that a flag speaks of."""
+        qualified = [column for text in (*self.na, *self.years_from) if (column := for_column(text)[0])]
+        typed = [*self.text, *self.number, *self.upper, *self.shares]
+        identifier = [self.identifier] if self.identifier else []
+        return [*self.hide, *self.rename, *self.categories, *typed, *qualified, *identifier]
+
+
+def for_column(text: str) -> tuple[str | None, str]:
+    """The two parts of COLUMN=VALUE. A VALUE alone holds for every column, and so does one such as <=5."""
+    column, _, value = text.partition("=")
+    return (column, value) if value and re.search(r"\w", column) else (None, text)
 
 
 def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Reading` that were given, from their text on a command line or in a form."""
     given = {one.name: flags[one.name] for one in fields(Reading) if flags.get(one.name)}
-    for name, shape in (("rename", "OLD=NEW"), ("categories", "COLUMN=A,B")):
-        pairs = [text.partition("=") for text in given.get(name, ())]
-        if not all(key and value.strip() for key, _, value in pairs):
-            raise ConfigError(f"--{name} takes {shape}.")
-        given |= (
-            {name: {key: value if name == "rename" else _parts([value]) for key, _, value in pairs}} if pairs else {}
-        )
-    given |= {name: _parts(given[name]) for name in ("columns", "skip") if name in given}
-    try:
-        given |= {"skip": list(map(int, given["skip"]))} if "skip" in given else {}
-        return given | ({"header": int(given["header"])} if "header" in given else {})
-    except ValueError:
-        raise ConfigError("--header and --skip take the numbers of lines.") from None
+    return {name: _PARSERS[name](value) if name in _PARSERS else value for name, value in given.items()}
+
+
+def _span(ends: list[float]) -> float:
+    return ends[1] - ends[0]
+
+
+def _is_orientation(letters: str) -> bool:
+    return len(letters) == 3 and all(set(letters) & set(axis) for axis in ("RL", "AP", "SI"))
 
 
 def _parts(texts: list[str]) -> list[str]:
     return [part.strip() for text in texts for part in text.split(",")]
+
+
+def _pairs(texts: list[str], usage: str) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    if not all(key and value.strip() for key, _, value in pairs):
+        raise ConfigError(usage)
+    return {key: value for key, _, value in pairs}
+
+
+def _categories(texts: list[str]) -> dict[str, list[str]]:
+    return {column: _parts([labels]) for column, labels in _pairs(texts, "--categories takes COLUMN=A,B.").items()}
+
+
+def _line(text: str | int) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ConfigError("--header, --skip and --keep take the numbers of lines.") from None
+
+
+def _lines(texts: list[str]) -> list[int]:
+    return list(map(_line, _parts(texts)))
+
+
+def _range(text: str) -> list[float]:
+    try:
+        return list(map(float, _parts([text])))
+    except ValueError:
+        raise ConfigError("--range takes two numbers, as in --range=-1000,3000.") from None
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "rename": lambda texts: _pairs(texts, "--rename takes OLD=NEW."),
+    "categories": _categories,
+    "columns": _parts,
+    "header": _line,
+    "skip": _lines,
+    "keep": _lines,
+    "pixel_range": _range,
+}

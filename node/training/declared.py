@@ -11,7 +11,7 @@ from fedmq.node.training import hints
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared.data.reader import Reader
 from fedmq.shared.data.source import Source
-from fedmq.shared.data.spelling import Label, Spelled
+from fedmq.shared.data.spelling import Label, Places, Spelled
 from fedmq.shared.data.table import BOOLEAN, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.serde.messages import Labels, Setup
@@ -57,7 +57,7 @@ def require_agreed(own: Labels, agreed: Labels) -> None:
 
 def require_covered(own: Sequence[Label], sent: Sequence[Label]) -> None:
     """Were a declared label left out, a failure would show whether the chosen rows have it."""
-    known = Spelled(dict.fromkeys(sent))
+    known = Places(sent)
     if not all(label in known for label in own):
         raise DataError("This run does not know every class that the owner has declared. Start a new run.")
 

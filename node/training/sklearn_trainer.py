@@ -93,7 +93,7 @@ class SklearnTrainer(Trainer):
         if dataset.X.shape[1] != agreed.features:
             raise PlanError("With `dp`, `data` is called for each patient alone, and must give all the same features.")
         if self.has_classes:
-            known = spelling.Spelled(dict.fromkeys(own.classes))
+            known = spelling.Places(own.classes)
             if not all(label in known for label in dataset.y.tolist()):
                 raise DataError(f"y has a class other than {listed(own.classes)}. With `dp`, {declared.HOW}")
             if not (dataset.y[:, None] == np.array(agreed.classes)).any(axis=1).all():

@@ -101,6 +101,7 @@ class Run:
             require_none_absent(absent)
             if not cohort:
                 raise DataError(EMPTY)
+            Schema(cohort).require_one_orientation()
             self._manifest = Manifest(secrets.token_hex(8), experiment)
             self.directory.write_manifest(self._manifest)
             self.directory.clear()

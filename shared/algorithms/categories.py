@@ -7,7 +7,7 @@ of another's. Only then do they sum the bytes of those that pass.
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,7 +107,7 @@ def name_labels(found: PatientsByLabel, known: Levels, gate: Gate) -> Sums:
 
 def _has_unknown(found: PatientsByLabel, offered: PatientsByLabel, known: Levels) -> bool:
     for column, labels in found.items():
-        named_elsewhere = spelling.Spelled(dict.fromkeys(known.get(column, ())))
+        named_elsewhere = spelling.Places(known.get(column, ()))
         if any(label not in offered[column] and label not in named_elsewhere for label in labels):
             return True
     return False
@@ -134,7 +134,7 @@ def _hashed(found: PatientsByLabel, secret: bytes) -> tuple[dict[int, bytes], Ar
 
 
 def _meaning(label: Label) -> object:
-    return spelling.key(label) if isinstance(label, str) else int(label) if float(label).is_integer() else label
+    return spelling.label_key(label) if isinstance(label, str) else int(label) if float(label).is_integer() else label
 
 
 def _pooled(keys: Array, values: Array, gate: Gate) -> tuple[Array, Array, Array]:
@@ -151,20 +151,23 @@ def _pooled(keys: Array, values: Array, gate: Gate) -> tuple[Array, Array, Array
 
 def read_labels(parts: Iterable[Sums]) -> FoundLabels:
     """Each label in the spelling of the most sites."""
-    spellings, apart, keeping_back = defaultdict[str, Counter[Label]](Counter), defaultdict[str, set[object]](set), 0
+    spellings, apart, keeping_back = defaultdict[str, Counter[Label]](Counter), defaultdict[str, set[Hashable]](set), 0
     for part in parts:
         keeping_back += int(part["keeping back"])
         for (column, label), sites, is_apart in _slots(part):
             spellings[column][label] += sites
             if is_apart:
-                apart[column].add(spelling.key(label))
+                apart[column].add(spelling.label_key(label))
     levels = {}
     for column, counts in spellings.items():
-        chosen: dict[object, Label] = {}
-        for label, _ in counts.most_common():
-            meaning = spelling.key(label)
-            chosen.setdefault((meaning, label) if meaning in apart[column] else meaning, label)
-        levels[column] = sorted(chosen.values(), key=lambda label: (isinstance(label, str), label))
+        if pair := spelling.in_doubt(label for label in counts if spelling.label_key(label) not in apart[column]):
+            raise DataError(
+                f"The sites write both {pair[0]!r} and {pair[1]!r} in {column or 'y'!r}, which could be one label or "
+                "two. If case means nothing there, each owner says so with `fedmq node dataset update NAME --upper "
+                "COLUMN`. Otherwise one of the two needs another name."
+            )
+        chosen = set(spelling.matched(counts, apart=apart[column]).values())
+        levels[column] = sorted(chosen, key=lambda label: (isinstance(label, str), label))
     return FoundLabels(levels, keeping_back)
 
 

@@ -188,10 +188,10 @@ def _two_labels(powers: Array) -> tuple[float, float]:
 
 def _smaller_is_positive(names: Sequence[str], pair: Sequence[Label], positive: Label | None) -> bool:
     if positive is not None:
-        if positive not in (places := spelling.Spelled({label: at for at, label in enumerate(pair)})):
+        if positive not in (places := spelling.Places(pair)):
             raise ConfigError(f"positive must be one of the labels, {pair[0]!r} or {pair[1]!r}, not {positive!r}.")
         return places[positive] == 0
-    meanings = tuple(map(spelling.key, pair))
+    meanings = tuple(map(spelling.label_key, pair))
     if not isinstance(pair[0], str) or meanings in _NO_AND_YES:
         return False
     if meanings[::-1] in _NO_AND_YES:  # Upper case sorts first.

@@ -11,7 +11,7 @@ from fedmq.shared.algorithms.categories import categories
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.recipe import Recipe
 from fedmq.shared.data.schema import Names, names
-from fedmq.shared.data.spelling import Label, Spelled, plain
+from fedmq.shared.data.spelling import Label, Places, Spelled, plain
 from fedmq.shared.errors import ConfigError, DataError, PolicyError
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
@@ -144,7 +144,7 @@ def _categories(columns: list[str], fill: Mapping[str, Label], nodes: Nodes) -> 
             "categories out with `where`, or the column out of one_hot."
         )
     for name, labels in found.levels.items():
-        if name in fill and fill[name] not in Spelled(dict.fromkeys(labels)):
+        if name in fill and fill[name] not in Places(labels):
             labels.append(fill[name])
     return found.levels
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedmq.shared.data.selection import require_impersonal
-from fedmq.shared.data.spelling import Label, Spelled
+from fedmq.shared.data.spelling import Label, Places
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.privacy.gate import Gate
@@ -109,7 +109,7 @@ class Rows:
     def numbered(self, name: str, levels: Sequence[Label]) -> Array:
         """Each row's place among the labels that the nodes have agreed on, or -1 if its own is not among them."""
         codes, labels = self.labels(name)
-        numbers = Spelled({label: number for number, label in enumerate(levels)})
+        numbers = Places(levels)
         return np.array([numbers.get(label, -1) for label in labels], np.int64)[codes]
 
     def _series(self, name: str) -> Series:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmq.shared.data import literals, spelling
+from fedmq.shared.data import literals, spelling, zones
 from fedmq.shared.data.recipe import Recipe
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import DATE, INTEGER, TEXT, Series, Table
@@ -44,7 +44,11 @@ class Reader:
         names = agreed | {name: name for name in columns if name not in agreed}
         written = literals.compared(self._setup.source)
         values = {name: _respelled(columns[own], written).plain(rows) for own, name in names.items()}
-        return pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
+        frame = pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
+        for own, name in names.items():
+            if zone := columns[own].zone:
+                frame[name] = frame[name].dt.tz_localize("UTC").dt.tz_convert(zones.clock(zone))
+        return frame
 
     def features(self, rows: Array, targets: Sequence[str], features: Names | None, dtype: type[np.floating]) -> Array:
         excluded = {self._types.own(name) for name in (*targets, self.table.identifier)}
@@ -89,7 +93,7 @@ class Reader:
         series, labels = self.table.columns[name], self._setup.labels
         # Until the nodes have told each other their labels, each has its own.
         agreed = Spelled(labels.categories).get(name, ()) if labels else series.categories
-        numbers = Spelled({label: number for number, label in enumerate(agreed)})
+        numbers = spelling.Places(agreed)
         number_by_category = np.array([numbers.get(label, -1) for label in series.categories], np.int64)
         y = number_by_category[series.values[rows]]
         unknown = y < 0

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedmq.shared.data.spelling import Label, Spelled, key
+from fedmq.shared.data.spelling import Label, Places, Spelled, name_key
 from fedmq.shared.data.table import DATE, FLOAT, TEXT, Series, Table
 from fedmq.shared.errors import DataError, require
 from fedmq.shared.serde.messages import Column
@@ -59,7 +59,7 @@ class Recipe:
         """Text is an array of objects, with None where it is missing. What needs nothing is yielded as it is."""
         fill, scale, categories = self._spelled
         if name in categories:
-            numbers = Spelled({label: number for number, label in enumerate(categories[name])})
+            numbers = Places(categories[name])
             given = [None if label != label else label for label in values.tolist()]
             known = {isinstance(label, str) for label in categories[name]}
             if known and {isinstance(label, str) for label in set(given) - {None}} - known:
@@ -106,7 +106,7 @@ def require_distinct(origins: Iterable[tuple[str, str]]) -> None:
     """`origins` has each name with what it stands for. Names of one origin may differ in their case alone."""
     seen: dict[object, str] = {}
     for name, origin in origins:
-        if (other := seen.setdefault(key(name), origin)) != origin:
+        if (other := seen.setdefault(name_key(name), origin)) != origin:
             raise DataError(
                 f"{name!r} would name both {other} and {origin}. Leave one out, or have the owners rename a column, "
                 "with `fedmq node dataset update NAME --rename OLD=NEW`."

@@ -21,8 +21,8 @@ EMPTY = "The cohort is empty. Check the tags, and that the owners have opened th
 class NodeDataset:
     """One node's dataset in a cohort.
 
-    `columns` maps each name to its type, and `rows` counts the whole dataset, before the criteria in `where`. The
-    fields after that are those of the node's `Listing`.
+    `columns` maps each name to its type, and `descriptions` to its variable label, where it has one. `rows` counts the
+    whole dataset, before the criteria in `where`. The other fields are those of the node's `Listing`.
     """
 
     node: str
@@ -38,11 +38,15 @@ class NodeDataset:
     min_secure_nodes: int = field(default=3, repr=False, compare=False)
     local_thresholds: bool = field(default=False, repr=False, compare=False)
     require_secure: bool = field(default=False, repr=False, compare=False)
+    descriptions: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    orientation: str = field(default="", repr=False, compare=False)
 
     @classmethod
     def of(cls, node: str, listing: Listing) -> Self:
         rest = {key: value for key, value in vars(listing).items() if key not in ("name", "columns")}
-        return cls(node, listing.name, columns={column.name: column.type for column in listing.columns}, **rest)
+        types = {column.name: column.type for column in listing.columns}
+        descriptions = {column.name: column.description for column in listing.columns if column.description}
+        return cls(node, listing.name, columns=types, descriptions=descriptions, **rest)
 
     @cached_property
     def types(self) -> spelling.Spelled[str]:
@@ -80,6 +84,16 @@ class Schema:
                 f"keeps numbers as text with `fedmq node dataset update NAME --text {column}`."
             )
 
+    def require_one_orientation(self) -> None:
+        """A model would otherwise learn from mirrored or turned scans at some sites."""
+        stated = {dataset.node: dataset.orientation for dataset in self.datasets if dataset.orientation}
+        if len(set(stated.values())) > 1:
+            found = listed(f"{orientation} on {node}" for node, orientation in stated.items())
+            raise DataError(
+                f"The scans differ in orientation: {found}. Each owner turns theirs alike with "
+                "`fedmq node dataset update NAME --orient RAS`."
+            )
+
     def numeric_columns(self) -> list[str]:
         """Those that every node has as numbers, without identifiers."""
 
@@ -95,7 +109,7 @@ class Schema:
         A column that the first lacks is added if half of the nodes have it, so that the error is about the right node.
         Where one site writes 1 and another 1.0, it is a column of integers.
         """
-        spelled = spelling.agreed(dataset.columns for dataset in self.datasets)
+        spelled = spelling.agreed_names(dataset.columns for dataset in self.datasets)
         sites = [{spelled[name]: kind for name, kind in dataset.columns.items()} for dataset in self.datasets]
         inexact = {
             spelled[name]

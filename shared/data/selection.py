@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 
-from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data import zones
+from fedmq.shared.data.spelling import Places
 from fedmq.shared.data.split import split
 from fedmq.shared.data.table import DATE, TEXT, Table
 from fedmq.shared.errors import DataError, PolicyError
@@ -52,16 +54,29 @@ def _meets(table: Table, criterion: Criterion) -> Array:
     if series.type == TEXT:
         if op in _ORDER:
             raise DataError(f"{criterion.column!r} is text here, which has no order. Use ==, !=, in or not in.")
-        numbers = Spelled({label: number for number, label in enumerate(series.categories)})
+        numbers = Places(series.categories)
         given = [numbers.get(label, -2) for label in given]
     elif series.type == DATE:
-        try:
-            given = list(np.array(given, "datetime64[us]").view(np.int64))
-        except ValueError:
-            raise DataError(
-                f"{criterion.column!r} is a date. Write one as 2024-12-31, not {criterion.value!r}."
-            ) from None
+        given = [_instant(text, series.zone, criterion.column) for text in given]
     meets = (
         _ORDER[op](series.values, given[0]) if op in _ORDER else np.isin(series.values, given) == (op in ("==", "in"))
     )
     return meets & ~series.missing(np.arange(table.rows))
+
+
+def _instant(text: str, zone: str | None, column: str) -> int:
+    """A date or a time as a column in that zone stores it. One without a zone is in the column's, as in pandas."""
+    try:
+        has_time = "T" in text or " " in text.strip()
+        moment = datetime.fromisoformat(text) if has_time else np.datetime64(text, "us").item()
+    except ValueError:
+        moment = None
+    if not isinstance(moment, datetime):
+        raise DataError(f"{column!r} is a date. Write one as 2024-12-31, not {text!r}.")
+    if moment.tzinfo and zone is None:
+        raise DataError(
+            f"{column!r} has no time zone here, so it cannot be compared with {text!r}. Leave the zone out."
+        )
+    if not moment.tzinfo and zone == zones.SEVERAL:
+        raise DataError(f"{column!r} has several time zones here. Give one, as in 2024-12-31T00:00+01:00.")
+    return zones.microseconds(moment, zone)

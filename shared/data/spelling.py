@@ -1,45 +1,65 @@
-"""Names and labels that differ between sites in nothing but case, spacing and underscores are the same."""
+"""Which spellings are one name or one label, within a file and between sites.
+
+Spacing and underscores never matter, and case does not either, except in the few notations where it is the meaning.
+"""
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 Label = str | int | float
 _K = TypeVar("_K", bound=Hashable)
 _V = TypeVar("_V")
-_GENOTYPE = re.compile(r"(?:([a-z])\1)+")
+
+# Both are matched against a label in lower case.
+# Genotypes such as Aa and AaBb, but not stage ii or the karyotype xx; and the Kell antigens K and k.
+_CASE_IS_MEANING = re.compile(r"(?!(?:ii|xx)$)(?:([a-z])\1)+|k[+-]?")
+# The Rh and MNS antigens, cobalt beside carbon monoxide, and units with milli beside mega.
+_CASE_MAY_BE_MEANING = re.compile(r"(?!dec$)[cdes]{1,3}[+-]?|co|m(g|u|iu|pa|bq)(/\w+)?")
+_SHORT = 2  # characters of a label whose spellings show how case is used in its column
 
 
 def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def key(label: Hashable) -> Hashable:
-    """Equal for two spellings of one label. In AA, Aa and aa the case is the meaning."""
+def name_key(name: Hashable) -> Hashable:
+    """Equal for two spellings of one column's name."""
+    return _cased(name).casefold() if isinstance(name, str) else name
+
+
+def label_key(label: Hashable) -> Hashable:
+    """Equal for two spellings of one label. It follows from the label alone, whichever site has it."""
     if not isinstance(label, str):
         return label
-    folded = plain(unicodedata.normalize("NFKC", label).replace("_", " ")).casefold()
-    return plain(label) if _GENOTYPE.fullmatch(folded) else folded
+    cased = _cased(label)
+    return cased if _CASE_IS_MEANING.fullmatch(cased.casefold()) else cased.casefold()
+
+
+def _cased(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).replace("_", " ").split())
 
 
 class Spelled(dict[Any, _V]):
-    """A dict that also finds a key by another spelling, unless that could be either of two. It is not to be changed."""
+    """A dict that also finds a name by another spelling, unless that could be either of two. Not to be changed."""
+
+    _key: Callable[[Hashable], Hashable] = staticmethod(name_key)
 
     @cached_property
     def _by_key(self) -> dict[Hashable, list[Any]]:
         found: dict[Hashable, list[Any]] = {}
         for known in self:
-            found.setdefault(key(known), []).append(known)
+            found.setdefault(self._key(known), []).append(known)
         return found
 
     def own(self, name: _K) -> _K:
         """The key that `name` stands for, or `name` itself if there is none."""
         if super().__contains__(name) or not isinstance(name, str):
             return name
-        found = self._by_key.get(key(name), [])
+        found = self._by_key.get(self._key(name), [])
         return found[0] if len(found) == 1 else name
 
     def __contains__(self, name: object) -> bool:
@@ -52,23 +72,55 @@ class Spelled(dict[Any, _V]):
         return super().get(self.own(name), default)
 
 
-def agreed(sites: Iterable[Iterable[_K]]) -> dict[Hashable, _K]:
-    """One spelling for each label: that of the most sites, or else the first. What one site tells apart stays apart."""
-    groups = [list(dict.fromkeys(labels)) for labels in sites]
-    distinct = {one for labels in groups for one in _repeated(map(key, labels))}
+class Places(Spelled[int]):
+    """The place of each label in a list, found by any spelling of the label."""
+
+    _key = staticmethod(label_key)
+
+    def __init__(self, labels: Iterable[Hashable]) -> None:
+        super().__init__((label, place) for place, label in enumerate(labels))
+
+
+def matched(
+    weights: Mapping[_K, int], key: Callable[[Hashable], Hashable] = label_key, apart: Collection[Hashable] = ()
+) -> dict[_K, _K]:
+    """For each spelling, the one that stands for it: the weightiest, or else the first in the alphabet.
+
+    Spellings whose key is in `apart` stand for themselves.
+    """
     chosen: dict[Hashable, _K] = {}
-    ranked = Counter(label for labels in groups for label in labels).most_common()
-    return {x: x if key(x) in distinct else chosen.setdefault(key(x), x) for x, _ in ranked}
+    ranked = sorted(weights, key=lambda spelling: (-weights[spelling], str(spelling)))
+    return {one: one if key(one) in apart else chosen.setdefault(key(one), one) for one in ranked}
+
+
+def in_doubt(labels: Iterable[Hashable]) -> tuple[str, str] | None:
+    """Two of a column's labels that differ only in case, and could be one label or two. None if there are none.
+
+    A beside a shows that case is a matter of style in the column. That settles C beside c, and puts K beside k in
+    doubt.
+    """
+    groups = defaultdict[str, set[str]](set)
+    for label in labels:
+        if isinstance(label, str):
+            groups[_cased(label).casefold()].add(_cased(label))
+    varied = {folded: sorted(spellings) for folded, spellings in sorted(groups.items()) if len(spellings) > 1}
+    sure = [folded for folded in varied if _CASE_IS_MEANING.fullmatch(folded)]
+    unsure = [folded for folded in varied if _CASE_MAY_BE_MEANING.fullmatch(folded) and folded not in sure]
+    case_is_style = any(len(folded) <= _SHORT for folded in varied.keys() - {*sure, *unsure})
+    doubtful = sure if case_is_style else unsure
+    return (varied[doubtful[0]][0], varied[doubtful[0]][1]) if doubtful else None
+
+
+def agreed_names(sites: Iterable[Collection[str]]) -> dict[str | None, str]:
+    """One spelling for each column's name: that of the most sites. What one site tells apart stays apart."""
+    groups = list(sites)
+    apart = {key for names in groups for key, count in Counter(map(name_key, names)).items() if count > 1}
+    chosen: dict[Hashable, str] = {}
+    ranked = Counter(name for names in groups for name in names).most_common()
+    return {name: name if name_key(name) in apart else chosen.setdefault(name_key(name), name) for name, _ in ranked}
 
 
 def like(labels: Sequence[str], models: Iterable[str]) -> list[str]:
     """Each label in the spelling that `models` have for it, unless either side has two that could be meant."""
-    known, keys = list(dict.fromkeys(models)), list(map(key, labels))
-    unclear = {*_repeated(map(key, known)), *_repeated(keys)}
-    spelled = {key(model): model for model in known if key(model) not in unclear}
-    return [spelled.get(one, label) for one, label in zip(keys, labels, strict=True)]
-
-
-def _repeated(keys: Iterable[Hashable]) -> list[Hashable]:
-    seen: set[Hashable] = set()
-    return [one for one in keys if one in seen or seen.add(one)]  # type: ignore[func-returns-value]
+    known, times = Places(models), Counter(map(label_key, labels))
+    return [known.own(label) if times[label_key(label)] == 1 else label for label in labels]

@@ -124,7 +124,7 @@ def _keys_of_values(table: Table, rows: Array) -> Array:
     """The order of the columns and the spelling of names and labels make no difference."""
     contents = np.zeros(len(rows), np.uint64)
     for name, series in table.columns.items():
-        cells = scrambled(_cells(series, rows) ^ np.uint64(seeds.derive("column", str(spelling.key(name)))))
+        cells = scrambled(_cells(series, rows) ^ np.uint64(seeds.derive("column", str(spelling.name_key(name)))))
         contents += cells if series.values.ndim > 1 else np.where(series.missing(rows), np.uint64(0), cells)
     # Equal rows are numbered, or a table of few distinct rows could not be split. Which has which number is immaterial.
     order = np.argsort(contents, kind="stable")
@@ -140,7 +140,7 @@ def _cells(series: Series, rows: Array) -> Array:
         return np.frombuffer(b"".join(digests), "<u8")
     values = series.values[rows]
     if series.type == TEXT:
-        labels = [seeds.derive("label", str(spelling.key(label))) for label in series.categories]
+        labels = [seeds.derive("label", str(spelling.label_key(label))) for label in series.categories]
         return np.array([*labels, 0], np.uint64)[values]
     return values.view(np.uint64) if series.type == DATE else _bits(values)
 

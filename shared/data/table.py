@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ INTEGER, FLOAT, BOOLEAN, DATE, TEXT = "integer", "float", "boolean", "date", "te
 TABLE, ARRAYS, IMAGES, SCANS = "table", "arrays", "images", "scans"
 # Of all that an unsettled column can look like: a record number by its name, one by its values alone, and free text.
 RECORD_NUMBER, CODE, OWN_TEXT = "a record number", "a code for each patient", "text of each patient's own"
+_EVERY = slice(None)
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,15 @@ class Series:
     """One column, or an array with a row along its first axis.
 
     Missing numbers and booleans are NaN, so such a column is stored as floats whatever its type. Dates are
-    microseconds. Text is an index into `labels`, a JSON list, or -1 where it is missing.
+    microseconds since 1970, in UTC if they have a `zone`. Text is an index into `labels`, a JSON list, or -1 where it
+    is missing. `description` is a variable label, as statistical packages have them.
     """
 
     type: str
     values: Array
     labels: str = "[]"
+    zone: str | None = None
+    description: str = ""
 
     @cached_property
     def categories(self) -> list[str]:
@@ -40,10 +44,12 @@ class Series:
         """Whether it is a column of floats that might as well be integers."""
         if self.type != FLOAT or self.values.ndim > 1:
             return False
+        if (np.floor(first := self.values[:100]) < first).any():  # only for speed
+            return False
         present = self.values[~np.isnan(self.values)]
-        return bool(len(present) and np.abs(present).max() < np.float64(2**31) and not (present % 1).any())
+        return bool(len(present) and np.abs(present).max() < np.float64(2**31) and (np.floor(present) == present).all())
 
-    def plain(self, rows: Array) -> Array:
+    def plain(self, rows: Array | slice = _EVERY) -> Array:
         """These rows, as pandas would hold them."""
         values = self.values[rows]
         if self.type == TEXT:
@@ -53,7 +59,7 @@ class Series:
     @property
     def present(self) -> Array:
         """The rows that have a value."""
-        return np.flatnonzero(~self.missing(np.arange(len(self.values))))
+        return np.flatnonzero(~self.missing())
 
     def counted(self) -> tuple[Array, Array]:
         """Its distinct values in order, as `plain` gives them, and how many rows have each."""
@@ -71,12 +77,12 @@ class Series:
         """Only these rows, and only the labels that they have."""
         values = self.values[rows]
         if self.type != TEXT:
-            return Series(self.type, values)
+            return replace(self, values=values)
         used = np.unique(values[values >= 0])
         codes = np.where(values < 0, -1, np.searchsorted(used, values)).astype(values.dtype)
-        return Series(TEXT, codes, json.dumps([self.categories[code] for code in used]))
+        return replace(self, values=codes, labels=json.dumps([self.categories[code] for code in used]))
 
-    def missing(self, rows: Array) -> Array:
+    def missing(self, rows: Array | slice = _EVERY) -> Array:
         if self.type == TEXT:
             return self.values[rows] < 0
         return np.isnat(self.plain(rows)) if self.type == DATE else np.isnan(self.values[rows])
@@ -89,7 +95,8 @@ class Table:
     `declared` has the categories that the owner has stated, for a dataset in which none may be discovered.
     `unsettled` has the columns that seem to identify patients and await the owner's word, each with what it looks like.
     `is_whole_file` says that the file which it was read from holds nothing more. Without an `identifier`, `patients`
-    may still say which rows are one patient's, by a number for each row that is no column.
+    may still say which rows are one patient's, by a number for each row that is no column. `pixel_range` has the values
+    that become 0 and 1 in images of more than 8 bits, if the owner gave them. `orientation` is that of all its scans.
     """
 
     columns: Any
@@ -101,16 +108,19 @@ class Table:
     unsettled: Mapping[str, str] = field(default_factory=dict)
     is_whole_file: bool = False
     patients: Array | None = None
+    pixel_range: tuple[float, float] | None = None
+    orientation: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", Spelled[Series](self.columns))
 
     @classmethod
     def from_tree(cls, tree: dict[str, Any]) -> Self:
-        return cls({name: Series(*fields) for name, fields in tree.pop("columns").items()}, **tree)
+        return cls({name: Series(*parts) for name, parts in tree.pop("columns").items()}, **tree)
 
     def tree(self) -> dict[str, object]:
-        return vars(self) | {"columns": {name: (s.type, s.values, s.labels) for name, s in self.columns.items()}}
+        columns = {name: (s.type, s.values, s.labels, s.zone, s.description) for name, s in self.columns.items()}
+        return {one.name: getattr(self, one.name) for one in fields(Table)} | {"columns": columns}
 
     @property
     def rows(self) -> int:

@@ -573,12 +573,14 @@ class Setup(_message.Message):
     def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ..., private: bool = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ("name", "type")
+    __slots__ = ("name", "type", "description")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ...) -> None: ...
+    description: str
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
 
 class Labels(_message.Message):
     __slots__ = ("categories", "classes", "features")
@@ -811,7 +813,7 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -823,6 +825,7 @@ class Listing(_message.Message):
     MIN_SECURE_NODES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_SECURE_FIELD_NUMBER: _ClassVar[int]
+    ORIENTATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -834,7 +837,8 @@ class Listing(_message.Message):
     min_secure_nodes: int
     local_thresholds: bool
     require_secure: bool
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ...) -> None: ...
+    orientation: str
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")

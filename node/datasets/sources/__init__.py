@@ -1,1 +1,1 @@
-"""A file for each kind of data source, and the parsing of cells that they share."""
+"""A file for each kind of data source."""

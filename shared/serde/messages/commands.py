@@ -176,6 +176,7 @@ def plan_hash(source: str) -> str:
 class Column:
     name: str
     type: str
+    description: str = ""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Found:
 class Listing:
     """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal.
 
-    The last three fields tell a researcher whether a secure sum is allowed, would pool the counts, and is required.
+    The three fields after `budgeted` tell whether a secure sum is allowed, would pool the counts, and is required.
+    `orientation` is that of all its scans, such as RAS.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Listing:
     min_secure_nodes: int = 3
     local_thresholds: bool = False
     require_secure: bool = False
+    orientation: str = ""
 
 
 @dataclass(frozen=True)

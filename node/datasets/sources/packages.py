@@ -1,0 +1,199 @@
+"""The files of SPSS, Stata and SAS, with their value labels, variable labels, dates and kinds of missing value."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fedmq.node.datasets import limits
+from fedmq.node.datasets.tables import numbers, typed
+from fedmq.node.datasets.tables.cells import note_missing
+from fedmq.node.datasets.tables.column import Column, columns_named, counted
+from fedmq.node.state.reading import Notes, Reading
+from fedmq.shared.data import spelling
+from fedmq.shared.data.table import Series, Table
+from fedmq.shared.errors import DataError
+from fedmq.shared.extras import require_extra
+from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import listed
+
+_DAY = 86_400
+_TRANSPORT_RECORD = 80  # bytes
+_ZERO_PADDED = re.compile(r"[NZ](\d+)\.?0?|%0(\d+)\.0f")
+_NO_ANSWER = re.compile(
+    r"missing|unknown|refus|don.?t know|no answer|not (known|applicable|available|done|asked|recorded|measured)"
+    r"|^n/?a$|^dk$|fehlend|unbekannt|keine angabe|manquant|inconnu",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class _Package:
+    """Time is a number of units since `epoch`. Each pattern is of formats, and comes with the seconds in their unit."""
+
+    function: str
+    epoch: str
+    times_of_day: tuple[str, float]
+    dates: Sequence[tuple[str, float]]
+
+
+_SPSS = _Package("read_sav", "1582-10-14", (r"[DM]?TIME", 1), [(r"[AEJS]?DATE|YMDHMS|QYR|MOYR|WKYR", 1)])
+_STATA = _Package(
+    "read_dta", "1960-01-01", (r"%-?t[cC][Hh:._MSsaAmp]+$", 0.001), [(r"%-?t[cC]", 0.001), (r"%-?t?d", _DAY)]
+)
+_SAS_DAYS = r"DATE|YYMM|MMDDYY|DDMMYY|MONYY|YYMON|YYQ|WEEKDAT|WORDDAT|JULIAN|NLDATE|EURDFD[DE]|(IS|[EB])8601DA"
+_SAS = _Package(
+    "read_sas7bdat",
+    "1960-01-01",
+    (r"TIME|HHMM|TOD|(IS|[EB])8601TM", 1),
+    [(r"DATETIME|DATEAMPM|DTDATE|MDYAMPM|NLDATM|EURDFDT|(IS|[EB])8601D[TNZX]", 1), (_SAS_DAYS, _DAY)],
+)
+
+
+def read_spss(path: Path, reading: Reading, notes: Notes) -> Table:
+    return _read(path, _SPSS, {"user_missing": True}, reading, notes)
+
+
+def read_stata(path: Path, reading: Reading, notes: Notes) -> Table:
+    return _read(path, _STATA, {"user_missing": True}, reading, notes)
+
+
+def read_sas(path: Path, reading: Reading, notes: Notes) -> Table:
+    """SAS keeps value labels in a catalog, which is a file of its own."""
+    beside = [path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")]
+    formats = {}
+    if catalog := next(filter(Path.is_file, beside), None):
+        formats = _library().read_sas7bcat(str(catalog), encoding=reading.encoding)[1].value_labels
+        notes.append(f"The value labels are those of {catalog.name}.")
+    return _read(path, _SAS, {"user_missing": True}, reading, notes, formats)
+
+
+def read_sas_transport(path: Path, reading: Reading, notes: Notes) -> Table:
+    if path.stat().st_size % _TRANSPORT_RECORD:  # The format does not say how many rows it has.
+        raise DataError("This SAS transport file is cut short. Export or copy it again.")
+    return _read(path, replace(_SAS, function="read_xport"), {}, reading, notes)
+
+
+def _library() -> Any:
+    return require_extra("pyreadstat", "packages", "An SPSS, Stata or SAS file")
+
+
+def _read(
+    path: Path,
+    package: _Package,
+    options: dict[str, bool],
+    reading: Reading,
+    notes: Notes,
+    formats: Mapping[str, Mapping[Any, str]] | None = None,
+) -> Table:
+    read = getattr(_library(), package.function)
+    try:
+        _, about = read(str(path), metadataonly=True, encoding=reading.encoding)
+        limits.require_shape(about.number_rows or 0, about.number_columns, path.stat().st_size)
+        # pyreadstat's own conversion knows few formats, and turns 25 hours into 1.
+        frame, about = read(str(path), disable_datetime_conversion=True, encoding=reading.encoding, **options)
+    except (UnicodeError, _library().ReadstatError) as error:
+        if isinstance(error, UnicodeError) or re.search("encoding|character set", str(error)):
+            raise DataError("Its text is not in the encoding that it states. Name that with --encoding.") from None
+        raise
+    found = {}
+    for name, column in zip(frame, columns_named(list(frame), reading, notes), strict=True):
+        labels = about.variable_value_labels.get(name) or (formats or {}).get(about.variable_to_label.get(name), {})
+        values = _without_missing(column, frame.pop(name), about.missing_ranges.get(name, []), about, labels)
+        series = _series(column, values, package, about.original_variable_types.get(name) or "", labels)
+        found[column.name] = replace(series, description=spelling.plain(about.column_names_to_labels[name] or ""))
+    return Table(found)
+
+
+def _without_missing(
+    column: Column, values: pd.Series, ranges: Sequence[Mapping[str, Any]], about: Any, labels: Mapping[Any, str]
+) -> pd.Series:
+    """Without what the file declares missing: SPSS has ranges of values, and Stata and SAS have .a to .z."""
+    stored_as = about.readstat_variable_types[values.name]
+    declared = values.isin(about.missing_user_values.get(values.name, []))
+    for ends in ranges:
+        declared |= values.between(ends["lo"], ends["hi"])
+    counts = Counter(values[declared].tolist())
+    note_missing(column, {f"{_code(code)} {labels.get(code, '')}".strip(): times for code, times in counts.items()})
+    kept = values.mask(declared)
+    return kept if stored_as == "string" else kept.astype(np.float32 if stored_as == "float" else np.float64)
+
+
+def _code(value: object) -> str:
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _series(column: Column, values: pd.Series, package: _Package, shown_as: str, labels: Mapping[Any, str]) -> Series:
+    if values.dtype.kind != "f":
+        texts = pa.array(values, pa.string(), from_pandas=True)
+        return _labelled(column, typed.read(replace(column, notes=[]), texts), labels) or typed.read(column, texts)
+    stored = values.to_numpy()
+    if re.match(package.times_of_day[0], shown_as) and "number" not in column.flags:
+        return typed.read(column, _times_of_day(stored.astype(np.float64) * package.times_of_day[1]))
+    for pattern, unit in package.dates:
+        if re.match(pattern, shown_as):
+            return typed.read(column, _dates(stored.astype(np.float64) * unit, package.epoch))
+    present = stored[~np.isnan(stored)]
+    is_whole = len(present) > 0 and (np.abs(present) <= numbers.EXACT).all() and not (present % 1).any()
+    array = pa.array(stored, from_pandas=True)
+    series = typed.read(column, array.cast(pa.int64()) if is_whole else array)
+    if is_whole and (padded := _ZERO_PADDED.fullmatch(shown_as)) and not labels and "number" not in column.flags:
+        column.note("its format shows leading zeros, so the column is text, unless --number")
+        return _relabelled(column, series, lambda code: _code(code).zfill(int(padded[1] or padded[2])))
+    return _labelled(column, series, labels) or series
+
+
+def _dates(seconds: Array, epoch: str) -> pa.Array:
+    """A float has no finer part than a millisecond left, so many seconds after the epoch."""
+    gaps = np.isnan(seconds)
+    milliseconds = pa.array(np.round(np.where(gaps, 0, seconds) * 1000), mask=gaps).cast(pa.int64())
+    start = np.datetime64(epoch, "ms").astype(np.int64)
+    return pa.array(milliseconds.fill_null(0).to_numpy() + start, mask=gaps).view(pa.timestamp("ms"))
+
+
+def _times_of_day(seconds: Array) -> pa.Array:
+    def written(value: float) -> str:
+        minutes, rest = divmod(round(abs(value), 3), 60)
+        clock = f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{rest:06.3f}".removesuffix(".000")
+        return f"-{clock}" if value < 0 else clock
+
+    found = pa.array(seconds, from_pandas=True).dictionary_encode()
+    return pa.array(map(written, found.dictionary.to_pylist()), pa.string()).take(found.indices)
+
+
+def _labelled(column: Column, series: Series, labels: Mapping[Any, str]) -> Series | None:
+    """A variable in which each value has a label is those labels. None for one that keeps its values."""
+    if not labels or column.flags & {"number", "identifier", "text", "hide"}:
+        return None
+    values, counts = series.counted()
+    named = {value: labels[value] for value in values.tolist() if labels.get(value, "").strip()}
+    settle = f"To keep the codes, say --number {column.name!r}."
+    if len(named) < len(values) or not named:
+        if doubtful := [value for value, label in named.items() if _NO_ANSWER.search(label)]:
+            raise DataError(
+                f"In the column {column.name!r}, {_code(doubtful[0])} is labelled {named[doubtful[0]]!r}, but is not "
+                f"declared missing. If it is, say --na {f'{column.name}={_code(doubtful[0])}'!r}. {settle}"
+            )
+        if named:
+            column.note(f"only some values have a label, so all stay as they are: {_legend(named)}")
+        return None
+    if len(set(map(spelling.label_key, named.values()))) < len(named):
+        raise DataError(f"In the column {column.name!r}, several codes have one label: {_legend(named)}. {settle}")
+    column.note(f"{counted(int(counts.sum()), 'cell')} read as their labels, unless --number: {_legend(named)}")
+    return _relabelled(column, series, named.__getitem__)
+
+
+def _relabelled(column: Column, series: Series, label_of: Callable[[Any], str]) -> Series:
+    values = pa.array(series.plain(), from_pandas=True).dictionary_encode()
+    texts = pa.array(map(label_of, values.dictionary.to_pylist()), pa.string())
+    return typed.read(column, texts.take(values.indices))
+
+
+def _legend(labels: Mapping[Any, str]) -> str:
+    return listed((f"{_code(code)} is {label!r}" for code, label in labels.items()), 8)

@@ -1,0 +1,102 @@
+"""Where in a database a dataset comes from. It says where the password is kept, and never holds it."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedmq.shared.errors import ConfigError
+from fedmq.shared.text import decoded
+
+PASSWORD_VARIABLE = "FEDMQ_DATABASE_PASSWORD"
+_HAS_PASSWORD = re.compile(r"://[^/@]*:.*@|(password|passwd|pwd|secret|token)(=|%3d)", re.IGNORECASE)
+_SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///)([^?]+)")
+
+
+@dataclass(frozen=True)
+class Query:
+    """A table or a query in a database, for `simulate` to read as a node would.
+
+    Args:
+        url: As SQLAlchemy has it, without a password: "postgresql://reader@db.example/cdm" or "sqlite:///cdm.db".
+        sql: One SELECT statement. Give either this or `table`.
+        table: The name of a table or view, as NAME or SCHEMA.NAME.
+        password_env: The environment variable that has the password. The default is FEDMQ_DATABASE_PASSWORD.
+        password_file: A file that has the password instead.
+        sql_file: The file that `sql` was read from, if any.
+
+    Example:
+        visits = fedmq.Query("sqlite:///lyon.db", "SELECT patient, age, sbp FROM visits WHERE age >= 18")
+        federation = fedmq.simulate({"lyon": visits}, id="patient")
+    """
+
+    url: str
+    sql: str | None = None
+    table: str | None = None
+    password_env: str | None = None
+    password_file: str | None = None
+    sql_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.url.startswith("sqlite") and _HAS_PASSWORD.search(self.url):
+            raise ConfigError(
+                "The database's URL is stored and shown, so it must hold no password. "
+                f"Put that in the variable {PASSWORD_VARIABLE}, or in a file that --password-file names."
+            )
+        if not re.match(r"[\w+]+://", self.url):
+            raise ConfigError("A database's URL looks like postgresql://USER@HOST/DATABASE or sqlite:///FILE.")
+        if bool(self.sql and self.sql.strip()) == bool(self.table):
+            raise ConfigError("Say what to read from the database, with either --table NAME or --query FILE.")
+        if self.password_env and self.password_file:
+            raise ConfigError("Give either --password-env or --password-file.")
+        if self.password_env and not re.fullmatch(r"[A-Za-z_]\w*", self.password_env):
+            raise ConfigError("--password-env takes the name of a variable, not its value.")
+
+    def __str__(self) -> str:
+        return f"{self.table or self.sql_file or 'a query'} at {self.url}"
+
+    @property
+    def database_file(self) -> str | None:
+        """The file of a SQLite database."""
+        return (found := _SQLITE.match(self.url)) and found[2]
+
+    @property
+    def private_files(self) -> list[str]:
+        return list(filter(None, [self.database_file, self.password_file]))
+
+    def located(self) -> "Query":
+        """With absolute paths, so that it means the same from any folder."""
+        return replace(
+            self,
+            url=_SQLITE.sub(lambda found: f"{found[1]}{_absolute(found[2])}", self.url),
+            password_file=self.password_file and _absolute(self.password_file),
+            sql_file=self.sql_file and _absolute(self.sql_file),
+        )
+
+    def password(self) -> str | None:
+        if self.password_file:
+            try:
+                return text_of(self.password_file).rstrip("\n")
+            except ConfigError:  # The path could be the password itself, given by mistake.
+                raise ConfigError("The file that --password-file names cannot be read.") from None
+        if self.password_env and self.password_env not in os.environ:
+            raise ConfigError("The variable that --password-env names is not set.")
+        return os.environ.get(self.password_env or PASSWORD_VARIABLE)
+
+    def require_same_file(self) -> None:
+        """An edit of the query's file is neither ignored nor taken up unasked."""
+        if self.sql_file and Path(self.sql_file).is_file() and text_of(self.sql_file) != self.sql:
+            raise ConfigError(
+                f"The query has been edited since it was registered. Accept that with --query {self.sql_file}."
+            )
+
+
+def text_of(path: str | Path) -> str:
+    try:
+        return decoded(Path(path).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from None
+
+
+def _absolute(path: str | Path) -> str:
+    return str(Path(path).expanduser().absolute())
