@@ -3,11 +3,11 @@
 #   docker build -f deploy/Dockerfile -t fedmq .                            a node, or a researcher
 #   docker build -f deploy/Dockerfile -t fedmq-broker --target broker .     the same, with RabbitMQ
 #
-# BASE must be a Debian with Python 3.11 or later. EXTRAS=excel,scans leaves out torch, which is most of the size.
+# BASE must be a Debian with Python 3.11 or later. Without torch among the EXTRAS, it is much smaller.
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS build
-ARG EXTRAS=torch,excel,scans
+ARG EXTRAS=torch,excel,packages,databases,dicom
 # For a mirror, or for a build of torch without CUDA. Add the packages that your plans import to PACKAGES.
 ARG PIP_OPTIONS=""
 ARG PACKAGES=""

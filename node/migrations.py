@@ -88,7 +88,7 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
     if has_pseudonyms:  # It was numbered in the order of the rows.
         renamed = Pseudonyms(secrets.token_bytes(32)).column(table.columns[table.identifier])
         table = dataclasses.replace(table, columns=table.columns | {table.identifier: renamed})
-    if table.paths and origin.change():
+    if origin and origin.change():
         origin = dataclasses.replace(origin, size=-1, sha256="")  # Should it come back, it still needs an update.
     elif table.paths:
         table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
@@ -111,14 +111,12 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
 
 
 def _read_again(origin: Origin | None, reading: Reading, names: Pseudonyms) -> tuple[Table | None, list[str]]:
-    """The table by today's rules, or else why there is none.
+    """The table by today's rules, or else what those rules ask.
 
     Only the file can tell whether it holds more than the snapshot, and what the hidden columns say of patients.
     """
-    if not origin:
+    if not origin or origin.change():
         return None, []
-    if change := origin.change():
-        return None, [f"Its file had {change} when fedmq was upgraded, so the two readings could not be compared."]
     try:
         return offering.as_offered(readers.read(Path(origin.path), reading), reading, names, []), []
     except FedmqError as error:
@@ -130,7 +128,7 @@ def _newly_turned(table: Table) -> list[str]:
     turned = 0
     for path in table.columns[table.paths[0]].categories if table.data_type == IMAGES else ():
         with Image.open(path) as image:
-            turned += image.format not in ("JPEG", "TIFF") and images.is_turned(image)  # Pillow itself turns TIFF.
+            turned += image.format != "JPEG" and images.is_turned(image)
     return [f"{turned:,} of its images are now turned upright."] if turned else []
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedmq.node.datasets.tables.column import counted
 from fedmq.shared.data import spelling
-from fedmq.shared.data.table import DATE, FLOAT, INTEGER, TEXT, Series, Table
+from fedmq.shared.data.table import FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.serde.tensors import Array
 
 
@@ -54,11 +54,7 @@ def _shown(series: Series, row: int) -> str:
         return "an array"
     if series.missing(rows)[0]:
         return "missing"
-    value = series.plain(rows)[0]
-    return (
-        repr(value[:40])
-        if series.type == TEXT
-        else f"{value} UTC"
-        if series.type == DATE and series.zone
-        else str(value)
-    )
+    [value] = series.plain(rows).tolist()
+    if series.type == TEXT:
+        return repr(value[:40])
+    return f"{value} UTC" if series.zone else str(value)

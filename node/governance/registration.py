@@ -20,7 +20,7 @@ from fedmq.node.site import Site
 from fedmq.node.state.catalog import Dataset, Origin
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.policy import check_access
-from fedmq.node.state.query import Query
+from fedmq.node.state.query import Query, require_unedited, with_absolute_paths
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared import files
 from fedmq.shared.data import split, zones
@@ -130,7 +130,7 @@ def source_of(dataset: Dataset, changes: Mapping[str, Any]) -> Data:
     """What it is read from. `changes` has new values for fields of its `Query`."""
     if dataset.query:
         query = replace(dataset.query, **changes)
-        query.require_same_file()
+        require_unedited(query)
         return query
     if changes:
         raise ConfigError(f"{dataset.name!r} is read from a file. To read it from a database, remove it and add it.")
@@ -207,7 +207,7 @@ def _new_snapshot(
 def _located(data: Data) -> Data:
     """A link to a file stays one, so that it can be pointed at each new export."""
     if not isinstance(data, Path):
-        return data.located() if isinstance(data, Query) else data
+        return with_absolute_paths(data) if isinstance(data, Query) else data
     with suppress(RuntimeError):  # There is no such user.
         data = data.expanduser()
     return data.resolve() if data.is_dir() else data.absolute()

@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fedmq.node.state.database import Database
-from fedmq.node.state.query import Query
+from fedmq.node.state.query import Query, database_file
 from fedmq.node.state.reading import Reading
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.serde.messages import Column, Folder, Listing
@@ -120,7 +120,9 @@ class Dataset:
     @property
     def private_files(self) -> list[str]:
         """What it was read from, and no worker may read."""
-        return self.query.private_files if self.query else [self.origin.path] if self.origin else []
+        if self.query:
+            return list(filter(None, [database_file(self.query), self.query.password_file]))
+        return [self.origin.path] if self.origin else []
 
     @property
     def has_files(self) -> bool:

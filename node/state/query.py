@@ -55,40 +55,39 @@ class Query:
     def __str__(self) -> str:
         return f"{self.table or self.sql_file or 'a query'} at {self.url}"
 
-    @property
-    def database_file(self) -> str | None:
-        """The file of a SQLite database."""
-        return (found := _SQLITE.match(self.url)) and found[2]
 
-    @property
-    def private_files(self) -> list[str]:
-        return list(filter(None, [self.database_file, self.password_file]))
+def database_file(query: Query) -> str | None:
+    """The file of a SQLite database."""
+    return found[2] if (found := _SQLITE.match(query.url)) else None
 
-    def located(self) -> "Query":
-        """With absolute paths, so that it means the same from any folder."""
-        return replace(
-            self,
-            url=_SQLITE.sub(lambda found: f"{found[1]}{_absolute(found[2])}", self.url),
-            password_file=self.password_file and _absolute(self.password_file),
-            sql_file=self.sql_file and _absolute(self.sql_file),
+
+def with_absolute_paths(query: Query) -> Query:
+    return replace(
+        query,
+        url=_SQLITE.sub(lambda found: f"{found[1]}{_absolute(found[2])}", query.url),
+        password_file=query.password_file and _absolute(query.password_file),
+        sql_file=query.sql_file and _absolute(query.sql_file),
+    )
+
+
+def password_of(query: Query) -> str | None:
+    """No message repeats what the flags say, which could be the password itself, given by mistake."""
+    if query.password_file:
+        try:
+            return text_of(query.password_file).rstrip("\n")
+        except ConfigError:
+            raise ConfigError("The file that --password-file names cannot be read.") from None
+    if query.password_env and query.password_env not in os.environ:
+        raise ConfigError("The variable that --password-env names is not set.")
+    return os.environ.get(query.password_env or PASSWORD_VARIABLE)
+
+
+def require_unedited(query: Query) -> None:
+    """An edit of the query's file is neither ignored nor taken up unasked."""
+    if query.sql_file and Path(query.sql_file).is_file() and text_of(query.sql_file) != query.sql:
+        raise ConfigError(
+            f"The query has been edited since it was registered. Accept that with --query {query.sql_file}."
         )
-
-    def password(self) -> str | None:
-        if self.password_file:
-            try:
-                return text_of(self.password_file).rstrip("\n")
-            except ConfigError:  # The path could be the password itself, given by mistake.
-                raise ConfigError("The file that --password-file names cannot be read.") from None
-        if self.password_env and self.password_env not in os.environ:
-            raise ConfigError("The variable that --password-env names is not set.")
-        return os.environ.get(self.password_env or PASSWORD_VARIABLE)
-
-    def require_same_file(self) -> None:
-        """An edit of the query's file is neither ignored nor taken up unasked."""
-        if self.sql_file and Path(self.sql_file).is_file() and text_of(self.sql_file) != self.sql:
-            raise ConfigError(
-                f"The query has been edited since it was registered. Accept that with --query {self.sql_file}."
-            )
 
 
 def text_of(path: str | Path) -> str:

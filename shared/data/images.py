@@ -1,5 +1,9 @@
 """The images of a dataset that is a folder for each class. Each is read from its file when it is needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -14,8 +18,15 @@ _BITS_PER_SAMPLE = 258  # the TIFF tag
 def load(table: Table, row: int, channels: int | None = None) -> Array:
     """The image of one row: upright, as float32 from 0 to 1, channels first."""
     series = table.columns[COLUMN]
-    with Image.open(series.categories[series.values[row]]) as image:
+    with opened(series.categories[series.values[row]]) as image:
         return scaled(image, channels or table.shape[0], table.pixel_range).clip(0, 1)
+
+
+@contextmanager
+def opened(path: str | Path) -> Iterator[Image.Image]:
+    # Given a path, Pillow maps the file, and then garbles a TIFF that must be turned.
+    with open(path, "rb") as file, Image.open(file) as image:
+        yield image
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -23,22 +23,26 @@ class FromFile(Linear):
         return super().data(source)
 
 
-@pytest.fixture
-def expected(tmp_path):
-    """Unpack the archive, and move the absolute paths that it stores to where it now lies."""
-    archive = ROOT / "tests/fixtures/exports/0.1.0.tar.xz"
+def unpack(name, pictures, tmp_path):
+    """Unpack an archive, and move the absolute paths that it stores to where it now lies."""
+    archive = ROOT / "tests/fixtures" / name / "0.1.0.tar.xz"
     subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", tmp_path], check=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     old, new = expected["folder"], str(tmp_path)
     for path in tmp_path.glob("*/node.sqlite"):
         with closing(sqlite3.connect(path)) as database, database:
             database.execute("UPDATE datasets SET description = replace(description, ?, ?)", (old, new))
-    [snapshot] = tmp_path.glob("lyon/datasets/pictures.*")
+    [snapshot] = tmp_path.glob(f"lyon/datasets/{pictures}.*")
     tree = bundle.load(snapshot)
     kind, values, labels = tree["columns"]["image"]
     tree["columns"]["image"] = kind, values, labels.replace(old, new)
     bundle.save(snapshot, tree)
     return expected
+
+
+@pytest.fixture
+def expected(tmp_path):
+    return unpack("exports", "pictures", tmp_path)
 
 
 @pytest.fixture
@@ -90,6 +94,30 @@ def test_a_dataset_with_names_waits_until_its_owner_has_answered(lab):
     lab.owner("lyon", "dataset", "update", "named", "--id", "mrn", "--hide", "last_name")
     assert counts.result(120).sum() == 120
     assert lab.listing("lyon", "dataset", "show", "named")["patients"] == 40
+
+
+def test_a_dataset_that_now_reads_differently_waits_and_shows_its_owner_how(open_lab, tmp_path):
+    unpack("misread", "photos", tmp_path)
+    lab = open_lab()
+    changes = {dataset["name"]: " ".join(dataset["changes"]) for dataset in lab.listing("lyon", "dataset", "list")}
+    assert "--years-from" in changes.pop("years")
+    assert changes == {
+        "data": "",
+        "messy": "",
+        "photos": "1 of its images are now turned upright.",
+        "resections": "It had 20 rows, and now has 21.",
+        "sodium": "'analyte' differs in 20 rows. Row 1 was missing, and is now 'Na'.",
+        "zones": "'seen' differs in 20 rows. Row 1 was 2024-06-01 12:00:00, and is now 2024-06-01 16:00:00 UTC.",
+    }
+    assert "Row 1 was missing" in lab.owner("lyon", "dataset", "show", "sodium")
+    cohort = (federation := lab.connect()).search("sodium")
+    with pytest.raises(fedmq.PolicyError, match="must accept how fedmq now reads it"):
+        federation["lyon"].dataset("sodium")
+    counts = lab.background(cohort.histogram, "analyte")
+    lab.owner("lyon", "dataset", "update", "sodium")
+    assert counts.result(120).to_dict() == {"Cl": 20, "K": 20, "Na": 20}
+    lab.owner("lyon", "dataset", "update", "years", "--years-from", 2000)
+    assert not lab.listing("lyon", "dataset", "show", "years")["changes"]
 
 
 def test_a_file_with_a_skipped_line_is_no_longer_a_plans_to_read(lab):

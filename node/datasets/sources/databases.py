@@ -15,7 +15,7 @@ from fedmq.node.datasets import limits
 from fedmq.node.datasets.tables import inference, typed
 from fedmq.node.datasets.tables.cells import Cells, encoded
 from fedmq.node.datasets.tables.column import Column, columns_named
-from fedmq.node.state.query import Query
+from fedmq.node.state.query import Query, database_file, password_of
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.table import Series, Table
 from fedmq.shared.errors import ConfigError, DataError
@@ -48,12 +48,12 @@ def read(query: Query, reading: Reading, notes: Notes) -> Table:
             for column, values in zip(columns, zip(*batch, strict=True), strict=True):
                 column.add(values)
     notes.append(f"It was read from the database on {datetime.now():%Y-%m-%d at %H:%M}.")
-    return Table({one.column.name: one.series(reading, has_types=not query.database_file) for one in columns})
+    return Table({one.column.name: one.series(reading, has_types=not database_file(query)) for one in columns})
 
 
 @contextmanager
 def _connection(query: Query) -> Iterator[Any]:
-    sqlalchemy, password = require_extra("sqlalchemy", "databases", "A database"), query.password()
+    sqlalchemy, password = require_extra("sqlalchemy", "databases", "A database"), password_of(query)
     try:
         engine = sqlalchemy.create_engine(_url(sqlalchemy, query, password), poolclass=sqlalchemy.NullPool)
     except ImportError as error:
@@ -80,9 +80,9 @@ def _url(sqlalchemy: Any, query: Query, password: str | None) -> Any:
             "Export the table as Parquet or CSV."
         )
     if url.get_backend_name() == "sqlite":
-        if not Path(query.database_file or "").is_file():
+        if not Path(path := database_file(query) or "").is_file():
             raise DataError(f"{query.url} names no file. An absolute path has four slashes, as in sqlite:////srv/a.db.")
-        return url.set(database=f"file:{quote(query.database_file or '')}", query={"mode": "ro", "uri": "true"})
+        return url.set(database=f"file:{quote(path)}", query={"mode": "ro", "uri": "true"})
     if url.get_backend_name() == "postgresql":
         url = url.set(query=_POSTGRESQL | dict(url.query))
     return url.set(password=password)

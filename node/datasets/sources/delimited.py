@@ -96,7 +96,7 @@ def _pieces(path: Path, encoding: str, size: int) -> Iterator[tuple[bytes, bool]
 
 def _end_of_lines(content: bytes) -> int:
     """Where the last line with content starts. It stays behind with the empty ones, in case they end the file."""
-    tail = content[-_TAIL_BYTES :]
+    tail = content[-_TAIL_BYTES:]
     filled = len(content) - len(tail) + len(tail.rstrip(_AFTER_THE_END))
     return (content.rfind(b"\n", 0, filled) + 1) or (content.rfind(b"\r", 0, max(0, filled - 2)) + 1)
 

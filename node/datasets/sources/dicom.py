@@ -210,7 +210,7 @@ def _labels(
     path: Path, scans: Sequence[_Scan], reading: Reading, notes: Notes, read_table: ReadTable
 ) -> tuple[Spelled[Series], str]:
     """The columns of the table, with a row for each scan, and the name of the one that they are joined by."""
-    keys = {kind: {scan.key(kind) for scan in scans} for kind in (*reversed(_KEYS), _FOLDER)}
+    keys = {kind: [scan.key(kind) for scan in scans] for kind in (*reversed(_KEYS), _FOLDER)}
     table, column, kind, key_of_row = folders.joined(path, keys, reading, notes, read_table)
     rows = {key: row for row, key in enumerate(key_of_row) if key}
     if not rows:

@@ -82,15 +82,23 @@ def joined(
 ) -> tuple[Table, str, str, list[str | None]]:
     """A table, the column of it that matches one kind of key best, that kind, and the key of each row.
 
-    `keys` has the values of each kind. Of kinds that match equally well, the first is taken.
+    `keys` has, for each kind, the key of each scan. Of kinds that match equally well, the first is taken.
     """
-
-    def share(column: str, kind: str) -> float:
-        return len(set(_matched(table.columns[column], keys[kind])) - {None}) / max(1, len(keys[kind]))
-
     table = read_table(path, reading, [])
-    pairs = [(column, kind) for kind in keys for column, one in table.columns.items() if one.values.ndim == 1]
-    column, kind = max(pairs, key=lambda pair: share(*pair))
+    columns = [name for name, series in table.columns.items() if series.values.ndim == 1]
+    matches = {(name, kind): _matched(table.columns[name], keys[kind]) for kind in keys for name in columns}
+
+    def fit(name: str, kind: str) -> tuple[int, bool, bool]:
+        """How many scans it matches, whether the owner named it, and whether it has their keys letter for letter."""
+        found, is_named = set(matches[name, kind]), name == table.columns.own(reading.identifier)
+        return sum(key in found for key in keys[kind]), is_named, found - {None} <= {*table.columns[name].categories}
+
+    column, kind = max(matches, key=lambda pair: fit(*pair))
+    rivals = [name for name in columns if fit(name, kind) == fit(column, kind)]
+    if any(matches[name, kind] != matches[column, kind] for name in rivals):
+        raise DataError(
+            f"In {path.name}, any of {listed(map(repr, rivals))} could name the scans. Say which with --id."
+        )
     table = read_table(path, replace(reading, text=[*reading.text, column]), notes)
     return table, column, kind, _matched(table.columns[column], keys[kind])
 
@@ -98,8 +106,9 @@ def joined(
 def _matched(series: Series, keys: Collection[str]) -> list[str | None]:
     """sub-007 matches 7, unless another key or another value could be meant."""
     texts, codes = series.as_texts()
-    exact, crowded = set(keys), Counter(map(_bare, keys)) | Counter(map(_bare, texts))
-    loose = {_bare(key): key for key in keys if crowded[_bare(key)] == 1}
+    exact = set(keys) - {""}
+    crowded = Counter(map(_bare, exact)) | Counter(map(_bare, texts))
+    loose = {_bare(key): key for key in exact if crowded[_bare(key)] == 1}
     found = [text if text in exact else loose.get(_bare(text)) for text in texts]
     return [None if is_missing else found[code] for code, is_missing in zip(codes, series.missing(), strict=True)]
 

@@ -67,7 +67,7 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes) ->
 
 def _outline(folder: Path, path: Path, pixel_range: tuple[float, float] | None) -> _Outline:
     try:
-        with Image.open(path) as image:
+        with images.opened(path) as image:
             pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # A camera adds a preview.
             turned, is_deep = is_turned(image), images.is_deep(image)
             is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"  # A palette may hold colours.

@@ -24,6 +24,7 @@ from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 _DAY = 86_400
+_IN_A_YEAR = {"w": 52, "m": 12, "q": 4, "h": 2}
 _TRANSPORT_RECORD = 80  # bytes
 _ZERO_PADDED = re.compile(r"[NZ](\d+)\.?0?|%0(\d+)\.0f")
 _NO_ANSWER = re.compile(
@@ -139,6 +140,8 @@ def _series(column: Column, values: pd.Series, package: _Package, shown_as: str,
     for pattern, unit in package.dates:
         if re.match(pattern, shown_as):
             return typed.read(column, _dates(stored.astype(np.float64) * unit, package.epoch))
+    if period := re.match(r"%-?t([wmqh])", shown_as):
+        return typed.read(column, _starts_of_periods(stored, _IN_A_YEAR[period[1]]))
     present = stored[~np.isnan(stored)]
     is_whole = len(present) > 0 and (np.abs(present) <= numbers.EXACT).all() and not (present % 1).any()
     array = pa.array(stored, from_pandas=True)
@@ -155,6 +158,14 @@ def _dates(seconds: Array, epoch: str) -> pa.Array:
     milliseconds = pa.array(np.round(np.where(gaps, 0, seconds) * 1000), mask=gaps).cast(pa.int64())
     start = np.datetime64(epoch, "ms").astype(np.int64)
     return pa.array(milliseconds.fill_null(0).to_numpy() + start, mask=gaps).view(pa.timestamp("ms"))
+
+
+def _starts_of_periods(counts: Array, in_a_year: int) -> pa.Array:
+    """Stata also counts weeks, months, quarters and half-years since 1960."""
+    gaps = np.isnan(counts)
+    years, periods = np.divmod(np.where(gaps, 0, counts).astype(np.int64), in_a_year)
+    months, days = (0, 7 * periods) if in_a_year == _IN_A_YEAR["w"] else (periods * 12 // in_a_year, 0)
+    return pa.array((np.datetime64("1960-01") + 12 * years + months).astype("datetime64[D]") + days, mask=gaps)
 
 
 def _times_of_day(seconds: Array) -> pa.Array:

@@ -103,9 +103,9 @@ class Body:
 
 
 def _are_rules(block: Block) -> Array:
-    """Which rows are a drawn line or a Markdown fence. One with only --- in each cell could be a patient's gaps."""
+    """Which rows are a drawn line or a Markdown fence."""
     first = trimmed(block.columns[0])
-    found = mask_of(pc.match_substring_regex(first, r"^(```\w*|[-=:+ |]{4,}|===|:--)$")).copy()
+    found = mask_of(pc.match_substring_regex(first, r"^(```\w*|[-=:+ |]{3,})$")).copy()
     for column in block.columns[1:]:
         if not found.any():
             break

@@ -89,7 +89,7 @@ def orders_proven(cells: Iterable[str]) -> set[str]:
 
 def meanings(word: str, zone: str | None) -> list[int]:
     """The time that a word of --na stands for in a column with this zone, unless it is no date or could be two."""
-    if not (date := _written(word)) or date.has_short_year:
+    if not (date := _written(word)) or date.has_short_year or (date.zone and not zone):
         return []
     moments = set(filter(None, map(date.moment, ("dmy", "mdy"))))
     return [zones.microseconds(moment, zone) for moment in moments] if len(moments) == 1 else []

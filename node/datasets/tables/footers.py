@@ -44,17 +44,18 @@ def candidates(tail: Sequence[Row], width: int, keep: Sequence[int]) -> list[tup
     return found
 
 
-def last_patient(found: Sequence[tuple[Row, str]], columns: Sequence[Series], mark: str | None) -> int | None:
-    """The line of the last candidate that is a patient after all, if any is. `columns` has the rows above them."""
-    patient, below_a_total = None, False
+def first_patient(found: Sequence[tuple[Row, str]], columns: Sequence[Series], mark: str | None) -> int | None:
+    """The line of the first candidate that is a patient after all, if any is. `columns` has the rows above them."""
+    below_a_total = False
     for (line, cells), kind in found:
         if kind == REMARK:
             is_patient = _has_label(columns[0], cells[0])
         else:
             is_patient = not (below_a_total and _lead(cells)[1]) and not _is_total(line, cells, columns, mark)
-            below_a_total = not is_patient
-        patient = line if is_patient else patient
-    return patient
+            below_a_total = True
+        if is_patient:
+            return line
+    return None
 
 
 def require_no_total_within(columns: Sequence[Series], lines: Array, keep: Sequence[int]) -> None:
@@ -127,7 +128,8 @@ def _is_total(line: int, cells: list[str], columns: Sequence[Series], mark: str 
     is_above_all = any(number > values.max() and is_sum for (number, values), is_sum in zip(stated, sums, strict=True))
     is_unlike_a_patient = has_gaps or has_new_decimals or any(too_large)
     is_label = _has_label(columns[place], label)
-    if follows and (is_unlike_a_patient or is_above_all or sum(means) > 2) and not is_label:
+    is_no_chance = is_unlike_a_patient or is_above_all or sum(means) > 2
+    if follows and (any(too_large) or (is_no_chance and not is_label)):
         return True
     if not any(too_large) and (is_label or not (follows or is_unlike_a_patient)):
         return False

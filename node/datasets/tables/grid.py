@@ -35,7 +35,7 @@ def read(sheet: Sheet, reading: Reading, notes: Notes) -> Table:
     gathered.take_text(gathered.in_doubt(conventions), Body(sheet, head, reading))
     is_empty = [gathered.is_empty(at) for at in range(len(columns))]
     series = [gathered.typed(at, conventions) for at in range(len(columns))]
-    if line := footers.last_patient(rows.footer, series, conventions.mark):
+    if line := footers.first_patient(rows.footer, series, conventions.mark):
         del gathered, series
         return read(sheet, replace(reading, keep=[*reading.keep, line]), notes)
     footers.require_no_total_within(series, gathered.lines, reading.keep)

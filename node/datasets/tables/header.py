@@ -127,11 +127,11 @@ def _count_in_steps(cells: list[str]) -> bool:
 
 
 def _are_units(row: list[str], others: list[list[str]]) -> bool:
-    """Whether the row has only units, of which one stands above numbers and none is a label of its column."""
+    """Whether the row has only dashes and units, of which one is above numbers and none is a label of its column."""
     if not all(_UNIT.fullmatch(cell) or _NO_UNIT.fullmatch(cell) for cell in row):
         return False
     columns = itertools.zip_longest(row, *others, fillvalue="")
     units = [(cell, _present(below)) for cell, *below in columns if not _NO_UNIT.fullmatch(cell)]
-    above_values = any(below and all(map(_is_value, below)) for _, below in units)
+    above_values = any(2 * sum(map(_is_value, below)) > len(below) for _, below in units)
     are_all_dashes = len(row) > 1 and not units
     return are_all_dashes or (above_values and not any(cell in below for cell, below in units))

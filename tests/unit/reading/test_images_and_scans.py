@@ -1,0 +1,139 @@
+import nibabel
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedmq import DataError
+from fedmq.node.datasets import pseudonyms, readers, snapshots
+from fedmq.node.state.catalog import files_of
+from fedmq.node.state.reading import Reading
+from fedmq.shared.data import images
+from support.formats import contents, read
+
+RAMP = np.arange(6 * 16).reshape(6, 16)
+
+
+def picture(folder, pixels, name, **options):
+    (folder / "mole").mkdir(exist_ok=True)
+    Image.fromarray(pixels).save(folder / "mole" / name, **options)
+    return folder
+
+
+def loaded(folder, **flags):
+    return images.load(readers.read(folder, Reading(**flags)), 0)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg", "mpo.jpg"])
+@pytest.mark.parametrize(("orientation", "turn"), [(3, lambda a: a[::-1, ::-1]), (6, lambda a: np.rot90(a, -1))])
+def test_an_image_is_turned_upright_once_in_every_format(tmp_path, suffix, orientation, turn):
+    exif, pixels = Image.Exif(), (RAMP * 2).astype(np.uint8)
+    exif[0x0112] = orientation
+    preview = {"format": "MPO", "save_all": True, "append_images": [Image.fromarray(pixels)]}
+    options = {"webp": {"lossless": True}, "mpo.jpg": preview}.get(suffix, {})
+    found = loaded(picture(tmp_path, pixels, f"0.{suffix}", exif=exif, **options))
+    np.testing.assert_allclose(found[0], turn(pixels) / 255, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "name", "white"),
+    [
+        (RAMP > 40, "0.png", 1),
+        (RAMP.astype(np.uint16) * 600, "0.png", 65535),
+        (RAMP.astype(">u2") * np.uint16(600), "0.tif", 65535),
+        (RAMP.astype(np.int32) * 600, "0.tif", 65535),
+        (RAMP.astype(np.float32) / 100, "0.tif", 1),
+    ],
+)
+def test_each_depth_is_scaled_from_0_to_1(tmp_path, pixels, name, white):
+    np.testing.assert_allclose(loaded(picture(tmp_path, pixels, name))[0], pixels / white, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_values_that_no_depth_explains_need_a_range(tmp_path, dtype):
+    hounsfield = (RAMP * 50 - 1000).astype(dtype)
+    pytest.raises(DataError, loaded, picture(tmp_path, hounsfield, "0.tif")).match("--range")
+    expected = np.clip((hounsfield + 1000) / 4000, 0, 1)
+    np.testing.assert_allclose(loaded(tmp_path, pixel_range=[-1000, 3000])[0], expected, rtol=1e-6)
+
+
+def test_a_stack_and_a_broken_image_are_refused_until_they_are_left_out(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (40, 40), np.uint8)
+    for name in ("0.png", "1.png"):
+        picture(tmp_path, noise, name)
+    picture(tmp_path, noise, "2.tif", save_all=True, append_images=[Image.fromarray(noise)])
+    pytest.raises(DataError, read, tmp_path).match("2.tif has 2 pages.*--leave-out 'mole/2.tif'")
+    (tmp_path / "mole/1.png").write_bytes((tmp_path / "mole/1.png").read_bytes()[:900])
+    pytest.raises(DataError, read, tmp_path, leave_out=["*.tif"]).match("1.png is cut short")
+    notes = []
+    assert read(tmp_path, notes, leave_out=["*.tif", "mole/1.png"])["label"][1] == ["mole"]
+    assert notes[0] == "Left out as --leave-out says: 2 files (mole/1.png, mole/2.tif)."
+
+
+def test_folders_that_are_no_classes_are_refused(tmp_path):
+    for name in ("train/benign", "test/benign"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "0.png").touch()
+    pytest.raises(DataError, readers.read, tmp_path).match("parts of a split")
+    (tmp_path / "train" / "malignant").symlink_to(tmp_path / "test" / "benign")
+    pytest.raises(DataError, readers.read, tmp_path / "train").match("link to a folder")
+
+
+VOLUME = np.arange(24, dtype=np.int16).reshape(2, 3, 4)
+
+
+def scan(path, flipped=False):
+    """The same head, whichever way its first axis is stored."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    affine = nibabel.affines.from_matvec(np.diag([-1, 1, 1]), [1, 0, 0]) if flipped else np.eye(4)
+    nibabel.save(nibabel.Nifti1Image(VOLUME[::-1] if flipped else VOLUME, affine.astype(float)), path)
+    return path
+
+
+def test_a_bids_folder_with_derivatives(tmp_path):
+    for subject in ("sub-01", "sub-02"):
+        scan(tmp_path / subject / "anat" / f"{subject}_T1w.nii.gz")
+    scan(tmp_path / "derivatives/manual/sub-02/anat/sub-02_dseg.nii.gz")
+    scan(tmp_path / "derivatives/manual/template.nii.gz")
+    scan(tmp_path / "sourcedata/sub-01/raw.nii.gz")
+    (tmp_path / "participants.tsv").write_text("participant_id\tage\nsub-02\t70\nsub-01\tn/a\n")
+    notes = []
+    found = read(tmp_path, notes)
+    assert list(found) == ["participant_id", "age", "T1w", "manual_dseg"]
+    assert found["age"][1] == [70, None]
+    assert found["manual_dseg"][1] == [str(tmp_path / "derivatives/manual/sub-02/anat/sub-02_dseg.nii.gz"), None]
+    assert notes[0].startswith("Left out as no scans of a subject: 2 files")
+
+
+def test_subjects_are_matched_loosely_only_where_that_is_clear(tmp_path):
+    scan(tmp_path / "sub-01/T1.nii")
+    (tmp_path / "participants.csv").write_text("id,age\n1,60\n")
+    assert read(tmp_path)["age"][1] == [60]
+    (tmp_path / "participants.csv").write_text("row,id,age\n1,2,60\n2,1,70\n")
+    pytest.raises(DataError, read, tmp_path).match("any of 'row', 'id' could name the scans.*--id")
+    assert [bool(path) for path in read(tmp_path, identifier="id")["T1"][1]] == [False, True]
+    (tmp_path / "participants.csv").write_text("id,age\n1,60\n")
+    scan(tmp_path / "sub-001/T1.nii")
+    pytest.raises(DataError, read, tmp_path).match("no row for the folders sub-001, sub-01")
+
+
+def test_scans_that_differ_in_orientation_are_noticed_and_can_be_turned(tmp_path):
+    folder, snapshot = tmp_path / "scans", tmp_path / "snapshot"
+    scan(folder / "a/T1.nii.gz")
+    scan(folder / "b/T1.nii.gz", flipped=True)
+    pytest.raises(DataError, read, folder).match("1 in RAS, 1 in LAS, such as .*b/T1.nii.gz.*--orient RAS")
+    assert readers.read(folder, Reading(orient="keep")).orientation == ""
+    table = snapshots.with_files(
+        snapshot, readers.read(folder, Reading(orient="RAS")), folder, pseudonyms.PUBLIC, False
+    )
+    for name in contents(table)["T1"][1]:
+        turned = nibabel.load(files_of(snapshot) / name)
+        np.testing.assert_array_equal(turned.dataobj, VOLUME)
+        np.testing.assert_array_equal(turned.affine, np.eye(4))
+
+
+@pytest.mark.parametrize("name", ["T1.nii", "T1.nii.gz"])
+def test_a_scan_that_is_cut_short_is_refused(tmp_path, name):
+    (tmp_path / "a").mkdir()
+    nibabel.save(nibabel.Nifti1Image(np.random.default_rng(0).random((20, 20, 20)), np.eye(4)), tmp_path / "a" / name)
+    (tmp_path / "a" / name).write_bytes((tmp_path / "a" / name).read_bytes()[:-500])
+    pytest.raises(DataError, read, tmp_path).match("cut short")
