@@ -4,10 +4,11 @@ import gzip
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from fedmq.shared.errors import DataError
+from fedmq.shared.errors import DataError, FedmqError
 
 START_BYTES = 512
 _UNPACK = "Unpack it"
@@ -61,11 +62,21 @@ def other_archive(members: Sequence[zipfile.ZipInfo]) -> DataError:
     return DataError(f"This is {kind}. {_EXPORT}." if kind else f"This is a zip archive. {_UNPACK}.")
 
 
-def unreadable(path: Path, error: Exception) -> DataError:
-    if isinstance(error, MemoryError):
-        return DataError(f"{path} does not fit in this machine's memory.")
-    if isinstance(error, OSError) and error.strerror:
-        return DataError(f"Cannot read {error.filename or path}: {error.strerror}.")
-    is_packed = isinstance(error, EOFError | zlib.error | zipfile.BadZipFile | gzip.BadGzipFile)
-    cause = "is cut short or damaged" if is_packed else "is cut short or damaged, or of a kind that cannot be read"
-    return DataError(f"{path} {cause} ({type(error).__name__}: {str(error)[:200]}). Export or copy it again.")
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """For a broken file, the libraries raise errors of every class. Each becomes a DataError that names the file."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+    except FedmqError:
+        raise
+    except MemoryError:
+        raise DataError(f"{path} does not fit in this machine's memory.") from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise DataError(f"{error.filename or path}: {error.strerror}.") from None
+        is_packed = isinstance(error, EOFError | zlib.error | zipfile.BadZipFile | gzip.BadGzipFile)
+        cause = "is cut short or damaged" if is_packed else "is cut short or damaged, or of a kind that cannot be read"
+        said = f"{type(error).__name__}: {str(error)[:200]}"
+        raise DataError(f"{path} {cause} ({said}). Export or copy it again.") from error

@@ -27,7 +27,7 @@ from fedmq.node.datasets.sources import (
 from fedmq.node.state.query import Query
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.table import FLOAT, INTEGER, Series, Table
-from fedmq.shared.errors import DataError, FedmqError
+from fedmq.shared.errors import DataError
 
 Data: TypeAlias = Path | pd.DataFrame | Query
 _Reader = Callable[[Path, Reading, Notes], Table]
@@ -57,16 +57,10 @@ def read(data: Data, reading: Reading | None = None, notes: Notes | None = None)
         return _with_integers(frames.read(data, reading, notes))
     if isinstance(data, Query):
         return _with_integers(databases.read(data, reading, notes))
-    try:
+    with foreign.explained(data):
         if not data.is_file() and not data.is_dir():
             raise DataError(f"{data} is not a file or a folder.")
         return _with_integers((_folder if data.is_dir() else _reader_of(data))(data, reading, notes))
-    except DataError as error:
-        raise DataError(str(error) if str(data) in str(error) else f"{data}: {error}") from None
-    except FedmqError:
-        raise
-    except Exception as error:  # For a broken file, the libraries raise errors of every class.
-        raise foreign.unreadable(data, error) from error
 
 
 def _reader_of(path: Path) -> _Reader:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmq.node.datasets import foreign
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources import nifti
 from fedmq.node.datasets.sources.folders import Converted
@@ -57,7 +58,8 @@ def with_files(snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonym
             names.append(_offered_name(within, table.data_type, pseudonyms, hiding))
             target = files_of(snapshot) / names[-1]
             target.parent.mkdir(parents=True, exist_ok=True)
-            writers.get(path, partial(_link, Path(path)))(target)
+            with foreign.explained(Path(path)):
+                writers.get(path, partial(_link, Path(path)))(target)
         columns[column] = dataclasses.replace(columns[column], labels=json.dumps(names))
     return dataclasses.replace(table, columns=columns)
 

@@ -223,6 +223,7 @@ def _shown(value: Any, series: Series) -> str:
     if pd.isna(value):
         return ""
     if series.type == DATE:
-        moment = pd.Timestamp(value, tz="UTC").tz_convert(zones.clock(series.zone)) if series.zone else value
+        clock = zones.clock(series.zone if value < np.datetime64("9999-12-31") else None)  # No zone has a later day.
+        moment = pd.Timestamp(value, tz="UTC").tz_convert(clock) if series.zone else value
         return str(moment).removesuffix(".000000").removesuffix("T00:00:00")
     return (f"{value:.10g}" if isinstance(value, float) else str(value))[-30:]

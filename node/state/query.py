@@ -9,7 +9,7 @@ from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import decoded
 
 PASSWORD_VARIABLE = "FEDMQ_DATABASE_PASSWORD"
-_HAS_PASSWORD = re.compile(r"://[^/@]*:.*@|(password|passwd|pwd|secret|token)(=|%3d)", re.IGNORECASE)
+_HAS_PASSWORD = re.compile(r"://.*:.*@|(password|passwd|pwd|secret|token)(=|%3d)", re.IGNORECASE)
 _SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///)([^?]+)")
 
 
@@ -92,10 +92,10 @@ def require_unedited(query: Query) -> None:
 
 def text_of(path: str | Path) -> str:
     try:
-        return decoded(Path(path).expanduser().read_bytes())
+        return decoded(Path(_absolute(path)).read_bytes())
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
 
 
 def _absolute(path: str | Path) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111, since pathlib raises for an unknown user

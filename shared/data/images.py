@@ -12,7 +12,8 @@ from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
 
 COLUMN, LABEL = "image", "label"
-_BITS_PER_SAMPLE = 258  # the TIFF tag
+_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # tags of TIFF
+_WHITE_IS_ZERO = 0
 
 
 def load(table: Table, row: int, channels: int | None = None) -> Array:
@@ -40,8 +41,11 @@ def scaled(image: Image.Image, channels: int, pixel_range: tuple[float, float] |
     if not is_deep(image):
         pixels = np.atleast_3d(np.asarray(upright.convert("L" if channels == 1 else "RGB"), np.float32))
         return np.ascontiguousarray(pixels.transpose(2, 0, 1)) / np.float32(255)
-    [bits, *_] = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, [16])
+    tags = getattr(image, "tag_v2", {})
+    [bits, *_] = tags.get(_BITS_PER_SAMPLE, [16])
     black, white = pixel_range or (0, 1 if image.mode == "F" else 2 ** min(bits, 16) - 1)
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        black, white = white, black
     deep = (np.asarray(upright, np.float32) - np.float32(black)) / np.float32(white - black)
     return np.repeat(deep[None], channels, axis=0)
 

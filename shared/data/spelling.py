@@ -17,8 +17,11 @@ _V = TypeVar("_V")
 # Both are matched against a label in lower case.
 # Genotypes such as Aa and AaBb, but not stage ii or the karyotype xx; and the Kell antigens K and k.
 _CASE_IS_MEANING = re.compile(r"(?!(?:ii|xx)$)(?:([a-z])\1)+|k[+-]?")
-# The Rh and MNS antigens, cobalt beside carbon monoxide, and units with milli beside mega.
-_CASE_MAY_BE_MEANING = re.compile(r"(?!dec$)[cdes]{1,3}[+-]?|co|m(g|u|iu|pa|bq)(/\w+)?")
+# The Rh and MNS antigens, cobalt beside carbon monoxide, units with milli beside mega or giga, and Read codes.
+_CASE_MAY_BE_MEANING = re.compile(
+    r"(?!(dec|deed|cede|ceded)$)[cde]{1,6}[+-]?|[mn]{0,2}s{1,2}[+-]?|co|m(g|u|iu|pa|bq)(/\w+)?|g/l|(?=.{5}$)\w+\d\w*\.+"
+)
+_EXPONENT = re.compile(r"(?<=[0-9])(?=[⁰¹²³⁴-⁹⁻])")  # 10⁹ is 10^9, and not 109
 _SHORT = 2  # characters of a label whose spellings show how case is used in its column
 
 
@@ -40,7 +43,8 @@ def label_key(label: Hashable) -> Hashable:
 
 
 def _cased(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).replace("_", " ").split())
+    text = text if text.isascii() else unicodedata.normalize("NFKC", _EXPONENT.sub("^", text))
+    return " ".join(text.replace("_", " ").split())
 
 
 class Spelled(dict[Any, _V]):

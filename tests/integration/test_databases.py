@@ -102,7 +102,13 @@ def test_nothing_can_be_written_to_sqlite_and_no_file_is_made(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["postgresql://ann:hunter2@db/cdm", "postgresql://db/cdm?password=hunter2", "ann:hunter2@db"]
+    "url",
+    [
+        "postgresql://ann:hunter2@db/cdm",
+        "postgresql://db/cdm?password=hunter2",
+        "ann:hunter2@db",
+        "postgresql://a@b:hunter2@db",
+    ],
 )
 def test_a_password_in_the_url_is_refused_and_not_repeated(url):
     assert "hunter2" not in str(pytest.raises(ConfigError, Query, url, table="visits").value)

@@ -31,7 +31,9 @@ _READ_ONLY = {
 }
 # Without these, a server that has vanished is waited for during hours.
 _POSTGRESQL = {"connect_timeout": "15", "keepalives_idle": "30", "keepalives_interval": "10", "keepalives_count": "3"}
-_COMMENT_OR_TEXT = re.compile(r"""--[^\n]*|/\*.*?\*/|'[^']*'|"[^"]*"|\$(\w*)\$.*?\$\1\$""", re.DOTALL)
+_COMMENT_OR_TEXT = re.compile(
+    r"""--[^\n]*|/\*.*?\*/|\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|\[[^\]']*\]|\$(\w*)\$.*?\$\1\$""", re.DOTALL
+)
 _BATCH_CELLS = 200_000
 _ISO_DATE = r"^(\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?)?$"
 
@@ -64,7 +66,9 @@ def _connection(query: Query) -> Iterator[Any]:
         with engine.connect() as connection:  # It ends with a rollback.
             connection.exec_driver_sql(_READ_ONLY[engine.name])
             yield connection
-    except (sqlalchemy.exc.SQLAlchemyError, engine.dialect.loaded_dbapi.Error) as error:
+    except UnicodeEncodeError:  # Its message would quote a part of the password.
+        raise ConfigError("The password is not text in UTF-8.") from None
+    except (sqlalchemy.exc.SQLAlchemyError, ImportError, engine.dialect.loaded_dbapi.Error) as error:
         said = " ".join(str(getattr(error, "orig", None) or error).split())
         said = said.replace(password, "***") if password else said
         raise DataError(f"Cannot read {query}: {said[:500]}") from None
@@ -91,7 +95,8 @@ def _url(sqlalchemy: Any, query: Query, password: str | None) -> Any:
 def _statement(query: Query, connection: Any) -> str:
     if query.table:
         quoted = connection.dialect.identifier_preparer.quote
-        return f"SELECT * FROM {'.'.join(map(quoted, query.table.split('.')))}"
+        # SQLAlchemy doubles each % for drivers that would look for parameters, which these are told not to do.
+        return f"SELECT * FROM {'.'.join(map(quoted, query.table.split('.')))}".replace("%%", "%")
     assert query.sql
     code = _COMMENT_OR_TEXT.sub(lambda found: " " * len(found[0]), query.sql)
     first, _, rest = code.partition(";")

@@ -3,7 +3,7 @@
 import gzip
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedmq.node.datasets import foreign, limits
-from fedmq.node.datasets.tables import grid
+from fedmq.node.datasets.tables import dates, grid
 from fedmq.node.datasets.tables.sheet import Block, Doubt, Sheet
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.table import Table
@@ -26,6 +26,7 @@ _SAMPLE_LINES, _SAMPLE_BYTES, _TAIL_BYTES = 200, 1 << 20, 1 << 16
 _BLOCK_BYTES, _BYTES_FOR_EACH_COLUMN, _LARGEST_BLOCK = 8 << 20, 4000, 64 << 20
 _NAMED_SEPARATOR = re.compile(rb'\A"?sep=(.)"?[^\w\n]*(?=\n)')  # Excel's first line
 _AFTER_THE_END = b"\r\n \0\x1a"
+_MANY_LINES = 5
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _NO_TEXT = "This is no text, or it is encrypted, or it needs --encoding, such as cp1250, cp1251, gb18030 or utf-16-le."
 _CUT_SHORT = (
@@ -45,7 +46,8 @@ def read(path: Path, reading: Reading, notes: Notes) -> Table:
     if not separator.isascii():
         raise DataError(f"Cells cannot be split at {separator!r}. Save the file with commas, semicolons or tabs.")
     notes.append(f"The encoding is {encoding.replace('_', '-')}, and the separator {separator!r}.")
-    splitter = _Splitter(path, encoding, separator, width=max(_widths(sample, separator).most_common(1) or [(1, 0)])[0])
+    widths = _widths(sample, separator)
+    splitter = _Splitter(path, encoding, separator, max(widths, key=widths.__getitem__, default=1), reading.keep)
     return grid.read(Sheet(splitter.blocks, splitter.file_size, separator, splitter.doubts), reading, notes)
 
 
@@ -130,7 +132,7 @@ def _separator(sample: bytes) -> str:
         return ";"
     fits_few_lines = 2 * agreement(best) < len(filled)
     if fits_few_lines and agreement(" ") >= 0.9 * len(filled) and re.search(rb"\d\s+-?\d", filled[-1]):
-        return " "
+        return "," if dates.is_date(filled[-1].decode().strip()) else " "
     return best if agreement(best) else ","
 
 
@@ -173,7 +175,8 @@ def _parsed(content: bytes, separator: str, width: int) -> tuple[list[pa.Array],
 class _Splitter:
     """Splits a file into blocks. `width` is the number of cells in most rows, and the others take a slower way."""
 
-    def __init__(self, path: Path, encoding: str, separator: str, width: int) -> None:
+    def __init__(self, path: Path, encoding: str, separator: str, width: int, keep: Sequence[int]) -> None:
+        self._keep = keep
         self._path, self._encoding, self._separator, self._width = path, encoding, separator, width
         self.file_size = path.stat().st_size
         self.doubts: list[Doubt] = []
@@ -192,7 +195,7 @@ class _Splitter:
             if len(widths) < lines:
                 heights += sum(pc.count_substring(column, "\n").to_numpy() for column in columns)
             block = Block(line + np.cumsum(heights) - heights, columns)
-            self._require_no_stray_quote(block, heights)
+            self._require_no_stray_quote(block, heights, widths, content)
             if lacks_line_end and np.flatnonzero(widths[1:] < self._width).tolist() == [len(widths) - 2]:
                 self.doubts.append(Doubt(int(block.lines[-1]), None, f"{_CUT_SHORT} {block.lines[-1]}"))
             used = int(heights.sum())
@@ -224,13 +227,26 @@ class _Splitter:
         order = pa.array(np.argsort(both.lines))
         return [column.take(order) for column in both.columns], widths
 
-    def _require_no_stray_quote(self, block: Block, heights: Array) -> None:
-        """Refuse a cell of several lines that has the separators of as many rows. In prose, a space follows each."""
-        tall = block.where(heights > 1) if (heights > 1).any() else None
-        if not tall or self._separator == " ":
+    def _require_no_stray_quote(self, block: Block, heights: Array, widths: Array, content: bytes) -> None:
+        """Refuse a record of several lines that has the separators of as many rows.
+
+        Prose has a space or a line end after each, so those count only if the file's own separators have one too.
+        """
+        is_tall, separator = (heights > 1) & ~np.isin(block.lines, self._keep), self._separator
+        if not is_tall.any() or self._width == 1:
             return
-        pattern = rf"\x{ord(self._separator):02x}[^ \n]"
-        swallowed = sum(pc.count_substring_regex(column, pattern).to_numpy() for column in tall.columns)
-        needed = np.maximum(3, (heights[heights > 1] - 1) * (self._width - 1) / 2)
-        if self._width > 1 and (broken := tall.lines[swallowed >= needed]).size:
-            raise DataError(f"Line {broken[0]} is broken: a quote runs on over other rows. Look for a stray quote.")
+        tall = block.where(is_tall)
+
+        def within_cells(text: str) -> Array:
+            return np.sum([pc.count_substring(column, text).to_numpy() for column in tall.columns], axis=0)
+
+        swallowed = within_cells(separator)
+        if content.count(f"{separator} ".encode()) - within_cells(f"{separator} ").sum() < len(block):
+            swallowed -= within_cells(f"{separator} ") + (within_cells(f"{separator}\n") if self._width < 4 else 0)
+        surplus = swallowed + widths[is_tall] - 1 - heights[is_tall] * (self._width - 1)
+        has_many_rows = (heights[is_tall] > _MANY_LINES) & (np.abs(surplus) < swallowed / 4)
+        if (broken := tall.lines[(surplus == 0) | has_many_rows]).size:
+            raise DataError(
+                f"Line {broken[0]} is broken: a quote runs on over other rows. Look there for a stray quote. "
+                f"If it is one cell with several lines, say --keep {broken[0]}."
+            )

@@ -3,6 +3,7 @@
 No DICOM file reaches a plan. Each series is written anew as NIfTI, and a tag is a column only if the owner opens it.
 """
 
+import hashlib
 import re
 import warnings
 import zlib
@@ -18,9 +19,10 @@ import numpy as np
 import pandas as pd
 
 from fedmq.node.datasets import limits
-from fedmq.node.datasets.sources import folders, frames, orientation
+from fedmq.node.datasets.sources import folders, frames, joining, orientation
 from fedmq.node.datasets.sources.dicom_volumes import Frame, Volume, frames_of, library
-from fedmq.node.datasets.sources.folders import Converted, ReadTable
+from fedmq.node.datasets.sources.folders import Converted
+from fedmq.node.datasets.sources.joining import ReadTable
 from fedmq.node.datasets.tables.column import counted
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.spelling import Spelled
@@ -29,7 +31,7 @@ from fedmq.shared.errors import ConfigError, DataError, FedmqError
 from fedmq.shared.text import listed
 
 SCAN, PATIENT = "scan", "PatientID"
-_SERIES, _STUDY, _INSTANCE, _FOLDER = "SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "the folder's name"
+_SERIES, _STUDY, _INSTANCE, _FOLDER = "SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "folder"
 _KEYS = (PATIENT, "AccessionNumber", _STUDY, _SERIES, _INSTANCE)  # that a table of labels may go by
 _SECONDARY_CAPTURE = re.compile(r"1\.2\.840\.10008\.5\.1\.4\.1\.1\.7(\.\d)?")
 _DEFLATED = "1.2.840.10008.1.2.1.99"
@@ -69,22 +71,23 @@ def is_dicom(path: Path) -> bool:
 
 def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes, read_table: ReadTable) -> Table:
     opened = [name for name in reading.open if library().datadict.tag_for_keyword(name)]
-    listing, paths = folders.table_in(folder, files, "labels"), list(filter(is_dicom, files))
+    listing, paths = joining.table_in(folder, files, "labels"), list(filter(is_dicom, files))
     folders.note_left_out(folder, set(files) - {*paths, listing}, "no DICOM files", notes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about values that break the standard, as many scanners write them
         scans = list(_scans(folder, [_file(folder, path, opened) for path in paths], reading, notes))
     if not scans:
         raise DataError(f"No image is left to offer. {' '.join(notes)}")
-    labels, key_column = (
-        _labels(listing, scans, reading, notes, read_table) if listing else (Spelled[Series](), PATIENT)
-    )
+    scans.sort(
+        key=lambda scan: hashlib.sha256(str(scan.files[0].tags[_INSTANCE]).encode()).digest()
+    )  # not by anyone's name
+    labels, keys = _labels(listing, scans, reading, notes, read_table) if listing else (Spelled[Series](), [])
     if unknown := [name for name in reading.open if name not in opened and name not in labels]:
         raise ConfigError(f"{unknown[0]!r} is no column of labels, and no DICOM keyword such as PatientAge.")
     names = [f"{scan.files[0].path}.series" for scan in scans]  # A plan gets a pseudonym for each.
     own = folders.verbatim({SCAN: names, PATIENT: [scan.key(PATIENT) or scan.key(_STUDY) for scan in scans]})
-    if clash := [name for name in own if name in labels and labels.own(name) != key_column]:
-        raise DataError(f"The table of labels has a column {labels.own(clash[0])!r}, which is a name that is taken.")
+    if SCAN in labels and labels.own(SCAN) not in keys:
+        raise DataError(f"The table of labels has a column {labels.own(SCAN)!r}, as the scans are called. Rename it.")
     tags = {
         name: [_one_value(scan, name) for scan in scans] for name in opened if name not in labels and name != PATIENT
     }
@@ -104,7 +107,8 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes, re
         identifier=PATIENT,
         orientation=letters,
         writers={name: partial(scan.volume.write, letters) for name, scan in zip(names, scans, strict=True)},
-        hidden={own.own(name) for name in (PATIENT, key_column) if name not in Spelled(dict.fromkeys(reading.open))},
+        hidden={own.own(name) for name in (PATIENT, *keys) if name not in Spelled(dict.fromkeys(reading.open))}
+        - {SCAN},
     )
 
 
@@ -157,7 +161,7 @@ def _value(header: Any, keyword: str) -> object:
         raise ConfigError(f"The tag {keyword} holds no single value, so it cannot be opened.")
     text = "\\".join(map(str, element.value)) if element.VM > 1 else str(element.value).strip()
     if element.VR == "DA" and re.fullmatch(r"\d{8}", text):
-        return date.fromisoformat(text)
+        return date.fromisoformat(text) if int(text) else None
     if element.VR == "AS" and (age := re.fullmatch(r"(\d+)([YMWD])", text)):
         return int(age[1]) / _YEARS[age[2]]
     if isinstance(element.value, int | float):
@@ -178,12 +182,13 @@ def _scans(folder: Path, files: Sequence[_File], reading: Reading, notes: Notes)
             # Images without a position, such as the two views of a chest, are no slices of one volume.
             is_slice = bool(file.frames and file.frames[0].position)
             series[file.tags[PATIENT], file.tags[_SERIES], None if is_slice else file.path].append(file)
+    marked = {(file.tags[PATIENT], file.tags[_SERIES]) for file in files if file.excluded_as == _BURNT_IN}
     for members in series.values():
         kept = [file for file in members if not file.excluded_as]
         for file in members:
             left_out[file.excluded_as or ""].append(file.path)
-        if kept and any(file.excluded_as == _BURNT_IN for file in members):
-            left_out["other slices of a series with burnt-in text, which are withheld"] += [file.path for file in kept]
+        if kept and (kept[0].tags[PATIENT], kept[0].tags[_SERIES]) in marked:
+            left_out["other images of a series with burnt-in text, which are withheld"] += [file.path for file in kept]
         elif kept:
             yield _scan(kept)
     for why, paths in left_out.items():
@@ -208,21 +213,20 @@ def _one_value(scan: _Scan, keyword: str) -> object:
 
 def _labels(
     path: Path, scans: Sequence[_Scan], reading: Reading, notes: Notes, read_table: ReadTable
-) -> tuple[Spelled[Series], str]:
-    """The columns of the table, with a row for each scan, and the name of the one that they are joined by."""
+) -> tuple[Spelled[Series], list[str]]:
+    """The columns of the table, with a row for each scan, and the names of those that hold keys."""
     keys = {kind: [scan.key(kind) for scan in scans] for kind in (*reversed(_KEYS), _FOLDER)}
-    table, column, kind, key_of_row = folders.joined(path, keys, reading, notes, read_table)
-    rows = {key: row for row, key in enumerate(key_of_row) if key}
-    if not rows:
-        raise DataError(f"No column of {path.name} matches the scans by any of {listed(keys)}.")
-    if twice := [key for row, key in enumerate(key_of_row) if key and rows[key] != row]:
+    table, [join, *others] = joining.joined(path, keys, reading, notes, read_table)
+    if twice := [key for key, rows in zip(keys[join.kind], join.rows, strict=True) if len(rows) > 1]:
         raise DataError(f"{path.name} has several rows for {twice[0]!r}. Give it a column with each {_SERIES}.")
-    if unlisted := [scan.files[0].path for scan in scans if scan.key(kind) not in rows]:
+    if unlisted := [scan.files[0].path for scan, rows in zip(scans, join.rows, strict=True) if not rows]:
         raise DataError(
             f"{path.name} has no row for {counted(len(unlisted), 'scan')}, such as that of {unlisted[0]}. "
             "Add their rows, or name them with --leave-out."
         )
-    notes.append(f"The labels are those of {path.name}, whose column {column!r} is matched with {kind}.")
-    if unused := table.rows - len(rows):
+    notes.append(f"The labels are those of {path.name}, whose column {join.column!r} is the {join.kind}.")
+    if unused := table.rows - len(set(join.rows)):
         notes.append(f"Left out as labels of no scan: {counted(unused, 'row')}.")
-    return table.subset(np.array([rows[scan.key(kind)] for scan in scans])).columns, column
+    with_keys = [join.column, *(other.column for other in others if other.kind != _FOLDER)]
+    named_as_keys = [table.columns.own(kind) for kind in _KEYS if kind in table.columns]
+    return table.subset(np.array([min(rows) for rows in join.rows])).columns, with_keys + named_as_keys

@@ -16,6 +16,7 @@ from fedmq.shared.serde.tensors import Array
 
 _TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # DICOM's first two axes run to the left and the back.
 _UNEVEN = 0.05  # of the distance between slices, which is more than rounding explains
+_IN_UNITS = ("CT", "PT", "NM")
 _AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 
 
@@ -63,7 +64,8 @@ def frames_of(path: Path, header: Any) -> list[Frame]:
                 thickness=(_numbers(places, "SliceThickness", 1) or [1])[0] or 1,
                 slope=slope,
                 intercept=intercept,
-                is_inverted=header.PhotometricInterpretation == "MONOCHROME1" and (slope, intercept) == (1, 0),
+                is_inverted=header.PhotometricInterpretation == "MONOCHROME1"
+                and header.get("Modality") not in _IN_UNITS,
             )
         )
     return frames
@@ -84,6 +86,11 @@ class Volume:
             raise ValueError("its images differ in size")
         if any(not np.allclose(frame.directions, first.directions, atol=1e-3) for frame in frames):
             raise ValueError("its images differ in orientation")
+        if not all(
+            frame.slope and np.isfinite([frame.slope, frame.intercept, *(frame.position or ())]).all()
+            for frame in frames
+        ):
+            raise ValueError("a position or a rescaling in it is impossible")
         along_row, down_column = np.reshape(first.directions, (2, 3))
         normal = np.cross(along_row, down_column)
         if not np.isclose(np.linalg.norm(normal), 1, atol=0.01) or min(first.spacing) <= 0:

@@ -12,10 +12,10 @@ from fedmq.shared.data.table import Table
 def read(frame: pd.DataFrame, reading: Reading, notes: Notes) -> Table:
     columns = columns_named(list(map(str, frame.columns)), reading, notes)
     pairs = zip(columns, frame.items(), strict=True)
-    return Table({column.name: typed.read(column, _as_array(column, values)) for column, (_, values) in pairs})
+    return Table({column.name: typed.read(column, as_array(column, values)) for column, (_, values) in pairs})
 
 
-def _as_array(column: Column, values: pd.Series) -> pa.Array | pa.ChunkedArray:
+def as_array(column: Column, values: pd.Series) -> pa.Array | pa.ChunkedArray:
     if isinstance(values.dtype, pd.SparseDtype):
         values = values.sparse.to_dense()
     if isinstance(values.dtype, pd.ArrowDtype) or values.dtype.kind in "biufM":

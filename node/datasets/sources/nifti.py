@@ -4,21 +4,30 @@ import gzip
 import io
 import math
 import re
+import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fedmq.node.datasets import limits
-from fedmq.node.datasets.sources import folders, orientation
-from fedmq.node.datasets.sources.folders import Converted, ReadTable
+from fedmq.node.datasets.sources import dicom, folders, joining, orientation
+from fedmq.node.datasets.sources.folders import Converted
+from fedmq.node.datasets.sources.joining import ReadTable
 from fedmq.node.state.reading import Notes, Reading
+from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import SCANS, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.text import listed
 
 _SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 _BIDS_KINDS = ("anat", "func", "dwi", "perf", "pet", "fmap")
+_USUAL_WORD = re.compile(
+    r"t[12]\w{0,4}|flair|pdw?|dwi|adc|swi|bold|asl|pet|ct|mri?|scan|image|img|(brain|lesion|tumou?r)?(mask|d?seg\w*|labels?)?"
+    r"|(ses|run|acq|task|echo|dir)-\w{1,5}",
+    re.IGNORECASE,
+)
 _NO_SUBJECTS = ("derivatives", "sourcedata", "code", "stimuli")
 
 
@@ -27,24 +36,63 @@ def is_scan(path: Path) -> bool:
 
 
 def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes, read_table: ReadTable) -> Table:
+    listing = joining.table_in(folder, files, "participants")
     paths = _by_modality_and_subject(folder, list(filter(is_scan, files)), notes)
+    folders.note_left_out(folder, (path for path in files if not is_scan(path) and path != listing), "no NIfTI", notes)
     found = {path: _orientation(folder, Path(path)) for by_subject in paths.values() for path in by_subject.values()}
     letters = orientation.settled(found, reading, notes)
     subjects = sorted({subject for by_subject in paths.values() for subject in by_subject})
-    if listing := folders.table_in(folder, files, "participants"):
-        table, column, _, order = folders.joined(listing, {"folder": subjects}, reading, notes, read_table)
-        if unlisted := sorted(set(subjects) - set(order)):
-            raise DataError(f"{listing.name} has no row for the folders {listed(unlisted, 5)}. See --leave-out.")
+    _require_no_dicom_subject(folder, files, subjects)
+    if len(subjects) > 1:
+        _require_impersonal(folder, paths, reading)
+    if listing:
+        table, column, order = _participants(listing, subjects, reading, notes, read_table)
     else:
-        table, column, order = Table(folders.verbatim({"subject": subjects})), "subject", [*subjects]
-    scans = folders.verbatim({name: [paths[name].get(one or "") for one in order] for name in sorted(paths)})
+        table, column, order = Table(folders.verbatim({"subject": subjects})), "subject", subjects
+    scans = folders.verbatim({name: [paths[name].get(one) for one in order] for name in sorted(paths)})
     if clash := [name for name in scans if name in table.columns]:
         raise DataError(f"{listed(clash)} names both a kind of scan and a column of the participants.")
     notes.append(f"The subjects are in {column!r}, and their scans are {listed(scans)}.")
     notes += [f"{count} of them have no {name} scan." for name, one in scans.items() if (count := one.missing().sum())]
-    writers = {path: partial(_turn, path, letters) for path, own in found.items() if letters and own != letters}
+    writers = {path: partial(_copy_without_text, path) for path in found if reading.hide}
+    writers |= {path: partial(_turn, path, letters) for path, own in found.items() if letters and own != letters}
     columns = {**table.columns, **scans}
     return Converted(columns, SCANS, paths=tuple(scans), identifier=column, orientation=letters, writers=writers)
+
+
+def _participants(
+    listing: Path, subjects: Sequence[str], reading: Reading, notes: Notes, read_table: ReadTable
+) -> tuple[Table, str, list[str]]:
+    """The table, its column of subjects, and for each of its rows the subject's folder."""
+    table, [join, *_] = joining.joined(listing, {"folder": subjects}, reading, notes, read_table)
+    if unlisted := [subject for subject, rows in zip(subjects, join.rows, strict=True) if not rows]:
+        raise DataError(f"{listing.name} has no row for the folders {listed(unlisted, 5)}. See --leave-out.")
+    by_row = {row: subject for subject, rows in zip(subjects, join.rows, strict=True) for row in rows}
+    return table, join.column, [by_row.get(row, "") for row in range(table.rows)]
+
+
+def _require_no_dicom_subject(folder: Path, files: Sequence[Path], subjects: Sequence[str]) -> None:
+    known = {*subjects, *_NO_SUBJECTS}
+    others = (path for path in files if path.relative_to(folder).parts[0] not in known)
+    if path := next(filter(dicom.is_dicom, others), None):
+        raise DataError(
+            f"Some subjects have NIfTI files, and {path} is DICOM. Name one kind with --leave-out, as '*.nii*' does."
+        )
+
+
+def _require_impersonal(folder: Path, paths: Mapping[str, Mapping[str, str]], reading: Reading) -> None:
+    """Every researcher sees the names of columns, and one that only one subject has could be that subject's name."""
+    decided = Spelled(dict.fromkeys([*reading.open, *reading.hide, *reading.rename]))
+    for name, by_subject in paths.items():
+        [path, *others] = by_subject.values()
+        is_usual = all(map(_USUAL_WORD.fullmatch, re.split(r"[_. ]+", name))) or Path(path).is_relative_to(
+            folder / "derivatives"
+        )
+        if not (others or is_usual or name in decided):
+            raise DataError(
+                f"Only {path} is a scan of the kind {name!r}, which researchers would see as a column's name. "
+                f"Name each subject's files alike, or say --open {name!r} if that is no patient's name or number."
+            )
 
 
 def _by_modality_and_subject(folder: Path, scans: Sequence[Path], notes: Notes) -> dict[str, dict[str, str]]:
@@ -89,7 +137,8 @@ def _orientation(folder: Path, path: Path) -> str:
         scan = nibabel.load(path)
         voxels = math.prod(scan.shape)
         is_whole = voxels > limits.CELLS or _holds(path, scan.dataobj.offset + voxels * scan.dataobj.dtype.itemsize)
-        letters = orientation.of(scan.affine)
+        is_stated = scan.header["sform_code"] or scan.header["qform_code"]
+        letters = orientation.of(scan.affine) if is_stated else orientation.UNKNOWN
     except Exception as error:  # nibabel's errors share no base class.
         raise folders.unusable(folder, path, f"is cut short, or is no NIfTI file ({type(error).__name__})") from None
     if voxels > limits.CELLS:
@@ -111,4 +160,24 @@ def _holds(path: Path, size: int) -> bool:
 
 
 def _turn(path: str, letters: str, target: Path) -> None:
-    orientation.save(orientation.library().load(path), letters, target)
+    scan = orientation.library().load(path)
+    _erase_text(scan.header)
+    orientation.save(scan, letters, target)
+
+
+def _copy_without_text(path: str, target: Path) -> None:
+    """A header, its extensions, and gzip's record of the file's name can each hold a hidden column."""
+    nibabel = orientation.library()
+    scan = nibabel.load(path)
+    with nibabel.openers.Opener(path) as source, nibabel.openers.Opener(target, "wb") as copy:
+        header = type(scan.header)(source.read(scan.header.sizeof_hdr), check=False)
+        _erase_text(header)
+        copy.write(header.binaryblock.ljust(scan.dataobj.offset, b"\0"))
+        source.seek(scan.dataobj.offset)
+        shutil.copyfileobj(source, copy)
+
+
+def _erase_text(header: Any) -> None:
+    header.extensions.clear()
+    for name in {"descrip", "aux_file", "db_name", "data_type", "intent_name"}.intersection(header.keys()):
+        header[name] = b""

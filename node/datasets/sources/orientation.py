@@ -14,19 +14,24 @@ from fedmq.shared.extras import require_extra
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
+UNKNOWN = "no stated orientation"
+
 
 def library() -> Any:
     return require_extra("nibabel", "scans", "A folder of scans")
 
 
 def of(affine: Array) -> str:
-    return "".join(letter or "?" for letter in library().aff2axcodes(affine))
+    letters = library().aff2axcodes(affine)
+    return "".join(letters) if all(letters) else UNKNOWN
 
 
 def settled(found: Mapping[str, str], reading: Reading, notes: Notes) -> str:
     """The orientation that all scans have or are turned to, or "" if they keep several. `found` has that of each."""
     counts = Counter(found.values())
     if reading.orient not in (None, "keep"):
+        if unknown := [name for name, letters in found.items() if letters == UNKNOWN]:
+            raise DataError(f"{unknown[0]} states no orientation, so it cannot be turned. See --leave-out.")
         turned = counts.total() - counts[reading.orient]
         notes.append(f"The orientation is {reading.orient}. Turned to it: {counted(turned, 'scan')}.")
         return reading.orient
@@ -38,7 +43,7 @@ def settled(found: Mapping[str, str], reading: Reading, notes: Notes) -> str:
             "only flips and swaps axes. If plans do that themselves, say --orient keep."
         )
     notes += [f"The orientation of the scans: {summary}."] if counts else []
-    return next(iter(counts)) if len(counts) == 1 and not reading.orient else ""
+    return next(iter(counts)) if len(counts) == 1 and not reading.orient and UNKNOWN not in counts else ""
 
 
 def save(scan: Any, letters: str, target: Path) -> None:

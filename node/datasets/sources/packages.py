@@ -17,13 +17,14 @@ from fedmq.node.datasets.tables.cells import note_missing
 from fedmq.node.datasets.tables.column import Column, columns_named, counted
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import spelling
-from fedmq.shared.data.table import Series, Table
+from fedmq.shared.data.table import TEXT, Series, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.extras import require_extra
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 _DAY = 86_400
+_FAR = 1e12  # seconds, which are beyond the calendar from any epoch
 _IN_A_YEAR = {"w": 52, "m": 12, "q": 4, "h": 2}
 _TRANSPORT_RECORD = 80  # bytes
 _ZERO_PADDED = re.compile(r"[NZ](\d+)\.?0?|%0(\d+)\.0f")
@@ -48,13 +49,16 @@ _SPSS = _Package("read_sav", "1582-10-14", (r"[DM]?TIME", 1), [(r"[AEJS]?DATE|YM
 _STATA = _Package(
     "read_dta", "1960-01-01", (r"%-?t[cC][Hh:._MSsaAmp]+$", 0.001), [(r"%-?t[cC]", 0.001), (r"%-?t?d", _DAY)]
 )
-_SAS_DAYS = r"DATE|YYMM|MMDDYY|DDMMYY|MONYY|YYMON|YYQ|WEEKDAT|WORDDAT|JULIAN|NLDATE|EURDFD[DE]|(IS|[EB])8601DA"
-_SAS = _Package(
-    "read_sas7bdat",
-    "1960-01-01",
-    (r"TIME|HHMM|TOD|(IS|[EB])8601TM", 1),
-    [(r"DATETIME|DATEAMPM|DTDATE|MDYAMPM|NLDATM|EURDFDT|(IS|[EB])8601D[TNZX]", 1), (_SAS_DAYS, _DAY)],
+# A name is followed by its width, since users call formats of their own TIMEPT or YEARGRP.
+_SAS_TIMES = r"(TIME|TIMEAMPM|HHMM|MMSS|TOD|(IS|[EB])8601TM)(?![A-Z_])"
+_SAS_SECONDS = (
+    r"(DATETIME|DATEAMPM|DT(DATE|MONYY|WKDATX|YEAR|YYQC)|MDYAMPM|NLDATM|EURDFDT|(IS|[EB])8601D[TNZX])(?![A-Z_])"
 )
+_SAS_DAYS = (
+    r"((YYMMDD|MMDDYY|DDMMYY|YYMM|MMYY|YYQR?)[BCDNPS]?|DATE|MONYY|YYMON|YEAR|MONTH|MONNAME|QTR|(WEEK|WORD)DAT[EX]"
+    r"|JULIAN|NLDATE|EURDFD[DE]|(IS|[EB])8601DA)(?![A-Z_])"
+)
+_SAS = _Package("read_sas7bdat", "1960-01-01", (_SAS_TIMES, 1), [(_SAS_SECONDS, 1), (_SAS_DAYS, _DAY)])
 
 
 def read_spss(path: Path, reading: Reading, notes: Notes) -> Table:
@@ -62,6 +66,11 @@ def read_spss(path: Path, reading: Reading, notes: Notes) -> Table:
 
 
 def read_stata(path: Path, reading: Reading, notes: Notes) -> Table:
+    with path.open("rb") as file:  # The value labels come last, and pyreadstat does without them.
+        is_tagged = file.read(1) == b"<"
+        file.seek(max(0, path.stat().st_size - 100))
+        if is_tagged and b"</stata_dta>" not in file.read():
+            raise DataError("This Stata file is cut short. Export or copy it again.")
     return _read(path, _STATA, {"user_missing": True}, reading, notes)
 
 
@@ -139,7 +148,9 @@ def _series(column: Column, values: pd.Series, package: _Package, shown_as: str,
         return typed.read(column, _times_of_day(stored.astype(np.float64) * package.times_of_day[1]))
     for pattern, unit in package.dates:
         if re.match(pattern, shown_as):
-            return typed.read(column, _dates(stored.astype(np.float64) * unit, package.epoch))
+            return typed.read(
+                column, _dates(np.clip(stored.astype(np.float64), -_FAR / unit, _FAR / unit) * unit, package.epoch)
+            )
     if period := re.match(r"%-?t([wmqh])", shown_as):
         return typed.read(column, _starts_of_periods(stored, _IN_A_YEAR[period[1]]))
     present = stored[~np.isnan(stored)]
@@ -184,7 +195,7 @@ def _labelled(column: Column, series: Series, labels: Mapping[Any, str]) -> Seri
         return None
     values, counts = series.counted()
     named = {value: labels[value] for value in values.tolist() if labels.get(value, "").strip()}
-    settle = f"To keep the codes, say --number {column.name!r}."
+    settle = f"To keep the codes, say {'--text' if series.type == TEXT else '--number'} {column.name!r}."
     if len(named) < len(values) or not named:
         if doubtful := [value for value, label in named.items() if _NO_ANSWER.search(label)]:
             raise DataError(
@@ -203,7 +214,8 @@ def _labelled(column: Column, series: Series, labels: Mapping[Any, str]) -> Seri
 def _relabelled(column: Column, series: Series, label_of: Callable[[Any], str]) -> Series:
     values = pa.array(series.plain(), from_pandas=True).dictionary_encode()
     texts = pa.array(map(label_of, values.dictionary.to_pylist()), pa.string())
-    return typed.read(column, texts.take(values.indices))
+    words = [word for word in column.na if not numbers.is_number(word)]  # The others were compared with the codes.
+    return typed.read(replace(column, na=words), texts.take(values.indices))
 
 
 def _legend(labels: Mapping[Any, str]) -> str:

@@ -5,10 +5,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedmq.node.datasets import limits
+from fedmq.node.datasets.sources import frames
 from fedmq.node.datasets.tables import inference, typed
 from fedmq.node.datasets.tables.cells import Cells, encoded
 from fedmq.node.datasets.tables.column import Column, columns_named, counted
@@ -112,8 +114,13 @@ class _Part:
         widest = sum(self._footer.schema.column(at).length or 0 for at in range(self._footer.num_columns))
         self.expanded = sum(chunk.total_uncompressed_size for chunk in self._chunks) + self.rows * max(0, widest)
         # pandas stores its index as columns, or as a range in the footer. One without a name only counts the rows.
-        index = (self._schema.pandas_metadata or {}).get("index_columns", [])
-        self._ranges = {str(one["name"]): one for one in index if isinstance(one, dict) and one["name"] is not None}
+        of_pandas = self._schema.pandas_metadata or {}
+        index = of_pandas.get("index_columns", [])
+        named_ranges = [one for one in index if isinstance(one, dict) and one["name"] is not None]
+        ranges = {str(one["name"]): range(one["start"], one["stop"], one["step"]) for one in named_ranges}
+        self._ranges = {name: numbers for name, numbers in ranges.items() if len(numbers) == self.rows}  # or is stale
+        kinds = {one["field_name"]: str(one["numpy_type"]) for one in of_pandas.get("columns", [])}
+        self._only_pandas_knows = [name for name, kind in kinds.items() if kind.startswith(("period", "interval"))]
         stored = [name for name in index if isinstance(name, str) and name in self._schema.names]
         named = [name for name in stored if not name.startswith("__index_level_")]
         self.has_unnamed_index = len(named) < len(stored)
@@ -125,9 +132,9 @@ class _Part:
             limits.require_cell(average, f"The column {chunk.path_in_schema!r}")
         delta = {chunk.path_in_schema for chunk in self._chunks if _DELTA & set(chunk.encodings)}
         texts = [field.name for field in self._schema if typed.is_text(field.type) and field.name not in delta]
-        found = {
-            name: pa.array(one["start"] + one["step"] * np.arange(self.rows)) for name, one in self._ranges.items()
-        }
+        found = {name: pa.array(numbers, pa.int64()) for name, numbers in self._ranges.items()}
+        for name in columns.keys() & self._only_pandas_knows:
+            found[name] = frames.as_array(columns[name], pd.read_parquet(self.path, columns=[name]).reset_index()[name])
         options = {"metadata": self._footer, "read_dictionary": texts, "coerce_int96_timestamp_unit": "us"}
         with pq.ParquetFile(self.path, **options) as file:
             kinds = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))

@@ -27,9 +27,9 @@ from fedmq.shared.extras import require_extra
 from fedmq.shared.text import listed
 
 _BLOCK_CELLS = 500_000
+_LAST_DAY = 2_958_465  # Excel's number for 9999-12-31
 _LITERALS = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|[_*].')  # the parts of a number format that only show something
 _ZERO_PADDED = re.compile(r"00+(?:\.(0+))?")
-_LOSES_A_ZERO = re.compile(r"\d+\.\d*0")
 _UNSAVED = "this formula has no saved value. Open the workbook in Excel, and save it"
 _MERGED = "the cell is merged with the one to its left. Unmerge them, and give each its own value"
 
@@ -76,6 +76,11 @@ def _table(worksheets: Mapping[str, _Worksheet], file_size: int, reading: Readin
             rows.setdefault(cell.line, {})[cell.column] = text
     _fill_merged(rows, layout, notes)
     columns = _without_hidden(rows, layout, reading, notes)
+    if len(columns) == 1 and rows:  # An empty row is then a missing value.
+        limits.require_shape(max(rows), 1, file_size)
+        rows |= {
+            line: {} for line in range(min(rows), max(rows)) if line not in rows and line not in layout.hidden_lines
+        }
     limits.require_shape(len(rows), len(columns), file_size)
     places = {column: place for place, column in enumerate(columns)}
     doubts = [Doubt(cell.line, places[cell.column], _UNSAVED) for cell in unsaved if cell.column in places]
@@ -153,14 +158,18 @@ def _text(value: object, shown_as: str, mark: str) -> str:
     """A cell's value as a CSV file would have it, but with all its digits."""
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(abs(value).total_seconds()), 60)
+        return f"{'-' if value.days < 0 else ''}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
     if isinstance(value, str) and shown_as == "@" and numbers.is_number(value):
         return f'="{value}"'
-    if isinstance(value, str) and _LOSES_A_ZERO.fullmatch(value):
+    if isinstance(value, str) and numbers.LOSES_A_ZERO.fullmatch(value):
         return f"'{value}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
     number = Decimal(repr(value))
-    if "%" in shown_as and "%" in _LITERALS.sub("", shown_as):
+    shown_as = _LITERALS.sub("", shown_as).partition(";")[0].replace("-", "")
+    if "%" in shown_as:
         return f"{(number * 100).normalize():f}%".replace(".", mark)
     # A format such as 00000 or 000.0 is how Excel keeps the leading zeros of a code.
     if (padded := _ZERO_PADDED.fullmatch(shown_as)) and number == round(number, decimals := len(padded[1] or "")):
@@ -178,7 +187,8 @@ def _xlsx(file: IO[bytes]) -> dict[str, _Worksheet]:
     from openpyxl.xml.constants import SHEET_MAIN_NS
     from openpyxl.xml.functions import iterparse
 
-    row_tag, formula_tag, column_tag, merged_tag = (f"{{{SHEET_MAIN_NS}}}{n}" for n in ("row", "f", "col", "mergeCell"))
+    names = ("row", "v", "f", "col", "mergeCell")
+    row_tag, value_tag, formula_tag, column_tag, merged_tag = (f"{{{SHEET_MAIN_NS}}}{name}" for name in names)
 
     def cells_of_row(sheet: Any, parser: Any, row: Any) -> Iterator[_Cell]:
         parser.row_counter, parser.col_counter = int(float(row.get("r", parser.row_counter + 1))), 0
@@ -186,6 +196,10 @@ def _xlsx(file: IO[bytes]) -> dict[str, _Worksheet]:
             if not len(element) and element.get("r"):  # It is only formatted.
                 continue
             found = parser.parse_cell(element)
+            if (
+                found["data_type"] == "e" and element.get("t") != "e"
+            ):  # a number, in the format of a date that it is not
+                found["value"] = float(element.findtext(value_tag))
             is_unsaved = element.find(formula_tag) is not None and element.get("t") != "str"
             if found["value"] is not None or is_unsaved:
                 cell = ReadOnlyCell(sheet, **found)
@@ -222,8 +236,10 @@ def _xls(content: bytes) -> dict[str, _Worksheet]:
     except Exception as error:  # xlrd's errors share no base class.
         raise DataError(f"This workbook is damaged, or has a password ({error}). Save it again without one.") from None
 
-    def value(cell: Any) -> object:
-        if cell.ctype == xlrd.XL_CELL_DATE:
+    def value(cell: Any, shown_as: str) -> object:
+        if cell.ctype == xlrd.XL_CELL_DATE and "[h" in shown_as.lower():
+            return datetime.timedelta(cell.value)
+        if cell.ctype == xlrd.XL_CELL_DATE and cell.value <= _LAST_DAY:
             moment = xlrd.xldate_as_datetime(cell.value, book.datemode)
             return moment.time() if cell.value < 1 else moment
         return {xlrd.XL_CELL_BOOLEAN: bool(cell.value), xlrd.XL_CELL_ERROR: "#N/A"}.get(cell.ctype, cell.value)
@@ -235,7 +251,7 @@ def _xls(content: bytes) -> dict[str, _Worksheet]:
         for line, row in enumerate(sheet.get_rows(), 1):
             for column, cell in enumerate(row, 1):
                 if cell.value != "":
-                    shown_as = book.format_map[book.xf_list[cell.xf_index].format_key].format_str
-                    yield _Cell(line, column, value(cell), shown_as or "")
+                    shown_as = book.format_map[book.xf_list[cell.xf_index].format_key].format_str or ""
+                    yield _Cell(line, column, value(cell, shown_as), shown_as)
 
     return {sheet.name: partial(cells, sheet) for sheet in book.sheets()}

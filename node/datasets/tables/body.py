@@ -11,7 +11,7 @@ from fedmq.node.datasets import limits
 from fedmq.node.datasets.tables import footers
 from fedmq.node.datasets.tables.column import counted
 from fedmq.node.datasets.tables.header import Header
-from fedmq.node.datasets.tables.sheet import Block, Row, Sheet, mask_of, trimmed
+from fedmq.node.datasets.tables.sheet import Block, Row, Sheet, mask_of
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
@@ -104,12 +104,13 @@ class Body:
 
 def _are_rules(block: Block) -> Array:
     """Which rows are a drawn line or a Markdown fence."""
-    first = trimmed(block.columns[0])
-    found = mask_of(pc.match_substring_regex(first, r"^(```\w*|[-=:+ |]{3,})$")).copy()
-    for column in block.columns[1:]:
+    found = mask_of(pc.starts_with(block.columns[0], "```")).copy()
+    for column in block.columns[:2]:  # In Markdown, the first is empty.
+        found |= mask_of(pc.or_(pc.match_substring(column, "---"), pc.match_substring(column, "===")))
+    for column in block.columns:
         if not found.any():
             break
-        found &= mask_of(pc.match_substring_regex(column, r"^[-=:+ ]*$"))
+        found &= mask_of(pc.match_substring_regex(column, r"^([-=:+ |]*|```\w*)$"))
     return found
 
 

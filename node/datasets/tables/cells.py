@@ -18,18 +18,18 @@ from fedmq.shared.text import listed
 class Cells:
     """`counts` has the rows of each distinct cell that is not missing. A rule makes cells missing with `remove`.
 
-    `marked` has the cells that were written as ="12" or '12, and `is_declared_text` says whether any was the first.
+    `marked` has the cells that were written as ="12" or '12, and `declared_text` counts the rows with the first.
     """
 
     def __init__(self, column: Column, texts: Sequence[str], codes: Array, lines: Array | None = None) -> None:
         """Row i has `texts[codes[i]]`, or nothing if that code is -1. Without `lines`, the source has real types."""
         self.column, self._codes, self._lines = column, codes, lines
         self._texts = list(texts if lines is None else map(unwrapped, texts))
-        wrapped = {text: bare for text, bare in zip(texts, self._texts, strict=True) if text != bare}
-        self.marked = set(wrapped.values())
-        self.is_declared_text = any(map(DECLARED_TEXT.fullmatch, wrapped))
-        self.counts = Counter[str]()
         rows = np.bincount(codes + 1, minlength=len(texts) + 1)[1:]
+        wrapped = [at for at, text in enumerate(texts) if text != self._texts[at]]
+        self.marked = {self._texts[at] for at in wrapped}
+        self.declared_text = sum(int(rows[at]) for at in wrapped if DECLARED_TEXT.fullmatch(texts[at]))
+        self.counts = Counter[str]()
         for text, times in zip(self._texts, rows.tolist(), strict=True):
             if text and times:
                 self.counts[text] += times

@@ -33,6 +33,8 @@ _OPEN_ORDER = ("dotted", "slashed", "dashed")  # The other forms are named by th
 _LIKE_A_DATE = re.compile(rf"(\d|{_MONTH}).{{4,48}}", re.IGNORECASE)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?", re.ASCII)
 _DOTTED_TIME = re.compile(r"([01]?\d|2[0-3])\.([0-5]\d)\.([0-5]\d)", re.ASCII)
+_TIME_SLOT = re.compile(r" (\d\d:\d\d) ?-(\d\d:\d\d)$")
+_SAMPLE = 2000  # distinct cells
 _PLANNED_YEARS = 10  # how far ahead a hospital's dates may lie
 _WORDS = {"dmy": "the day", "mdy": "the month", "ymd": "the year"}
 
@@ -55,15 +57,14 @@ class _Written(NamedTuple):
 
     def moment(self, order: str, years_from: int = 1950) -> datetime | None:
         """None if the calendar has no such day. `order` applies to the forms that leave it open."""
-        if self.form not in _OPEN_ORDER or (order == "ymd" and not self.has_short_year):
-            order = "dmy" if self.form in _OPEN_ORDER else self.form
+        order = order if self.form in _OPEN_ORDER else self.form
         fields = dict(zip(order, (self.first, self.second, self.third), strict=True))
         year = int(fields["y"])
         if self.has_short_year:
             year = years_from + (year - years_from) % 100
         month = _MONTHS.get(fields["m"].lower().rstrip(".")) or int(fields["m"])
         hour = int(self.hour or 0)
-        if self.half:
+        if self.half and (hour <= 12 or self.half.lower() == "pm"):
             hour = hour % 12 + (12 if self.half.lower() == "pm" else 0)
         clock = hour, int(self.minute or 0), int(self.seconds or 0), int((self.fraction or "").ljust(6, "0")[:6])
         try:
@@ -99,9 +100,9 @@ def only_resemble(found: list[str]) -> bool:
     """Whether too few of the cells that are written like dates are days. Mistakes in real dates are rare."""
     if all(map(_ISO.fullmatch, found)) and _from_iso(found):
         return False
-    written = [date for date in map(_written, found) if date]
+    written = [date for date in map(_written, found[:_SAMPLE]) if date and date[1:4] != ("00", "00", "00")]
     days = max(sum(date.moment(order) is not None for date in written) for order in _possible_orders(written))
-    return days < len(written) * (0.9 if any(date.has_short_year for date in written) else 0.5)
+    return not written or days < len(written) * (0.9 if any(date.has_short_year for date in written) else 0.5)
 
 
 def times_of_day(cells: Iterable[str]) -> dict[str, str] | None:
@@ -160,10 +161,13 @@ def _order(cells: Cells, written: Mapping[str, _Written], flagged: str | None, o
     """The order of day and month: as the owner says, or else the only one that fits, or else that of the file."""
     unsure = {cell: date for cell, date in written.items() if date.form in _OPEN_ORDER}
     all_dotted = all(date.form == "dotted" for date in unsure.values())
+    days = {date[:4]: date for date in unsure.values()}.values()
 
     def misfits(order: str) -> int:
-        return sum(date.moment(order) is None for date in unsure.values())
+        return sum(date.moment(order) is None for date in days)
 
+    if flagged == "ymd" and not any(date.has_short_year for date in days):
+        flagged = None  # The flag is meant for other columns.
     if flagged:  # 25.12.2024 is that day, whatever the flag.
         return "dmy" if all_dotted and misfits(flagged) else flagged
     counts = {order: misfits(order) for order in _possible_orders(unsure.values())}
@@ -201,6 +205,10 @@ def _zone(cells: Cells, written: Mapping[str, _Written], moments: Mapping[str, d
     offsets = {moment.isoformat()[-6:] for moment in moments.values() if moment.tzinfo}
     if not offsets:
         return None
+    cells.refuse(
+        {cell for cell in written if (slot := _TIME_SLOT.search(cell)) and slot[1] < slot[2]},
+        "could be a time with a zone, or a span of time. Add the seconds, or say --text",
+    )
     cells.refuse(
         {cell for cell, date in written.items() if not date.zone and (date.hour or len(offsets) > 1)},
         "has no time zone, as others in the column have. Add its zone, name it with --na, or say --text",

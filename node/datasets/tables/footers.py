@@ -18,8 +18,8 @@ from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 TAIL = 20  # rows that are looked at
-TOTAL, REMARK = "a total", "a remark"
-_SUMS = r"(grand |sub-?)?totals?|sum|summe|zwischensumme|gesamt|totale|totaal"
+TOTAL, REMARK, _WORDS = "a total", "a remark", "a few words"
+_SUMS = r"(\S+ ){0,3}(sub-?)?tota(ls?|le|al)( \w+){0,2}|(gesamt|zwischen)?summe|sum|(ins)?gesamt|all|overall"
 _SUMMARY = re.compile(rf"({_SUMS}|mean|average|moyenne|mittelwert|promedio)\s*(\(n ?=.*\))?\s*:?", re.IGNORECASE)
 # These could be names or codes, so they count only below a line that `_SUMMARY` matches.
 _FURTHER = re.compile(
@@ -48,8 +48,10 @@ def first_patient(found: Sequence[tuple[Row, str]], columns: Sequence[Series], m
     """The line of the first candidate that is a patient after all, if any is. `columns` has the rows above them."""
     below_a_total = False
     for (line, cells), kind in found:
-        if kind == REMARK:
+        if kind != TOTAL:
             is_patient = _has_label(columns[0], cells[0])
+            if kind == _WORDS and not is_patient:
+                raise _either(line, cells[0], "a remark")
         else:
             is_patient = not (below_a_total and _lead(cells)[1]) and not _is_total(line, cells, columns, mark)
             below_a_total = True
@@ -70,7 +72,7 @@ def require_no_total_within(columns: Sequence[Series], lines: Array, keep: Seque
         summed = slice(first) if first else slice(1, rows[1] if len(rows) > 1 else None)
         checked = [values for values in amounts if not np.isnan(values[first])]
         adding_up = [values for values in checked if np.isclose(np.nansum(values[summed]), values[first], atol=0)]
-        if len(adding_up) == len(checked) and any(np.count_nonzero(values[summed] > 0) > 2 for values in adding_up):
+        if len(adding_up) == len(checked) and any(np.count_nonzero(values[summed] > 0) > 1 for values in adding_up):
             raise DataError(
                 f"Line {lines[first]} is the total of other rows. Leave out each such line with --skip "
                 f"({listed(lines[rows].tolist())}), or say --keep {lines[first]} if it is a patient."
@@ -96,12 +98,15 @@ def _kind_of_last(tail: Sequence[Row]) -> str | None:
     body = [(number, row) for number, row in above if len(row) > 1 and not _REMARK.match(row[0])]
     if not body or not cells[0]:
         return None
-    if _REMARK.match(label) and len(cells) <= max(1, len(body[-1][1]) // 2):
+    if _REMARK.match(label) and len(cells) <= max(1, len(body[-1][1]) // 2) and not any(map(numbers.is_number, cells)):
         return REMARK
     is_unlike_its_column = len(cells) == 1 and " " in label and not any(" " in row[0] for _, row in body)
     rows_between = sum(number > body[-1][0] for number, _ in above)
     is_set_off = line - body[-1][0] > rows_between + 1
-    return REMARK if is_unlike_its_column and (is_set_off or len(label.split()) > 2) else None
+    if not is_unlike_its_column:
+        return None
+    words = len(label.split())
+    return REMARK if is_set_off or words > 3 else _WORDS if words == 3 else None
 
 
 def _is_total(line: int, cells: list[str], columns: Sequence[Series], mark: str | None) -> bool:
@@ -122,19 +127,28 @@ def _is_total(line: int, cells: list[str], columns: Sequence[Series], mark: str 
         return True
     means = [_agrees(number, values.mean()) for number, values in stated]
     counts = [_agrees(number, len(values)) for number, values in stated]
-    follows = bool(stated) and all(map(any, zip(sums, means, counts, strict=True)))
+    rows = len(columns[0].values)
+    counts_a_text = any(
+        cell == str(rows) and series.type == TEXT and not any(map(numbers.is_number, series.categories))
+        for cell, series in zip(cells, columns, strict=True)
+    )
+    follows = (bool(stated) or counts_a_text) and all(map(any, zip(sums, means, counts, strict=True)))
     has_gaps = any(not cell and not series.missing().any() for cell, series in zip(cells, columns, strict=True))
     has_new_decimals = any(number % 1 and not (values % 1).any() for number, values in stated)
     is_above_all = any(number > values.max() and is_sum for (number, values), is_sum in zip(stated, sums, strict=True))
-    is_unlike_a_patient = has_gaps or has_new_decimals or any(too_large)
+    is_unlike_a_patient = has_gaps or has_new_decimals or counts_a_text or any(too_large)
     is_label = _has_label(columns[place], label)
     is_no_chance = is_unlike_a_patient or is_above_all or sum(means) > 2
     if follows and (any(too_large) or (is_no_chance and not is_label)):
         return True
     if not any(too_large) and (is_label or not (follows or is_unlike_a_patient)):
         return False
-    raise DataError(
-        f"Line {line} starts with {label!r}, and could be a summary or a patient. "
+    raise _either(line, label, "a summary")
+
+
+def _either(line: int, label: str, what: str) -> DataError:
+    return DataError(
+        f"Line {line} starts with {label[:40]!r}, and could be {what} or a patient. "
         f"Say --skip {line} to leave it out, or --keep {line}."
     )
 

@@ -8,20 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedmq.node.datasets import limits
 from fedmq.node.datasets.tables import dates, missing, numbers
 from fedmq.node.datasets.tables.sheet import Row, unwrapped
 from fedmq.node.state.reading import Reading
 from fedmq.shared.data import spelling
 from fedmq.shared.errors import DataError
 
-_MEASURE = r"(?:10[\^*e]\d+|[kdcmµμunpf]?(?:g|l|m|mol|eq|i?u|s|hz|pa|gy|bq|v|cal))\^?[23²³]?"
+_MEASURE = r"(?:[x×*]? ?10(?:[\^*e]\d+|[³⁶⁹]|¹²)|[kdcmµμunpf]?(?:g|l|m|mol|eq|i?u|s|hz|pa|gy|bq|v|cal))\^?[23²³]?"
 _SPAN = r"y|yrs?|years?|months?|w(?:ee)?ks?|d|days?|h|hrs?|hours?|min|sec"
 _NAMED = r"%|°?[cf]|mm ?hg|bpm|beats|cells|lbs?|in|ft|[€$£]|eur|usd|gbp|chf|units?|count|n|score|points|1\.73 ?m[2²]"
 _ONE_UNIT = f"(?:{_MEASURE}|{_SPAN}|{_NAMED})"
 _UNIT = re.compile(
     rf"[(\[]\D.*[)\]]|/?{_ONE_UNIT}(?:/{_ONE_UNIT})*|[ymd]{{2,4}}[-/.]m{{2}}[-/.][ymd]{{2,4}}|mm/dd/y+", re.IGNORECASE
 )
-_NO_UNIT = re.compile(r"[-–—]?")
+_NO_UNIT = re.compile(r"[-–—]*")
 
 
 @dataclass(frozen=True)
@@ -41,24 +42,26 @@ def find(sample: list[Row], reading: Reading) -> Header:
     start = 0 if reading.header else _first_full_row(sample)
     (line, first), below = sample[start], [cells for _, cells in sample[start + 1 :]]
     is_data = not reading.header and _is_data(line, first, below, reading)
+    # Below a shorter line, which could be the real header, a name must not also be a value of its column.
+    is_data = is_data or (start > 0 and len(sample[start - 1][1]) > 1 and _has_its_labels(first, below))
     if is_data and not reading.columns:
         raise DataError(
             f"Line {line} holds values, not the names of the columns. Give the names with --columns, "
             f"or --header {line} if those are the names."
         )
     if is_data:
-        while start and not _is_title(sample[start - 1], reading):
+        while start and not _is_title(sample[start - 1], below, reading):
             start -= 1
-        names = _given(reading.columns, max(len(cells) for _, cells in sample[start:]), may_be_more=True)
+        names = _given(reading.columns, max(len(cells) for _, cells in sample[start:]), most=limits.COLUMNS)
         return Header(names, line=None, written=[], units_line=None, first_row=sample[start][0])
-    has_units = bool(below) and sample[start + 1][0] not in reading.keep and _are_units(below[0], below[1:])
+    has_units = bool(below) and sample[start + 1][0] not in reading.keep and _are_units(below[0], first, below[1:])
     units_line = sample[start + 1][0] if has_units else None
-    names = _given(reading.columns, len(first)) if reading.columns else first
+    names = _given(reading.columns, len(first), most=max(map(len, below), default=0)) if reading.columns else first
     return Header(names, line=line, written=first, units_line=units_line, first_row=(units_line or line) + 1)
 
 
-def _given(names: list[str], width: int, may_be_more: bool = False) -> list[str]:
-    if len(names) < width or (len(names) > width and not may_be_more):
+def _given(names: list[str], width: int, most: int) -> list[str]:
+    if not width <= len(names) <= max(width, most):
         raise DataError(f"--columns gives {len(names)} names, and the table has {width} columns.")
     return list(names)
 
@@ -83,10 +86,14 @@ def _commonest(counts: list[int]) -> int:
     return max(times, key=lambda number: (times[number], number))
 
 
-def _is_title(row: Row, reading: Reading) -> bool:
+def _is_title(row: Row, others: list[list[str]], reading: Reading) -> bool:
     """In a file without a header, whether a short row above the others is no patient with many values missing."""
     line, cells = row
-    return line not in reading.keep and (cells[0].startswith("#") or (len(cells) == 1 and " " in cells[0]))
+    if line in reading.keep or any(map(_is_value, cells)) or _has_its_labels(cells, others):
+        return False
+    if not cells[0].startswith("#") and " " not in cells[0]:
+        raise DataError(f"Line {line} could be a title, or a patient. Say --skip {line} or --keep {line}.")
+    return True
 
 
 def _is_value(cell: str) -> bool:
@@ -112,11 +119,17 @@ def _is_data(line: int, first: list[str], others: list[list[str]], reading: Read
         return are_numbers and not _count_in_steps(heads)
     if not reading.columns or list(map(spelling.name_key, first)) == list(map(spelling.name_key, reading.columns)):
         return False
-    if any(head in cells for head, cells in columns):
+    if _has_its_labels(first, others):
         return True
     raise DataError(
         f"Line {line} could hold the names of the columns, or values. Say --header {line} or --keep {line}."
     )
+
+
+def _has_its_labels(row: list[str], others: list[list[str]]) -> bool:
+    """Whether a cell of the row also stands below it, in a line that is not the same row once more."""
+    columns = itertools.zip_longest(row, *(cells for cells in others if cells != row), fillvalue="")
+    return any(cell and cell in below for cell, *below in columns)
 
 
 def _count_in_steps(cells: list[str]) -> bool:
@@ -126,12 +139,15 @@ def _count_in_steps(cells: list[str]) -> bool:
     return len(set(np.diff([float(cell) for cell in cells]))) == 1
 
 
-def _are_units(row: list[str], others: list[list[str]]) -> bool:
-    """Whether the row has only dashes and units, of which one is above numbers and none is a label of its column."""
-    if not all(_UNIT.fullmatch(cell) or _NO_UNIT.fullmatch(cell) for cell in row):
+def _are_units(row: list[str], names: list[str], others: list[list[str]]) -> bool:
+    """Whether the row has only dashes, and units above numbers or dates. A merged name reaches into it too."""
+    row = ["" if cell in names[at : at + 1] else cell for at, cell in enumerate(row)]
+    if len(names) < 2 or not any(row) or not all(_UNIT.fullmatch(cell) or _NO_UNIT.fullmatch(cell) for cell in row):
         return False
-    columns = itertools.zip_longest(row, *others, fillvalue="")
-    units = [(cell, _present(below)) for cell, *below in columns if not _NO_UNIT.fullmatch(cell)]
-    above_values = any(2 * sum(map(_is_value, below)) > len(below) for _, below in units)
-    are_all_dashes = len(row) > 1 and not units
-    return are_all_dashes or (above_values and not any(cell in below for cell, below in units))
+    for cell, *below in itertools.zip_longest(row, *others, fillvalue=""):
+        are_values = 2 * sum(map(_is_value, below)) > len(_present(below))
+        is_label = bool(cell) and cell in below and not are_values
+        is_missing = missing.among_values(cell.strip("()[]")) and not _NO_UNIT.fullmatch(cell)
+        if is_label or is_missing or not (are_values or cell[:1] in "([" or _NO_UNIT.fullmatch(cell)):
+            return False
+    return any(_is_value(cell) for cells in others for cell in cells)

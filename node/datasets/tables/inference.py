@@ -42,8 +42,15 @@ class Conventions:
 
     @property
     def unproven_marks(self) -> str:
-        """The marks that need proof in a number such as 1,234 or 1.234."""
-        return "" if self.mark else ".," if self.separator == ";" else ","
+        """The marks that need proof from their own column, in a number such as 1,234 or 1.234.
+
+        Other columns show a mark to stand between thousands only if the separator suits that way of writing.
+        """
+        if self.mark == ".":
+            return "," if self.separator in (";", None) else ""
+        if self.mark == ",":
+            return "." if self.separator in (",", None) else ""
+        return ".," if self.separator == ";" else ","
 
 
 def typed(cells: Cells, conventions: Conventions) -> Series:
@@ -94,7 +101,7 @@ def _numbers(cells: Cells, found: list[str], present: list[str], conventions: Co
         return None
     cells.refuse(could_be_zero, f"could be zero or a missing value. If it is zero, write 0 there. {_IF_MISSING}")
     cells.refuse(bounds, "is a limit among numbers. Replace it, name it with --na, or say --text")
-    cells.refuse(others, f"is not a number, as others in the column are. {_IF_MISSING}")
+    cells.refuse(others, f"is not a number, as others in the column are. {_IF_MISSING}. See also --skip")
     missing.remove_among_values(cells)
     return numbers.read(cells, _decimal_mark(cells, conventions))
 

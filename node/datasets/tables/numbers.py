@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedmq.node.datasets.tables.cells import Cells
-from fedmq.node.datasets.tables.column import Column
+from fedmq.node.datasets.tables.column import Column, counted
 from fedmq.shared.data.table import FLOAT, INTEGER, TEXT, Series
 from fedmq.shared.serde.tensors import Array
 
@@ -35,6 +35,8 @@ _ACCOUNTING = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 LEADING_ZERO = re.compile(r"0\d")
 LIKE_A_WARD = r"\d+E\d+"  # Programs give an exponent a sign, or the number before it a point.
 _NAME_OF_CODES = re.compile(r"icd|code|snomed|sct|loinc|diag|version|(?<![a-z])(dx|cpt|ops|drg)(?![a-z])", re.I)
+_NAME_OF_A_QUANTITY = re.compile(r"(?<![a-z])(age|day|week|month|year|time|score|cost)|since|_at_|_to_", re.I)
+LOSES_A_ZERO = re.compile(r"\d+\.\d*0")
 
 
 def is_number(cell: str) -> bool:
@@ -62,7 +64,7 @@ def marks_proven(cells: Iterable[str]) -> set[str]:
 
 
 def is_named_as_codes(column: Column) -> bool:
-    return bool(_NAME_OF_CODES.search(column.name))
+    return bool(_NAME_OF_CODES.search(column.name)) and not _NAME_OF_A_QUANTITY.search(column.name)
 
 
 def are_codes(cells: Cells, found: list[str]) -> bool:
@@ -72,17 +74,20 @@ def are_codes(cells: Cells, found: list[str]) -> bool:
     named_as_codes = is_named_as_codes(cells.column)
     if padded := set(filter(LEADING_ZERO.match, found)):
         shapes = {re.sub(r"\d", "0", cell) for cell in found}
-        if len(shapes) == 1 and not found[0].isdigit() and not named_as_codes:
+        are_all_alike = len(shapes) == 1 or all(shape[:3] in ("00", "00.", "00,") for shape in shapes)
+        if are_all_alike and not all(map(str.isdigit, found)) and not named_as_codes:
             cells.refuse(padded, "could be a code, or a number that is padded with zeros. Say --text or --number")
         cells.note(padded, "with a leading zero, so the column is text, unless --number")
         return True
-    if cells.is_declared_text:
-        cells.note(cells.marked & cells.counts.keys(), "formatted as text, so the column is text, unless --number")
+    if 2 * cells.declared_text >= cells.rows_with(found) > 0:
+        cells.column.note(f"{counted(cells.declared_text, 'cell')} formatted as text, so it is text, unless --number")
         return True
-    if named_as_codes and len(set(map(value_of, found))) < len(found):
-        cells.column.note("it has codes that are equal as numbers, so the column is text, unless --number")
+    losing_a_zero = set(filter(LOSES_A_ZERO.fullmatch, found))
+    # pandas gives each whole number a .0, in a column with gaps.
+    if named_as_codes and losing_a_zero and not all(cell.endswith(".0") for cell in found):
+        cells.note(losing_a_zero, "would lose a zero as a number, so this column of codes is text, unless --number")
         return True
-    cells.refuse(cells.marked & set(found), "is stored as text, and could be a code. Say --text or --number")
+    cells.refuse(cells.marked & losing_a_zero, "is stored as text, and could be a code. Say --text or --number")
     return False
 
 
@@ -102,7 +107,7 @@ def read(cells: Cells, mark: str) -> Series | None:
     _require_no_doubt(cells, floats)
     _note_decorations(cells, bare, mark)
     if "shares" in cells.column.flags:
-        shares = {cell: float(Decimal(plain[cell]) * 100) for cell in plain if "%" not in _signs(cell)}
+        shares = {cell: float(Decimal(plain[cell]) * 100) for cell in _could_be_shares(floats)}
         cells.note(shares, "read as a share of 1, and given in percent")
         return Series(FLOAT, cells.by_row(floats | shares, np.nan, np.float64))
     if all_whole and not too_long and not cells.has_gaps:
@@ -139,6 +144,10 @@ def _bare(cell: str) -> str:
     return f"-{negative[1] or negative[2]}" if (negative := _ACCOUNTING.fullmatch(bare)) else bare
 
 
+def _could_be_shares(values: Mapping[str, float]) -> set[str]:
+    return {cell for cell, value in values.items() if 0 < abs(value) <= 1 and not _signs(cell)}
+
+
 def _require_no_doubt(cells: Cells, values: Mapping[str, float]) -> None:
     overflown = {cell for cell, value in values.items() if math.isinf(value) and "nf" not in cell}
     cells.refuse(overflown, "is too large for a number. If it is a code, say --text")
@@ -156,7 +165,7 @@ def _require_no_doubt(cells: Cells, values: Mapping[str, float]) -> None:
     )
     if first == "%" and "shares" not in cells.column.flags:
         cells.refuse(
-            {cell for cell, value in values.items() if cell not in signs and 0 < abs(value) <= 1},
+            _could_be_shares(values),
             "stands among percentages. If it is a share of 1, say --shares. If it is in percent too, say --number",
         )
     if not has_currency(values):

@@ -19,7 +19,8 @@ from fedmq.shared.data import zones
 from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, Series
 from fedmq.shared.errors import DataError
 
-_CONTAINERS = (list, tuple, dict, set, np.ndarray, datetime.timedelta)
+_CALENDAR = np.array(["0000-12-31", "10000-01-01"], "datetime64[D]")  # with a day to spare, for zones
+_CONTAINERS = (list, tuple, dict, set, np.ndarray, datetime.timedelta, complex)
 
 
 def is_readable(kind: pa.DataType) -> bool:
@@ -59,10 +60,14 @@ def from_objects(column: Column, values: Sequence[Any]) -> pa.Array:
 
     if any(issubclass(kind, _CONTAINERS) for kind in kinds):
         return pa.nulls(len(values), pa.list_(pa.null()))
+    if np.datetime64 in kinds:
+        return from_objects(
+            column, [one.astype("datetime64[us]").item() if type(one) is np.datetime64 else one for one in values]
+        )
     if kinds and all_are(datetime.date):
         return _moments(column, values)
-    if any(issubclass(kind, datetime.date) for kind in kinds) and not column.is_hidden:
-        raise DataError(f"The column {column.name!r} mixes dates with other values.")
+    if any(issubclass(kind, datetime.date) for kind in kinds) and not column.flags & {"hide", "text"}:
+        raise DataError(f"The column {column.name!r} mixes dates with other values. Correct them, or say --text.")
     if all_are(str) or all_are(bytes) or all_are(bool, np.bool_):
         return pa.array(values)
     if all_are(Number):
@@ -94,7 +99,7 @@ def _numbers(values: Sequence[Any]) -> pa.Array:
 
 def _is_integer(value: object) -> bool:
     if isinstance(value, decimal.Decimal):
-        return value.is_finite() and int(value.as_tuple().exponent) >= 0
+        return value.is_finite() and value == int(value)
     return isinstance(value, int | np.integer)
 
 
@@ -124,8 +129,13 @@ def _series(column: Column, values: pa.ChunkedArray) -> Series:
         return _series(column, values.cast(kind.value_type))
     if pa.types.is_null(kind):
         return Series(FLOAT, np.full(len(values), np.nan))
+    if (pa.types.is_timestamp(kind) or pa.types.is_date(kind)) and "text" in column.flags:
+        return _text(
+            column,
+            pa.chunked_array([pa.array([one and str(one) for one in objects(values.combine_chunks())], pa.string())]),
+        )
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return missing.without_named(column, _dates(values))
+        return missing.without_named(column, _dates(column, values))
     if not pa.types.is_primitive(kind) or pa.types.is_time(kind):
         return _series(column, _through_python(column, values))
     if "text" in column.flags:
@@ -149,10 +159,20 @@ def _through_python(column: Column, values: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array([from_objects(column, found.dictionary.to_pylist()).take(found.indices)])
 
 
-def _dates(values: pa.ChunkedArray) -> Series:
+def _dates(column: Column, values: pa.ChunkedArray) -> Series:
+    without_zone = values.cast(pa.timestamp(values.type.unit)) if pa.types.is_timestamp(values.type) else values
+    days = without_zone.to_numpy().astype("datetime64[D]")
+    if ((days < _CALENDAR[0]) | (days > _CALENDAR[1])).any() and not column.is_hidden:
+        raise DataError(
+            f"The column {column.name!r} has dates outside the years 1 to 9999. Correct them, or --hide it."
+        )
     zone = getattr(values.type, "tz", None)
-    zone = "UTC" if zone == "+00:00" else zone
-    instants = values.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
+    try:
+        zone = "UTC" if zone and zone != zones.SEVERAL and zones.clock(zone) == datetime.UTC else zone
+    except (KeyError, ValueError):
+        column.note(f"its zone {zone!r} is unknown here, so its times are given in UTC")
+        zone = "UTC"
+    instants = without_zone.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
     return Series(DATE, instants.fill_null(dates.NONE).to_numpy(), zone=zone)
 
 

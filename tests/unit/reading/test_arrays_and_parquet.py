@@ -46,6 +46,7 @@ def test_tensors_and_nothing_that_could_run(tmp_path):
             ["x", None, "y"],
         ),
         (pa.array(["x", "y", None, "x"], pa.large_string()), {"row_group_size": 1}, ["x", "y", None, "x"]),
+        (pa.array([0], pa.timestamp("us", "Mars/Olympus")), {}, [datetime(1970, 1, 1)]),
         (pa.array([b"x", None]), {}, ["x", None]),
         (pa.array([3, 4, 3]).dictionary_encode(), {}, [3, 4, 3]),
         (pa.array([], pa.string()), {}, []),
@@ -55,6 +56,11 @@ def test_tensors_and_nothing_that_could_run(tmp_path):
 def test_parquets_types(tmp_path, array, options, expected):
     pq.write_table(pa.table({"a.b": array}), tmp_path / "table", **options)
     assert read(tmp_path / "table", na=["-99"])["a.b"][1] == expected
+
+
+def test_a_time_that_stands_for_infinity_is_refused(tmp_path):
+    pq.write_table(pa.table({"until": pa.array([2**63 - 1], pa.timestamp("ms"))}), tmp_path / "table")
+    pytest.raises(DataError, read, tmp_path / "table").match("outside the years 1 to 9999")
 
 
 def test_an_index_of_pandas_is_a_column_if_it_has_a_name(tmp_path):
@@ -67,6 +73,15 @@ def test_an_index_of_pandas_is_a_column_if_it_has_a_name(tmp_path):
         assert {name: values for name, (_, values) in read(tmp_path / "table").items()} == saved.reset_index()[
             names
         ].to_dict("list")
+
+
+def test_what_only_pandas_knows_of_a_file(tmp_path):
+    frame = pd.DataFrame({"site": list("abab"), "month": pd.period_range("2024-01", periods=4, freq="M")})
+    frame.rename_axis("patient").to_parquet(tmp_path, partition_cols=["site"])
+    assert read(tmp_path) == {
+        "month": ("text", ["2024-01", "2024-03", "2024-02", "2024-04"]),
+        "site": ("text", list("aabb")),
+    }
 
 
 def test_a_partitioned_folder(tmp_path):

@@ -49,6 +49,7 @@ def days(*texts):
         "120/80|130/85",
         "10:30|11:45",
         "a  b|c",
+        "10⁹/L|109/L",
     ],
 )
 def test_text_stays_as_it_is_written(column, cells):
@@ -89,6 +90,12 @@ def test_a_rule_that_changes_a_value_says_so_with_its_count(column, cells, value
         ("pos|-", "'-' could be a label.*--na.*--text", {"na": ["-"]}, ["pos", None]),
         ("C|c|E", "'c' and 'C' could be one label or two", {"upper": ["a"]}, ["C", "C", "E"]),
         ("C|c|E", "--text", {"text": ["a"]}, ["C", "c", "E"]),
+        ("CcDee|ccDEE|CCDee", "could be one label or two", {"text": ["a"]}, ["CcDee", "ccDEE", "CCDee"]),
+        ("G/l|g/l", "could be one label or two", {"text": ["a"]}, ["G/l", "g/l"]),
+        ("H33..|h33..", "could be one label or two", {"text": ["a"]}, ["H33..", "h33.."]),
+        ("2024-01-01 08:00-10:00", "a span of time", {"text": ["a"]}, ["2024-01-01 08:00-10:00"]),
+        ("01.03.24|00.00.00", "--", {"na": ["00.00.00"], "years_from": ["2000"]}, days("2024-03-01", None)),
+        ("50%|0.6|70", "--shares", {"shares": ["a"]}, [50, 60, 70]),
         ("10|none|20", "'none' could be zero", {"na": ["none"]}, [10, None, 20]),
         ("ND|ND|ND|3", "'ND' could be zero", {"na": ["nd"]}, [None, None, None, 3]),
         ("€5|-", "'-' could be zero", {"na": ["-"]}, [5, None]),
@@ -134,6 +141,8 @@ def test_the_rest_of_the_file_settles_a_doubt(tmp_path):
 def test_codes_that_are_equal_as_numbers_stay_apart(column):
     assert column("250.1|250.10", name="icd9") == ["250.1", "250.10"]
     assert column("250.1|250.10", name="weight") == [250.1, 250.1]
+    assert column("250.00|410.70", name="dx1") == ["250.00", "410.70"]
+    assert column("55|55.0|60.5", name="age_at_diagnosis") == [55, 55, 60.5]
     assert column("1|2", name="sex_code") == [1, 2]
 
 
@@ -178,6 +187,7 @@ def test_a_time_with_a_zone_keeps_its_instant(tmp_path):
         ([date.max, None], ("date", days("9999-12-31", None))),
         ([date(2020, 1, 1), datetime(2020, 1, 1, 8)], ("date", days("2020-01-01", "2020-01-01 08:00"))),
         (pd.array([date(1960, 1, 1), None], "date32[pyarrow]"), ("date", days("1960-01-01", None))),
+        (pd.Series([np.datetime64("2020-01-01"), None], dtype=object), ("date", days("2020-01-01", None))),
         ([time(8, 30), None], ("text", ["08:30:00", None])),
         ([True, None], ("boolean", [1, None])),
         ([1, "3a"], ("text", ["1", "3a"])),

@@ -43,7 +43,7 @@ def offered(folder, tmp_path_factory):
 def test_a_series_is_sorted_by_position_and_rescaled_and_keeps_its_geometry(folder, offered):
     dicom.series(folder / "Secret Name", VOLUME)
     dicom.series(folder / "Secret Name" / "second", VOLUME[:2], series=2, RescaleSlope=0.25)
-    _, [first, second], _ = offered()
+    second, first = sorted(offered()[1], key=lambda scan: scan.shape)
     np.testing.assert_array_equal(first.dataobj, VOLUME.T - 1024)
     np.testing.assert_array_equal(second.dataobj, VOLUME[:2].T / 4 - 1024)
     # Column 2 and row 1 of slice 3, with DICOM's left and back turned into NIfTI's right and front.
@@ -79,6 +79,17 @@ def test_labels_are_joined_and_their_key_stays_hidden(folder, offered):
     pytest.raises(DataError, offered).match("no row for 1 scan")
     (folder / "labels.csv").write_text("mrn,tumour\n0015,yes\n0015,no\n0025,no\n")
     pytest.raises(DataError, offered).match("several rows for '0015'")
+
+
+def test_every_key_among_the_labels_is_hidden_and_keys_that_disagree_are_refused(folder, offered):
+    files = [dicom.image(folder / str(at) / "IM0", VOLUME[0], patient=str(3 - at)) for at in (1, 2)]
+    rows = [f"{one.PatientID},{one.StudyInstanceUID},{one.SeriesInstanceUID},x" for one in map(pydicom.dcmread, files)]
+    (folder / "labels.csv").write_text("\n".join(["PatientID,study,SeriesInstanceUID,y", *rows, ""]))
+    assert list(offered()[0]) == ["scan", "PatientID", "y"]
+    (folder / "labels.csv").write_text("case,y\n1,a\n2,b\n")
+    pytest.raises(DataError, offered).match("'case' could be the PatientID, or 'case' the folder")
+    (folder / "labels.csv").write_text("folder,y\n1,a\n2,b\n")
+    assert "'folder' is the folder" in offered()[2]
 
 
 def test_burnt_in_text_and_screen_captures_are_withheld_and_counted(folder, offered):
@@ -117,7 +128,7 @@ def test_series_in_several_orientations_are_turned_alike(folder, offered):
     dicom.series(folder / "supine", VOLUME)
     dicom.series(folder / "prone", VOLUME, series=2, ImageOrientationPatient=[-1, 0, 0, 0, -1, 0])
     pytest.raises(DataError, offered).match("differ in orientation")
-    _, [prone, supine], _ = offered(orient="LPS")
+    prone, supine = offered(orient="LPS")[1]  # or the other way round
     np.testing.assert_array_equal(np.asarray(prone.dataobj)[::-1, ::-1], supine.dataobj)
 
 
@@ -127,6 +138,8 @@ def test_radiographs_are_a_row_each_and_all_have_bright_bone(folder, offered):
     dicom.image(folder / "side.dcm", 4095 - VOLUME[1], PhotometricInterpretation="MONOCHROME1", **flat)
     _, [front, side], _ = offered()
     np.testing.assert_array_equal(front.dataobj, side.dataobj)
+    dicom.image(folder / "marked.dcm", VOLUME[1], BurnedInAnnotation="YES", **flat)
+    pytest.raises(DataError, offered).match("No image is left")
 
 
 def test_a_file_with_many_frames_is_read_whole(folder, offered):

@@ -1,3 +1,5 @@
+import gzip
+
 import nibabel
 import numpy as np
 import pytest
@@ -109,11 +111,42 @@ def test_subjects_are_matched_loosely_only_where_that_is_clear(tmp_path):
     (tmp_path / "participants.csv").write_text("id,age\n1,60\n")
     assert read(tmp_path)["age"][1] == [60]
     (tmp_path / "participants.csv").write_text("row,id,age\n1,2,60\n2,1,70\n")
-    pytest.raises(DataError, read, tmp_path).match("any of 'row', 'id' could name the scans.*--id")
+    pytest.raises(DataError, read, tmp_path).match("'row' could be the folder, or 'id'.*--id")
     assert [bool(path) for path in read(tmp_path, identifier="id")["T1"][1]] == [False, True]
     (tmp_path / "participants.csv").write_text("id,age\n1,60\n")
     scan(tmp_path / "sub-001/T1.nii")
-    pytest.raises(DataError, read, tmp_path).match("no row for the folders sub-001, sub-01")
+    pytest.raises(DataError, read, tmp_path).match("No column of participants.csv matches")
+
+
+def test_a_column_that_counts_the_rows_does_not_stand_in_for_a_mistyped_subject(tmp_path):
+    for number in (1, 2, 3):
+        scan(tmp_path / f"sub-0{number}/T1.nii")
+    (tmp_path / "participants.csv").write_text("no,participant_id\n1,sub-02\n2,sub-01\n3,sub-09\n")
+    pytest.raises(DataError, read, tmp_path).match("no row for the folders sub-03")
+
+
+def test_a_name_in_a_scans_file_or_header_reaches_no_researcher(tmp_path):
+    folder, snapshot = tmp_path / "scans", tmp_path / "snapshot"
+    scan(folder / "a/T1.nii.gz")
+    named = nibabel.load(path := scan(folder / "b/Secret_T1.nii"), mmap=False)
+    pytest.raises(DataError, read, folder).match("'Secret_T1', which researchers would see")
+    named.header["descrip"] = b"Secret"
+    named.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"Secret"))
+    with (folder / "b/T1.nii.gz").open("wb") as file, gzip.GzipFile("Secret", "wb", fileobj=file) as packed:
+        packed.write(named.to_bytes())
+    path.unlink()
+    table = readers.read(folder, Reading(hide=["subject"]))
+    _, name = contents(snapshots.with_files(snapshot, table, folder, pseudonyms.PUBLIC, True))["T1"][1]
+    copy = (files_of(snapshot) / name).read_bytes()
+    assert b"Secret" not in copy + gzip.decompress(copy)
+    np.testing.assert_array_equal(nibabel.load(files_of(snapshot) / name).dataobj, VOLUME)
+
+
+def test_a_scan_that_states_no_orientation_is_not_turned_on_a_guess(tmp_path):
+    (tmp_path / "a").mkdir()
+    nibabel.save(nibabel.Nifti1Image(VOLUME, None), tmp_path / "a/T1.nii")
+    assert readers.read(tmp_path).orientation == ""
+    pytest.raises(DataError, read, tmp_path, orient="RAS").match("states no orientation")
 
 
 def test_scans_that_differ_in_orientation_are_noticed_and_can_be_turned(tmp_path):

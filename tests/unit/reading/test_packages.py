@@ -56,6 +56,12 @@ def test_special_missing_values_and_missing_text(tmp_path):
     assert read(path)["arm"][1] == ["drug", None, "placebo"]
 
 
+def test_a_stata_file_that_is_cut_short_after_its_rows_is_refused(tmp_path):
+    pd.DataFrame({"sex": pd.Categorical(["f", "m"])}).to_stata(path := tmp_path / "export.dta", version=118)
+    path.write_bytes(path.read_bytes()[:-40])
+    pytest.raises(DataError, read, path).match("cut short")
+
+
 def test_a_scale_with_labelled_ends_stays_numbers(tmp_path):
     path = spss(tmp_path, {"pain": [0, 4, 10]}, variable_value_labels={"pain": {0: "no pain", 10: "worst"}})
     assert read(path)["pain"] == ("integer", [0, 4, 10])

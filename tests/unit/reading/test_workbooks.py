@@ -20,6 +20,9 @@ from support.formats import read, saved, workbook
         ([55, 7], '0"%"', [55, 7]),
         ([7, 12], "000", ["007", "012"]),
         (["12", "250.1"], "@", ["12", "250.1"]),
+        ([7, 12], "000-00;@", ["00007", "00012"]),
+        ([1.5, 0.25], "[h]:mm", ["36:00:00", "06:00:00"]),
+        ([20240101, 20240102], "dd/mm/yyyy", [20240101, 20240102]),
         (["12", "13"], "General", [12, 13]),
         ([1.234, 2.345], "0.0", [1.234, 2.345]),
         ([time(8, 30), time(9)], "hh:mm", ["08:30:00", "09:00:00"]),
@@ -41,6 +44,12 @@ def test_text_that_a_number_would_change_is_asked_about(tmp_path):
     pytest.raises(DataError, read, path).match("Line 2.*stored as text.*--text or --number")
     assert read(path, text=["a"])["a"][1] == ["250.10", "250.1"]
     assert read(path, number=["a"])["a"][1] == [250.1, 250.1]
+
+
+def test_one_number_that_is_formatted_as_text_leaves_its_column_numbers(tmp_path):
+    book = workbook([["id", "age"], [None, "years"], [1, 45], [2, "46"], [3, 47]], {"B4": "@"})
+    book.active.merge_cells("A1:A2")
+    assert read(saved(book, tmp_path))["age"][1] == [45, 46, 47]
 
 
 def test_numbers_beside_text_with_decimal_commas(tmp_path):
