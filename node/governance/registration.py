@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -223,7 +225,9 @@ def _shown(value: Any, series: Series) -> str:
     if pd.isna(value):
         return ""
     if series.type == DATE:
-        clock = zones.clock(series.zone if value < np.datetime64("9999-12-31") else None)  # No zone has a later day.
+        clock = zones.clock(series.zone)
+        if value >= np.datetime64("9999-12-31") and isinstance(clock, ZoneInfo):  # Its rules end with the calendar.
+            clock = timezone(clock.utcoffset(datetime(9999, 12, 31)) or timedelta())
         moment = pd.Timestamp(value, tz="UTC").tz_convert(clock) if series.zone else value
         return str(moment).removesuffix(".000000").removesuffix("T00:00:00")
     return (f"{value:.10g}" if isinstance(value, float) else str(value))[-30:]

@@ -110,7 +110,7 @@ def _are_rules(block: Block) -> Array:
     for column in block.columns:
         if not found.any():
             break
-        found &= mask_of(pc.match_substring_regex(column, r"^([-=:+ |]*|```\w*)$"))
+        found &= mask_of(pc.match_substring_regex(column, r"^( ?|[-=:+ |]{2,}|```\w*)$"))
     return found
 
 

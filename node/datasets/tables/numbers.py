@@ -36,6 +36,7 @@ LEADING_ZERO = re.compile(r"0\d")
 LIKE_A_WARD = r"\d+E\d+"  # Programs give an exponent a sign, or the number before it a point.
 _NAME_OF_CODES = re.compile(r"icd|code|snomed|sct|loinc|diag|version|(?<![a-z])(dx|cpt|ops|drg)(?![a-z])", re.I)
 _NAME_OF_A_QUANTITY = re.compile(r"(?<![a-z])(age|day|week|month|year|time|score|cost)|since|_at_|_to_", re.I)
+_STORED_AS_TEXT = "is stored as text, and could be a code. Say --text or --number"
 LOSES_A_ZERO = re.compile(r"\d+\.\d*0")
 
 
@@ -79,15 +80,17 @@ def are_codes(cells: Cells, found: list[str]) -> bool:
             cells.refuse(padded, "could be a code, or a number that is padded with zeros. Say --text or --number")
         cells.note(padded, "with a leading zero, so the column is text, unless --number")
         return True
+    losing_a_zero = set(filter(LOSES_A_ZERO.fullmatch, found))
     if 2 * cells.declared_text >= cells.rows_with(found) > 0:
+        if not (named_as_codes or losing_a_zero):  # Some programs export every cell as text.
+            cells.refuse(cells.marked & set(found), _STORED_AS_TEXT)
         cells.column.note(f"{counted(cells.declared_text, 'cell')} formatted as text, so it is text, unless --number")
         return True
-    losing_a_zero = set(filter(LOSES_A_ZERO.fullmatch, found))
     # pandas gives each whole number a .0, in a column with gaps.
     if named_as_codes and losing_a_zero and not all(cell.endswith(".0") for cell in found):
         cells.note(losing_a_zero, "would lose a zero as a number, so this column of codes is text, unless --number")
         return True
-    cells.refuse(cells.marked & losing_a_zero, "is stored as text, and could be a code. Say --text or --number")
+    cells.refuse(cells.marked & losing_a_zero, _STORED_AS_TEXT)
     return False
 
 

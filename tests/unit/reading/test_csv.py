@@ -128,6 +128,7 @@ def test_what_is_broken_is_named(tmp_path, raw, problem):
         ("x,y\nz,w\n", {"columns": ["a", "b"], "keep": [1]}, ["x", "z"]),
         ("x,y\nz,w\n", {"columns": ["a", "b"], "header": 1}, ["z"]),
         ("a,b\n-,-\n+++,\n+,+\n", {}, ["-", "+++", "+"]),
+        ("a,b\n+,+\n---,-\n", {"text": ["a"]}, ["+", "---"]),
         ("| a | b |\n|:---|---|\n| x | 1 |\n", {}, ["x"]),
         ('a,b,c\n1,50,"Hb 12,5\nLeuko 7,1\nCRP 0,5"\n2,60,x\n', {}, [1, 2]),
         ("a,b\nP1,M\nP2,F\nP3,F\nTotal,3\n", {}, ["P1", "P2", "P3"]),
