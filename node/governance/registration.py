@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 
-from fedmq.node.datasets import differences, pseudonyms, readers, snapshots
+from fedmq.node.datasets import differences, pseudonyms, readers, scan_files, snapshots
 from fedmq.node.datasets.offering import as_offered, with_declared_categories
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.readers import Data
@@ -176,7 +176,7 @@ def _new_snapshot(
         raise UnsettledColumns(unsettled(table, reading))
     snapshot = site.catalog.folder / f"{name}.{secrets.token_hex(4)}"
     if origin and table.paths:
-        table = snapshots.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
+        table = scan_files.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
     if origin and origin.change():
         raise DataError(f"{origin.path} changed while it was being read. Try again once it is complete.")
     if simulated:

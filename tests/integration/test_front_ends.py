@@ -123,3 +123,4 @@ def test_what_each_process_imports():
 
     assert not {"numpy", "pika", "google.protobuf"} & loaded("import fedmq, fedmq.cli, fedmq.optim")
     assert not {"numpy", "torch", "pandas"} & loaded("import fedmq.node.consumer, fedmq.broker.amqp")
+    assert not {"pandas", "pyarrow"} & loaded("import fedmq.node.governance.selections")  # for each `where`

@@ -10,7 +10,7 @@ from pydicom.dataset import Dataset
 from pydicom.uid import SecondaryCaptureImageStorage
 
 from fedmq import ConfigError, DataError
-from fedmq.node.datasets import pseudonyms, snapshots
+from fedmq.node.datasets import pseudonyms, scan_files
 from fedmq.node.governance import registration
 from fedmq.node.state.catalog import files_of
 from fedmq.node.state.reading import Reading
@@ -33,7 +33,7 @@ def offered(folder, tmp_path_factory):
     def register(**flags):
         snapshot = tmp_path_factory.mktemp("home") / "snapshot"
         table, notes = registration.read(folder, Reading(**flags))
-        table = snapshots.with_files(snapshot, table, folder, pseudonyms.PUBLIC, hiding=False)
+        table = scan_files.with_files(snapshot, table, folder, pseudonyms.PUBLIC, hiding=False)
         columns = {name: values for name, (_, values) in contents(table).items()}
         return columns, [nibabel.load(files_of(snapshot) / name) for name in columns["scan"]], " ".join(notes)
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fedmq import DataError
-from fedmq.node.datasets import pseudonyms, readers, snapshots
+from fedmq.node.datasets import pseudonyms, readers, scan_files
 from fedmq.node.state.catalog import files_of
 from fedmq.node.state.reading import Reading
 from fedmq.shared.data import images
@@ -136,7 +136,7 @@ def test_a_name_in_a_scans_file_or_header_reaches_no_researcher(tmp_path):
         packed.write(named.to_bytes())
     path.unlink()
     table = readers.read(folder, Reading(hide=["subject"]))
-    _, name = contents(snapshots.with_files(snapshot, table, folder, pseudonyms.PUBLIC, True))["T1"][1]
+    _, name = contents(scan_files.with_files(snapshot, table, folder, pseudonyms.PUBLIC, True))["T1"][1]
     copy = (files_of(snapshot) / name).read_bytes()
     assert b"Secret" not in copy + gzip.decompress(copy)
     np.testing.assert_array_equal(nibabel.load(files_of(snapshot) / name).dataobj, VOLUME)
@@ -155,7 +155,7 @@ def test_scans_that_differ_in_orientation_are_noticed_and_can_be_turned(tmp_path
     scan(folder / "b/T1.nii.gz", flipped=True)
     pytest.raises(DataError, read, folder).match("1 in RAS, 1 in LAS, such as .*b/T1.nii.gz.*--orient RAS")
     assert readers.read(folder, Reading(orient="keep")).orientation == ""
-    table = snapshots.with_files(
+    table = scan_files.with_files(
         snapshot, readers.read(folder, Reading(orient="RAS")), folder, pseudonyms.PUBLIC, False
     )
     for name in contents(table)["T1"][1]:
