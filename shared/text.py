@@ -30,6 +30,10 @@ def visible(text: str, keep: str = "") -> str:
     return "".join(f"<U+{ord(c):04X}>" if c not in keep and is_hidden(c) else c for c in text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def listed(items: Iterable[object], most: int = 12) -> str:
     """Items for a message, separated by commas and cut short when there are many."""
     shown = [visible(str(item)) for item in items]

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from fedmq.node.datasets.tables.column import counted
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import counted
 
 
 def in_outline(before: Table, now: Table) -> list[str]:

@@ -33,7 +33,7 @@ class Pseudonyms:
     def column(self, series: Series) -> Series:
         texts, codes = series.as_texts()
         numbers = np.array([self.number(text) for text in texts], np.int64)[codes]
-        missing = series.missing(np.arange(len(codes)))
+        missing = series.missing()
         return Series(INTEGER, np.where(missing, np.nan, numbers) if missing.any() else numbers)
 
 

@@ -20,7 +20,8 @@ def load(table: Table, row: int, channels: int | None = None) -> Array:
     """The image of one row: upright, as float32 from 0 to 1, channels first."""
     series = table.columns[COLUMN]
     with opened(series.categories[series.values[row]]) as image:
-        return scaled(image, channels or table.shape[0], table.pixel_range).clip(0, 1)
+        pixels = scaled(image, channels or table.shape[0], table.pixel_range)
+        return pixels.clip(0, 1) if is_deep(image) else pixels
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def _meets(table: Table, criterion: Criterion) -> Array:
     meets = (
         _ORDER[op](series.values, given[0]) if op in _ORDER else np.isin(series.values, given) == (op in ("==", "in"))
     )
-    return meets & ~series.missing(np.arange(table.rows))
+    return meets & ~series.missing()
 
 
 def _instant(text: str, zone: str | None, column: str) -> int:

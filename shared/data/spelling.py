@@ -85,16 +85,14 @@ class Places(Spelled[int]):
         super().__init__((label, place) for place, label in enumerate(labels))
 
 
-def matched(
-    weights: Mapping[_K, int], key: Callable[[Hashable], Hashable] = label_key, apart: Collection[Hashable] = ()
-) -> dict[_K, _K]:
+def matched(weights: Mapping[_K, int], apart: Collection[Hashable] = ()) -> dict[_K, _K]:
     """For each spelling, the one that stands for it: the weightiest, or else the first in the alphabet.
 
     Spellings whose key is in `apart` stand for themselves.
     """
     chosen: dict[Hashable, _K] = {}
     ranked = sorted(weights, key=lambda spelling: (-weights[spelling], str(spelling)))
-    return {one: one if key(one) in apart else chosen.setdefault(key(one), one) for one in ranked}
+    return {one: one if (key := label_key(one)) in apart else chosen.setdefault(key, one) for one in ranked}
 
 
 def in_doubt(labels: Iterable[Hashable]) -> tuple[str, str] | None:

@@ -4,6 +4,7 @@ import gzip
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,7 +39,8 @@ def read(path: Path, reading: Reading, notes: Notes) -> Table:
     with _opened(path) as file:
         foreign.require_no_other_format(file.read(foreign.START_BYTES))
     encoding = reading.encoding or _encoding(path, notes)
-    sample = b"\n".join(_first_piece(path, encoding).split(b"\n", _SAMPLE_LINES)[:-1]) + b"\n"
+    first_piece, _ = next(_pieces(path, encoding, _SAMPLE_BYTES))
+    sample = b"\n".join(first_piece.split(b"\n", _SAMPLE_LINES)[:-1]) + b"\n"
     if sample.count(b"\0") > len(sample) / 4:
         raise DataError(_NO_TEXT)
     named = _NAMED_SEPARATOR.match(sample)
@@ -114,13 +116,10 @@ def _tidied(content: bytes) -> bytes:
     return content
 
 
-def _first_piece(path: Path, encoding: str) -> bytes:
-    return next(_pieces(path, encoding, _SAMPLE_BYTES))[0]
-
-
 def _separator(sample: bytes) -> str:
     """The separator that splits the most lines into the same number of cells."""
 
+    @cache
     def agreement(separator: str) -> int:
         return max(_widths(sample, separator).values(), default=0)
 

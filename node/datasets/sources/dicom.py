@@ -23,12 +23,11 @@ from fedmq.node.datasets.sources import folders, frames, joining, orientation
 from fedmq.node.datasets.sources.dicom_volumes import Frame, Volume, frames_of, library
 from fedmq.node.datasets.sources.folders import Converted
 from fedmq.node.datasets.sources.joining import ReadTable
-from fedmq.node.datasets.tables.column import counted
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import SCANS, Series, Table
 from fedmq.shared.errors import ConfigError, DataError, FedmqError
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 SCAN, PATIENT = "scan", "PatientID"
 _SERIES, _STUDY, _INSTANCE, _FOLDER = "SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "folder"
@@ -78,9 +77,7 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes, re
         scans = list(_scans(folder, [_file(folder, path, opened) for path in paths], reading, notes))
     if not scans:
         raise DataError(f"No image is left to offer. {' '.join(notes)}")
-    scans.sort(
-        key=lambda scan: hashlib.sha256(str(scan.files[0].tags[_INSTANCE]).encode()).digest()
-    )  # not by anyone's name
+    scans.sort(key=_impersonal_order)
     labels, keys = _labels(listing, scans, reading, notes, read_table) if listing else (Spelled[Series](), [])
     if unknown := [name for name in reading.open if name not in opened and name not in labels]:
         raise ConfigError(f"{unknown[0]!r} is no column of labels, and no DICOM keyword such as PatientAge.")
@@ -100,6 +97,8 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes, re
     notes.append(f"It has {counted(len(scans), 'scan')}. The tags that plans get: {listed(opened)}.")
     if inverted := sum(scan.volume.frames[0].is_inverted for scan in scans):
         notes.append(f"Inverted, so that bright is high as in the others: {counted(inverted, 'scan')}.")
+    offered = Spelled(dict.fromkeys(reading.open))
+    hidden = {own.own(name) for name in (PATIENT, *keys) if name not in offered} - {SCAN}
     return Converted(
         columns,
         SCANS,
@@ -107,9 +106,13 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes, re
         identifier=PATIENT,
         orientation=letters,
         writers={name: partial(scan.volume.write, letters) for name, scan in zip(names, scans, strict=True)},
-        hidden={own.own(name) for name in (PATIENT, *keys) if name not in Spelled(dict.fromkeys(reading.open))}
-        - {SCAN},
+        hidden=hidden,
     )
+
+
+def _impersonal_order(scan: _Scan) -> bytes:
+    """The order of the folders could be that of the patients' names."""
+    return hashlib.sha256(str(scan.files[0].tags[_INSTANCE]).encode()).digest()
 
 
 def _file(folder: Path, path: Path, opened: Sequence[str]) -> _File:
@@ -186,13 +189,14 @@ def _scans(folder: Path, files: Sequence[_File], reading: Reading, notes: Notes)
     for members in series.values():
         kept = [file for file in members if not file.excluded_as]
         for file in members:
-            left_out[file.excluded_as or ""].append(file.path)
+            if file.excluded_as:
+                left_out[file.excluded_as].append(file.path)
         if kept and (kept[0].tags[PATIENT], kept[0].tags[_SERIES]) in marked:
             left_out["other images of a series with burnt-in text, which are withheld"] += [file.path for file in kept]
         elif kept:
             yield _scan(kept)
     for why, paths in left_out.items():
-        folders.note_left_out(folder, paths if why else [], why, notes)
+        folders.note_left_out(folder, paths, why, notes)
 
 
 def _scan(files: list[_File]) -> _Scan:

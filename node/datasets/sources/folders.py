@@ -8,13 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from fedmq.node.datasets.sources import frames
-from fedmq.node.datasets.tables.column import counted
 from fedmq.node.state.catalog import visible_files
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import Series, Table
 from fedmq.shared.errors import DataError
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 
 @dataclass(frozen=True)

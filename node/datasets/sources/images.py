@@ -12,11 +12,11 @@ import pandas as pd
 from PIL import Image
 
 from fedmq.node.datasets.sources import folders, frames
-from fedmq.node.datasets.tables.column import counted
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import images
 from fedmq.shared.data.table import IMAGES, Table
 from fedmq.shared.errors import DataError
+from fedmq.shared.text import counted
 
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|jp2|bmp|tiff?|webp|gif|p[gp]m|avif|heic)", re.IGNORECASE)
 _SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([ _-]?(set|data))?", re.IGNORECASE)

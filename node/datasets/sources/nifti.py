@@ -85,10 +85,9 @@ def _require_impersonal(folder: Path, paths: Mapping[str, Mapping[str, str]], re
     decided = Spelled(dict.fromkeys([*reading.open, *reading.hide, *reading.rename]))
     for name, by_subject in paths.items():
         [path, *others] = by_subject.values()
-        is_usual = all(map(_USUAL_WORD.fullmatch, re.split(r"[_. ]+", name))) or Path(path).is_relative_to(
-            folder / "derivatives"
-        )
-        if not (others or is_usual or name in decided):
+        is_usual = all(map(_USUAL_WORD.fullmatch, re.split(r"[_. ]+", name)))
+        is_derived = Path(path).is_relative_to(folder / "derivatives")
+        if not (others or is_usual or is_derived or name in decided):
             raise DataError(
                 f"Only {path} is a scan of the kind {name!r}, which researchers would see as a column's name. "
                 f"Name each subject's files alike, or say --open {name!r} if that is no patient's name or number."

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fedmq.node.datasets.tables.column import counted
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.errors import DataError
 from fedmq.shared.extras import require_extra
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 UNKNOWN = "no stated orientation"
 

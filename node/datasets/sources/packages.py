@@ -12,16 +12,16 @@ import pandas as pd
 import pyarrow as pa
 
 from fedmq.node.datasets import limits
-from fedmq.node.datasets.tables import numbers, typed
+from fedmq.node.datasets.tables import dates, numbers, typed
 from fedmq.node.datasets.tables.cells import note_missing
-from fedmq.node.datasets.tables.column import Column, columns_named, counted
+from fedmq.node.datasets.tables.column import Column, columns_named
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import TEXT, Series, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.extras import require_extra
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 _DAY = 86_400
 _FAR = 1e12  # seconds, which are beyond the calendar from any epoch
@@ -115,19 +115,17 @@ def _read(
     found = {}
     for name, column in zip(frame, columns_named(list(frame), reading, notes), strict=True):
         labels = about.variable_value_labels.get(name) or (formats or {}).get(about.variable_to_label.get(name), {})
-        values = _without_missing(column, frame.pop(name), about.missing_ranges.get(name, []), about, labels)
+        values = _without_missing(column, frame.pop(name), about, labels)
         series = _series(column, values, package, about.original_variable_types.get(name) or "", labels)
         found[column.name] = replace(series, description=spelling.plain(about.column_names_to_labels[name] or ""))
     return Table(found)
 
 
-def _without_missing(
-    column: Column, values: pd.Series, ranges: Sequence[Mapping[str, Any]], about: Any, labels: Mapping[Any, str]
-) -> pd.Series:
+def _without_missing(column: Column, values: pd.Series, about: Any, labels: Mapping[Any, str]) -> pd.Series:
     """Without what the file declares missing: SPSS has ranges of values, and Stata and SAS have .a to .z."""
     stored_as = about.readstat_variable_types[values.name]
     declared = values.isin(about.missing_user_values.get(values.name, []))
-    for ends in ranges:
+    for ends in about.missing_ranges.get(values.name, []):
         declared |= values.between(ends["lo"], ends["hi"])
     counts = Counter(values[declared].tolist())
     note_missing(column, {f"{_code(code)} {labels.get(code, '')}".strip(): times for code, times in counts.items()})
@@ -142,15 +140,15 @@ def _code(value: object) -> str:
 def _series(column: Column, values: pd.Series, package: _Package, shown_as: str, labels: Mapping[Any, str]) -> Series:
     if values.dtype.kind != "f":
         texts = pa.array(values, pa.string(), from_pandas=True)
-        return _labelled(column, typed.read(replace(column, notes=[]), texts), labels) or typed.read(column, texts)
+        labelled = _labelled(column, typed.read(replace(column, notes=[]), texts), labels) if labels else None
+        return labelled or typed.read(column, texts)
     stored = values.to_numpy()
     if re.match(package.times_of_day[0], shown_as) and "number" not in column.flags:
-        return typed.read(column, _times_of_day(stored.astype(np.float64) * package.times_of_day[1]))
+        seconds = pa.array(stored.astype(np.float64) * package.times_of_day[1], from_pandas=True)
+        return typed.read(column, typed.as_text(seconds, dates.duration))
     for pattern, unit in package.dates:
         if re.match(pattern, shown_as):
-            return typed.read(
-                column, _dates(np.clip(stored.astype(np.float64), -_FAR / unit, _FAR / unit) * unit, package.epoch)
-            )
+            return typed.read(column, _dates(stored, unit, package.epoch))
     if period := re.match(r"%-?t([wmqh])", shown_as):
         return typed.read(column, _starts_of_periods(stored, _IN_A_YEAR[period[1]]))
     present = stored[~np.isnan(stored)]
@@ -163,8 +161,9 @@ def _series(column: Column, values: pd.Series, package: _Package, shown_as: str,
     return _labelled(column, series, labels) or series
 
 
-def _dates(seconds: Array, epoch: str) -> pa.Array:
+def _dates(stored: Array, unit: float, epoch: str) -> pa.Array:
     """A float has no finer part than a millisecond left, so many seconds after the epoch."""
+    seconds = np.clip(stored.astype(np.float64), -_FAR / unit, _FAR / unit) * unit
     gaps = np.isnan(seconds)
     milliseconds = pa.array(np.round(np.where(gaps, 0, seconds) * 1000), mask=gaps).cast(pa.int64())
     start = np.datetime64(epoch, "ms").astype(np.int64)
@@ -177,16 +176,6 @@ def _starts_of_periods(counts: Array, in_a_year: int) -> pa.Array:
     years, periods = np.divmod(np.where(gaps, 0, counts).astype(np.int64), in_a_year)
     months, days = (0, 7 * periods) if in_a_year == _IN_A_YEAR["w"] else (periods * 12 // in_a_year, 0)
     return pa.array((np.datetime64("1960-01") + 12 * years + months).astype("datetime64[D]") + days, mask=gaps)
-
-
-def _times_of_day(seconds: Array) -> pa.Array:
-    def written(value: float) -> str:
-        minutes, rest = divmod(round(abs(value), 3), 60)
-        clock = f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{rest:06.3f}".removesuffix(".000")
-        return f"-{clock}" if value < 0 else clock
-
-    found = pa.array(seconds, from_pandas=True).dictionary_encode()
-    return pa.array(map(written, found.dictionary.to_pylist()), pa.string()).take(found.indices)
 
 
 def _labelled(column: Column, series: Series, labels: Mapping[Any, str]) -> Series | None:
@@ -212,10 +201,9 @@ def _labelled(column: Column, series: Series, labels: Mapping[Any, str]) -> Seri
 
 
 def _relabelled(column: Column, series: Series, label_of: Callable[[Any], str]) -> Series:
-    values = pa.array(series.plain(), from_pandas=True).dictionary_encode()
-    texts = pa.array(map(label_of, values.dictionary.to_pylist()), pa.string())
+    texts = typed.as_text(pa.array(series.plain(), from_pandas=True), label_of)
     words = [word for word in column.na if not numbers.is_number(word)]  # The others were compared with the codes.
-    return typed.read(replace(column, na=words), texts.take(values.indices))
+    return typed.read(replace(column, na=words), texts)
 
 
 def _legend(labels: Mapping[Any, str]) -> str:

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedmq.node.datasets import limits
-from fedmq.node.datasets.sources import frames
+from fedmq.node.datasets.sources import folders, frames
 from fedmq.node.datasets.tables import inference, typed
 from fedmq.node.datasets.tables.cells import Cells, encoded
-from fedmq.node.datasets.tables.column import Column, columns_named, counted
+from fedmq.node.datasets.tables.column import Column, columns_named
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.table import Series, Table
 from fedmq.shared.errors import DataError
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 MAGIC = b"PAR1"
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
@@ -45,9 +45,9 @@ def read_folder(folder: Path, files: Sequence[Path], reading: Reading, notes: No
     if (folder / "_delta_log").exists() or any(folder.glob("metadata/*.metadata.json")):
         raise DataError("This is a Delta or Iceberg table, whose files also hold deleted rows. Export it as Parquet.")
     written = [path for path in files if not any(map(_is_bookkeeping, path.relative_to(folder).parts))]
-    if others := [path.relative_to(folder) for path in written if not is_part(path)]:
-        notes.append(f"Left out as no Parquet: {counted(len(others), 'file')} ({listed(others, 5)}).")
-    if not (parts := [_Part(path) for path in written if is_part(path)]):
+    paths = list(filter(is_part, written))
+    folders.note_left_out(folder, set(written) - set(paths), "no Parquet", notes)
+    if not (parts := list(map(_Part, paths))):
         raise DataError("No Parquet file in it is finished.")
     keys = [_partition(part.path.relative_to(folder)) for part in parts]
     for part, key in zip(parts, keys, strict=True):

@@ -16,15 +16,14 @@ import numpy as np
 import pyarrow as pa
 
 from fedmq.node.datasets import limits
-from fedmq.node.datasets.tables import grid, numbers
-from fedmq.node.datasets.tables.column import counted
+from fedmq.node.datasets.tables import dates, grid, numbers
 from fedmq.node.datasets.tables.sheet import BLANKS, Block, Doubt, Sheet
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.extras import require_extra
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 _BLOCK_CELLS = 500_000
 _LAST_DAY = 2_958_465  # Excel's number for 9999-12-31
@@ -159,8 +158,7 @@ def _text(value: object, shown_as: str, mark: str) -> str:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, datetime.timedelta):
-        minutes, seconds = divmod(round(abs(value).total_seconds()), 60)
-        return f"{'-' if value.days < 0 else ''}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+        return dates.duration(round(value.total_seconds()))
     if isinstance(value, str) and shown_as == "@" and numbers.is_number(value):
         return f'="{value}"'
     if isinstance(value, str) and numbers.LOSES_A_ZERO.fullmatch(value):

@@ -9,13 +9,12 @@ import pyarrow.compute as pc
 
 from fedmq.node.datasets import limits
 from fedmq.node.datasets.tables import footers
-from fedmq.node.datasets.tables.column import counted
 from fedmq.node.datasets.tables.header import Header
 from fedmq.node.datasets.tables.sheet import Block, Row, Sheet, mask_of
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 _EMPTY = "empty"
 _SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS = 200, 10, 200_000
@@ -59,7 +58,7 @@ class Body:
             last = last.followed_by(block) if last else block
         if last:
             tail = last[-footers.TAIL :].rows() if width > 1 else []
-            self.footer = footers.candidates([row for row in tail if row[1]], width, self._reading.keep)
+            self.footer = footers.candidates([row for row in tail if row[1]], self._reading.keep)
             yield last.where(~np.isin(last.lines, [line for (line, _), _ in self.footer]))
 
     @property

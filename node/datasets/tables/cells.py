@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmq.node.datasets import limits
-from fedmq.node.datasets.tables.column import Column, counted
+from fedmq.node.datasets.tables.column import Column
 from fedmq.node.datasets.tables.sheet import DECLARED_TEXT, unwrapped
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 
 class Cells:

@@ -58,7 +58,3 @@ def columns_named(written: Sequence[str], reading: Reading, notes: Notes) -> lis
         Column(name, frozenset(flags[name]), [*na[None], *na[name]], years.get(name, years.get(None)), notes)
         for name in names
     ]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -98,9 +98,10 @@ def meanings(word: str, zone: str | None) -> list[int]:
 
 def only_resemble(found: list[str]) -> bool:
     """Whether too few of the cells that are written like dates are days. Mistakes in real dates are rare."""
-    if all(map(_ISO.fullmatch, found)) and _from_iso(found):
+    sample = found[:_SAMPLE]
+    if _from_iso(sample):
         return False
-    written = [date for date in map(_written, found[:_SAMPLE]) if date and date[1:4] != ("00", "00", "00")]
+    written = [date for date in map(_written, sample) if date and date[1:4] != ("00", "00", "00")]
     days = max(sum(date.moment(order) is not None for date in written) for order in _possible_orders(written))
     return not written or days < len(written) * (0.9 if any(date.has_short_year for date in written) else 0.5)
 
@@ -112,9 +113,16 @@ def times_of_day(cells: Iterable[str]) -> dict[str, str] | None:
     return found if len(found) == len(times) else None
 
 
+def duration(seconds: float) -> str:
+    """As HH:MM:SS, with any milliseconds. The hours go on past 24."""
+    minutes, rest = divmod(round(abs(seconds), 3), 60)
+    clock = f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{rest:06.3f}".removesuffix(".000")
+    return f"-{clock}" if seconds < 0 else clock
+
+
 def read(cells: Cells, flagged: str | None, of_the_file: str | None) -> Series:
     """A column whose cells all are dates. The orders are that of --dates, and that which other columns prove."""
-    if all(map(_ISO.fullmatch, cells.counts)) and (values := _from_iso(list(cells.counts))):
+    if values := _from_iso(list(cells.counts)):
         return Series(DATE, cells.by_row(values, NONE, np.int64))
     written = {cell: date for cell in cells.counts if (date := _written(cell))}
     order = _order(cells, written, flagged, of_the_file)
@@ -140,6 +148,9 @@ def _written(cell: str) -> _Written | None:
 
 
 def _from_iso(cells: list[str]) -> dict[str, int] | None:
+    """The quick way, if all cells are days in ISO form without a zone."""
+    if not all(map(_ISO.fullmatch, cells)):
+        return None
     with suppress(pa.ArrowInvalid):
         return dict(zip(cells, pa.array(cells).cast(pa.timestamp("us")).cast(pa.int64()).to_pylist(), strict=True))
     return None

@@ -33,11 +33,11 @@ _REMARK = re.compile(
 _MANY_ROWS = 10
 
 
-def candidates(tail: Sequence[Row], width: int, keep: Sequence[int]) -> list[tuple[Row, str]]:
+def candidates(tail: Sequence[Row], keep: Sequence[int]) -> list[tuple[Row, str]]:
     """The last rows of `tail` that could be a total or a remark by their text alone, each with which."""
     found: list[tuple[Row, str]] = []
     for end in range(len(tail), 1, -1):
-        kind = _kind_of_last(tail[:end]) if width > 1 and tail[end - 1][0] not in keep else None
+        kind = _kind_of_last(tail[:end]) if tail[end - 1][0] not in keep else None
         if not kind:
             break
         found.insert(0, (tail[end - 1], kind))

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedmq.node.datasets.tables.cells import Cells
-from fedmq.node.datasets.tables.column import counted
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import TEXT, Series
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 _PLAIN_SPACES = str.maketrans("\u00a0\u202f", "  ")
 

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from fedmq.node.datasets.tables.cells import Cells
-from fedmq.node.datasets.tables.column import Column, counted
+from fedmq.node.datasets.tables.column import Column
 from fedmq.shared.data.table import FLOAT, INTEGER, TEXT, Series
 from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import counted
 
 EXACT = 2**53  # Up to here, a float holds every integer.
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
@@ -41,7 +42,10 @@ LOSES_A_ZERO = re.compile(r"\d+\.\d*0")
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NO_OTHER_LETTERS.fullmatch(cell)) and any(form.fullmatch(_bare(cell)) for form in _FORMS.values())
+    if not _NO_OTHER_LETTERS.fullmatch(cell):
+        return False
+    bare = _bare(cell)
+    return any(form.fullmatch(bare) for form in _FORMS.values())
 
 
 def is_limit(cell: str) -> bool:

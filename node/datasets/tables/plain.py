@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from fedmq.node.datasets.tables import missing, numbers
 from fedmq.node.datasets.tables.cells import note_missing
-from fedmq.node.datasets.tables.column import Column, counted
+from fedmq.node.datasets.tables.column import Column
 from fedmq.node.datasets.tables.sheet import BLANKS, trimmed
 from fedmq.shared.data.table import FLOAT, INTEGER, Series
 from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import counted
 
 _ZERO, _NINE, _MINUS, _POINT, _COMMA, _E = b"09-.,E"
 _LONGEST = 32  # characters

@@ -3,7 +3,7 @@
 import datetime
 import decimal
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any
 
@@ -82,13 +82,18 @@ def objects(values: pa.Array) -> list[Any]:
     return [[]] * len(values) if pa.types.is_list(values.type) else values.to_pylist()
 
 
+def as_text(values: pa.Array, text_of: Callable[[Any], str]) -> pa.Array:
+    """`text_of` is called once for each distinct value that is not missing."""
+    found = values.dictionary_encode()
+    return pa.array(map(text_of, found.dictionary.to_pylist()), pa.string()).take(found.indices)
+
+
 def _numbers(values: Sequence[Any]) -> pa.Array:
     """Integers stay exact: those that neither an integer nor a float could hold become text."""
     present = [value for value in values if value is not None]
-    as_floats = pa.array([None if value is None else float(value) for value in values], from_pandas=True)
     is_long = any(not isinstance(value, float) and numbers.EXACT < abs(float(value)) < np.inf for value in present)
     if not is_long and not all(map(_is_integer, present)):
-        return as_floats
+        return pa.array([None if value is None else float(value) for value in values], from_pandas=True)
     if not all(float(value).is_integer() and value == int(value) for value in present):
         return pa.array([None if value is None else str(value) for value in values])
     whole = [None if value is None else int(value) for value in values]
@@ -129,17 +134,12 @@ def _series(column: Column, values: pa.ChunkedArray) -> Series:
         return _series(column, values.cast(kind.value_type))
     if pa.types.is_null(kind):
         return Series(FLOAT, np.full(len(values), np.nan))
-    if (pa.types.is_timestamp(kind) or pa.types.is_date(kind)) and "text" in column.flags:
-        return _text(
-            column,
-            pa.chunked_array([pa.array([one and str(one) for one in objects(values.combine_chunks())], pa.string())]),
-        )
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return missing.without_named(column, _dates(column, values))
     if not pa.types.is_primitive(kind) or pa.types.is_time(kind):
         return _series(column, _through_python(column, values))
     if "text" in column.flags:
-        return _text(column, _written_out(values))
+        return _text(column, pa.chunked_array([_written_out(values.combine_chunks())]))
+    if pa.types.is_temporal(kind):
+        return missing.without_named(column, _dates(column, values))
     gaps = mask_of(values.is_null())
     if pa.types.is_boolean(kind):
         return Series(BOOLEAN, (values.cast(pa.float64()) if gaps.any() else values).to_numpy())
@@ -151,10 +151,10 @@ def _series(column: Column, values: pa.ChunkedArray) -> Series:
 def _through_python(column: Column, values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Decimals, times of day and the like, converted once for each distinct value."""
     if isinstance(values.type, pa.BaseExtensionType):
-        objects = values.to_pylist()
-        if not all(isinstance(one, uuid.UUID | str | None) for one in objects):
+        given = values.to_pylist()
+        if not all(isinstance(one, uuid.UUID | str | None) for one in given):
             raise pa.ArrowNotImplementedError
-        return pa.chunked_array([from_objects(column, objects)])
+        return pa.chunked_array([from_objects(column, given)])
     found = values.combine_chunks().dictionary_encode()
     return pa.chunked_array([from_objects(column, found.dictionary.to_pylist()).take(found.indices)])
 
@@ -176,12 +176,14 @@ def _dates(column: Column, values: pa.ChunkedArray) -> Series:
     return Series(DATE, instants.fill_null(dates.NONE).to_numpy(), zone=zone)
 
 
-def _written_out(values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _written_out(values: pa.Array) -> pa.Array:
+    if pa.types.is_temporal(values.type):
+        return pa.array([moment and str(moment) for moment in objects(values)], pa.string())
     if not pa.types.is_floating(values.type):
         return values.cast(pa.string())
-    found = pc.if_else(pc.is_nan(values), None, values).combine_chunks().dictionary_encode()
-    texts = [np.format_float_positional(number, trim="-") for number in found.dictionary.to_numpy()]
-    return pa.chunked_array([pa.array(texts, pa.string()).take(found.indices)])
+    in_its_precision = values.type.to_pandas_dtype()
+    present = pc.if_else(pc.is_nan(values), None, values)
+    return as_text(present, lambda number: np.format_float_positional(in_its_precision(number), trim="-"))
 
 
 def _text(column: Column, values: pa.ChunkedArray) -> Series:
