@@ -137,6 +137,7 @@ def _print_notes(notes: Sequence[str], indent: str = "") -> None:
 
 
 def _print(site: "Site", dataset: "Dataset") -> None:
+    from fedmq.node.datasets.preview import preview
     from fedmq.node.governance import registration
     from fedmq.shared.serde.messages import EVERYONE, Role
 
@@ -155,4 +156,4 @@ def _print(site: "Site", dataset: "Dataset") -> None:
     if dataset.notes:
         _print_notes(dataset.notes)
         print()
-    common.show(registration.preview(registration.stored(site, dataset)), False, "It has no columns.")
+    common.show(preview(registration.stored(site, dataset)), False, "It has no columns.")

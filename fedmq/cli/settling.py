@@ -5,6 +5,7 @@ import dataclasses
 import typer
 
 from fedmq.cli import common
+from fedmq.node.datasets.preview import preview
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.readers import Data
 from fedmq.node.governance import registration
@@ -57,7 +58,5 @@ def _confirm(table: Table, notes: Notes, identifier: str | None, hidden: list[st
     columns = {name: series for name, series in table.columns.items() if name not in hidden}
     print("", *map(visible, notes), sep="\n")
     print(f"\nThese columns will be open to researchers, with {table.rows:,} rows:\n")
-    common.show(
-        registration.preview(dataclasses.replace(table, columns=columns, identifier=identifier)), False, "None."
-    )
+    common.show(preview(dataclasses.replace(table, columns=columns, identifier=identifier)), False, "None.")
     typer.confirm("\nOpen them?", abort=True)

@@ -9,6 +9,7 @@ from flask import request
 from flask.typing import ResponseReturnValue
 
 from fedmq.node.console.guard import done, site
+from fedmq.node.datasets.preview import preview
 from fedmq.node.governance import registration
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.reading import Reading, from_flags
@@ -47,7 +48,7 @@ def show(name: str, questions: Mapping[str, str] | None = None) -> str:
     return flask.render_template(
         "dataset.html",
         dataset=site().about(dataset),
-        columns=registration.preview(table),
+        columns=preview(table),
         questions=questions or registration.unsettled(table, dataset.reading),
     )
 
@@ -62,7 +63,7 @@ def add() -> ResponseReturnValue:
         if not (path := form.get("path", "").strip().strip("\"'")):
             raise ConfigError("Give the path of a file or a folder on this machine.")
         table, notes = registration.read(Path(path), reading)
-        shown = {"rows": table.rows, "notes": notes, "columns": registration.preview(table)}
+        shown = {"rows": table.rows, "notes": notes, "columns": preview(table)}
         shown["questions"] = registration.unsettled(table, reading)
         if form.get("action") != "add":
             return flask.render_template("add.html", **shown)

@@ -6,13 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo
-
-import numpy as np
-import pandas as pd
 
 from fedmq.node.datasets import differences, pseudonyms, readers, scan_files, snapshots
 from fedmq.node.datasets.offering import as_offered, with_declared_categories
@@ -25,8 +20,8 @@ from fedmq.node.state.policy import check_access
 from fedmq.node.state.query import Query, require_unedited, with_absolute_paths
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared import files
-from fedmq.shared.data import split, zones
-from fedmq.shared.data.table import DATE, Series, Table
+from fedmq.shared.data import split
+from fedmq.shared.data.table import Series, Table
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError
 from fedmq.shared.text import checked_name, listed
 
@@ -58,21 +53,6 @@ def read(data: Data, reading: Reading, names: Pseudonyms = pseudonyms.PUBLIC) ->
 def unsettled(table: Table, reading: Reading) -> dict[str, str]:
     """By their names in the file, which are the names that flags take."""
     return {reading.name_in_file(name): kind for name, kind in table.unsettled.items()}
-
-
-def preview(table: Table) -> list[dict[str, Any]]:
-    """For the owner's eyes: each column with its first values."""
-    is_described = any(series.description for series in table.columns.values())
-    return [
-        {
-            "column": name,
-            **({"description": series.description} if is_described else {}),
-            "type": f"{series.type} (identifier)" if name == table.identifier else series.type,
-            "missing": int(series.missing().sum()) if series.values.ndim == 1 else 0,
-            "first values": [_shown(value, series) for value in series.plain(slice(3))],
-        }
-        for name, series in table.columns.items()
-    ]
 
 
 def add(
@@ -217,17 +197,3 @@ def _located(data: Data) -> Data:
 
 def _is_empty(series: Series) -> bool:
     return bool(series.missing(slice(1)).all() and series.missing().all())  # The first test is only for speed.
-
-
-def _shown(value: Any, series: Series) -> str:
-    if np.ndim(value):
-        return f"array {list(np.shape(value))}"
-    if pd.isna(value):
-        return ""
-    if series.type == DATE:
-        clock = zones.clock(series.zone)
-        if value >= np.datetime64("9999-12-31") and isinstance(clock, ZoneInfo):  # Its rules end with the calendar.
-            clock = timezone(clock.utcoffset(datetime(9999, 12, 31)) or timedelta())
-        moment = pd.Timestamp(value, tz="UTC").tz_convert(clock) if series.zone else value
-        return str(moment).removesuffix(".000000").removesuffix("T00:00:00")
-    return (f"{value:.10g}" if isinstance(value, float) else str(value))[-30:]

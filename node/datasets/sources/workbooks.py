@@ -2,71 +2,49 @@
 
 import bisect
 import datetime
-import io
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fedmq.node.datasets import limits
+from fedmq.node.datasets.sources.worksheets import Cell, Layout, Worksheet, of_xls, of_xlsx
 from fedmq.node.datasets.tables import dates, grid, numbers
 from fedmq.node.datasets.tables.sheet import BLANKS, Block, Doubt, Sheet
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import Table
 from fedmq.shared.errors import DataError
-from fedmq.shared.extras import require_extra
 from fedmq.shared.text import counted, listed
 
 _BLOCK_CELLS = 500_000
-_LAST_DAY = 2_958_465  # Excel's number for 9999-12-31
 _LITERALS = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|[_*].')  # the parts of a number format that only show something
 _ZERO_PADDED = re.compile(r"00+(?:\.(0+))?")
 _UNSAVED = "this formula has no saved value. Open the workbook in Excel, and save it"
 _MERGED = "the cell is merged with the one to its left. Unmerge them, and give each its own value"
 
 
-class _Cell(NamedTuple):
-    """`shown_as` is its number format. A `value` of None is a formula that was never calculated."""
-
-    line: int
-    column: int
-    value: object
-    shown_as: str
-
-
-@dataclass
-class _Layout:
-    """Complete once the cells have been read. Lines and columns count from 1, and a range includes both its ends."""
-
-    merged: list[tuple[int, int, int, int]] = field(default_factory=list)  # left, top, right, bottom
-    hidden_lines: set[int] = field(default_factory=set)
-    hidden_columns: list[tuple[int, int]] = field(default_factory=list)
-
-
-_Worksheet = Callable[[_Layout], Iterator[_Cell]]
 _Rows = dict[int, dict[int, str]]  # by line, and then by column
 
 
 def read_xlsx(path: Path, reading: Reading, notes: Notes) -> Table:
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which hold no values
-        return _table(_xlsx(file), path.stat().st_size, reading, notes)
+        return _table(of_xlsx(file), path.stat().st_size, reading, notes)
 
 
 def read_xls(path: Path, reading: Reading, notes: Notes) -> Table:
-    return _table(_xls(path.read_bytes()), path.stat().st_size, reading, notes)
+    return _table(of_xls(path.read_bytes()), path.stat().st_size, reading, notes)
 
 
-def _table(worksheets: Mapping[str, _Worksheet], file_size: int, reading: Reading, notes: Notes) -> Table:
-    layout, rows, unsaved = _Layout(), _Rows(), list[_Cell]()
+def _table(worksheets: Mapping[str, Worksheet], file_size: int, reading: Reading, notes: Notes) -> Table:
+    layout, rows, unsaved = Layout(), _Rows(), list[Cell]()
     for cell in _chosen(worksheets, reading, notes)(layout):
         if cell.value is None:
             unsaved.append(cell)
@@ -91,12 +69,12 @@ def _table(worksheets: Mapping[str, _Worksheet], file_size: int, reading: Readin
     return replace(table, is_whole_file=False)
 
 
-def _chosen(worksheets: Mapping[str, _Worksheet], reading: Reading, notes: Notes) -> _Worksheet:
-    sheets = Spelled[_Worksheet](worksheets)
+def _chosen(worksheets: Mapping[str, Worksheet], reading: Reading, notes: Notes) -> Worksheet:
+    sheets = Spelled[Worksheet](worksheets)
     if not sheets:
         raise DataError("It has no sheet that can be read. In Excel, save it as an Excel Workbook, not a strict one.")
     if not (name := reading.sheet):
-        filled = [name for name, cells in sheets.items() if len(sheets) == 1 or next(cells(_Layout()), None)]
+        filled = [name for name, cells in sheets.items() if len(sheets) == 1 or next(cells(Layout()), None)]
         if len(filled) > 1:
             raise DataError(f"Several sheets have content: {listed(filled)}. Choose one with --sheet.")
         name = (filled or list(sheets))[0]
@@ -108,7 +86,7 @@ def _chosen(worksheets: Mapping[str, _Worksheet], reading: Reading, notes: Notes
     return sheets[name]
 
 
-def _fill_merged(rows: _Rows, layout: _Layout, notes: Notes) -> None:
+def _fill_merged(rows: _Rows, layout: Layout, notes: Notes) -> None:
     """A cell that is merged downwards holds for each row beside it."""
     lines, filled = sorted(rows), 0
     for left, top, _, bottom in layout.merged:
@@ -120,7 +98,7 @@ def _fill_merged(rows: _Rows, layout: _Layout, notes: Notes) -> None:
         notes.append(f"Merged cells give their value to {counted(filled, 'cell')} below them.")
 
 
-def _without_hidden(rows: _Rows, layout: _Layout, reading: Reading, notes: Notes) -> list[int]:
+def _without_hidden(rows: _Rows, layout: Layout, reading: Reading, notes: Notes) -> list[int]:
     """The columns that have content. If the owner excludes what is hidden, those rows are removed too."""
     columns = sorted({column for cells in rows.values() for column in cells})
     lines = sorted(layout.hidden_lines & rows.keys())
@@ -174,82 +152,3 @@ def _text(value: object, shown_as: str, mark: str) -> str:
         return f"{number:0{len(shown_as)}.{decimals}f}"
     is_whole = isinstance(value, int) or (value.is_integer() and abs(value) < numbers.EXACT)
     return str(int(value)) if is_whole else repr(value).replace(".", mark)
-
-
-def _xlsx(file: IO[bytes]) -> dict[str, _Worksheet]:
-    """openpyxl's public way fills each row up to its last formatted cell, and tells nothing of the layout."""
-    book = require_extra("openpyxl", "excel", "An Excel file").load_workbook(file, read_only=True, data_only=True)
-    from openpyxl.cell.read_only import ReadOnlyCell
-    from openpyxl.utils import range_boundaries
-    from openpyxl.worksheet._reader import WorkSheetParser
-    from openpyxl.xml.constants import SHEET_MAIN_NS
-    from openpyxl.xml.functions import iterparse
-
-    names = ("row", "v", "f", "col", "mergeCell")
-    row_tag, value_tag, formula_tag, column_tag, merged_tag = (f"{{{SHEET_MAIN_NS}}}{name}" for name in names)
-
-    def cells_of_row(sheet: Any, parser: Any, row: Any) -> Iterator[_Cell]:
-        parser.row_counter, parser.col_counter = int(float(row.get("r", parser.row_counter + 1))), 0
-        for element in row:
-            if not len(element) and element.get("r"):  # It is only formatted.
-                continue
-            found = parser.parse_cell(element)
-            if (
-                found["data_type"] == "e" and element.get("t") != "e"
-            ):  # a number, in the format of a date that it is not
-                found["value"] = float(element.findtext(value_tag))
-            is_unsaved = element.find(formula_tag) is not None and element.get("t") != "str"
-            if found["value"] is not None or is_unsaved:
-                cell = ReadOnlyCell(sheet, **found)
-                shown_as = "@" if cell.style_array.quotePrefix else cell.number_format or ""
-                yield _Cell(found["row"], found["column"], found["value"], shown_as)
-
-    def cells(sheet: Any, layout: _Layout) -> Iterator[_Cell]:
-        formats = {"date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}  # noqa: SLF001
-        parser = WorkSheetParser(None, sheet._shared_strings, data_only=True, epoch=book.epoch, **formats)  # noqa: SLF001
-        with sheet._get_source() as source:  # noqa: SLF001
-            for _, element in iterparse(source):
-                if element.tag == row_tag:
-                    found = list(cells_of_row(sheet, parser, element))
-                    if found and _is_hidden(element, size="ht"):
-                        layout.hidden_lines.add(parser.row_counter)
-                    element.clear()
-                    yield from found
-                elif element.tag == column_tag and _is_hidden(element, size="width"):
-                    layout.hidden_columns.append((int(element.get("min")), int(element.get("max"))))
-                elif element.tag == merged_tag:
-                    layout.merged.append(range_boundaries(element.get("ref")))
-
-    return {sheet.title: partial(cells, sheet) for sheet in book.worksheets}
-
-
-def _is_hidden(element: Any, size: str) -> bool:
-    return element.get("hidden") in ("1", "true") or float(element.get(size, 1)) == 0
-
-
-def _xls(content: bytes) -> dict[str, _Worksheet]:
-    xlrd = require_extra("xlrd", "excel", "An Excel file")
-    try:
-        book = xlrd.open_workbook(file_contents=content, formatting_info=True, ragged_rows=True, logfile=io.StringIO())
-    except Exception as error:  # xlrd's errors share no base class.
-        raise DataError(f"This workbook is damaged, or has a password ({error}). Save it again without one.") from None
-
-    def value(cell: Any, shown_as: str) -> object:
-        if cell.ctype == xlrd.XL_CELL_DATE and "[h" in shown_as.lower():
-            return datetime.timedelta(cell.value)
-        if cell.ctype == xlrd.XL_CELL_DATE and cell.value <= _LAST_DAY:
-            moment = xlrd.xldate_as_datetime(cell.value, book.datemode)
-            return moment.time() if cell.value < 1 else moment
-        return {xlrd.XL_CELL_BOOLEAN: bool(cell.value), xlrd.XL_CELL_ERROR: "#N/A"}.get(cell.ctype, cell.value)
-
-    def cells(sheet: Any, layout: _Layout) -> Iterator[_Cell]:
-        layout.merged += [(left + 1, top + 1, right, bottom) for top, bottom, left, right in sheet.merged_cells]
-        layout.hidden_lines |= {row + 1 for row, info in sheet.rowinfo_map.items() if info.hidden}
-        layout.hidden_columns += [(at + 1, at + 1) for at, info in sheet.colinfo_map.items() if info.hidden]
-        for line, row in enumerate(sheet.get_rows(), 1):
-            for column, cell in enumerate(row, 1):
-                if cell.value != "":
-                    shown_as = book.format_map[book.xf_list[cell.xf_index].format_key].format_str or ""
-                    yield _Cell(line, column, value(cell, shown_as), shown_as)
-
-    return {sheet.name: partial(cells, sheet) for sheet in book.sheets()}

@@ -1,0 +1,40 @@
+"""A table as its owner is shown it, at a terminal and in the console."""
+
+from datetime import datetime, timedelta, timezone
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pandas as pd
+
+from fedmq.shared.data import zones
+from fedmq.shared.data.table import DATE, Series, Table
+
+
+def preview(table: Table) -> list[dict[str, Any]]:
+    """For the owner's eyes: each column with its first values."""
+    is_described = any(series.description for series in table.columns.values())
+    return [
+        {
+            "column": name,
+            **({"description": series.description} if is_described else {}),
+            "type": f"{series.type} (identifier)" if name == table.identifier else series.type,
+            "missing": int(series.missing().sum()) if series.values.ndim == 1 else 0,
+            "first values": [_shown(value, series) for value in series.plain(slice(3))],
+        }
+        for name, series in table.columns.items()
+    ]
+
+
+def _shown(value: Any, series: Series) -> str:
+    if np.ndim(value):
+        return f"array {list(np.shape(value))}"
+    if pd.isna(value):
+        return ""
+    if series.type == DATE:
+        clock = zones.clock(series.zone)
+        if value >= np.datetime64("9999-12-31") and isinstance(clock, ZoneInfo):  # Its rules end with the calendar.
+            clock = timezone(clock.utcoffset(datetime(9999, 12, 31)) or timedelta())
+        moment = pd.Timestamp(value, tz="UTC").tz_convert(clock) if series.zone else value
+        return str(moment).removesuffix(".000000").removesuffix("T00:00:00")
+    return (f"{value:.10g}" if isinstance(value, float) else str(value))[-30:]
