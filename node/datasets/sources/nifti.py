@@ -1,7 +1,6 @@
 """NIfTI scans, with a folder for each subject. That includes BIDS, with the results of pipelines in derivatives/."""
 
 import gzip
-import io
 import math
 import re
 import shutil
@@ -139,7 +138,7 @@ def _orientation(folder: Path, path: Path) -> str:
         is_stated = scan.header["sform_code"] or scan.header["qform_code"]
         letters = orientation.of(scan.affine) if is_stated else orientation.UNKNOWN
     except Exception as error:  # nibabel's errors share no base class.
-        raise folders.unusable(folder, path, f"is cut short, or is no NIfTI file ({type(error).__name__})") from None
+        raise folders.unusable(folder, path, f"is cut short, damaged or no NIfTI ({type(error).__name__})") from None
     if voxels > limits.CELLS:
         raise folders.unusable(folder, path, f"has {voxels:,} voxels, and the limit is {limits.CELLS:,}")
     if not is_whole:
@@ -150,12 +149,8 @@ def _orientation(folder: Path, path: Path) -> str:
 def _holds(path: Path, size: int) -> bool:
     if path.suffix.lower() != ".gz":
         return path.stat().st_size >= size
-    with path.open("rb") as file:  # gzip ends with the size of its content, so a whole file need not be unpacked.
-        file.seek(-4, io.SEEK_END)
-        if int.from_bytes(file.read(), "little") == size % 2**32:
-            return True
-    with gzip.open(path) as file:
-        return file.seek(size) == size
+    with gzip.open(path) as file:  # gzip's checksum lies past the last voxel, where nibabel does not read.
+        return file.seek(2 * size) >= size
 
 
 def _turn(path: str, letters: str, target: Path) -> None:

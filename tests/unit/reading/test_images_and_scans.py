@@ -170,3 +170,12 @@ def test_a_scan_that_is_cut_short_is_refused(tmp_path, name):
     nibabel.save(nibabel.Nifti1Image(np.random.default_rng(0).random((20, 20, 20)), np.eye(4)), tmp_path / "a" / name)
     (tmp_path / "a" / name).write_bytes((tmp_path / "a" / name).read_bytes()[:-500])
     pytest.raises(DataError, read, tmp_path).match("cut short")
+
+
+def test_a_packed_scan_with_one_wrong_bit_is_refused(tmp_path):
+    (path := tmp_path / "a/T1.nii.gz").parent.mkdir()
+    nibabel.save(nibabel.Nifti1Image(np.random.default_rng(0).random((20, 20, 20)), np.eye(4)), path)
+    packed = bytearray(gzip.compress(gzip.decompress(path.read_bytes()), compresslevel=0))
+    packed[30_000] ^= 1
+    path.write_bytes(packed)
+    pytest.raises(DataError, read, tmp_path).match("damaged")
