@@ -9,6 +9,7 @@ import pytest
 
 import fedmq
 from fedmq import DataError
+from fedmq.node.state.catalog import Origin
 from support import dicom, hospitals
 from support.commands import offer
 from support.plans import Linear
@@ -46,6 +47,22 @@ def test_a_file_that_is_added_twice_at_once_is_registered_at_most_once(open_lab,
     assert ("exists" if is_whole else "cut short") in errors[1] and "Traceback" not in "".join(errors)
     assert bool(errors[0]) != is_whole
     assert snapshots_of(lab) == (["data", "twice"] if is_whole else ["data"])
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(open_lab, tmp_path, monkeypatch):
+    lab, path, origin_of = open_lab(), tmp_path / "export.csv", Origin.of
+    path.write_text("age,sbp\n63,120\n")
+
+    def as_the_export_goes_on(path):
+        monkeypatch.undo()
+        origin = origin_of(path)
+        with path.open("a") as file:
+            file.write("48,135\n")
+        return origin
+
+    monkeypatch.setattr(Origin, "of", as_the_export_goes_on)
+    pytest.raises(DataError, offer, lab.homes["lyon"].path, path, "export").match("changed while it was being read")
+    assert snapshots_of(lab) == ["data"]
 
 
 def test_a_folder_that_fails_while_it_is_written_leaves_nothing(open_lab, tmp_path):
