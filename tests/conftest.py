@@ -9,6 +9,7 @@ from fedmq.node.sandbox.forking import ForkServer
 from support import hospitals
 from support.brokers import any_broker
 from support.lab import Lab
+from support.postgres import postgres
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -23,6 +24,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def broker_url():
     with any_broker() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -16,23 +16,19 @@ from fedmq.node.datasets import readers
 from support import ROOT, shared
 from support.formats import read
 from support.plans import Linear
-from support.postgres import PASSWORD, postgres
+from support.postgres import PASSWORD
 
 ACCESS = ["--allow", "train,stats", "--researcher", "all"]
 
 
-@pytest.fixture(scope="module")
-def running():
-    with postgres() as server:
-        yield server
-
-
 @pytest.fixture
-def server(running, monkeypatch):
+def server(postgres_server, monkeypatch):
     monkeypatch.setenv("FEDMQ_DATABASE_PASSWORD", PASSWORD)
-    running.execute("DROP TABLE IF EXISTS visits")
-    running.execute("CREATE TABLE visits AS SELECT n % 90 AS age, n / 8.0 AS dose FROM generate_series(1, 50) AS n")
-    return running
+    postgres_server.execute("DROP TABLE IF EXISTS visits")
+    postgres_server.execute(
+        "CREATE TABLE visits AS SELECT n % 90 AS age, n / 8.0 AS dose FROM generate_series(1, 50) AS n"
+    )
+    return postgres_server
 
 
 def sqlite(path, script):

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import psycopg
 import pytest
+import sqlalchemy
 
+from fedmq import Query
 from support import until
 
 PASSWORD = "c0rrect/h@rse%20battery"
@@ -37,6 +39,13 @@ class Postgres:
         with self.connect() as connection:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
+
+    def save(self, frame, folder):
+        """The frame as a table, and what to register."""
+        engine = sqlalchemy.create_engine("postgresql+psycopg://", creator=self.connect, poolclass=sqlalchemy.NullPool)
+        frame.to_sql("saved", engine, if_exists="replace", index=False)
+        (folder / "password").write_text(PASSWORD)
+        return Query(self.url, table="saved", password_file=str(folder / "password"))
 
     def answers(self):
         try:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from fedmq import DataError
 from support.formats import FORMATS, read, save
 
+SOURCES = [*FORMATS, "postgresql"]
 EXPECTED = {
     "patient": ("text", ["007", "012", "120", "121"]),
     "age": ("integer", [63, 48, 0, 101]),
@@ -24,6 +25,15 @@ EXPECTED = {
 }
 
 
+@pytest.fixture
+def exported(request, kind, tmp_path_factory):
+    """Saves a frame as `kind`, and returns what to register."""
+    if kind == "postgresql":
+        server = request.getfixturevalue("postgres_server")
+        return lambda frame: server.save(frame, tmp_path_factory.mktemp("table"))
+    return lambda frame: save(frame, kind, tmp_path_factory.mktemp("table"))
+
+
 def frame_of(columns):
     types = {"integer": "Int64", "float": float, "text": object, "date": "datetime64[us]"}
     return pd.DataFrame({name: pd.Series(values, dtype=types[kind]) for name, (kind, values) in columns.items()})
@@ -33,15 +43,15 @@ def table():
     return frame_of(EXPECTED).astype({"age": int})
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_the_same_table_gives_the_same_values(kind, tmp_path):
-    assert read(save(table(), kind, tmp_path)) == EXPECTED
+@pytest.mark.parametrize("kind", SOURCES)
+def test_the_same_table_gives_the_same_values(exported):
+    assert read(exported(table())) == EXPECTED
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_na_compares_by_value_and_is_counted(kind, tmp_path):
+@pytest.mark.parametrize("kind", SOURCES)
+def test_na_compares_by_value_and_is_counted(exported):
     notes = []
-    found = read(save(table(), kind, tmp_path), notes, na=["-99.0", "99.99", "1900-03-01", "k", "age=0"])
+    found = read(exported(table()), notes, na=["-99.0", "99.99", "1900-03-01", "k", "age=0"])
     assert found["visits"] == ("integer", [2, None, None, 7])
     assert found["age"] == ("integer", [63, 48, None, 101])
     assert found["seen"][1][3] is None
@@ -50,26 +60,26 @@ def test_na_compares_by_value_and_is_counted(kind, tmp_path):
     assert "'analyte': read as missing: 'K' in 1 cell." in notes
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_text_keeps_a_column_and_spellings_are_matched_alike(kind, tmp_path):
+@pytest.mark.parametrize("kind", SOURCES)
+def test_text_keeps_a_column_and_spellings_are_matched_alike(exported):
     notes, frame = [], pd.DataFrame({"sex": ["Male", "male", "Male"], "kept": ["Aa", "AA", "aA"], "grade": [1, 2, 3]})
-    found = read(save(frame, kind, tmp_path), notes, text=["GRADE"])
+    found = read(exported(frame), notes, text=["GRADE"])
     assert [values for _, values in found.values()] == [["Male"] * 3, ["Aa", "AA", "aA"], ["1", "2", "3"]]
     assert "'sex': spellings of one label are read as one, unless --text: 'male' as 'Male' in 1 cell." in notes
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in ("xls", "stata")])  # Their writers fail.
-def test_the_last_day_of_the_calendar_stays(kind, tmp_path):
+@pytest.mark.parametrize("kind", [kind for kind in SOURCES if kind not in ("xls", "stata")])  # Their writers fail.
+def test_the_last_day_of_the_calendar_stays(kind, exported):
     columns = {"n": ("integer", [1, 2]), "until": ("date", [datetime(9999, 12, 31), datetime(2020, 1, 13)])}
     frame = frame_of(columns).astype({"n": int})
     if "spss" in kind or "sas" in kind:
         frame["until"] = [day.date() for day in columns["until"][1]]
-    assert read(save(frame, kind, tmp_path)) == columns
+    assert read(exported(frame)) == columns
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in ("frame", "sqlite", "parquet folder")])
-def test_a_file_that_is_cut_short_is_refused(kind, tmp_path):
-    path = save(pd.concat([table()] * 50, ignore_index=True), kind, tmp_path)
+def test_a_file_that_is_cut_short_is_refused(kind, exported):
+    path = exported(pd.concat([table()] * 50, ignore_index=True))
     whole = path.read_bytes()
     # A file of text can only be known to be cut short where that is in the middle of a line.
     end = (
@@ -107,11 +117,11 @@ def tables(draw):
     return columns
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", SOURCES)
 @settings(max_examples=40)
 @given(tables())
-def test_a_written_table_reads_back_unchanged_or_is_refused(tmp_path_factory, kind, columns):
-    data = save(frame_of(columns).astype({"n": int}), kind, tmp_path_factory.mktemp("table"))
+def test_a_written_table_reads_back_unchanged_or_is_refused(exported, columns):
+    data = exported(frame_of(columns).astype({"n": int}))
     try:
         found = read(data)
     except DataError as refusal:
