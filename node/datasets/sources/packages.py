@@ -165,9 +165,8 @@ def _dates(stored: Array, unit: float, epoch: str) -> pa.Array:
     """A float has no finer part than a millisecond left, so many seconds after the epoch."""
     seconds = np.clip(stored.astype(np.float64), -_FAR / unit, _FAR / unit) * unit
     gaps = np.isnan(seconds)
-    milliseconds = pa.array(np.round(np.where(gaps, 0, seconds) * 1000), mask=gaps).cast(pa.int64())
-    start = np.datetime64(epoch, "ms").astype(np.int64)
-    return pa.array(milliseconds.fill_null(0).to_numpy() + start, mask=gaps).view(pa.timestamp("ms"))
+    milliseconds = np.round(np.where(gaps, 0, seconds) * 1000).astype(np.int64)
+    return pa.array(np.datetime64(epoch, "ms") + milliseconds, mask=gaps)
 
 
 def _starts_of_periods(counts: Array, in_a_year: int) -> pa.Array:
