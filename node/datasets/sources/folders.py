@@ -29,11 +29,11 @@ class Converted(Table):
 
 def files_in(folder: Path, reading: Reading, notes: Notes) -> list[Path]:
     found = visible_files(folder)
-    unwanted = {path for path in found if is_left_out(reading, *_with_its_folders(path.relative_to(folder)))}
+    unwanted = {path for path in found if _is_unwanted(path.relative_to(folder), reading)}
     note_left_out(folder, unwanted, "--leave-out says", notes)
     kept = [path for path in found if path not in unwanted]
     linked = [path for path in folder.rglob("*") if path.is_symlink() and path.is_dir()]
-    if linked := [path for path in linked if not is_left_out(reading, *_with_its_folders(path.relative_to(folder)))]:
+    if linked := [path for path in linked if not _is_unwanted(path.relative_to(folder), reading)]:
         raise DataError(f"{linked[0]} is a link to a folder, which a plan could not read. Copy it in.")
     root = folder.resolve()
     if escaping := [path for path in kept if path.parent != folder and not path.resolve().is_relative_to(root)]:
@@ -60,5 +60,6 @@ def verbatim(columns: Mapping[str, Sequence[str | None]]) -> spelling.Spelled[Se
     return frames.read(pd.DataFrame(columns, dtype=object), Reading(text=list(columns)), []).columns
 
 
-def _with_its_folders(path: Path) -> list[str]:
-    return [path.name, *(one.as_posix() for one in (path, *path.parents[:-1]))]
+def _is_unwanted(path: Path, reading: Reading) -> bool:
+    """Whether --leave-out matches its name, its path, or a folder that it lies in."""
+    return is_left_out(reading, path.name, *(one.as_posix() for one in (path, *path.parents[:-1])))
