@@ -47,7 +47,9 @@ if TYPE_CHECKING:
     from fedmq.shared.algorithms.preprocessor import Preprocessor as Preprocessor
     from fedmq.shared.errors import BrokerError as BrokerError
     from fedmq.shared.errors import BudgetExceededError as BudgetExceededError
+    from fedmq.shared.errors import CollinearityError as CollinearityError
     from fedmq.shared.errors import ConfigError as ConfigError
+    from fedmq.shared.errors import ConvergenceError as ConvergenceError
     from fedmq.shared.errors import DataError as DataError
     from fedmq.shared.errors import FedmqError as FedmqError
     from fedmq.shared.errors import GetNotPermittedError as GetNotPermittedError
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from fedmq.shared.errors import ProtocolError as ProtocolError
     from fedmq.shared.errors import RemoteObjectFoundError as RemoteObjectFoundError
     from fedmq.shared.errors import RoundError as RoundError
+    from fedmq.shared.errors import SeparationError as SeparationError
     from fedmq.shared.plans.sklearn_plan import SklearnPlan as SklearnPlan
     from fedmq.shared.plans.torch_plan import TorchPlan as TorchPlan
     from fedmq.shared.scopes import current_scope as current_scope
@@ -96,7 +99,9 @@ else:
             "shared.errors": [
                 "BrokerError",
                 "BudgetExceededError",
+                "CollinearityError",
                 "ConfigError",
+                "ConvergenceError",
                 "DataError",
                 "FedmqError",
                 "GetNotPermittedError",
@@ -108,6 +113,7 @@ else:
                 "ProtocolError",
                 "RemoteObjectFoundError",
                 "RoundError",
+                "SeparationError",
             ],
             "shared.plans.sklearn_plan": ["SklearnPlan"],
             "shared.plans.torch_plan": ["TorchPlan"],

@@ -16,6 +16,7 @@ from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.releases import Release
+from fedmq.node.state.studies import Proposal
 from fedmq.shared.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ class _Collector:
 
         site, status = self._site, self._site.status()
         states = Counter(job["status"] for job in oversight.listing(site, status))
-        waiting: dict[str, Sequence[Approval | Release]] = {
+        waiting: dict[str, Sequence[Proposal | Approval | Release]] = {
+            "study": site.studies.all(),
             "plan": site.approvals.all(),
             "release": site.releases.all(),
         }

@@ -17,6 +17,7 @@ from fedmq.node.state.journal import Journal
 from fedmq.node.state.ledger import Ledger
 from fedmq.node.state.policy import Policy, PolicyFile
 from fedmq.node.state.releases import Releases
+from fedmq.node.state.studies import Studies
 from fedmq.shared import files
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.trust.home import Home, PathLike
@@ -32,7 +33,7 @@ class Site:
         fresh = not (home.path / "node.sqlite").exists()
         self.database = Database(home.path)
         self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
-        self.status_path = home.path / "status.json"
+        self.status_path, self.scratch = home.path / "status.json", home.path / "scratch"
         if self.database.format() < FORMAT:
             from fedmq.node import migrations  # It needs NumPy and pandas, which the commands otherwise do without.
 
@@ -40,6 +41,7 @@ class Site:
         self.audit = AuditLog(self.database, home.keys)
         self.catalog = Catalog(self.database, home.path)
         self.approvals = Approvals(self.database, self.audit)
+        self.studies = Studies(self.database, self.audit)
         self.journal = Journal(self.database, home.path)
         self.answered = Answered(self.database)
         self.ledger = Ledger(self.database)

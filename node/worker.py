@@ -22,6 +22,8 @@ from fedmq.node.training import hints
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.plans.loading import FILE_PREFIX
 from fedmq.shared.serde.messages import (
+    Count,
+    Extract,
     Failure,
     Finished,
     ObjectCommand,
@@ -30,6 +32,7 @@ from fedmq.shared.serde.messages import (
     WorkerJob,
 )
 
+_Job = WorkerJob | Count | Extract | ObjectCommand
 _OUTPUTS = ("result", "next_state")
 
 
@@ -42,7 +45,7 @@ def serve(consumer: socket.socket) -> NoReturn:
         _settle_in(config)
         while True:
             job, descriptors = channel.receive(consumer)
-            assert isinstance(job, WorkerJob | ObjectCommand)
+            assert isinstance(job, _Job)
             try:
                 with ExitStack() as stack:
                     files = {
@@ -63,7 +66,7 @@ def preload(library: str) -> None:
     """Import in the fork server what the workers of this kind need."""
     # ruff: disable[F401]
     if library == "statistics":
-        import fedmq.node.steps
+        import fedmq.node.table_worker
     elif library == "objects":
         import torch._dynamo  # which the meta device loads
 
@@ -81,14 +84,14 @@ def preload(library: str) -> None:
     # ruff: enable[F401]
 
 
-def _worker(config: WorkerConfig, job: WorkerJob | ObjectCommand, files: dict[str, BinaryIO]) -> object:
+def _worker(config: WorkerConfig, job: _Job, files: dict[str, BinaryIO]) -> object:
     # Only now, because NumPy starts threads as it loads, and a fresh worker must be confined before it has any.
     if isinstance(job, ObjectCommand):
         from fedmq.node.objects.object_worker import ObjectWorker
 
         return ObjectWorker(config)
-    if rule_of(job.request).runner is Runner.TABLE_WORKER:
-        from fedmq.node.steps import TableWorker
+    if not isinstance(job, WorkerJob) or rule_of(job.request).runner is Runner.TABLE_WORKER:
+        from fedmq.node.table_worker import TableWorker
 
         return TableWorker(config, files)
     from fedmq.node.training.plan_worker import PlanWorker

@@ -1,36 +1,53 @@
-"""The datasets that a study uses, one for each node.
+"""The datasets that a study uses, one for each node, and the criteria and derived columns that it prepares them by.
 
-The algorithms need pandas and SciPy, which take a second to load and which training does without. So each statistic
-imports its own.
+Checking an expression takes DuckDB and pandas, which training otherwise does without. So those are imported on use.
 """
 
+import copy
+import functools
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, overload
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
 from fedmq.researcher.client.client import Connected
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.totals import Context, Totals
-from fedmq.researcher.training.options import Secure, as_secure
+from fedmq.researcher.statistics import Secrecy, Statistics, recorded
+from fedmq.researcher.study import Underway, Wanted
+from fedmq.researcher.training.options import as_secure
 from fedmq.shared import checks
 from fedmq.shared.algorithms.step import Nodes
-from fedmq.shared.data.schema import EMPTY, Names, NodeDataset, Schema, criterion, require_none_absent
+from fedmq.shared.data.expressions import writing
+from fedmq.shared.data.schema import EMPTY, Names, NodeDataset, require_none_absent
+from fedmq.shared.data.spelling import Label
+from fedmq.shared.data.table import TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.plan import Plan, variable_values
-from fedmq.shared.serde.messages import Assignment, Setup, Submit, Submitted
-from fedmq.shared.text import Tabular, listed
+from fedmq.shared.serde.messages import (
+    MAX_FOLDS,
+    MAX_STAGES,
+    Assignment,
+    Change,
+    Fold,
+    Preparation,
+    Setup,
+    Submit,
+    Submitted,
+    Where,
+)
+from fedmq.shared.text import Tabular, listed, shortened
 from fedmq.shared.trust.home import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fedmq.shared.algorithms.kaplan_meier import Curve, Curves
-    from fedmq.shared.algorithms.regression import Fit
+    from fedmq.shared.algorithms.fit import Fit
 
-Bins = int | Sequence[float]
-Secrecy = bool | Secure | None
 _DESCRIPTIONS_SHOWN = 30
 
 
@@ -42,14 +59,14 @@ class Submission:
     missing_imports: tuple[str, ...] = ()
 
 
-class Cohort(Tabular, Sequence[NodeDataset]):
+class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
     """The datasets that `Federation.search` has found, in the order of their nodes' names. It never changes.
 
     Each statistic equals that of the pooled rows. With `secure=None` it is a secure sum wherever the cohort is large
     enough for every owner, and the owners' thresholds then apply to the pooled counts. True and False insist.
 
-        adults = federation.search("heart").where("age", ">=", 18)
-        print(adults.describe(), adults.glm("died", ["age", "sex"]))
+        adults = federation.search("heart").where("age >= 18")
+        print(adults.describe(), adults.glm(formula="died ~ age + sex"))
     """
 
     _left = 2
@@ -58,6 +75,9 @@ class Cohort(Tabular, Sequence[NodeDataset]):
         self._federation, self.client = federation, federation.client
         self._datasets = tuple(sorted(entries, key=lambda dataset: dataset.node))
         self._absent = tuple(absent)
+        self._found = {dataset.node: dataset for dataset in self._datasets}  # as they were before any stage
+        self._preparation = self._datasets[0].preparation if self._datasets else Preparation()
+        self._study: Underway | None = None
 
     @property
     def absent(self) -> tuple[str, ...]:
@@ -75,7 +95,7 @@ class Cohort(Tabular, Sequence[NodeDataset]):
         if isinstance(index, str):
             raise ConfigError(f"A cohort is indexed by position. For one node, use `cohort.only({index!r})`.")
         if isinstance(index, slice):  # Which nodes lie at these positions depends on who answered.
-            return Cohort(self._federation, self._datasets[index], self._absent)
+            return self._with(datasets=self._datasets[index])
         return self._datasets[index]
 
     def only(self, *nodes: Names) -> "Cohort":
@@ -86,17 +106,133 @@ class Cohort(Tabular, Sequence[NodeDataset]):
     def without(self, *nodes: Names) -> "Cohort":
         """The cohort without these nodes, which may be `absent` ones, as in `cohort.without(cohort.absent)`."""
         named = self._named(nodes)
-        absent = (node for node in self._absent if node not in named)
-        return Cohort(self._federation, (dataset for dataset in self if dataset.node not in named), absent)
+        return self._with(
+            datasets=tuple(dataset for dataset in self if dataset.node not in named),
+            absent=tuple(node for node in self._absent if node not in named),
+        )
 
-    def where(self, column: str, op: str, value: object) -> "Cohort":
-        """Only the rows that meet this criterion, for statistics and training alike. A missing value meets none.
+    def where(self, column: str, op: str | None = None, value: object = None) -> "Cohort":
+        """Only the rows for which an SQL expression is true, for statistics and training alike. NULL is not true.
 
-        `op` is one of ==, !=, <, <=, >, >=, in and not in, as in `cohort.where("stage", "in", ["II", "III"])`.
+            cohort.where("age >= 18 AND stage IN ('II', 'III')")
+            cohort.where("stage", "in", stages)
+
+        The second form builds the expression from a value. Its `op` is ==, !=, <, <=, >, >=, in or not in. Any other
+        expression than comparisons of one column with constants, joined by AND, needs a `study`.
         """
-        added = criterion(column, op, value)
-        Schema(self).require(column)
-        return Cohort(self._federation, (replace(one, where=(*one.where, added)) for one in self), self._absent)
+        if op is None and value is None and isinstance(column, str):
+            return self._then(Where(column))
+        criterion = Where(writing.criterion(column, op, value))
+        if op in writing.ORDERS and (texts := [one.node for one in self if one.types.get(column) == TEXT]):
+            raise DataError(f"{column!r} is text here, which has no order. Use ==, !=, in or not in.", node=texts[0])
+        return self._then(criterion)
+
+    def derive(self, /, **columns: "str | Mapping[str, str] | Fit") -> "Cohort":
+        """The cohort with these columns added or replaced, in order. They are computed on the nodes, and stay there.
+
+            cohort.derive(bmi="weight / (height / 100) ** 2", obese="bmi >= 30")
+
+        A value may also be a fitted model, which gives its prediction, or a dict with an expression for each node that
+        codes a thing differently, as in `pressure={"oslo": "pressure * 7.5"}`. Whatever uses such a column counts as a
+        release of each node's own.
+        """
+        from fedmq.researcher.preparing import derivation
+
+        changes = [derivation(name, value, self._nodes()) for name, value in columns.items()]
+        return functools.reduce(Cohort._then, changes, self)
+
+    def propensity(
+        self,
+        formula: str,
+        estimand: str = "ate",
+        stabilize: bool = False,
+        name: str = "weight",
+        *,
+        positive: Label | None = None,
+        secure: Secrecy = None,
+        timeout: float | None = None,
+    ) -> "Cohort":
+        """The cohort with a column of weights that balance a treatment, from a logistic model of who got it.
+
+            weighted = cohort.propensity("treated ~ age + sex")
+            weighted.table_one(["age", "sex"], by="treated", weights="weight")
+
+        The `estimand` is "ate" for everyone, "att" for the treated, or "overlap". `positive` labels the treated.
+        """
+        from fedmq.shared.algorithms.formula import Formula
+        from fedmq.shared.algorithms.propensity import propensity
+
+        if any(name in dataset.types for dataset in self):
+            raise ConfigError(f'The cohort has a column {name!r} already. Give the weights another, as in name="ipw".')
+        model = Formula.parsed(formula)
+        fit, weights = propensity(self.summing(secure, timeout, model.columns), model, estimand, stabilize, positive)
+        self.summing().note(f"propensity(formula={formula!r}, estimand={estimand!r}, name={name!r})", fit)
+        return self._then(weights.as_change(name))
+
+    def folds(self, k: int | str) -> "list[tuple[Cohort, Cohort]]":
+        """Pairs of cohorts to train and to test on: `k` folds of the patients, or with "node" each node left out.
+
+        for train, test in cohort.folds(5):
+            print(train.glm(formula="died ~ age").evaluate("auc", on=test))
+        """
+        if k == "node":
+            require_none_absent(self._absent)
+            if len(self) < 2:
+                raise ConfigError("It takes two nodes to leave one out. Give a number of folds.")
+            return [(self.without(dataset.node), self.only(dataset.node)) for dataset in self]
+        checks.number("k", k, lambda k: k in range(2, MAX_FOLDS + 1), f'from 2 to {MAX_FOLDS}, or "node"')
+        return [(self._then(Fold(int(k), at, False)), self._then(Fold(int(k), at, True))) for at in range(int(k))]
+
+    @recorded
+    def flow(self, *, secure: Secrecy = None, timeout: float | None = None) -> "pd.DataFrame":
+        """The numbers of a CONSORT or STROBE diagram: the `rows` at first and after each criterion, and `excluded`."""
+        import pandas as pd
+
+        from fedmq.shared.algorithms.crosstab import index_of
+        from fedmq.shared.algorithms.groups import count
+
+        changes, criteria = self._preparation.changes, self._preparation.criteria
+        ends = [0, *(at for at, change in enumerate(changes, 1) if change in criteria)]
+        rows = [
+            count(self._summing(self._preparation.with_changes(changes[:end]), secure, timeout, ()), None)
+            for end in ends
+        ]
+        excluded = [0, *(before - after for before, after in itertools.pairwise(rows))]
+        return pd.DataFrame(
+            {"rows": rows, "excluded": excluded}, index_of(["all", *map(shortened, map(str, criteria))])
+        )
+
+    def study(
+        self,
+        directory: PathLike,
+        title: str,
+        purpose: str = "",
+        reference: str = "",
+        until: str | date | None = None,
+        exact_times: bool = False,
+        columns: Names | None = None,
+    ) -> "Cohort":
+        """The same cohort under one decision of each owner's, with each call and total on record in `directory`.
+
+            everyone = federation.search("stroke").study("studies/aspirin", title="Aspirin after stroke")
+
+        The owners see the title, purpose, ethics `reference`, `columns` (default: all) and last day (default: in a
+        year). Their approval allows any expression, and selections that differ by a few patients. `exact_times` also
+        asks for exact curves and risk sets. Running a script again replays it from the record, even with the nodes
+        offline, and asks again where a dataset has changed.
+        """
+        if self._study:
+            raise ConfigError("This cohort belongs to a study already. Begin another from `federation.search`.")
+        wanted = Wanted(
+            title=title, purpose=purpose, reference=reference, until=until, exact_times=exact_times, columns=columns
+        )
+        study = Underway.begun(
+            self.client, Path(directory), wanted, [self._found[one.node] for one in self], self._absent
+        )
+        cohort = self._with(
+            datasets=tuple(study.datasets), absent=(), preparation=Preparation(study=study.terms), study=study
+        )
+        return functools.reduce(Cohort._then, self._preparation.changes, cohort)
 
     def submit(
         self, plan: Plan, timeout: float = 10, assets: Mapping[str, PathLike] | None = None
@@ -104,73 +240,52 @@ class Cohort(Tabular, Sequence[NodeDataset]):
         """Put a plan before the owners ahead of a run, and learn which packages their nodes lack for it."""
         files = asset_files.describe(asset_files.gather(assets or {}))
         setup = Setup(plan.source(), plan.framework, variable_values(plan), assets=files)
-        assignments = {one.node: Assignment(one.dataset, where=one.where) for one in self}
+        assignments = {one.node: Assignment(one.dataset, preparation=one.preparation) for one in self}
         answers = self.client.ask(Submit(), list(assignments), WaitPolicy(0, timeout), setup, assignments)
         submissions = dict.fromkeys(assignments, Submission("offline"))
         for node, answer in answers.items():
-            submissions[node] = Submission(**vars(answer.expect(Submitted)))
+            submissions[node] = Submission((found := answer.expect(Submitted)).status, found.missing_imports)
             if lacking := submissions[node].missing_imports:
                 warnings.warn(f"{node} lacks {listed(lacking)}, which the plan imports.", stacklevel=2)
         return submissions
 
-    def describe(self, columns: Names | None = None, *, secure: Secrecy = None) -> "pd.DataFrame":
-        """The count, missing, mean and std of each numeric column, or of these `columns`.
+    def summing(
+        self, secure: Secrecy = None, timeout: float | None = None, columns: Sequence[Any] | None = None
+    ) -> Nodes:
+        """The nodes, as fedmq's own algorithms are given them. CONTRIBUTING.md shows how to write one.
 
-        A column whose mean would show a few patients is withheld: all four of its figures are NaN, and its name is in
-        the result's `attrs["withheld"]`.
+        If it is known which `columns` are read, no other is derived.
         """
-        from fedmq.shared.algorithms.describe import describe
+        return self._summing(self._preparation, secure, timeout, columns)
 
-        return describe(self.summing(secure), columns)
-
-    def histogram(self, column: str, bins: Bins | None = None, *, secure: Secrecy = None) -> "pd.Series":
-        """The rows in each bin, as in `cohort.histogram("age", [18, 50, 70, 120])`.
-
-        `bins` are edges, as in NumPy, or a count of bins around the mean. Without them, each value is counted.
-        """
-        from fedmq.shared.algorithms.histogram import histogram
-
-        return histogram(self.summing(secure), column, bins)
-
-    def crosstab(self, a: str, b: str, *, secure: Secrecy = None) -> "pd.DataFrame":
-        """The rows with each pair of values of two columns, as `pandas.crosstab` gives them."""
-        from fedmq.shared.algorithms.crosstab import crosstab
-
-        return crosstab(self.summing(secure), a, b)
-
-    def kaplan_meier(
-        self, time: str, event: str, by: str | None = None, bins: Bins | None = None, *, secure: Secrecy = None
-    ) -> "Curve | Curves":
-        """A survival curve, or with `by` one for each group and their log-rank test. `event` is 1, or 0 if censored.
-
-        Each time moves up to the end of its bin. `bins` are those ends, or their number. Without them the curve is the
-        finest that the owners' thresholds allow, and says so unless it is exact.
-        """
-        from fedmq.shared.algorithms.kaplan_meier import kaplan_meier
-
-        return kaplan_meier(self.summing(secure), time, event, by, bins)
-
-    def glm(self, target: str, features: Names, family: str = "binomial", *, secure: Secrecy = None) -> "Fit":
-        """A logistic regression, or with `family` a "gaussian" or "poisson" one, as in `cohort.glm("died", ["age"])`.
-
-        A text feature gets a term for each category but the first. Rows with a missing value are left out.
-        """
-        from fedmq.shared.algorithms.glm import glm
-
-        return glm(self.summing(secure), target, features, family)
-
-    def cox(self, time: str, event: str, features: Names, penalizer: float = 0.0, *, secure: Secrecy = None) -> "Fit":
-        """A Cox regression, stratified by node, with Efron's handling of ties. `penalizer` is lifelines' ridge."""
-        from fedmq.shared.algorithms.cox import cox
-
-        return cox(self.summing(secure), time, event, features, penalizer)
-
-    def summing(self, secure: Secrecy = None) -> Nodes:
-        """The nodes, as fedmq's own algorithms are given them. CONTRIBUTING.md shows how to write one."""
+    def _summing(
+        self, preparation: Preparation, secure: Secrecy, timeout: float | None, columns: Sequence[Any] | None
+    ) -> Nodes:
+        checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds", optional=True)
         require_none_absent(self._absent)
         if not self._datasets:
             raise DataError(EMPTY)
-        return Totals(self.client, self._datasets, None if secure is None else bool(as_secure(secure)), Context())
+        datasets = self._datasets
+        if columns is not None and self._preparation.stages:
+            from fedmq.researcher.preparing import needed
+
+            datasets = tuple(replace(dataset, preparation=needed(preparation, columns)) for dataset in datasets)
+        if self._study:
+            self._study.compare_sites(timeout)
+        context = Context(wait=WaitPolicy(timeout=timeout), record=self._study.record if self._study else None)
+        return Totals(self.client, datasets, None if secure is None else bool(as_secure(secure)), context)
+
+    def _then(self, change: Change) -> "Cohort":
+        from fedmq.researcher.preparing import changed
+
+        if len(changes := [*self._preparation.changes, change]) > MAX_STAGES:
+            raise ConfigError(f"A cohort has at most {MAX_STAGES} criteria and derived columns.")
+        return self._with(datasets=tuple(changed(self, change)), preparation=self._preparation.with_changes(changes))
+
+    def _with(self, **members: object) -> "Cohort":
+        other = copy.copy(self)
+        vars(other).update({f"_{name}": value for name, value in members.items()})
+        return other
 
     def _nodes(self) -> list[str]:
         return [*(dataset.node for dataset in self), *self._absent]
@@ -186,7 +301,7 @@ class Cohort(Tabular, Sequence[NodeDataset]):
         return [["node", "dataset", "rows", "columns"], *rows, *([node, "(absent)", "", ""] for node in self._absent)]
 
     def _remarks(self) -> list[str]:
-        criteria = [f"where {' and '.join(map(str, one.where))}" for one in self._datasets[:1] if one.where]
+        study = [f"in the study {self._study.terms.title!r}"] if self._study else []
         described = list(dict.fromkeys(f"{name}: {text}" for one in self for name, text in one.descriptions.items()))
         more = ["Each dataset's `descriptions` has the rest."] if len(described) > _DESCRIPTIONS_SHOWN else []
-        return [*criteria, *described[:_DESCRIPTIONS_SHOWN], *more]
+        return [*study, *self._preparation.described, *described[:_DESCRIPTIONS_SHOWN], *more]

@@ -274,7 +274,7 @@ class Experiment:
         with _disk_errors(self.directory), run.pinned(round) as number:
             label = run.settings.positive if positive is None else _plain(positive)
             result = self._calls.evaluation(attempt, names, on, number, label)
-            rows = {" where ".join([one.dataset, *map(str, one.where)]) for one in on or ()}
+            rows = {one.described for one in on or ()}
             about = {"round": number, "on": listed(sorted(rows)) if rows else "the held-out rows"}
             run.directory.note_evaluation(about | vars(result))
             return result

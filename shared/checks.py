@@ -1,5 +1,6 @@
 """Checks of the arguments that users give."""
 
+import reprlib
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -11,7 +12,7 @@ def number(name: str, value: object, holds: Callable[[Any], bool], wanted: str, 
     if not (optional and value is None) and (
         isinstance(value, bool) or not isinstance(value, Real) or not holds(value)
     ):
-        raise ConfigError(f"{name} must be {wanted}, not {value!r}.")
+        raise ConfigError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
 
 
 def count(name: str, value: object, least: int = 1, optional: bool = False) -> None:

@@ -36,12 +36,38 @@ class DataError(FedmqError):
     """A dataset cannot be read, or lacks what the plan asks of it."""
 
 
+class SeparationError(DataError):
+    """A term predicts the outcome perfectly in some rows, so its coefficient has no finite estimate."""
+
+
+class CollinearityError(DataError):
+    """Some terms of a model are combinations of the others, so their coefficients cannot be told apart."""
+
+
+class ConvergenceError(DataError):
+    """The search for a model's estimates did not settle."""
+
+
 class OptimizerError(FedmqError):
     """An optimizer does not fit its model, its side or its input."""
 
 
 class PolicyError(FedmqError):
     """A node's owner does not allow the request."""
+
+
+BY_SITE = (
+    "This node releases results only into a secure sum (require_secure), and `node()` or an expression by node could "
+    "put its own sums into the total. For site effects use `mixed`. An owner recodes a column with --derive."
+)
+NOT_WITH_DP = (
+    "`dp` takes no `where` or `derive`: it needs a public number of rows, and no failure may depend on a patient. "
+    "Compute columns in the plan's `data`."
+)
+
+
+class ExtremeWeightsError(PolicyError):
+    """A step would give a few patients nearly all of the weight. A model's search then takes a shorter step."""
 
 
 class GetNotPermittedError(PolicyError):

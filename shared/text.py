@@ -1,13 +1,18 @@
 """Text that somebody else wrote, made safe to show."""
 
+import difflib
 import html
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from fedmq.shared.errors import ConfigError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+_FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)  # A sign alone, as in the blood group -, runs nothing.
+_CONTEXT = 50  # characters on each side of a marked place
+_Label = TypeVar("_Label")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 # Letters and marks that draw nothing, though Unicode does not class them as format characters.
@@ -41,6 +46,36 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown[:most]) + more if shown else "none"
 
 
+def shortened(text: str, most: int = 300) -> str:
+    """On one line."""
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[:most]}..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A question that names the likeliest meaning of a misspelt word, after a space. Or else nothing."""
+    folded = {one.casefold(): one for one in known}
+    close = difflib.get_close_matches(word[:200].casefold(), folded, n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def pointed(problem: str, source: str, place: int, length: int = 1) -> str:
+    """The problem, and below it the part of `source` around a place, which is marked."""
+    start, stop = max(0, place - _CONTEXT), place + min(length, _CONTEXT)
+    parts = (source[start:place], source[place:stop], source[stop : stop + _CONTEXT])
+    before, marked, after = (visible(re.sub(r"\s", " ", part)) for part in parts)
+    before = f"...{before}" if start else before
+    after = f"{after}..." if stop + _CONTEXT < len(source) else after
+    return f"{problem}\n    {before}{marked}{after}\n    {' ' * len(before)}{'^' * max(1, len(marked))}"
+
+
+def inert(label: _Label) -> _Label | str:
+    """A label for a DataFrame, which may be printed or saved: no terminal obeys it, and no spreadsheet runs it."""
+    if not isinstance(label, str):
+        return label
+    return f"'{visible(label)}" if _FORMULA.match(label) else visible(label)
+
+
 def text_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """The first `left` columns are aligned to the left, and the others to the right."""
     cells = [[visible(cell) for cell in row] for row in rows]
@@ -70,6 +105,10 @@ class Tabular:
 
     def _remarks(self) -> list[str]:
         return []
+
+    def as_text(self) -> tuple[list[list[str]], list[str]]:
+        """The cells that it prints, with the header first, and the lines below them."""
+        return self._table(), self._remarks()
 
     def __repr__(self) -> str:
         return "\n".join([text_table(self._table(), self._left), *map(visible, self._remarks())])

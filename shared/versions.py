@@ -14,7 +14,7 @@ UNSTATED_PROTOCOL = 1  # that of a member whose messages name none
 @cache
 def versions() -> dict[str, str]:
     found = {"fedmq": VERSION, "protocol": str(PROTOCOL), "python": platform.python_version()}
-    for package in ("numpy", "scikit-learn", "torch"):
+    for package in ("duckdb", "numpy", "scikit-learn", "torch"):
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedmq.cli import administrator, member, node, runs
+from fedmq.cli import administrator, member, node, runs, studies
 from fedmq.cli.common import group
 from fedmq.shared import VERSION
 from fedmq.shared.errors import FedmqError
@@ -43,6 +43,7 @@ app.add_typer(administrator.federation, name="federation")
 app.add_typer(administrator.broker, name="broker")
 app.add_typer(node.app, name="node")
 app.add_typer(runs.app, name="run")
+app.add_typer(studies.researcher, name="study")
 
 
 def main() -> None:

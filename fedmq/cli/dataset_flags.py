@@ -22,6 +22,7 @@ _FLAGS = {
     "hide": _Flag(_MANY, "--hide", "COLUMN", "Keep a column from every researcher."),
     "open": _Flag(_MANY, "--open", "COLUMN", "Offer a DICOM tag, or a column that seems to identify patients."),
     "rename": _Flag(_MANY, "--rename", "OLD=NEW", "Offer a column by another name."),
+    "derive": _Flag(_MANY, "--derive", "NAME=EXPRESSION", "Add or replace a column, by SQL that may read hidden ones."),
     "categories": _Flag(_MANY, "--categories", "COLUMN=A,B", "Declare a column's classes, as a budget needs."),
     "epsilon": _Flag(float, "--epsilon", "E", "A privacy budget, for all researchers together and for good."),
     "delta": _Flag(float, "--delta", "D", "The budget's delta, well below 1 / patients."),

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fedmq.cli import common, datasets, plans, releases
+from fedmq.cli import common, datasets, plans, releases, studies
 from fedmq.cli.common import HomeOption, JsonOption, open_site
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
@@ -20,6 +20,7 @@ job = common.group("The work that is running or waiting.")
 audit = common.group("The record of every request, decision and release.")
 for _name, _commands in {
     "dataset": datasets.app,
+    "study": studies.owner,
     "plan": plans.app,
     "policy": policy,
     "release": releases.app,

@@ -22,6 +22,7 @@ _ONE_A_LINE = (
     "hide",
     "open",
     "rename",
+    "derive",
     "na",
     "columns",
     "skip",

@@ -1,6 +1,7 @@
-"""The pages on which the owner reviews plans and releases."""
+"""The pages on which the owner reviews studies, plans and releases."""
 
 import hashlib
+import time
 
 import flask
 import pygments
@@ -11,13 +12,30 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from fedmq.node.console.guard import done, site
-from fedmq.node.governance import review
+from fedmq.node.governance import review, study_review
 from fedmq.node.site import operator
 from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, REVOKED, Approval
+from fedmq.node.state.studies import ENDED
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import visible
 
 pages = flask.Blueprint("decisions", __name__)
+
+
+@pages.get("/studies")
+def studies() -> str:
+    shown = [
+        (one, one.status_at(time.time()), study_review.columns(site(), one), study_review.consequences(one))
+        for one in sorted(site().studies.all(), key=lambda one: (one.status != PENDING, -one.asked))
+    ]
+    return flask.render_template("studies.html", studies=shown)
+
+
+@pages.post("/studies/<id>")
+def decide_study(id: str) -> ResponseReturnValue:
+    form, decision, proposal = request.form, _decision(APPROVED, REJECTED, ENDED), site().studies.get(id)
+    study_review.decide(site(), proposal, decision, form.get("reason", "").strip(), form.get("until") or None)
+    return done(f"The study of {proposal.name} on {proposal.dataset} is {decision}.", ".studies")
 
 
 @pages.get("/plans")

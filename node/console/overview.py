@@ -11,12 +11,17 @@ from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import PENDING, Approval
 from fedmq.node.state.releases import Release
+from fedmq.node.state.studies import Proposal
 
 pages = flask.Blueprint("overview", __name__)
 
 
-def awaiting(of: Site) -> dict[str, list[Approval | Release]]:
-    everything: dict[str, Sequence[Approval | Release]] = {"plans": of.approvals.all(), "releases": of.releases.all()}
+def awaiting(of: Site) -> dict[str, list[Proposal | Approval | Release]]:
+    everything: dict[str, Sequence[Proposal | Approval | Release]] = {
+        "studies": of.studies.all(),
+        "plans": of.approvals.all(),
+        "releases": of.releases.all(),
+    }
     return {kind: [one for one in found if one.status == PENDING] for kind, found in everything.items()}
 
 

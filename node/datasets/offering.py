@@ -10,13 +10,15 @@ from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import DATE, FLOAT, IMAGES, TEXT, Table
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.text import listed
+from fedmq.shared.text import counted, listed
 
 _MOST_CLASSES = 100
 
 
 def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: Notes) -> Table:
-    """Apply the owner's identifier, hidden columns, new names and categories to a table as it was read."""
+    """Apply the owner's derived and hidden columns, identifier, new names and categories to a table as it was read."""
+    for name, expression in reading.derive.items():
+        table = _with_derived(table, spelling.plain(name), expression.strip(), notes)
     table.require(reading.named_columns)
     own = table.columns.own  # from any spelling of a column's name to the table's
     columns = dict(table.columns)
@@ -67,6 +69,21 @@ def with_declared_categories(table: Table, min_cell: int) -> Table:
         if 0 < len(common) <= _MOST_CLASSES:
             declared[name] = tuple(common.tolist())
     return dataclasses.replace(table, declared=declared)
+
+
+def _with_derived(table: Table, name: str, expression: str, notes: Notes) -> Table:
+    from fedmq.shared.data.expressions import evaluation  # It loads DuckDB, which few datasets need.
+
+    if not name or table.columns.own(name) in table.paths:
+        raise ConfigError("--derive takes NAME=EXPRESSION, and cannot replace a column of files.")
+    try:
+        series = evaluation.evaluated(expression, dataclasses.replace(table, identifier=None, paths=()))
+    except (ConfigError, DataError) as error:
+        raise type(error)(f"--derive {name}: {error}") from None
+    gaps = f" It has no value in {counted(missing, 'row')}." if (missing := int(series.missing().sum())) else ""
+    notes.append(f"{name!r} is derived, as {expression}.{gaps}")
+    columns = table.columns | {table.columns.own(name): series}
+    return dataclasses.replace(table, columns=columns, is_whole_file=False)
 
 
 def _parsed(text: str, column_type: str) -> str | float | int:

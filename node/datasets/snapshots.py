@@ -9,16 +9,12 @@ The running node imports this module, so it imports no reader.
 
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
-import numpy as np
-
 from fedmq.node.state.catalog import files_of
-from fedmq.shared.data import selection
 from fedmq.shared.data.table import Table
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Criterion
 
 
 def load(snapshot: Path) -> Table:
@@ -41,14 +37,12 @@ def delete_others(folder: Path, kept: Collection[str]) -> None:
         delete(folder / name)
 
 
-def extract(snapshot: Path, where: Sequence[Criterion], into: Path) -> None:
-    """Write a snapshot of only the rows that meet the criteria, with only their labels and their files."""
-    whole = load(snapshot)
-    table = whole.subset(np.flatnonzero(selection.included(whole, where)))
-    save(into, table)
+def link_files(snapshot: Path, extract: Path) -> None:
+    """Give an extract of a snapshot the files that its rows name, and no others."""
+    table = load(extract)
     for column in table.paths:
         for name in table.columns[column].categories:
-            link(files_of(snapshot) / name, files_of(into) / name)
+            link(files_of(snapshot) / name, files_of(extract) / name)
 
 
 def link(source: Path, target: Path) -> None:

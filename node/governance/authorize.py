@@ -5,14 +5,26 @@ What may then leave the node is the gate's to say: `fedmq.shared.privacy.gate`.
 
 from dataclasses import dataclass, replace
 
-from fedmq.node.governance.commands import SUBMIT, TRAIN, Rule, rule_of
+from fedmq.node.governance.commands import PROPOSE, SUBMIT, TRAIN, Rule, rule_of
 from fedmq.node.state import approvals
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.policy import Policy
-from fedmq.shared.errors import DataError, PolicyError, ProtocolError, require
+from fedmq.node.state.studies import Proposal
+from fedmq.shared.errors import BY_SITE, NOT_WITH_DP, DataError, PolicyError, ProtocolError, require
 from fedmq.shared.privacy.secure_sum import collusion
-from fedmq.shared.serde.messages import TRAIN_STEP, Compute, OpenSession, Phase, Request, Secrecy, Side, Status, Train
+from fedmq.shared.serde.messages import (
+    TRAIN_STEP,
+    Compute,
+    OpenSession,
+    Phase,
+    Request,
+    Secrecy,
+    Side,
+    Status,
+    Study,
+    Train,
+)
 from fedmq.shared.text import visible
 
 MAX_SOURCE = 1 << 20  # characters of a plan
@@ -23,8 +35,9 @@ PAUSED = "Its owner resumes it with `fedmq node unpause`."
 class Standing:
     """All that a decision depends on, beside the request.
 
-    `researcher` is a name. `dataset` is the one that the request names, and `approval` that of its plan, if they exist.
-    `unconfined` says why plans cannot be confined here, if they cannot.
+    `researcher` is a name. `dataset` is the one that the request names, `approval` that of its plan and `proposal` that
+    of its study, if they exist. `study` is that study's ID. `unconfined` says why plans cannot be confined here, if
+    they cannot.
     """
 
     node: str
@@ -34,6 +47,8 @@ class Standing:
     dataset: Dataset | None
     budgeted: bool
     approval: Approval | None
+    study: str
+    proposal: Proposal | None
     paused: bool
     unconfined: str | None
     simulated: bool
@@ -44,23 +59,27 @@ class Standing:
 class Clearance:
     """The terms on which a request runs, or with `hold` the reason why it must wait.
 
-    If it is `to_submit`, its plan has yet to be put before the owner.
+    If it is `to_submit`, its plan has yet to be put before the owner, and if `to_propose`, its study. Without
+    `any_expression`, only the plain ones are evaluated.
     """
 
     policy: Policy
     dataset: Dataset
     confine: bool
     budgeted: bool
+    any_expression: bool
     hold: Status | None = None
     to_submit: bool = False
+    to_propose: bool = False
 
 
 def authorize(request: Request, standing: Standing) -> Clearance:
     """Raises the refusal."""
     assert request.setup
     rule, policy = rule_of(request), standing.policy
-    dataset = usable(standing, request.assignments[standing.node].dataset, rule.use)
-    if not _is_secure_step(request):  # In a secure sum, the pooled count decides.
+    assignment = request.assignments[standing.node]
+    dataset, study = usable(standing, assignment.dataset, rule.use), assignment.preparation.study
+    if not _is_secure_step(request) and rule is not PROPOSE:  # In a secure sum, the pooled count decides.
         require_enough_patients(dataset, policy)
     command = request.command
     if isinstance(command, Train) and (command.steps or command.epochs or 0) > policy.max_steps:
@@ -71,10 +90,20 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     _require_private_throughout(request, rule)
     if standing.budgeted:
         _require_accounted(request, rule, dataset)
-    clearance = Clearance(policy, dataset, confines(standing), standing.budgeted)
+    undecided = _undecided(request, study, standing) if study else None
+    clearance = Clearance(
+        policy,
+        dataset,
+        confine=confines(standing),
+        budgeted=standing.budgeted,
+        any_expression=standing.simulated or bool(study and not undecided),
+        to_propose=bool(undecided and not standing.proposal),
+    )
     if rule.approval and policy.approval and (waiting := _unapproved(request, standing)):
         to_submit = not (standing.approval and standing.approval.stands(request.setup, standing.now))
-        return replace(clearance, hold=waiting, to_submit=to_submit)
+        return replace(clearance, hold=undecided or waiting, to_submit=to_submit)
+    if undecided:
+        return replace(clearance, hold=undecided)
     if question := open_question(dataset, standing):
         return replace(clearance, hold=Status(request.ticket, Phase.BLOCKED, question))
     return replace(clearance, hold=Status(request.ticket, Phase.PAUSED, PAUSED)) if standing.paused else clearance
@@ -124,6 +153,8 @@ def _is_secure_step(request: Request) -> bool:
 
 def _require_secrecy(request: Request, rule: Rule, standing: Standing) -> None:
     policy, secrecy = standing.policy, request.secrecy
+    if policy.require_secure and rule.sums and request.assignments[standing.node].preparation.by_site:
+        raise PolicyError(BY_SITE)
     if secrecy:
         # Under a second name, a round could be summed again without one node, which subtraction would then show.
         require(rule is TRAIN and request.ticket.step == TRAIN_STEP, "This cannot be a secure sum.")
@@ -132,8 +163,10 @@ def _require_secrecy(request: Request, rule: Rule, standing: Standing) -> None:
         everyone = tuple(request.assignments)
         _require_cohort(Secrecy(everyone, threshold=len(everyone), weighted=False), standing)
         # A criterion that no row meets at the other nodes would leave this node's sums alone in the total.
-        criteria = [assignment.where for assignment in request.assignments.values()]
-        require(all(where == criteria[0] for where in criteria), "The nodes of a secure sum have different criteria.")
+        asked = [assignment.preparation for assignment in request.assignments.values()]
+        require(
+            all(preparation == asked[0] for preparation in asked), "The nodes of a secure sum have different criteria."
+        )
     elif policy.require_secure and rule.sums:
         raise PolicyError("This node releases results only into a secure sum. Pass secure=True.")
 
@@ -163,25 +196,40 @@ def _require_private_throughout(request: Request, rule: Rule) -> None:
     command, private = request.command, request.setup.private
     if isinstance(command, Train) and private != bool(command.privacy):
         raise ProtocolError("A run has `dp` in all of its rounds, or in none.")
-    if private and rule is TRAIN and _has_criteria(request):
-        raise PolicyError("`dp` needs a public number of rows, which `where` would make depend on the data.")
+    if private and rule is TRAIN and _is_prepared(request):
+        raise PolicyError(NOT_WITH_DP)
     if private and (not rule.with_dp or (isinstance(command, Compute) and command.side == Side.TRAINING)):
         raise PolicyError("A run with `dp` gives no gradients and no statistics of its training rows.")
 
 
 def _require_accounted(request: Request, rule: Rule, dataset: Dataset) -> None:
     assert request.setup
-    accounted = rule.under_budget and (request.setup.private or rule is SUBMIT)
+    accounted = rule.under_budget and (request.setup.private or rule in (SUBMIT, PROPOSE))
     of_one_side = isinstance(request.command, Compute) and request.command.side != Side.EVERY
-    if not accounted or of_one_side or _has_criteria(request) or request.setup.group:
+    if not accounted or of_one_side or _is_prepared(request) or request.setup.group:
         raise PolicyError(
             f"The dataset {dataset.name!r} has a privacy budget, so it only trains with `dp=fedmq.DP(...)`. It "
-            "gives no metrics, gradients or statistics, and takes no `where` or `group`."
+            "gives no metrics, gradients or statistics, and takes no `where`, `derive` or `group`."
         )
 
 
-def _has_criteria(request: Request) -> bool:
-    return any(assignment.where for assignment in request.assignments.values())
+def _is_prepared(request: Request) -> bool:
+    return any(assignment.preparation.stages for assignment in request.assignments.values())
+
+
+def _undecided(request: Request, study: Study, standing: Standing) -> Status | None:
+    """A node that runs every plan unasked still asks about a study, which also serves datasets that allow no plans."""
+    proposal, short = standing.proposal, standing.study[: approvals.SHORT]
+    if study.ends <= standing.now:
+        raise PolicyError(f"The study's last day was {study.until}. Ask the owners anew, with a later `until`.")
+    if standing.simulated:
+        return None
+    if not proposal or proposal.status == approvals.PENDING:
+        return Status(request.ticket, Phase.APPROVAL, f"Its owner must run `fedmq node study approve {short}`.")
+    if (status := proposal.status_at(standing.now)) != approvals.APPROVED:
+        why = f"its approval held until {proposal.last_day}" if proposal.until else proposal.reason
+        raise PolicyError(f"The owner {status} the study {short}: {why or 'no reason given'}")
+    return None
 
 
 def _unapproved(request: Request, standing: Standing) -> Status | None:

@@ -19,6 +19,7 @@ from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
+from fedmq.node.state.studies import Proposal
 from fedmq.shared.errors import PolicyError, ProtocolError
 from fedmq.shared.serde.messages import TRAIN_STEP, Computed, Masking, Request, Role
 from fedmq.shared.trust.membership import Membership
@@ -29,6 +30,7 @@ class _Stored:
     dataset: Dataset | None
     budgeted: bool
     approval: Approval | None
+    proposal: Proposal | None
     paused: bool
     unconfined: str | None
 
@@ -46,8 +48,15 @@ class Authorizer:
         """Raises the refusal, or ConfigError while the policy file is broken."""
         asked = self.round_of(researcher, request).request if isinstance(request.command, Masking) else request
         assert asked.setup
-        dataset = asked.assignments[self.membership.name].dataset
-        clearance = authorize.authorize(asked, self._standing(researcher, dataset, asked.setup.plan_hash))
+        own = asked.assignments[self.membership.name]
+        dataset, study = own.dataset, own.preparation.study
+        standing = self._standing(
+            researcher, dataset, asked.setup.plan_hash, study.id(researcher, dataset) if study else ""
+        )
+        clearance = authorize.authorize(asked, standing)
+        if study and clearance.to_propose:
+            self._site.studies.submit(study, researcher, dataset, clearance.policy.max_queued)
+            self._stored.cache_clear()
         if clearance.to_submit:
             self._site.approvals.submit(asked.setup, researcher, dataset, clearance.policy.max_queued)
             self._stored.cache_clear()
@@ -64,7 +73,7 @@ class Authorizer:
 
     def clear_objects(self, researcher: str, datasets: Iterable[str]) -> tuple[Policy, list[Dataset], bool]:
         """For a researcher's objects: the policy, the datasets that they draw on, and whether to confine them."""
-        standing = self._standing(researcher, "", "")
+        standing = self._standing(researcher, "")
         policy, name = standing.policy, standing.researcher
         if not policy.objects and not any(OBJECTS.use in policy.uses(dataset, name) for dataset in policy.datasets):
             raise PolicyError(
@@ -74,7 +83,7 @@ class Authorizer:
         return policy, [self._for_pointers(researcher, one) for one in datasets], authorize.confines(standing)
 
     def _for_pointers(self, researcher: str, name: str) -> Dataset:
-        standing = self._standing(researcher, name, "")
+        standing = self._standing(researcher, name)
         dataset = authorize.usable(standing, name, OBJECTS.use)
         dataset.require_unchanged()
         authorize.require_enough_patients(dataset, standing.policy)
@@ -84,7 +93,7 @@ class Authorizer:
             raise PolicyError(question)
         return dataset
 
-    def _standing(self, researcher: str, dataset: str, plan_hash: str) -> Standing:
+    def _standing(self, researcher: str, dataset: str, plan_hash: str = "", study: str = "") -> Standing:
         policy, card = self._site.policy.read(), self.membership.member(name := researcher.partition(".")[0])
         if not card or topology.login(card) != researcher:
             raise PolicyError(f"{name} is no longer a member of this federation.")
@@ -93,12 +102,13 @@ class Authorizer:
             nodes=frozenset(self.nodes),
             researcher=name,
             policy=policy,
+            study=study,
             simulated=self._simulated,
             now=time.time(),
-            **vars(self._stored(self._site.database.version(), researcher, dataset, plan_hash)),
+            **vars(self._stored(self._site.database.version(), researcher, dataset, plan_hash, study)),
         )
 
-    def _read(self, version: int, researcher: str, name: str, plan_hash: str) -> _Stored:
+    def _read(self, version: int, researcher: str, name: str, plan_hash: str, study: str) -> _Stored:
         dataset, unconfined = self._site.catalog.find(name), confinement.unavailable()
         if not unconfined and not self._simulated and exposed(self._site):
             unconfined = "its files lie among Python's own"
@@ -106,6 +116,7 @@ class Authorizer:
             dataset=dataset,
             budgeted=bool(dataset and self._site.ledger.covers(dataset)),
             approval=self._site.approvals.find(plan_hash, researcher, name),
+            proposal=self._site.studies.find(study),
             paused=self._site.paused,
             unconfined=unconfined,
         )

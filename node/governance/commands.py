@@ -10,6 +10,7 @@ from fedmq.shared.serde.messages import (
     Masking,
     OpenSession,
     Ping,
+    Propose,
     Remote,
     Request,
     Search,
@@ -54,6 +55,7 @@ SEARCH     = Rule(name="search",    runner=_INBOX)
 CANCEL     = Rule(name="cancel",    runner=_INBOX)
 SESSION    = Rule(name="session",   runner=_INBOX, with_dp=True)
 SUBMIT     = Rule(name="submit",    runner=_INBOX, use="evaluate", approval=True, with_dp=True, under_budget=True)
+PROPOSE    = Rule(name="propose",   runner=_INBOX, under_budget=True)
 STATISTIC  = Rule(name="statistic", runner=_TABLE, use="stats", sums=True)
 PREPROCESS = Rule(name="statistic", runner=_TABLE, use="train", approval=True, sums=True)
 INSPECT    = Rule(name="inspect",   runner=_PLAN,  use="evaluate", approval=True, with_dp=True, under_budget=True)
@@ -71,6 +73,7 @@ _BY_COMMAND = {
     Cancel: CANCEL,
     OpenSession: SESSION,
     Submit: SUBMIT,
+    Propose: PROPOSE,
     Compute: STATISTIC,
     Gradients: GRADIENTS,
     Train: TRAIN,

@@ -101,6 +101,7 @@ def remove(site: Site, name: str) -> None:
         with site.change("dataset removed", dataset=name):
             site.catalog.remove(name)
             site.approvals.forget_dataset(name)
+            site.studies.forget_dataset(name)
             site.policy.set_access(name, None)
 
 

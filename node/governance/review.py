@@ -110,12 +110,12 @@ def decide(site: Site, requests: Sequence[Approval], decision: str, reason: str 
     ends = None
     if decision == APPROVED:
         days = site.policy.read().approval_days
-        ends = _end_of(until) if until else days and time.time() + days * 86_400
+        ends = end_of(until) if until else days and time.time() + days * 86_400
     site.approvals.decide(requests, decision, operator(), reason, ends)
     site.ring()
 
 
-def _end_of(text: str) -> float:
+def end_of(text: str) -> float:
     """A date means the end of that day, here."""
     try:
         moment = datetime.combine(date.fromisoformat(text), datetime.max.time())

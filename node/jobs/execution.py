@@ -6,21 +6,23 @@ import logging
 import math
 import tempfile
 import threading
-import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import described, rule_of
-from fedmq.node.jobs import release, worker_terms
+from fedmq.node.jobs import release
 from fedmq.node.jobs.replies import Replies
 from fedmq.node.jobs.sessions import Sessions
-from fedmq.node.sandbox.pool import Pool, Worker, WorkerDied
+from fedmq.node.jobs.worker_calls import Failed, Outdated, WorkerCalls
+from fedmq.node.sandbox.pool import Pool, WorkerDied
 from fedmq.node.site import Site
+from fedmq.node.state.answered import History
 from fedmq.node.state.journal import Job
 from fedmq.shared.errors import ConfigError, FedmqError, PlanError, PolicyError, RoundError
 from fedmq.shared.files import Draft
@@ -32,10 +34,10 @@ from fedmq.shared.serde.messages import (
     Masking,
     Phase,
     Progress,
-    Result,
+    SelectionCounts,
     Status,
+    Thresholds,
     Train,
-    WorkerConfig,
     WorkerJob,
 )
 from fedmq.shared.text import visible
@@ -45,8 +47,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _TRIES = 3  # of a job whose worker dies
-_FIRST_STATUS, _STATUS_EVERY = 0.5, 2.0  # seconds; a quick job needs no status at all
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,6 @@ class Services:
     simulated: bool
 
 
-class _Outdated(Exception):
-    """The job may not be released as it was computed. It waits, and runs again."""
-
-
 class Execution(threading.Thread):
     def __init__(self, services: Services, job: Job, clearance: Clearance) -> None:
         super().__init__(name=f"fedmq-job-{job.id}", daemon=True)
@@ -72,10 +70,19 @@ class Execution(threading.Thread):
         self._ticket, self._folder = job.request.ticket, self._site.journal.folder(*job.run)
         self._snapshot = self._site.catalog.snapshot(clearance.dataset)
         self._thresholds = clearance.policy.thresholds
-        self.progress = Progress(0, 0)
+        self._calls = WorkerCalls(
+            self._site, services.pool, job, clearance, still_working=lambda: services.replies.status(job, self.status)
+        )
         self.blocked: Status | None = None
-        self.finished = self.was_aborted = False
-        self._worker: Worker | None = None
+        self.finished = False
+
+    @property
+    def progress(self) -> Progress:
+        return self._calls.progress
+
+    @property
+    def was_aborted(self) -> bool:
+        return self._calls.was_aborted
 
     @property
     def status(self) -> Status:
@@ -92,17 +99,15 @@ class Execution(threading.Thread):
 
     def abort(self) -> None:
         """Stop without a reply."""
-        self.was_aborted = True
-        if worker := self._worker:
-            worker.interrupt()
+        self._calls.abort()
 
     def run(self) -> None:
         try:
             if answered := self._answered():
                 self._services.replies.reply(answered)
                 log.info("Job %d is answered: %s, for %s.", answered.id, _subject(answered), answered.name)
-        except _Outdated:
-            self.was_aborted = True
+        except Outdated:
+            self.abort()
         except Exception as error:
             # A full disk or a broken policy is a passing state. It must never become the job's one reply.
             if not self.was_aborted and not self._services.replies.is_overtaken(self.job):
@@ -124,9 +129,10 @@ class Execution(threading.Thread):
         except ConfigError:
             raise
         except FedmqError as error:
-            if self.was_aborted:
-                return None
-            return self._services.replies.conclude(self.job, self._without_data(Failure.of(error)))
+            failure = Failure.of(error)
+        except Failed as failed:
+            failure = failed.failure
+        return None if self.was_aborted else self._services.replies.conclude(self.job, self._without_data(failure))
 
     def _mask(self) -> Job | None:
         command = self.job.request.command
@@ -147,7 +153,8 @@ class Execution(threading.Thread):
 
             secure = SecureStep(self._services.sessions, job, self._clearance)
         thresholds = secure.thresholds if secure else self._thresholds
-        selection = release.selection_counts(self._site, job, self._clearance, thresholds)
+        history = release.history(self._site, job)
+        selection = self._selection_counts(thresholds, history)
         inputs = self._inputs()
         if secure:
             secure.write_pooled(selection, inputs.setdefault("pooled", self._temporary()))
@@ -161,10 +168,12 @@ class Execution(threading.Thread):
             pooling=secure.pooling if secure else None,
             budgeted=self._clearance.budgeted,
             mechanism=release.charged(self._site, job, self._clearance),
+            any_expression=self._clearance.any_expression,
+            require_secure=self._clearance.policy.require_secure,
         )
-        finished, outputs = self._tried(order, inputs)
-        if not isinstance(result := finished.result, Computed):
-            return None if self.was_aborted else self._services.replies.conclude(job, self._without_data(result))
+        finished, outputs = self._tried(partial(self._worked, order, inputs))
+        result = finished.result
+        assert isinstance(result, Computed)
         if secure:
             outcome, outputs["result"] = outputs["result"], self._draft(self._services.replies.file(job))
             secure.write_reply(outcome.file, outputs["result"].file)
@@ -173,15 +182,22 @@ class Execution(threading.Thread):
             draft.commit(durable=rule_of(job.request).journaled)
         if job.request.secrecy:
             result = self._offer(finished, order)
-        with self._site.database.transaction():  # Two jobs must not both pass as the first of two close selections.
-            if release.selection_counts(self._site, job, self._clearance, thresholds) != selection:
-                raise _Outdated
-            if not (secure and secure.withheld):
-                release.note_answered(self._site, job)
-            answered = self._services.replies.record(
-                job, dataclasses.replace(result, revision=self._clearance.dataset.revision)
-            )
+        result = dataclasses.replace(result, revision=self._clearance.dataset.revision)
+        while True:  # Two jobs must not both pass as the first of two close selections.
+            with self._site.database.transaction():
+                if (latest := release.history(self._site, job)) == history:
+                    if not (secure and secure.withheld):
+                        release.note_answered(self._site, job)
+                    answered = self._services.replies.record(job, result)
+                    break
+            if self._selection_counts(thresholds, history := latest) != selection:
+                raise Outdated
         return self._services.replies.keep(answered)
+
+    def _selection_counts(self, thresholds: Thresholds, history: History) -> SelectionCounts:
+        return self._tried(
+            lambda: release.selection_counts(self._calls, self.job, self._clearance, thresholds, history)
+        )
 
     def _offer(self, finished: Finished, order: WorkerJob) -> Computed:
         assert isinstance(finished.result, Computed)
@@ -193,10 +209,10 @@ class Execution(threading.Thread):
 
     def _require_still_allowed(self, reply: Draft) -> None:
         if self.was_aborted:
-            raise _Outdated
+            raise Outdated
         now = self._services.authorizer.clear(self.job.researcher, self.job.request)
         if now.hold or not self.runs_under(now):
-            raise _Outdated
+            raise Outdated
         now.dataset.require_unchanged()
         if reply.size > now.policy.max_payload_mib << 20:
             raise PolicyError(f"The reply is larger than this node's max_payload_mib, {now.policy.max_payload_mib:,}.")
@@ -228,64 +244,34 @@ class Execution(threading.Thread):
             raise RoundError(f"A file that this job needs is gone ({gone[0]}). Run it again.")
         return {label: self._cleanup.enter_context(path.open("rb")) for label, path in paths.items()}
 
-    def _tried(self, order: WorkerJob, inputs: dict[str, BinaryIO]) -> tuple[Finished, dict[str, Draft]]:
+    def _worked(self, order: WorkerJob, inputs: dict[str, BinaryIO]) -> tuple[Finished, dict[str, Draft]]:
         request, paths = self.job.request, {"result": self._services.replies.file(self.job)}
         if request.secrecy:
             paths["result"] = self._party(self.job).file("summand")
         if isinstance(request.command, Train):
             paths["next_state"] = self._folder.state(self._ticket.round)
+        outputs = {label: self._draft(path) for label, path in paths.items()}
+        return self._calls.work(order, inputs | {label: draft.file for label, draft in outputs.items()}), outputs
+
+    def _tried(self, call: Callable[[], _T]) -> _T:
         for tries in range(1, _TRIES + 1):
-            outputs = {label: self._draft(path) for label, path in paths.items()}
             try:
-                return self._in_worker(order, inputs | {label: draft.file for label, draft in outputs.items()}), outputs
+                return call()
             except WorkerDied as death:
                 if self.was_aborted:
-                    raise _Outdated from None
+                    raise Outdated from None
                 log.warning("Job %d, try %d of %d: the worker %s.", self.job.id, tries, _TRIES, death)
                 cause = death
-        raise PlanError(f"The plan was tried {_TRIES} times, and each time its worker {cause}.")
+        what = "plan" if self.job.setup.source else "statistic"
+        raise PlanError(f"The {what} was tried {_TRIES} times, and each time its worker {cause}.")
 
-    def _in_worker(self, order: WorkerJob, files: dict[str, BinaryIO]) -> Finished:
-        policy, site, started = self._clearance.policy, self._site, time.monotonic()
-        next_status, deadline = started + _FIRST_STATUS, started + policy.max_seconds
-        terms = worker_terms.terms(
-            self.job, self._clearance, node=site.home.name, snapshot=self._snapshot, journal=site.journal
-        )
-        extracting = partial(self._extract, terms.config) if terms.where else None
-        with self._services.pool.worker(terms, policy.concurrent_jobs + 1, extracting) as worker, ExitStack() as stack:
-            try:
-                self._worker = worker
-                if worker.extract:
-                    files = files | {"dataset": stack.enter_context(worker.extract.open("rb"))}
-                worker.start(dataclasses.replace(order, files=tuple(files)), list(files.values()))
-                while not self.was_aborted:
-                    message = worker.receive(timeout=min(next_status, deadline) - time.monotonic())
-                    if isinstance(message, Finished):
-                        return message
-                    self.progress = message or self.progress
-                    if time.monotonic() >= deadline:
-                        raise PolicyError(f"The job ran longer than this node's max_seconds, {policy.max_seconds:,}.")
-                    if time.monotonic() >= next_status:
-                        next_status = time.monotonic() + _STATUS_EVERY
-                        self._services.replies.status(self.job, self.status)
-                raise _Outdated
-            finally:
-                self._worker = None
-
-    def _extract(self, config: WorkerConfig, into: Path) -> WorkerConfig:
-        """A worker that runs a plan is never given the rows outside its `where`."""
-        from fedmq.node.datasets import snapshots
-
-        snapshots.extract(self._snapshot, self.job.assignment.where, into)
-        return dataclasses.replace(config, folders=self._clearance.dataset.folders(into))
-
-    def _without_data(self, result: Result) -> Result:
-        if not isinstance(result, Failure) or self._services.simulated:
-            return result
-        log.warning("Job %d failed: %s", self.job.id, visible(f"{result.message}\n{result.private}".strip(), "\n"))
-        if not result.private:
-            return result
-        return dataclasses.replace(result, message=f"{result.message}\nThe rest stays in the node's log.", private="")
+    def _without_data(self, failure: Failure) -> Failure:
+        if self._services.simulated:
+            return failure
+        log.warning("Job %d failed: %s", self.job.id, visible(f"{failure.message}\n{failure.private}".strip(), "\n"))
+        if not failure.private:
+            return failure
+        return Failure(failure.kind, f"{failure.message}\nThe rest stays in the node's log.")
 
 
 def _subject(job: Job) -> str:

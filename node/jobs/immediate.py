@@ -35,9 +35,14 @@ def ping(jobs: int, running: int, paused: bool) -> Pong:
     return Pong(versions(), min(running, jobs), max(0, jobs - running), paused)
 
 
+def propose(clearance: Clearance) -> Submitted:
+    if clearance.hold and clearance.hold.phase == Phase.APPROVAL:
+        return Submitted(approvals.PENDING, detail=clearance.hold.detail)
+    return Submitted(approvals.APPROVED)
+
+
 def submit(setup: Setup, clearance: Clearance) -> Submitted:
-    pending = clearance.hold and clearance.hold.phase == Phase.APPROVAL
-    return Submitted(approvals.PENDING if pending else approvals.APPROVED, missing_imports(setup))
+    return dataclasses.replace(propose(clearance), missing_imports=missing_imports(setup))
 
 
 def missing_imports(setup: Setup) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import Runner, rule_of
 from fedmq.node.jobs import immediate, worker_terms
 from fedmq.node.jobs.execution import Services
-from fedmq.node.jobs.replies import Replies, about, reply_size
+from fedmq.node.jobs.replies import Replies, about, reply_size, study_of
 from fedmq.node.jobs.scheduler import Scheduler
 from fedmq.node.jobs.sessions import Sessions
 from fedmq.node.jobs.transient import TransientJobs
@@ -32,6 +32,7 @@ from fedmq.shared.serde.messages import (
     Phase,
     Ping,
     Planless,
+    Propose,
     Reply,
     Request,
     Result,
@@ -55,7 +56,7 @@ class Inbox:
     def __init__(self, site: Site, link: Link, membership: Membership, pool: Pool, simulated: bool) -> None:
         self._site, self._membership, self._simulated = site, membership, simulated
         self._authorizer, self._sessions = Authorizer(site, membership, simulated), Sessions(membership)
-        self._transient = TransientJobs(site.home.path / "scratch")
+        self._transient = TransientJobs(site.scratch)
         self.courier = Courier(link, membership, Mailbox(), self, synced=site.home.path / "runs")
         self._replies = Replies(site, self._transient, link, self.courier)
         self.objects = ObjectHandler(site, self._authorizer, self.courier, pool)
@@ -152,6 +153,8 @@ class Inbox:
                 self._cancel(researcher, cancel)
             case OpenSession():
                 return self._sessions.open(researcher, request, self._authorizer.clear(researcher, request))
+            case Propose():
+                return immediate.propose(self._authorizer.clear(researcher, request))
             case command if not isinstance(command, Ping):
                 assert request.setup
                 return immediate.submit(request.setup, self._authorizer.clear(researcher, request))
@@ -170,7 +173,9 @@ class Inbox:
         reply = Reply(request.ticket, request.attempt, result)
         details: dict[str, object] = {"command": commands.described(request)}
         if request.setup and request.assignments:
-            details |= {"dataset": next(iter(request.assignments.values())).dataset, "plan": request.setup.plan_hash}
+            own = next(iter(request.assignments.values()))
+            details |= {"dataset": own.dataset, **study_of(topology.login(mail.sender), own)}
+            details |= {"plan": request.setup.plan_hash}
         details |= {"reason": result.message} if isinstance(result, Failure) else {"bytes": reply_size(reply)}
         event = "refusal" if isinstance(result, Failure) else "answer"
         self._site.audit.record(event, researcher=topology.login(mail.sender), **details)

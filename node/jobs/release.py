@@ -1,8 +1,11 @@
 """What a job's result may rest on: the consumer's side of the gate, before the work and again at the release."""
 
+from dataclasses import replace
+
 from fedmq.node.governance.authorize import Clearance
+from fedmq.node.jobs.worker_calls import WorkerCalls
 from fedmq.node.site import Site
-from fedmq.node.state.answered import CLEAR
+from fedmq.node.state.answered import CLEAR, History
 from fedmq.node.state.journal import Job
 from fedmq.node.state.ledger import require_small_delta
 from fedmq.shared.errors import PolicyError
@@ -12,24 +15,36 @@ from fedmq.shared.serde.messages import Compute, Mechanism, Selection, Selection
 # The gate needs NumPy, which the consumer of a node that only trains does without. So it is imported where it is used.
 
 
-def selection_counts(site: Site, job: Job, clearance: Clearance, thresholds: Thresholds) -> SelectionCounts:
+def history(site: Site, job: Job) -> History:
+    """What the job's selection must not be too near. A study allows selections that differ by a few patients."""
+    if job.assignment.preparation.study or _is_everyone(job.request.selection(job.assignment)):
+        return ()
+    return site.answered.history(job.researcher, job.assignment.dataset)
+
+
+def selection_counts(
+    calls: WorkerCalls, job: Job, clearance: Clearance, thresholds: Thresholds, earlier: History
+) -> SelectionCounts:
     """Refuses a selection that fails the gate, unless pooled counts are to decide."""
-    selection, dataset = job.request.selection(job.assignment), clearance.dataset
-    if selection == Selection():
-        everyone = dataset.patients
+    selection, everyone = job.request.selection(job.assignment), clearance.dataset.patients
+    if _is_everyone(selection):
         return SelectionCounts(False, everyone, 0, everyone, other_side=0, too_near=False, nearest=0)
-    from fedmq.node.governance import selections
     from fedmq.shared.privacy.gate import Gate
 
-    history, snapshot = site.answered.history(job.researcher, dataset.name), site.catalog.snapshot(dataset)
-    counts = selections.counted(snapshot, codec.encode(selection), history, thresholds, _pooled_over(job))
+    counts, encoded = calls.count(selection, list(dict(earlier)), thresholds), codec.encode(selection)
+    # One that has passed with some nodes' counts must pass again with any others.
+    if (encoded, CLEAR) in earlier or (encoded, _pooled_over(job)) in earlier:
+        counts = replace(counts, too_near=False)
+    if selection.preparation.study:  # The whole dataset is one of the selections that it may differ from by a few.
+        counts = replace(counts, excluded=0)
     if _pooled_over(job) == CLEAR:
         Gate(thresholds).require_selection(counts, selection.side)
     return counts
 
 
 def note_answered(site: Site, job: Job) -> None:
-    if (selection := job.request.selection(job.assignment)) != Selection():
+    if not _is_everyone(selection := job.request.selection(job.assignment)):
+        selection = replace(selection, preparation=replace(selection.preparation, study=None))
         site.answered.add(job.researcher, job.assignment.dataset, selection, _pooled_over(job))
 
 
@@ -63,6 +78,10 @@ def require_round(thresholds: Thresholds, patients: int, update_patients: int) -
     gate = Gate(thresholds)
     gate.require_patients(patients, Side.TRAINING)
     gate.require_update(update_patients)
+
+
+def _is_everyone(selection: Selection) -> bool:
+    return not selection.preparation.stages and selection.side == Side.EVERY
 
 
 def _pooled_over(job: Job) -> str:

@@ -13,8 +13,20 @@ from fedmq.node.governance.commands import described, rule_of
 from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import Site
 from fedmq.node.state.journal import Job
+from fedmq.node.state.studies import short_id
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Compute, Computed, Failure, Gradients, Phase, Reply, Result, Status, Ticket
+from fedmq.shared.serde.messages import (
+    Assignment,
+    Compute,
+    Computed,
+    Failure,
+    Gradients,
+    Phase,
+    Reply,
+    Result,
+    Status,
+    Ticket,
+)
 
 _OFFERS = 64  # replies whose chunks can be asked for without repeating the request
 _STATUS_TTL = 60
@@ -29,10 +41,18 @@ def about(job: Job) -> dict[str, object]:
         "researcher": job.researcher,
         "command": described(request),
         "dataset": job.assignment.dataset,
+        **study_of(job.researcher, job.assignment),
         "plan": job.setup.plan_hash,
         "run": request.ticket.run,
         "round": request.ticket.round if rule_of(request).journaled else _round_of_model(job),
     }
+
+
+def study_of(researcher: str, assignment: Assignment) -> dict[str, str]:
+    """The study that a request belongs to, for the audit log."""
+    if not (study := assignment.preparation.study):
+        return {}
+    return {"study": short_id(study, researcher, assignment.dataset), "title": study.title}
 
 
 def _round_of_model(job: Job) -> int:

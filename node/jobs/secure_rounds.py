@@ -37,8 +37,8 @@ class Party:
         self._name, self._secrecy = membership.name, round.request.secrecy
         # Equal on all nodes only if all were asked the same thing, about the same weights and the same selection.
         request = codec.encode(dataclasses.replace(round.request, attempt=0, assignments={}))
-        where = [codec.encode(criterion) for criterion in round.assignment.where]
-        self._context = masks.digest(round.researcher, request, where, sorted(round.fingerprints.items()))
+        rows = codec.encode(round.assignment.preparation)
+        self._context = masks.digest(round.researcher, request, rows, sorted(round.fingerprints.items()))
 
     def file(self, kind: str) -> Path:
         return Path(f"{self._journal.reply_file(self._round)}.{kind}")

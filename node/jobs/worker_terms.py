@@ -10,11 +10,11 @@ from pathlib import Path
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.commands import Runner, rule_of
 from fedmq.node.sandbox.pool import WorkerTerms
-from fedmq.node.state.catalog import files_of
+from fedmq.node.state.catalog import Dataset, files_of
 from fedmq.node.state.journal import Job, Journal
 from fedmq.node.state.policy import PolicyFile
 from fedmq.shared.errors import ConfigError
-from fedmq.shared.serde.messages import WorkerConfig
+from fedmq.shared.serde.messages import Preparation, WorkerConfig
 
 
 def threads(policy_file: PolicyFile, simulated: bool) -> int:
@@ -25,8 +25,8 @@ def threads(policy_file: PolicyFile, simulated: bool) -> int:
     return 1
 
 
-def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal: Journal) -> WorkerTerms:
-    policy, dataset, setup = clearance.policy, clearance.dataset, job.setup
+def of_table(job: Job, clearance: Clearance, *, node: str) -> WorkerTerms:
+    policy = clearance.policy
     config = WorkerConfig(
         node=node,
         scratch="",
@@ -37,10 +37,16 @@ def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal:
         max_memory=(policy.max_memory_mib or 0) << 20,
         max_file=4 * policy.max_payload_mib << 20,  # An optimizer's state is a few times its model.
     )
+    return WorkerTerms((job.researcher, ""), "statistics", ("statistics",), clearance.dataset.snapshot, config)
+
+
+def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal: Journal) -> WorkerTerms:
+    policy, dataset, setup = clearance.policy, clearance.dataset, job.setup
+    table = of_table(job, clearance, node=node)
     if rule_of(job.request).runner is Runner.TABLE_WORKER:
-        return WorkerTerms((job.researcher, ""), "statistics", ("statistics",), dataset.snapshot, config)
+        return table
     config = dataclasses.replace(
-        config,
+        table.config,
         path=_own_path(job, clearance, snapshot),
         device=policy.device,
         threads=journal.threads(*job.run),
@@ -48,7 +54,7 @@ def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal:
     )
     uses_declearn = not {"declearn", "fedmq.optim"}.isdisjoint(imported(setup.source) or ())
     libraries = (setup.framework, "declearn") if uses_declearn else (setup.framework,)
-    return WorkerTerms(job.run, setup.plan_hash, libraries, dataset.snapshot, config, job.assignment.where)
+    return WorkerTerms(job.run, setup.plan_hash, libraries, dataset.snapshot, config, _extract(job, dataset))
 
 
 @lru_cache(32)
@@ -70,10 +76,18 @@ def imported(source: str) -> frozenset[str] | None:
     return frozenset({name.partition(".")[0] for name in names} | (names & {"fedmq.optim"}))
 
 
+def _extract(job: Job, dataset: Dataset) -> Preparation | None:
+    """None if the plan may have the table as it is."""
+    preparation = job.assignment.preparation
+    if preparation.study and not {*dataset.columns} <= {*preparation.study.columns, dataset.identifier}:
+        return preparation
+    return preparation if preparation.stages else None
+
+
 def _own_path(job: Job, clearance: Clearance, snapshot: Path) -> str | None:
     """What `source.path` is. A plan may have a file only if it may have everything in it, and all at once."""
     dataset = clearance.dataset
-    if job.setup.holdout or job.setup.private or job.assignment.where:
+    if job.setup.holdout or job.setup.private or _extract(job, dataset):
         return None
     if dataset.has_files:
         return str(files_of(snapshot))

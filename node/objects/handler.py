@@ -37,7 +37,7 @@ class _Exchange:
 
 class ObjectHandler:
     def __init__(self, site: Site, authorizer: Authorizer, courier: Courier, pool: Pool) -> None:
-        self._site, self._courier, self._folder = site, courier, site.home.path / "scratch"
+        self._site, self._courier, self._folder = site, courier, site.scratch
         self._peers = Peers(courier)
         self._service = Service(site, authorizer, pool, self._peers)
         self.review = self._service.review

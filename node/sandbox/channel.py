@@ -9,10 +9,19 @@ from collections.abc import Sequence
 
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Finished, ObjectCommand, Progress, WorkerConfig, WorkerJob, WorkerMessage
+from fedmq.shared.serde.messages import (
+    Count,
+    Extract,
+    Finished,
+    ObjectCommand,
+    Progress,
+    WorkerConfig,
+    WorkerJob,
+    WorkerMessage,
+)
 
 _MAX_FILES = 16
-Message = WorkerConfig | WorkerJob | ObjectCommand | Progress | Finished
+Message = WorkerConfig | WorkerJob | Count | Extract | ObjectCommand | Progress | Finished
 
 
 def send_bytes(channel: socket.socket, body: bytes, descriptors: Sequence[int] = ()) -> None:

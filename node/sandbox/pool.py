@@ -20,7 +20,17 @@ from typing import BinaryIO
 from fedmq.node.sandbox import channel
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.shared.errors import ProtocolError
-from fedmq.shared.serde.messages import Criterion, Failure, Finished, ObjectCommand, Progress, WorkerConfig, WorkerJob
+from fedmq.shared.serde.messages import (
+    Count,
+    Extract,
+    Failure,
+    Finished,
+    ObjectCommand,
+    Preparation,
+    Progress,
+    WorkerConfig,
+    WorkerJob,
+)
 from fedmq.shared.text import visible
 
 log = logging.getLogger(__name__)
@@ -45,14 +55,14 @@ class WorkerDied(Exception):
 
 @dataclass(frozen=True)
 class WorkerTerms:
-    """All that is fixed for a worker's life. Other terms need another worker."""
+    """All that is fixed for a worker's life. Other terms need another worker. With an `extract`, it gets only that."""
 
     run: tuple[str, str]
     plan_hash: str
     libraries: tuple[str, ...]
     snapshot: str
     config: WorkerConfig
-    where: tuple[Criterion, ...] = ()
+    extract: Preparation | None = None
 
 
 # Writes an extract of the dataset to the given path, and returns the config of a worker that may read only that.
@@ -83,7 +93,7 @@ class Worker:
             self._pid = forks.fork(terms.libraries, terms.config.device != "cpu", [theirs.fileno(), printed])
             channel.send(self._channel, dataclasses.replace(config, scratch=str(scratch)))
 
-    def start(self, job: WorkerJob | ObjectCommand, files: Sequence[BinaryIO]) -> None:
+    def start(self, job: WorkerJob | Count | Extract | ObjectCommand, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
         with self._talking():
             channel.send(self._channel, job, [file.fileno() for file in files])

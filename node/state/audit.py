@@ -30,6 +30,7 @@ _COLUMNS = (
     "by",
     "command",
     "dataset",
+    "study",
     "plan",
     "run",
     "round",

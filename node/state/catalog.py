@@ -115,6 +115,7 @@ class Dataset:
             whole=tuple(self.whole),
             unsettled=tuple(self.unsettled),
             orientation=self.orientation,
+            revision=self.revision,
         )
 
     @property

@@ -18,7 +18,11 @@ SELECTIONS = """
 CREATE TABLE selections (
     researcher TEXT NOT NULL, dataset TEXT NOT NULL, selection BLOB NOT NULL, pooled_over TEXT NOT NULL,
     PRIMARY KEY (researcher, dataset, selection, pooled_over))"""
-_SCHEMA = f"""{SELECTIONS};
+STUDIES = """
+CREATE TABLE studies (
+    id TEXT PRIMARY KEY, researcher TEXT NOT NULL, dataset TEXT NOT NULL, terms TEXT NOT NULL, asked REAL NOT NULL,
+    status TEXT NOT NULL, reason TEXT NOT NULL DEFAULT '', decided_by TEXT, until REAL)"""
+_SCHEMA = f"""{SELECTIONS};{STUDIES};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);
 CREATE TABLE plans (hash TEXT PRIMARY KEY, source TEXT NOT NULL, shown TEXT);

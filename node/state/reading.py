@@ -44,6 +44,7 @@ class Reading:
     pixel_range: list[float] = field(default_factory=list)
     orient: str | None = None
     leave_out: list[str] = field(default_factory=list)
+    derive: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sep", _SEPARATORS.get(self.sep or "", self.sep))
@@ -79,7 +80,7 @@ class Reading:
         }
         added = {name: list(dict.fromkeys([*earlier[name], *changes.get(name, ())])) for name in _ADDED_TO}
         added["years_from"] = [*self.years_from, *changes.get("years_from", ())]
-        merged = {name: earlier[name] | changes.get(name, {}) for name in ("rename", "categories")}
+        merged = {name: earlier[name] | changes.get(name, {}) for name in ("rename", "categories", "derive")}
         return Reading(**{**earlier, **changes, **added, **merged})
 
     def name_in_file(self, offered: str) -> str:
@@ -149,6 +150,7 @@ def _range(text: str) -> list[float]:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "rename": lambda texts: _pairs(texts, "--rename takes OLD=NEW."),
+    "derive": lambda texts: _pairs(texts, "--derive takes NAME=EXPRESSION."),
     "categories": _categories,
     "columns": _parts,
     "header": _line,

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fedmq.researcher.client.channel import Answer, Call, Channel, OpenedSession
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
+from fedmq.researcher.client.record import Record
 from fedmq.shared.algorithms.step import Nodes, Step, Sums
 from fedmq.shared.data.schema import NodeDataset, Schema
 from fedmq.shared.errors import ConfigError, ProtocolError, RoundError, SessionLostError, require
@@ -23,6 +24,7 @@ from fedmq.shared.serde.messages import (
     Assignment,
     Command,
     Compute,
+    Computed,
     OpenSession,
     Request,
     SecureCall,
@@ -32,6 +34,7 @@ from fedmq.shared.serde.messages import (
     Ticket,
 )
 from fedmq.shared.text import listed
+from fedmq.shared.versions import PROTOCOL
 
 MAX_SUMS = 1 << 30  # bytes of one node's answer to a step
 _TTL = 300  # seconds. A step that nobody waits for any more need not wait for a node that is away.
@@ -56,11 +59,12 @@ class Context:
     setup: Setup = BUILT_IN
     side: Side = Side.EVERY
     round: int = 0
-    assignment: Callable[[NodeDataset], Assignment] = lambda one: Assignment(one.dataset, where=one.where)
+    assignment: Callable[[NodeDataset], Assignment] = lambda one: Assignment(one.dataset, preparation=one.preparation)
     attached: Sequence[Outgoing] = ()
     wait: WaitPolicy = field(default_factory=WaitPolicy)
     watcher: Watcher = field(default_factory=lambda: Notices().watch)
     traffic: Traffic = field(default_factory=Traffic)
+    record: Record | None = None
 
 
 def can_be_secure(datasets: Sequence[NodeDataset]) -> bool:
@@ -78,27 +82,38 @@ class Totals(Nodes):
         self.schema = Schema(datasets)
         self.is_secure = can_be_secure(datasets) if secure is None else secure
         self._must_be_secure = self.is_secure and bool(secure or any(one.require_secure for one in datasets))
-        self.pools_counts = self.is_secure and not any(one.local_thresholds for one in datasets)
+        self.pools_counts = self.is_secure and not any(
+            one.local_thresholds or one.preparation.by_site for one in datasets
+        )
         self._assignments = {one.node: context.assignment(one) for one in datasets}
 
-    def separately(self) -> Sequence[Nodes]:
-        if self.pools_counts or self._must_be_secure:
-            return [self]
-        return [Totals(self._client, [one], False, self._context) for one in self.schema.datasets]
+    def in_the_clear(self) -> Nodes | None:
+        return None if self._must_be_secure else Totals(self._client, self.schema.datasets, False, self._context)
 
-    def pooled_or_clear(self) -> Nodes:
-        if self.pools_counts or self._must_be_secure:
-            return self
-        return Totals(self._client, self.schema.datasets, False, self._context)
+    def each(self) -> Mapping[str, Nodes]:
+        return {one.node: Totals(self._client, [one], False, self._context) for one in self.schema.datasets}
+
+    def note(self, call: str, result: object) -> None:
+        if record := self._context.record:
+            from fedmq.researcher.client import showing  # It needs pandas and matplotlib.
+
+            record.note(call, self.schema.datasets, showing.shown(result), lambda: showing.figure(result))
 
     def parts(self, step: Step[Any]) -> Mapping[tuple[str, ...], Sums]:
-        command = Compute(step.name, self._context.side, self._context.round)
+        arguments = asdict(step)  # type: ignore[call-overload]
+        if not (record := self._context.record):
+            return self._asked(step.name, arguments)
+        question = {"protocol": PROTOCOL, "step": step.name, "arguments": arguments, "secure": self.is_secure}
+        return record.total(question, self.schema.datasets, lambda: self._asked(step.name, arguments))
+
+    def _asked(self, name: str, tree: object) -> Mapping[tuple[str, ...], Sums]:
+        command = Compute(name, self._context.side, self._context.round)
         with self._client.channel() as channel:
-            arguments = self._parcel("arguments", vars(step))
+            arguments = self._parcel("arguments", tree)
             if self.is_secure:
                 return {tuple(self._assignments): self._secure_total(channel, command, arguments)}
             answers = self._ask(channel, channel.next_number(), command, [arguments])
-            return {(node,): _checked(node, answer.tree()) for node, answer in answers.items()}
+            return {(node,): _checked(node, answers[node].tree()) for node in self._assignments}
 
     def answers(self, command: Command, max_reply: int) -> dict[str, Answer]:
         """Each node's own answer to another command that changes nothing."""
@@ -151,9 +166,12 @@ class Totals(Nodes):
         ticket = Ticket(context.run or channel.mailbox.name, number, "step")
         request = Request(ticket, context.attempt, command, context.setup, self._assignments)
         attached = [*context.attached, *parcels]
-        return self._all_answers(
-            channel, Call(request, list(self._assignments), attached, self._client.scratch, max_reply, _TTL)
-        )
+        call = Call(request, list(self._assignments), attached, self._client.scratch, max_reply, _TTL)
+        answers = self._all_answers(channel, call)
+        for one in self.schema.datasets if context.record else ():
+            if answers[one.node].expect(Computed).revision != one.revision:
+                raise RoundError("Its dataset was updated after the search. Search again.", node=one.node)
+        return answers
 
     def _all_answers(self, channel: Channel, call: Call) -> dict[str, Answer]:
         with self._context.traffic.of(channel):

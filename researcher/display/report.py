@@ -3,19 +3,17 @@
 import base64
 import io
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedmq.researcher.display import plots
+from fedmq.researcher.display.pages import page
 from fedmq.researcher.training import spending
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.plans.loading import summary
-from fedmq.shared.text import visible
 
 
 def render(directory: RunDirectory) -> str:
@@ -29,8 +27,8 @@ def render(directory: RunDirectory) -> str:
     gone = [
         NodeDataset(node, "(has left)", rows[node], {}) for node in sorted(rows.keys() - {one.node for one in entries})
     ]
-    environment = jinja2.Environment(autoescape=True, finalize=lambda x: visible(x, "\n") if type(x) is str else x)
-    return environment.from_string(Path(__file__).with_name("report.html").read_text()).render(
+    return page(
+        "report.html",
         name=summary(source).get("PLAN", "Run"),
         manifest=manifest,
         source=source,

@@ -159,7 +159,7 @@ class RunCalls:
                         nodes = Totals(self._client, datasets, self._secure, context)
                         labels = run.setup.labels or Labels()
                         return evaluation.evaluate(
-                            nodes, None, settings.validated, labels, settings.positive
+                            nodes, None, settings.validated, labels, settings.positive, with_plot=False
                         ).overall, present
                 return dict.fromkeys(settings.validated, float("nan")), present
             except NodesMissing as missing:
@@ -200,7 +200,7 @@ class RunCalls:
 
     def _assignment(self, state_of: Callable[[str], int], keep: set[int], dataset: NodeDataset) -> Assignment:
         node = dataset.node
-        return Assignment(dataset.dataset, state_of(node), self._run.states_to_keep(node, keep), dataset.where)
+        return Assignment(dataset.dataset, state_of(node), self._run.states_to_keep(node, keep), dataset.preparation)
 
     def _model(self, round: int) -> list[Outgoing]:
         return self._offers({**self._run.sent_once, "weights": self._run.directory.file(round)})

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.settings import Settings
-from fedmq.shared.errors import ConfigError, PlanError
+from fedmq.shared.errors import NOT_WITH_DP, ConfigError, PlanError
 from fedmq.shared.plans.plan import Plan, overrides
 from fedmq.shared.text import listed
 
@@ -29,8 +29,8 @@ def check_plan(plan: Plan) -> None:
 def check_private(run: Run) -> None:
     """Nodes refuse these too, but perhaps only after a round has been charged."""
     settings = run.settings
-    if any(one.where for one in run.datasets):
-        raise ConfigError("`dp` needs a public number of rows, which `where` would make depend on the data.")
+    if any(one.preparation.stages for one in run.datasets):
+        raise ConfigError(NOT_WITH_DP)
     if settings.validated and (budgeted := [one.node for one in run.datasets if one.budgeted]):
         raise ConfigError(
             f"The dataset of {listed(budgeted)} has a privacy budget, so it gives no metrics. Leave out `validate` "

@@ -1,12 +1,11 @@
 """What a run is, as its directory's run.json says."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from fedmq.shared.data.schema import NodeDataset, criterion
+from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.serde.messages import Column
 
 
@@ -50,7 +49,7 @@ class Manifest:
     def stored(self) -> dict[str, object]:
         return vars(self) | {
             "experiment": vars(self.experiment),
-            "cohort": list(map(stored_dataset, self.cohort)),
+            "cohort": [dataset.stored() for dataset in self.cohort],
             "columns": list(map(dataclasses.astuple, self.columns)),
         }
 
@@ -58,16 +57,7 @@ class Manifest:
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         typed = {
             "experiment": Definition(**stored["experiment"]),
-            "cohort": tuple(map(_restored_dataset, stored["cohort"])),
+            "cohort": tuple(map(NodeDataset.restored, stored["cohort"])),
             "columns": tuple(Column(*column) for column in stored.get("columns", ())),
         }
         return cls(**{**stored, **typed})
-
-
-def stored_dataset(dataset: NodeDataset) -> dict[str, object]:
-    fields = {one.name: getattr(dataset, one.name) for one in dataclasses.fields(dataset)}
-    return json.loads(json.dumps(fields | {"where": list(map(dataclasses.astuple, dataset.where))}))
-
-
-def _restored_dataset(stored: Mapping[str, Any]) -> NodeDataset:
-    return NodeDataset(**{**stored, "where": tuple(criterion(*one) for one in stored["where"])})

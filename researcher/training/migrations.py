@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fedmq.shared import files
+from fedmq.shared.data.expressions import writing
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Setup
+from fedmq.shared.serde.messages import Preparation, Setup, Where
 
 FORMAT = 2
 
@@ -20,14 +21,19 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     """In today's form, also for whoever only looks at a run and does not hold its lock."""
     found, manifest = files.read_with_format(directory / "run.json", FORMAT)
     if found == 1:
-        cohort = [{key.lstrip("_"): value for key, value in dataset.items()} for dataset in manifest["cohort"]]
-        return manifest | {"cohort": cohort}
+        return manifest | {"cohort": list(map(_dataset_from_1, manifest["cohort"]))}
     return manifest
 
 
 def migrate(directory: Path) -> None:
     if files.read_with_format(directory / "run.json", FORMAT)[0] == 1:
         files.write_versioned(directory / "run.json", FORMAT, _from_1(directory, read_manifest(directory)))
+
+
+def _dataset_from_1(stored: dict[str, Any]) -> dict[str, Any]:
+    dataset = {key.lstrip("_"): value for key, value in stored.items()}
+    criteria = [Where(writing.criterion(*one)) for one in dataset.pop("where")]
+    return dataset | {"preparation": Preparation().with_changes(criteria).stored()}
 
 
 def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:

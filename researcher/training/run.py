@@ -331,7 +331,7 @@ def _same_first_round(
 
 def _other_data(stored: Manifest, cohort: Sequence[NodeDataset]) -> list[str]:
     def data(one: NodeDataset) -> str:
-        return " where ".join([repr(one.dataset), *map(str, one.where)])
+        return f"{one.dataset!r} {one.preparation}".strip()
 
     before = {one.node: data(one) for one in stored.cohort}
     moved = [one for one in cohort if before.get(one.node, data(one)) != data(one)]

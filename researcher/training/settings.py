@@ -116,7 +116,8 @@ class Settings:
         """The metric that picks the best round, and 1 if more of it is better, else -1."""
         if not self.keep_best:
             return None
-        name = self.keep_best.removeprefix("-")
+        if (name := self.keep_best.removeprefix("-")) in metrics.UNRANKED:
+            raise ConfigError(f"Neither more nor less {name} is better, so it cannot pick the best round. Use brier.")
         return name, -1 if name != self.keep_best or metrics.metric(name).lower_is_better else 1
 
     @property

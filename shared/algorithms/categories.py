@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -47,32 +47,44 @@ class Categories(TableStep):
             codes, labels = present.labels(column)
             found[column] = dict(zip(labels, present.patients.by_cell(codes, len(labels)).tolist(), strict=True))
         too_many = any(len(labels) > min(self.most, MAX_LABELS) for labels in found.values())
-        shared = name_labels(dict.fromkeys(found, {}) if too_many else found, self.known, gate)  # noqa: RUF024
+        shared = name_labels(dict.fromkeys(found, {}) if too_many else found, self.known, gate, self.least(gate))  # noqa: RUF024
         return {**shared, "too many": np.array(too_many)}
+
+    def least(self, gate: Gate) -> int:
+        """The patients whom it takes for a label to be named."""
+        return gate.thresholds.min_cell
 
 
 @dataclass(frozen=True)
 class FoundLabels:
-    """The labels of each column in order, and how many nodes have one that is too rare to be among them."""
+    """The labels of each column in order, and how many nodes have one that is too rare to be among them.
+
+    The labels in `spread` are known to be at several nodes.
+    """
 
     levels: dict[str, list[Label]]
     keeping_back: int
+    spread: dict[str, list[Label]] = field(default_factory=dict)
 
 
 def categories(
-    nodes: Nodes, columns: Sequence[str], complete: Sequence[str] = (), most: int = MAX_LABELS
+    nodes: Nodes,
+    columns: Sequence[str],
+    complete: Sequence[str] = (),
+    most: int = MAX_LABELS,
+    step: type[Categories] = Categories,
 ) -> FoundLabels:
     for column in columns:
         nodes.schema.require_alike(column)
 
     def ask(known: Levels) -> Iterable[Sums]:
-        parts = nodes.parts(Categories(list(columns), list(complete), known, most)).values()
+        parts = nodes.parts(step(list(columns), list(complete), known, most)).values()
         if any(part["too many"] for part in parts):
             raise TooManyLabels(f"A column has more than {most:,} distinct values. Use `bins`, or broader categories.")
         return parts
 
     found = gather_labels(ask, nodes.pools_counts) if columns else FoundLabels({}, 0)
-    return FoundLabels({column: found.levels.get(column, []) for column in columns}, found.keeping_back)
+    return replace(found, levels={column: found.levels.get(column, []) for column in columns})
 
 
 def gather_labels(ask: Callable[[Levels], Iterable[Sums]], pooled: bool) -> FoundLabels:
@@ -81,9 +93,8 @@ def gather_labels(ask: Callable[[Levels], Iterable[Sums]], pooled: bool) -> Foun
     return read_labels(ask(found.levels)) if found.keeping_back and not pooled else found
 
 
-def name_labels(found: PatientsByLabel, known: Levels, gate: Gate) -> Sums:
-    """The nodes' half: the labels that pass the gate, as arrays that `gather_labels` reads."""
-    least = gate.thresholds.min_cell
+def name_labels(found: PatientsByLabel, known: Levels, gate: Gate, least: int) -> Sums:
+    """The nodes' half: the labels that `least` patients bear, as arrays that `gather_labels` reads."""
     offered = {
         column: {label: patients for label, patients in labels.items() if gate.pools or patients >= least}
         for column, labels in found.items()
@@ -158,7 +169,7 @@ def read_labels(parts: Iterable[Sums]) -> FoundLabels:
             spellings[column][label] += sites
             if is_apart:
                 apart[column].add(spelling.label_key(label))
-    levels = {}
+    levels, spread = {}, {}
     for column, counts in spellings.items():
         if pair := spelling.in_doubt(label for label in counts if spelling.label_key(label) not in apart[column]):
             raise DataError(
@@ -166,9 +177,12 @@ def read_labels(parts: Iterable[Sums]) -> FoundLabels:
                 "two. If case means nothing there, each owner says so with `fedmq node dataset update NAME --upper "
                 "COLUMN`. Otherwise one of the two needs another name."
             )
-        chosen = set(spelling.matched(counts, apart=apart[column]).values())
-        levels[column] = sorted(chosen, key=lambda label: (isinstance(label, str), label))
-    return FoundLabels(levels, keeping_back)
+        nodes = Counter[Label]()
+        for label, chosen in spelling.matched(counts, apart=apart[column]).items():
+            nodes[chosen] += counts[label]
+        levels[column] = sorted(nodes, key=lambda label: (isinstance(label, str), label))
+        spread[column] = [label for label in levels[column] if nodes[label] > 1]
+    return FoundLabels(levels, keeping_back, spread)
 
 
 def _slots(part: Sums) -> list[tuple[tuple[str, Label], int, bool]]:

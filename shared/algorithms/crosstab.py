@@ -1,7 +1,7 @@
 """Tables of counts by label. A table with one small cell is refused whole, since its margins would give that away."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
 from fedmq.shared.errors import DataError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
+from fedmq.shared.text import inert
 
 MAX_CELLS = 1_000_000
 
@@ -41,22 +42,44 @@ class Cells:
         cells = np.zeros(listed.sum(), np.int64)
         for axis, length in zip(axes, shape, strict=True):
             cells = cells * length + axis[listed]
+        self._listed, self._cells, self._patients = listed, cells, rows.patients[listed]
         self.rows = np.bincount(cells, minlength=size).reshape(shape)
-        self.patients = rows.patients[listed].by_cell(cells, size).reshape(shape)
+        self.patients = self._patients.by_cell(cells, size).reshape(shape)
         self.unlisted = rows.patients[~listed].count()
+
+    def without(self, axis: int) -> Array:
+        """The patients in each cell of the table that lacks one of these axes."""
+        if not self.rows.size:
+            return np.zeros(0, np.int64)
+        places, shape = list(np.unravel_index(self._cells, self.rows.shape)), list(self.rows.shape)
+        del places[axis], shape[axis]
+        return self._patients.by_cell(np.ravel_multi_index(places, shape), math.prod(shape)).reshape(shape)
+
+    def total(self, values: Array) -> Array:
+        """The sum in each cell of a value for each row."""
+        sums = np.bincount(self._cells, values[self._listed], self.rows.size)
+        return sums.astype(np.float64).reshape(self.rows.shape)
 
     def require(self, gate: Gate, what: str, remedy: str) -> None:
         gate.require_cells(self.patients, what, remedy, unlisted=self.unlisted)
 
 
-def crosstab(nodes: Nodes, a: str, b: str) -> pd.DataFrame:
-    levels = categories(nodes, [a, b], complete=[a, b]).levels
-    counts = nodes.sum(Crosstab([a, b], levels))["counts"]
-    return pd.DataFrame(counts, pd.Index(levels[a], name=a), pd.Index(levels[b], name=b))
+def crosstab(nodes: Nodes, a: str, b: str, by: str | None) -> pd.DataFrame:
+    counts, [*groups, rows, columns] = _counts(nodes, [by, a, b] if by else [a, b])
+    index = pd.MultiIndex.from_product([*groups, rows]) if by else rows
+    return pd.DataFrame(counts.reshape(len(index), len(columns)), index, columns)
 
 
 def value_counts(nodes: Nodes, column: str) -> pd.Series:
-    levels = categories(nodes, [column]).levels
-    return pd.Series(
-        nodes.sum(Crosstab([column], levels))["counts"], pd.Index(levels[column], name=column), name="count"
-    )
+    counts, [index] = _counts(nodes, [column])
+    return pd.Series(counts, index, name="count")
+
+
+def _counts(nodes: Nodes, columns: list[str]) -> tuple[Array, list[pd.Index]]:
+    levels = categories(nodes, columns, complete=columns).levels
+    return nodes.sum(Crosstab(columns, levels))["counts"], [index_of(levels[column], column) for column in columns]
+
+
+def index_of(labels: Iterable[object], name: str | None = None) -> pd.Index:
+    """Every label and name in a result's DataFrame comes by way of this, since another member may have written it."""
+    return pd.Index(list(map(inert, labels)), name=inert(name))

@@ -1,18 +1,20 @@
 """Kaplan-Meier curves with exponential Greenwood bands, and the log-rank test, from pooled counts."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import chdtrc, ndtri
 
-from fedmq.shared.algorithms import plots
+from fedmq.shared.algorithms import curves, life_table, plots
+from fedmq.shared.algorithms.curves import Course
+from fedmq.shared.algorithms.factors import Factor
+from fedmq.shared.algorithms.groups import Grouping, grouping
 from fedmq.shared.algorithms.histogram import Bins
 from fedmq.shared.algorithms.step import Nodes
-from fedmq.shared.algorithms.survival_table import survival_table
+from fedmq.shared.algorithms.survival_table import SurvivalTable, survival_table
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import Tabular, listed
@@ -20,10 +22,9 @@ from fedmq.shared.text import Tabular, listed
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_Z = ndtri(0.975)
+_WIDEST_MEDIAN = 1.15  # the end of its bin over the start, up to which a median is given as one number
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class Curve(Tabular):
     """A Kaplan-Meier curve.
 
@@ -32,48 +33,69 @@ class Curve(Tabular):
     chose for the events, and is otherwise None. Censored rows then have bins of their own, which `table` shows.
     """
 
-    table: pd.DataFrame
-    dropped: int = 0
-    bins: list[float] | None = None
+    def __init__(self, course: Course) -> None:
+        self.course, self.dropped, self.bins = course, course.found.dropped, curves.chosen_bins(course.found)
+        self._survival = course.lives.survival
+        self._band = curves.band(self._survival, course.lives.incidence(1)[1])
+        self.table = course.table({"survival": self._survival, "lower": self._band[0], "upper": self._band[1]})
 
     def survival(self, t: ArrayLike) -> float | Array:
-        """The share that survives beyond one time, or beyond each of several."""
-        values = np.append(1.0, self.table["survival"])[np.searchsorted(self.table.index, t, side="right")]
-        return values if np.ndim(t) else float(values)
+        """The share that survives beyond one time, or beyond each of several.
+
+        It is NaN past the last bin, and inside a bin that is too wide to tell.
+        """
+        return self.course.at(t, self._survival, (self._band[1] - self._band[0]) / 2, start=1.0)
+
+    def at_risk(self, t: ArrayLike) -> float | Array:
+        """The rows that are still followed at one time, or at each of several. Inside a bin it is an estimate."""
+        return self.course.at_risk(t)
+
+    @property
+    def median_range(self) -> tuple[float, float]:
+        """The bin in which the curve falls to a half. Both ends are the median itself if that is known exactly."""
+        course = self.course
+        if len(halved := np.flatnonzero(self._survival <= 0.5 + 1e-12)):
+            return float(course.first_event[halved[0]]), float(course.ends[halved[0]])
+        may_go_on = course.found.given and course.last_time == course.ends[-1]
+        return course.last_time if may_go_on else math.inf, math.inf
 
     @property
     def median(self) -> float:
-        """The first time by which half have had the event. It is infinite if the curve stays above a half."""
-        return float(min(self.table.index[self.table["survival"] <= 0.5 + 1e-12], default=np.inf))
+        """The first time by which half have had the event. It is infinite if the curve stays above a half.
+
+        In a narrow bin it is interpolated. In a wide one it is NaN, and `median_range` says what is known.
+        """
+        low, high = self.median_range
+        if low == high:
+            return high
+        if high > _WIDEST_MEDIAN * low:
+            return math.nan
+        before, after = np.append(1, self._survival)[np.searchsorted(self.course.ends, high) :][:2]
+        return float(low + (high - low) * (before - 0.5) / (before - after))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the curve and its band, on `ax` or in a new figure."""
-        return plots.curves({"": self.table}, ax)
+        """Draw the curve, its band and the numbers at risk, on `ax` or in a new figure."""
+        return _plotted({"": self}, ax, title="")
+
+    def as_line(self) -> plots.Line:
+        """The corners of the curve and of its band, to draw it in a way of your own."""
+        return self.course.line(1.0, self._survival, *self._band)
 
     def _table(self) -> list[list[str]]:
         return [["", "rows", "events", "median"], ["all", *_figures(self)]]
 
     def _remarks(self) -> list[str]:
-        return _remarks(self.dropped, self.bins)
-
-
-@dataclass(frozen=True)
-class LogRank:
-    statistic: float
-    df: int
-    p_value: float
-
-    def __repr__(self) -> str:
-        return f"log-rank χ²({self.df}) = {self.statistic:.4g}, p = {self.p_value:.3g}"
+        return curves.remarks(self.course.found)
 
 
 class Curves(Tabular, Mapping[Label, Curve]):
     """A `Curve` for each group, with their `logrank` test. `table` has all of their tables."""
 
-    def __init__(self, by: str, curves: Mapping[Label, Curve], dropped: int, bins: list[float] | None) -> None:
-        self._by, self._curves, self.dropped, self.bins = by, curves, dropped, bins
-        self.table = pd.concat({group: curve.table for group, curve in curves.items()}, names=[by])
-        self.logrank = _logrank([curve.table for curve in curves.values()])
+    def __init__(self, groups: Grouping, found: SurvivalTable) -> None:
+        self._groups, self._found, self.dropped, self.bins = groups, found, found.dropped, curves.chosen_bins(found)
+        self._curves = {group: Curve(Course(found, at)) for at, group in enumerate(groups.groups)}
+        self.table = pd.concat([curve.table for curve in self.values()], keys=groups.index)
+        self.logrank = life_table.logrank([curve.course.lives for curve in self.values()], bool(groups.weights))
 
     def __getitem__(self, group: Label) -> Curve:
         if group not in self._curves:
@@ -89,80 +111,45 @@ class Curves(Tabular, Mapping[Label, Curve]):
     @property
     def median(self) -> pd.Series:
         """The median time of each group."""
-        return pd.Series({group: curve.median for group, curve in self.items()}, name="median")
+        return pd.Series([curve.median for curve in self.values()], self._groups.index.rename(None), name="median")
+
+    def at_risk(self, t: ArrayLike) -> pd.DataFrame:
+        """A row for each group, with the rows that are still followed at each of these times."""
+        times = np.atleast_1d(t)
+        return pd.DataFrame([curve.at_risk(times) for curve in self.values()], self._groups.index, times)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw all the curves, with the test as the title, on `ax` or in a new figure."""
-        tables = {f"{self._by} = {group}": curve.table for group, curve in self.items()}
-        return plots.curves(tables, ax, repr(self.logrank))
+        """Draw all the curves and the numbers at risk, with the test as the title, on `ax` or in a new figure."""
+        return _plotted(
+            {f"{self._groups.by} = {group}": curve for group, curve in self.items()}, ax, repr(self.logrank)
+        )
 
     def _table(self) -> list[list[str]]:
-        return [[self._by, "rows", "events", "median"], *([str(group), *_figures(c)] for group, c in self.items())]
+        rows = ([str(group), *_figures(curve)] for group, curve in self.items())
+        return [[str(self._groups.by), "rows", "events", "median"], *rows]
 
     def _remarks(self) -> list[str]:
-        return [repr(self.logrank), *_remarks(self.dropped, self.bins)]
+        return [f"{self.logrank!r}{'' if self._found.is_exact else ', on the bins'}", *curves.remarks(self._found)]
 
 
-def kaplan_meier(nodes: Nodes, time: str, event: str, by: str | None, bins: Bins | None) -> Curve | Curves:
-    found = survival_table(nodes, time, event, by, bins)
-    times = pd.Index(found.ends, name=time)
-    chosen = found.ends[found.counts[..., 1].any(axis=0)].tolist() if found.coarsened else None
-    if not by:
-        return Curve(_table(found.counts[0], times), found.dropped, chosen)
-    groups = zip(found.groups, found.counts, strict=True)
-    curves = {group: Curve(_table(counts, times), bins=chosen) for group, counts in groups}
-    return Curves(by, curves, found.dropped, chosen)
+def kaplan_meier(
+    nodes: Nodes, time: str, event: str, by: str | None, bins: Bins | None, weights: str | None
+) -> Curve | Curves:
+    nodes.schema.require_numeric(time, event)
+    groups = grouping(nodes, by, weights, complete=[time, event])
+    found = survival_table(nodes, time, Factor(event, event), groups, bins)
+    return Curves(groups, found) if by else Curve(Course(found, 0))
+
+
+def _plotted(named: Mapping[str, Curve], ax: "Axes | None", title: str) -> "Axes":
+    found = next(iter(named.values())).course.found
+    lines = {label: curve.as_line() for label, curve in named.items()}
+    ax = plots.curves(lines, ax, time=found.timeline.time, what="survival", title=title)
+    plots.numbers_at_risk(ax, {label: curve.at_risk for label, curve in named.items()}, curves.heading(found))
+    return ax
 
 
 def _figures(curve: Curve) -> list[str]:
-    median = f"{curve.median:g}"
-    if curve.bins and curve.median in curve.bins:
-        median = f"{[0, *curve.bins][curve.bins.index(curve.median)]:g} to {median}"
-    return [f"{curve.table['at_risk'].iloc[0]:,}", f"{curve.table['events'].sum():,}", median]
-
-
-def _remarks(dropped: int, bins: list[float] | None) -> list[str]:
-    remarks = []
-    if bins:
-        remarks.append(
-            f"Events move up to the ends of {len(bins):,} bins, the finest that the nodes' thresholds allow: "
-            f"{listed(f'{end:g}' for end in bins)}."
-        )
-    if dropped:
-        remarks.append(f"{dropped:,} rows with a missing value are left out.")
-    return remarks
-
-
-def _table(counts: Array, times: pd.Index) -> pd.DataFrame:
-    kept = counts.any(axis=1)
-    censored, events = counts[kept].T
-    at_risk = (events + censored)[::-1].cumsum()[::-1]
-    survival = np.cumprod(1 - events / at_risk)
-    with np.errstate(all="ignore"):
-        variance = np.cumsum(events / (at_risk * (at_risk - events.astype(np.float64))))
-        spread = np.exp(_Z * np.sqrt(variance) / np.log(survival))
-        lower, upper = (
-            np.where((survival > 0) & (survival < 1), survival**power, survival) for power in (1 / spread, spread)
-        )
-    columns = {
-        "at_risk": at_risk,
-        "events": events,
-        "censored": censored,
-        "survival": survival,
-        "lower": lower,
-        "upper": upper,
-    }
-    return pd.DataFrame(columns, times[kept])
-
-
-def _logrank(tables: list[pd.DataFrame]) -> LogRank:
-    times = np.unique(np.concatenate([table.index for table in tables]))
-    at_risk = np.array([table["at_risk"].reindex(times, method="bfill").fillna(0) for table in tables], np.float64)
-    events = np.array([table["events"].reindex(times, fill_value=0) for table in tables], np.float64)
-    everyone, all_events = at_risk.sum(axis=0), events.sum(axis=0)
-    shares = at_risk / everyone
-    factor = all_events * (everyone - all_events) / np.maximum(everyone - 1, 1)
-    covariance = np.diag(shares @ factor) - (shares * factor) @ shares.T
-    excess = (events - shares * all_events).sum(axis=1)[:-1]
-    statistic = float(excess @ np.linalg.pinv(covariance[:-1, :-1]) @ excess)
-    return LogRank(statistic, len(excess), float(chdtrc(len(excess), max(statistic, 0.0))) if len(excess) else np.nan)
+    (low, high), rows = curve.median_range, curve.course.found.rows[curve.course.group]
+    median = f"{high:g}" if low == high else f"over {low:g}" if math.isinf(high) else f"{low:g} to {high:g}"
+    return [f"{rows.sum():,}", f"{rows[:, 1].sum():,}", median.replace("inf", "not reached")]

@@ -23,7 +23,7 @@ class Inspect(PlanStep):
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
         own = rows.labels()
         found = {**own.categories, _CLASSES: _numbering(own.classes, gate.thresholds.min_cell)}
-        return {**name_labels(found, self.known, gate), "features": gate.once(own.features)}
+        return {**name_labels(found, self.known, gate, gate.thresholds.min_cell), "features": gate.once(own.features)}
 
 
 def _numbering(classes: Mapping[Label, int], least: int) -> Mapping[Label, int]:

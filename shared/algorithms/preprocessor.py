@@ -1,25 +1,20 @@
 """Standardising, one-hot encoding and imputing alike on every node, and at home."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from fedmq.shared.algorithms import describe
 from fedmq.shared.algorithms.categories import categories
-from fedmq.shared.algorithms.step import Nodes
+from fedmq.shared.algorithms.step import Nodes, Summable
 from fedmq.shared.data.recipe import Recipe
 from fedmq.shared.data.schema import Names, names
 from fedmq.shared.data.spelling import Label, Places, Spelled, plain
 from fedmq.shared.errors import ConfigError, DataError, PolicyError
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
-
-
-@runtime_checkable
-class _Cohort(Protocol):
-    def summing(self, secure: bool | None) -> Nodes: ...
 
 
 class Preprocessor:
@@ -56,9 +51,9 @@ class Preprocessor:
         state = "" if self._recipe else ", not fitted"
         return f"<Preprocessor(standardize={self.standardize}, one_hot={self.one_hot}, impute={self.impute!r}){state}>"
 
-    def fit(self, cohort: _Cohort, secure: bool | None = None) -> Self:
+    def fit(self, cohort: Summable, secure: bool | None = None) -> Self:
         """Work out the means, deviations and categories of the cohort. `secure` is as for the cohort's statistics."""
-        if not isinstance(cohort, _Cohort):
+        if not isinstance(cohort, Summable):
             raise ConfigError(f"A Preprocessor is fitted on a cohort, not on a {type(cohort).__name__}.")
         self.__setstate__(fitted_state(self, cohort.summing(secure)))
         return self

@@ -8,25 +8,22 @@ Weights can make the scores a copy of any column, so scores by label would be th
   sketches leaves an error of the second order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtri
 
 from fedmq.shared.algorithms import metrics
-from fedmq.shared.algorithms.metrics import Classes, Family
+from fedmq.shared.algorithms.metrics import Classes, Family, Figures
 from fedmq.shared.algorithms.plan_step import PlanRows, PlanStep
+from fedmq.shared.algorithms.pooled_bins import pooled_bins
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.algorithms.scoring import Scoring, require_classes
 from fedmq.shared.algorithms.step import Nodes, Sums, Vector
-from fedmq.shared.errors import PolicyError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
-_OCTAVES, _MANTISSA = 1 << 9, 1 << 23  # of a float32, with its sign
-_MOST_BINS, _LEAST_BINS = 1 << 14, 1 << 9  # for each class, and fewer where there are many classes
-_MOST_CUTS = 2  # Each costs a trip. The second serves scores that are tied, or nearly so.
 _MOST_RUNS, _POINTS = 200, 8  # in the sketch of one label; and the scores that stand for one run
 
 
@@ -39,19 +36,22 @@ class Ranking(Scoring, PlanStep):
 
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
         classes = self.classes(self.predictions(rows, gate))
-        if gate.secure and not gate.pools:
-            raise PolicyError(
-                "An owner keeps their counts to themselves (secure_thresholds), so there is no secure AUC."
-            )
+        gate.require_pooling("AUC", "Pass secure=False")
         if gate.secure:
-            tables: Sequence[Array] = list(_pooled_histograms(classes, gate))
+            ranks = pooled_bins(classes.logits, classes.truth, gate)
+            tables, unordered = (
+                list(ranks.tables),
+                (ranks.tables.prod(axis=1, dtype=float) * ranks.is_mixed).sum(axis=1),
+            )
         else:
             points = [_exact_points(classes)]
             if self.sketches is not None:
                 own = _points(_sketch(classes, rows.patients.spread_over(len(classes.truth)), gate))
                 points += [self.sketches.reshape(-1, 4), own * [1, 1, 1, -1]]
-            tables = _tables(np.concatenate(points))
-        values = _values(self.metrics, tables)
+            tables, unordered = _tables(np.concatenate(points)), np.zeros(classes.truth.shape[1])
+        pairs = np.array([table.sum(axis=1).prod(dtype=float) for table in tables])
+        error = metrics.mean(unordered / pairs / 2) if gate.secure else 0.0
+        values = np.append(_values(self.metrics, tables), [_variance(tables), error])
         return {"values": gate.once(np.nan_to_num(values)), "undefined": gate.once(np.isnan(values))}
 
 
@@ -63,60 +63,50 @@ class Sketch(Scoring, PlanStep):
         return {"runs": _sketch(classes, rows.patients.spread_over(len(classes.truth)), gate)}
 
 
-def ranking(nodes: Nodes, scoring: Scoring) -> dict[str, float]:
+def ranking(nodes: Nodes, scoring: Scoring) -> Figures:
     """Over the rows of all the nodes."""
     nodes = nodes.pooled_or_clear()
     if not needs_sketches(nodes):
         return read(scoring, nodes.sum(Ranking(**vars(scoring), sketches=None)))
     sketches = np.concatenate([_points(part["runs"]) for part in nodes.parts(Sketch(**vars(scoring))).values()])
-    rough = _values(scoring.metrics, _tables(sketches))
+    rough = _values(scoring.metrics, tables := _tables(sketches))
     parts = nodes.parts(Ranking(**vars(scoring), sketches=sketches.ravel()))
-    corrections = [part["values"] - rough for part in parts.values()]
-    values = np.clip(rough + np.sum(corrections, axis=0), 0, 1)
-    return dict(zip(metrics.among(scoring.metrics, Family.RANKS), values.tolist(), strict=True))
+    corrections = [part["values"][:-2] - rough for part in parts.values()]
+    return _figures(scoring, np.clip(rough + np.sum(corrections, axis=0), 0, 1), _variance(tables), error=0.0)
 
 
 def needs_sketches(nodes: Nodes) -> bool:
     return len(nodes.schema.datasets) > 1 and not nodes.pooled_or_clear().is_secure
 
 
-def read(scoring: Scoring, sums: Sums) -> dict[str, float]:
-    values = np.where(sums["undefined"], np.nan, sums["values"])
-    return dict(zip(metrics.among(scoring.metrics, Family.RANKS), values.tolist(), strict=True))
+def read(scoring: Scoring, sums: Sums) -> Figures:
+    *values, variance, error = np.where(sums["undefined"], np.nan, sums["values"])
+    return _figures(scoring, np.array(values), variance, error)
+
+
+def _figures(scoring: Scoring, values: Array, variance: float, error: float) -> Figures:
+    found = Figures(dict(zip(metrics.among(scoring.metrics, Family.RANKS), values.tolist(), strict=True)))
+    if "auc" in found.values:
+        found.add_share("auc", found.values["auc"], variance, error)
+    return found
+
+
+def _variance(tables: Sequence[Array]) -> float:
+    """Of the AUC of one column (DeLong and others 1988)."""
+    if len(tables) != 1:
+        return np.nan
+    positives, negatives = tables[0]
+    with np.errstate(all="ignore"):
+        variances = []
+        for own, others in ((positives, negatives), (negatives, positives)):
+            below = (others.cumsum() - others / 2) / others.sum()
+            variances.append(own @ (below - own @ below / own.sum()) ** 2 / (own.sum() - 1) / own.sum())
+    return float(sum(variances))
 
 
 def _values(names: Sequence[str], tables: Sequence[Array]) -> Array:
     wanted = metrics.among(names, Family.RANKS)
     return np.array([metrics.mean(np.array([metrics.value(name, table) for table in tables])) for name in wanted])
-
-
-def _pooled_histograms(classes: Classes, gate: Gate) -> Array:
-    """For each class, the positives and the negatives in bins that each hold few rows, or equal scores.
-
-    The first bins are the octaves of a float32. Each bin is then cut into equal parts, the more the fuller it is.
-    """
-    bits = (classes.logits.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)  # Adding 0 mends -0.
-    ordered = np.where(bits < 0, -1 - bits, bits + 2**31)
-    bins, within = np.divmod(ordered / _MANTISSA, 1)
-    count, columns = classes.truth.shape[1], np.arange(classes.truth.shape[1])
-
-    def pooled(bins: Array, size: int) -> Array:
-        cells = (2 * columns + ~classes.truth) * size + bins.astype(np.int64)
-        return gate.pool(np.bincount(cells.ravel(), minlength=2 * count * size)).reshape(count, 2, size)
-
-    tables = pooled(bins, _OCTAVES)
-    rows = max(1, int(tables[0].sum()))
-    wanted = min(128 * rows, int(np.clip(4 * _MOST_BINS // count, _LEAST_BINS, _MOST_BINS)))
-    for _ in range(_MOST_CUTS):
-        parts = np.ceil(tables.sum(axis=1) * (wanted / rows)).astype(np.int64)
-        firsts, own = parts.cumsum(axis=1) - parts, (columns, bins.astype(np.int64))
-        part, within = np.divmod(within * parts[own], 1)
-        bins = firsts[own] + part
-        tables = pooled(bins, max(1, int(parts.sum(axis=1).max())))
-        pairs, unordered = tables.sum(axis=2).prod(axis=1), tables.prod(axis=1).sum(axis=1)
-        if (unordered <= pairs * (8 / wanted)).all():
-            break
-    return tables
 
 
 def _exact_points(classes: Classes) -> Array:
@@ -144,24 +134,12 @@ def _sketch(classes: Classes, patients: Patients, gate: Gate) -> Array:
         for positive in (False, True):
             rows = np.flatnonzero(truth == positive)
             rows = rows[np.argsort(logits[rows], kind="stable")]
-            for run in _runs(logits[rows], patients[rows], gate.thresholds.min_cell):
+            scores = logits[rows]
+            for run in map(scores.__getitem__, patients[rows].runs(scores, gate.thresholds.min_cell, _MOST_RUNS)):
                 middle = run[len(run) // 2]
                 tied = 2 * (run == middle).sum() > len(run)  # Then a mean would count the few that differ.
                 runs.append([column, positive, middle if tied else run.mean(), len(run), tied])
     return np.array(runs, np.float64).reshape(-1, 5)
-
-
-def _runs(scores: Array, patients: Patients, least: int) -> Iterator[Array]:
-    """Sorted scores, in runs of at least so many patients that never part equal scores."""
-    start, size = 0, max(least, len(scores) // _MOST_RUNS)
-    while start < len(scores):
-        stop = start
-        while stop < len(scores) and patients[start:stop].count() < least:
-            stop = int(np.searchsorted(scores, scores[min(stop + size, len(scores)) - 1], side="right"))
-        if patients[stop:].count() < least:
-            stop = len(scores)
-        yield scores[start:stop]
-        start = stop
 
 
 def _points(sketch: Array) -> Array:

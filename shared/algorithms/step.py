@@ -8,7 +8,7 @@ file as its steps. It need not know whether a sum is clear or secure, and it has
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import pydantic
@@ -40,6 +40,11 @@ class Step(ABC, Generic[_Input]):
     name: ClassVar[str]
     __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
 
+    @property
+    def by_site(self) -> bool:
+        """Whether its total could show one site's own sums. It then counts as a clear release, also when secure."""
+        return False
+
     @abstractmethod
     def sums(self, rows: _Input, gate: Gate) -> Sums:
         """This node's part. It declares to the gate the counts of patients that the sums rest on."""
@@ -61,15 +66,36 @@ class Nodes(ABC):
         """The sums, by the nodes that they are of: a part for each node in the clear, and one for all when secure."""
 
     @abstractmethod
-    def separately(self) -> Sequence["Nodes"]:
-        """Each node alone and in the clear, unless counts are pooled or a secure sum was asked for."""
+    def in_the_clear(self) -> "Nodes | None":
+        """The same nodes, unless the researcher or an owner insists on secure sums."""
 
     @abstractmethod
+    def each(self) -> Mapping[str, "Nodes"]:
+        """Each node alone and in the clear, by its name."""
+
+    @abstractmethod
+    def note(self, call: str, result: object) -> None:
+        """Put a call and its result on record, if these nodes are those of a study."""
+
+    def separately(self) -> Sequence["Nodes"]:
+        """Each node alone and in the clear, unless counts are pooled or a secure sum was asked for."""
+        return [self] if self.pools_counts or not self.in_the_clear() else list(self.each().values())
+
     def pooled_or_clear(self) -> "Nodes":
         """For a step that cannot be secure unless counts are pooled: these nodes, or else the same in the clear."""
+        return self if self.pools_counts else self.in_the_clear() or self
 
     def sum(self, step: Step[_Input]) -> Sums:
         return added(self.parts(step))
+
+
+@runtime_checkable
+class Summable(Protocol):
+    """A cohort, as what lies below it knows it."""
+
+    def summing(
+        self, secure: bool | None = None, timeout: float | None = None, columns: Sequence[str] | None = None
+    ) -> Nodes: ...
 
 
 def added(parts: Mapping[tuple[str, ...], Sums]) -> Sums:

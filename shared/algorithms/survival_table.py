@@ -8,22 +8,24 @@ from numbers import Integral
 import numpy as np
 
 from fedmq.shared.algorithms import histogram
-from fedmq.shared.algorithms.categories import TooManyLabels, categories
-from fedmq.shared.algorithms.crosstab import Cells
+from fedmq.shared.algorithms.categories import MAX_LABELS, Categories, TooManyLabels, categories
+from fedmq.shared.algorithms.crosstab import MAX_CELLS, Cells
 from fedmq.shared.algorithms.describe import usual_range
+from fedmq.shared.algorithms.factors import Factor, columns_of, defined, plain
+from fedmq.shared.algorithms.groups import ONE_GROUP, Grouping
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
-from fedmq.shared.data.spelling import Label
-from fedmq.shared.errors import DataError, PolicyError
+from fedmq.shared.errors import ConfigError, DataError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
-_MOST_EXACT_TIMES = 20_000  # at one node
+_MOST_SHARED_TIMES = 20_000  # at one node
 _GRID = 200  # steps across the usual range of the times, at least
+_PARTS = 8  # of a bin, in which a row's place in it is told
 
 
 @dataclass(frozen=True)
-class _ByTime(TableStep):
+class Timeline:
     """A time moves up to the end of its bin, and one past the last of the `ends` is censored there.
 
     Censored rows and events have bins of their own, so that a few of one kind do not widen the other's. `closes` says
@@ -31,38 +33,107 @@ class _ByTime(TableStep):
     """
 
     time: str
-    event: str
-    by: str | None
-    groups: Sequence[Label]
     ends: Vector
     closes: Vector
 
-    def cells(self, rows: Rows) -> Cells:
-        """By group, by end, and censored or not."""
-        times, events = rows.numbers(self.time), rows.flags(self.event)
-        if (times < 0).any():
-            raise DataError(f"{self.time!r} has a negative time here.")
-        groups = rows.numbered(self.by, self.groups) if self.by else np.zeros(len(rows), np.int64)
-        seen, bins = (events * (times <= self.ends[-1])).astype(np.int64), np.zeros(len(rows), np.int64)
-        for kind, places in enumerate(self.places()):
-            bins[seen == kind] = places[np.searchsorted(self.ends[places[:-1]], times[seen == kind])]
-        return Cells(rows, [groups, bins, seen], [len(self.groups), len(self.ends), 2])
+    def __post_init__(self) -> None:
+        sound = len(self.ends) and (np.diff(self.ends) > 0).all() and len(self.closes) == 2 * len(self.ends)
+        require(sound and all(len(places) for places in self.places()), "A step's times are malformed.")
 
     def places(self) -> list[Array]:
         return [np.flatnonzero(closes) for closes in self.closes.reshape(2, len(self.ends))]
 
+    def starts(self) -> Array:
+        """By end, and censored or not: the place of the end after which its bin begins, or -1 for the first."""
+        every = np.arange(len(self.ends))
+        return np.column_stack([np.append(-1, own)[np.searchsorted(own, every)] for own in self.places()])
+
+    def placed(self, rows: Rows, kinds: Array) -> tuple[Array, Array]:
+        """The end of each row's bin, and its kind of event, which is 0 if it is censored."""
+        times = times_of(rows, self.time)
+        kinds, bins = np.where(times <= self.ends[-1], kinds, 0), np.zeros(len(rows), np.int64)
+        for is_event, places in enumerate(self.places()):
+            own = (kinds != 0) == is_event
+            bins[own] = places[np.searchsorted(self.ends[places[:-1]], times[own])]
+        return bins, kinds
+
+
+def times_of(rows: Rows, time: str) -> Array:
+    if ((times := rows.numbers(time)) < 0).any():
+        raise DataError(f"{time!r} has a negative time here.")
+    return times
+
+
+def kinds_of(rows: Rows, event: Factor) -> Array:
+    """0 for a censored row. Without levels, an event is 1."""
+    return (rows.flags(event.column or "") if event.levels is None else event.values(rows)).astype(np.int64)
+
+
+def require_bins(cells: Cells, gate: Gate) -> None:
+    """`cells` are by group, by end and by kind."""
+    if gate.exact_times:
+        _require_groups(cells, gate)
+    else:
+        cells.require(gate, "A bin's count of events or of censored rows", "Use wider `bins`, or broader groups")
+
+
+def _require_groups(cells: Cells, gate: Gate) -> None:
+    what, remedy = "A group's count of events or of censored rows", "Use broader groups, or more nodes"
+    gate.require_cells(cells.without(axis=1), what, remedy, unlisted=cells.unlisted)
+
+
+class Times(Categories):
+    name = "times"
+
+    def least(self, gate: Gate) -> int:
+        return 1 if gate.exact_times else super().least(gate)
+
+
+@dataclass(frozen=True)
+class _ByTime(TableStep):
+    """Only the rows count in which all that it `needs` is defined."""
+
+    timeline: Timeline
+    event: Factor
+    grouping: Grouping = ONE_GROUP
+    needs: Sequence[Factor] = ()
+
+    @property
+    def by_site(self) -> bool:
+        return self.event.column is None
+
     def complete(self, rows: Rows, gate: Gate) -> Rows:
-        return rows.complete(gate, *_columns(self.time, self.event, self.by))
+        rows = self.grouping.members(rows[defined(rows, self.needs)], gate)
+        return rows.complete(gate, self.timeline.time, *columns_of([self.event]), *self.grouping.columns)
+
+    def cells(self, rows: Rows) -> Cells:
+        """By group, by end, and by kind."""
+        shape = [len(self.grouping.groups), len(self.timeline.ends), len(self.event.levels or (0, 1))]
+        return Cells(
+            rows, [self.grouping.numbered(rows), *self.timeline.placed(rows, kinds_of(rows, self.event))], shape
+        )
 
 
 class Survival(_ByTime):
     name = "survival"
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
-        complete = self.complete(rows, gate)
-        cells = self.cells(complete)
-        cells.require(gate, "A bin's count of events or of censored rows", "Use wider `bins`, or broader groups")
-        return {"counts": cells.rows, "dropped": np.array(len(rows) - len(complete))}
+        complete, timeline = self.complete(rows, gate), self.timeline
+        require_bins(cells := self.cells(complete), gate)
+        bins, kinds = timeline.placed(complete, kinds_of(complete, self.event))
+        ends = timeline.ends[bins]
+        widths = ends - np.append(timeline.ends, 0)[timeline.starts()[bins, (kinds != 0).astype(np.int64)]]
+        lateness = np.where(widths > 0, 1 - (ends - complete.numbers(timeline.time)) / widths, 1).clip(0, 1)
+        lateness, weights = (lateness * _PARTS).round() / _PARTS, self.grouping.weights_of(complete)
+        sums = {
+            "rows": cells.rows,
+            "dropped": np.array(len(rows) - len(complete)),
+            "late": cells.total(weights * lateness),
+        }
+        if self.grouping.weights:
+            self.grouping.split(complete, gate)
+            sums |= {"weights": cells.total(weights), "squares": cells.total(weights**2)}
+        return sums
 
 
 class FinestBins(_ByTime):
@@ -71,20 +142,13 @@ class FinestBins(_ByTime):
     name = "finest-bins"
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
-        if gate.secure and not gate.pools:
-            raise PolicyError("An owner keeps their counts to themselves (secure_thresholds). Give `bins`.")
-        rows = self.complete(rows, gate)
-        one_bin = np.tile(np.arange(len(self.ends)) == len(self.ends) - 1, 2)
-        widest = replace(self, closes=one_bin).cells(rows)
-        gate.require_cells(
-            widest.patients[:, -1],
-            "A group's count of events or of censored rows",
-            "Use broader groups, or more nodes",
-            unlisted=widest.unlisted,
-        )
-        patients, closes = gate.pool(self.cells(rows).patients), np.zeros((2, len(self.ends)), bool)
-        for kind, places in enumerate(self.places()):
-            closes[kind, places] = _staying(self.ends[places], patients[:, places, kind], gate)
+        gate.require_pooling("search for the finest bins", "Give `bins`")
+        cells, ends = self.cells(self.complete(rows, gate)), self.timeline.ends
+        _require_groups(cells, gate)
+        patients, closes = gate.pool(cells.patients), np.zeros((2, len(ends)), bool)
+        for is_event, places in enumerate(self.timeline.places()):
+            own = patients[:, places, 1:] if is_event else patients[:, places, :1]
+            closes[is_event, places] = _staying(ends[places], np.concatenate(own.transpose(2, 0, 1)), gate)
         return {"closes": gate.once(closes.ravel())}
 
 
@@ -124,44 +188,72 @@ def _round_end(ends: Array, latest: int) -> int:
 
 @dataclass(frozen=True)
 class SurvivalTable:
-    """`counts` is by group, by the bin that each of the `ends` closes, and censored or not."""
+    """Its arrays are by group, by the bin that each of the timeline's ends closes, and by kind of event.
 
-    groups: Sequence[Label]
-    ends: Array
-    counts: Array
+    `weights` and `squares` are the sums of the rows' weights and of their squares. `lateness` is where in its bin the
+    average row lies, from 0 to 1. The bins were `given`, or else chosen by the nodes. Then their ends may be
+    `discrete`: all the times that there are.
+    """
+
+    timeline: Timeline
+    rows: Array
+    weights: Array
+    squares: Array
+    lateness: Array
     dropped: int
-    coarsened: bool  # by the thresholds, where no bins were given
+    given: bool
+    discrete: bool
+
+    @property
+    def is_exact(self) -> bool:
+        return self.discrete and bool(self.timeline.closes.all())
 
 
-def survival_table(nodes: Nodes, time: str, event: str, by: str | None, bins: histogram.Bins | None) -> SurvivalTable:
-    nodes.schema.require(*(columns := _columns(time, event, by)))
-    groups = categories(nodes, [by], complete=columns).levels[by] if by else [""]
-    exact = _shared_times(nodes, time, columns) if bins is None else _given_ends(nodes, time, bins)
-    ends = _grid(usual_range(nodes, time)[1]) if exact is None else exact
-    closes = np.ones(2 * len(ends), bool)
+def survival_table(
+    nodes: Nodes,
+    time: str,
+    event: Factor,
+    groups: Grouping,
+    bins: histogram.Bins | None,
+    needs: Sequence[Factor] = (),
+) -> SurvivalTable:
+    nodes.schema.require_numeric(time)
+    study = nodes.schema.datasets[0].preparation.study
+    is_allowed, cells = bool(study and study.exact_times), len(groups.groups) * len(event.levels or (0, 1))
     if bins is None:
+        columns = columns_of([*plain(time, *groups.columns), event, *needs])
+        known = _named_times(nodes, time, columns, MAX_LABELS if is_allowed else _MOST_SHARED_TIMES)
+        known = known if known is not None and len(known) * cells <= MAX_CELLS else None
+    else:
+        known = _given_ends(nodes, time, bins)
+    ends = _grid(usual_range(nodes, time)[1]) if known is None else known
+    timeline = Timeline(time, ends, np.ones(2 * len(ends), bool))
+    if bins is None and not is_allowed:
         for some in nodes.separately():  # Two bins that pass at a node still pass there when a later node merges them.
-            closes = some.sum(FinestBins(time, event, by, groups, ends, closes))["closes"] > 0
-    sums = nodes.sum(Survival(time, event, by, groups, ends, closes))
-    if not sums["counts"].any():
-        raise DataError(f"No row has both {time!r} and {event!r}.")
-    coarsened = exact is None or not closes.all()
-    return SurvivalTable(groups, ends, sums["counts"], int(sums["dropped"]), coarsened)
+            timeline = replace(timeline, closes=some.sum(FinestBins(timeline, event, groups, needs))["closes"] > 0)
+    sums = nodes.sum(Survival(timeline, event, groups, needs))
+    if not (rows := sums["rows"]).any():
+        raise DataError(f"No row has both {time!r} and {event.column!r}.")
+    weights = sums.get("weights", rows)
+    return SurvivalTable(
+        timeline=timeline,
+        rows=rows,
+        weights=weights,
+        squares=sums.get("squares", rows),
+        lateness=np.divide(sums["late"], weights, out=np.ones(rows.shape), where=rows > 0).round(12),
+        dropped=int(sums["dropped"]),
+        given=bins is not None,
+        discrete=bins is None and known is not None,
+    )
 
 
-def _columns(time: str, event: str, by: str | None) -> list[str]:
-    return [time, event, by] if by else [time, event]
-
-
-def _shared_times(nodes: Nodes, time: str, columns: Sequence[str]) -> Array | None:
-    """The times themselves, if each is that of enough patients to be named."""
-    if not nodes.schema.is_numeric(time):
-        raise DataError(f"{time!r} must hold numbers, to be a time.")
+def _named_times(nodes: Nodes, time: str, columns: Sequence[str], most: int) -> Array | None:
+    """The times themselves, if each may be named."""
     try:
-        found = categories(nodes, [time], complete=columns, most=_MOST_EXACT_TIMES)
+        found = categories(nodes, [time], complete=columns, most=most, step=Times)
     except TooManyLabels:
         return None
-    return None if found.keeping_back or not found.levels[time] else np.array(found.levels[time], np.float64)
+    return None if found.keeping_back or not found.levels[time] else np.unique(np.array(found.levels[time], np.float64))
 
 
 def _grid(usual: float) -> Array:
@@ -180,4 +272,6 @@ def _given_ends(nodes: Nodes, time: str, bins: histogram.Bins) -> Array:
         edges = histogram.round_steps(0, usual_range(nodes, time)[1], count)
     else:
         edges = histogram.checked_edges(bins, least=1)
+    if not np.isfinite(edges).all():
+        raise ConfigError("The bins of a time must end at finite numbers.")
     return np.array(edges[1:] if edges[0] <= 0 and len(edges) > 1 else edges)

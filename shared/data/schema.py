@@ -1,15 +1,16 @@
 """What a researcher knows of a cohort's datasets without asking for any of their values."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self
 
 from fedmq.shared.data import spelling
-from fedmq.shared.data.table import BOOLEAN, FLOAT, INTEGER
-from fedmq.shared.errors import ConfigError, DataError, ProtocolError
-from fedmq.shared.serde.messages import COMPARISONS, Column, Criterion, Listing
+from fedmq.shared.data.table import BOOLEAN, FLOAT, INTEGER, no_such_column
+from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.serde.messages import Column, Listing, Preparation
 from fedmq.shared.text import listed
 
 Names = str | Sequence[str]
@@ -22,7 +23,8 @@ class NodeDataset:
     """One node's dataset in a cohort.
 
     `columns` maps each name to its type, and `descriptions` to its variable label, where it has one. `rows` counts the
-    whole dataset, before the criteria in `where`. The other fields are those of the node's `Listing`.
+    whole dataset, before the criteria in `where`. `preparation` has those and the derived columns, which are among the
+    `columns`. The other fields are those of the node's `Listing`.
     """
 
     node: str
@@ -31,7 +33,7 @@ class NodeDataset:
     columns: Mapping[str, str]
     identifier: str | None = None
     data_type: str = "table"
-    where: tuple[Criterion, ...] = ()
+    preparation: Preparation = field(default_factory=Preparation, repr=False)
     whole: Sequence[str] = field(default=(), repr=False, compare=False)
     unsettled: Sequence[str] = field(default=(), repr=False, compare=False)
     budgeted: bool = field(default=False, repr=False, compare=False)
@@ -40,6 +42,7 @@ class NodeDataset:
     require_secure: bool = field(default=False, repr=False, compare=False)
     descriptions: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     orientation: str = field(default="", repr=False, compare=False)
+    revision: int = field(default=0, repr=False, compare=False)
 
     @classmethod
     def of(cls, node: str, listing: Listing) -> Self:
@@ -47,6 +50,25 @@ class NodeDataset:
         types = {column.name: column.type for column in listing.columns}
         descriptions = {column.name: column.description for column in listing.columns if column.description}
         return cls(node, listing.name, columns=types, descriptions=descriptions, **rest)
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{**stored, "preparation": Preparation.restored(stored["preparation"])})
+
+    def stored(self) -> dict[str, object]:
+        """In the form that JSON gives back."""
+        own = {one.name: getattr(self, one.name) for one in fields(self)}
+        return json.loads(json.dumps(own | {"preparation": self.preparation.stored()}))
+
+    @property
+    def where(self) -> tuple[str, ...]:
+        """The criteria that its rows must meet."""
+        return tuple(map(str, self.preparation.criteria))
+
+    @property
+    def described(self) -> str:
+        """Its name, with its criteria and derived columns."""
+        return ", ".join([self.dataset, *self.preparation.described])
 
     @cached_property
     def types(self) -> spelling.Spelled[str]:
@@ -65,8 +87,7 @@ class Schema:
                 raise ConfigError(f"A column is given by its name, not as {column!r}.")
             for dataset in self.datasets:
                 if column not in dataset.types:
-                    message = f"The dataset has no column {column!r}. Its columns: {listed(dataset.columns, 30)}."
-                    raise DataError(message, node=dataset.node)
+                    raise DataError(no_such_column([column], dataset.columns), node=dataset.node)
 
     def types(self, column: str) -> set[str]:
         self.require(column)
@@ -74,6 +95,13 @@ class Schema:
 
     def is_numeric(self, column: str) -> bool:
         return self.types(column) <= set(NUMERIC)
+
+    def require_numeric(self, *columns: str) -> None:
+        self.require(*columns)
+        for dataset in self.datasets:
+            for column in columns:
+                if (kind := dataset.types[column]) not in NUMERIC:
+                    raise DataError(f"{column!r} is {kind} here, and numbers are needed.", node=dataset.node)
 
     def require_alike(self, column: str) -> None:
         """One site's 1 and another's "1" would pass for two labels."""
@@ -131,22 +159,6 @@ def names(given: Names | None) -> list[str]:
     if not isinstance(given, Iterable | None):
         raise ConfigError(f"Columns are given by a name or a list of names, not as {given!r}.")
     return [given] if isinstance(given, str) else list(dict.fromkeys(given if given is not None else ()))
-
-
-def criterion(column: str, op: str, value: Any) -> Criterion:
-    def plain(one: Any) -> Any:
-        if hasattr(one, "isoformat"):
-            return one.isoformat()
-        return one.item() if hasattr(one, "item") else one
-
-    several = op in ("in", "not in") and isinstance(value, Iterable) and not isinstance(value, str)
-    try:
-        given = tuple(map(plain, sorted(value, key=str))) if several else plain(value)
-        return Criterion(column, "==" if op == "=" else op, given)
-    except (ProtocolError, ValueError):
-        raise ConfigError(
-            f"`where` takes a column, one of {listed(COMPARISONS)}, and a number, text or date."
-        ) from None
 
 
 def require_none_absent(absent: Sequence[str]) -> None:

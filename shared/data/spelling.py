@@ -22,6 +22,7 @@ _CASE_MAY_BE_MEANING = re.compile(
     r"(?!(dec|deed|cede|ceded)$)[cde]{1,6}[+-]?|[mn]{0,2}s{1,2}[+-]?|co|m(g|u|iu|pa|bq)(/\w+)?|g/l|(?=.{5}$)\w+\d\w*\.+"
 )
 _EXPONENT = re.compile(r"(?<=[0-9])(?=[⁰¹²³⁴-⁹⁻])")  # 10⁹ is 10^9, and not 109
+_NO_AND_YES = {("no", "yes"), ("n", "y"), ("false", "true"), ("negative", "positive"), ("0", "1")}
 _SHORT = 2  # characters of a label whose spellings show how case is used in its column
 
 
@@ -40,6 +41,12 @@ def label_key(label: Hashable) -> Hashable:
         return label
     cased = _cased(label)
     return cased if _CASE_IS_MEANING.fullmatch(cased.casefold()) else cased.casefold()
+
+
+def affirmative(pair: Sequence[Label]) -> int | None:
+    """The place of the label that says yes, if the two say no and yes."""
+    meanings = tuple(map(label_key, pair))
+    return 1 if meanings in _NO_AND_YES else 0 if meanings[::-1] in _NO_AND_YES else None
 
 
 def _cased(text: str) -> str:

@@ -55,6 +55,20 @@ def split(table: Table, holdout: float, group: str | None, min_rows: int = 1) ->
     return Split(rows[~held], rows[held], keys)
 
 
+def folds(table: Table, count: int) -> Array:
+    """Each row's fold, which is the same for a patient's rows, and has nothing to do with its side of a holdout."""
+    keys = _keys(table, None)
+    require_known_patients(table, keys)
+    return scrambled(keys) % np.uint64(count)
+
+
+def content_keys(table: Table) -> Array | None:
+    """The key that each row has by its values, or None if every row has an identifier and so needs none."""
+    if table.who and not table.who.missing().any():
+        return None
+    return _keys_of_values(table, np.arange(table.rows))
+
+
 def patients(table: Table) -> Array:
     """For each row, its patient's number, counted from 0. A row without an identifier is a patient of its own."""
     rows = np.arange(table.rows)
@@ -116,7 +130,8 @@ def _keys(table: Table, group: str | None) -> Array:
         keys[known] = hashes[codes[known]]
         keyless &= ~known
     if keyless.any():
-        keys[keyless] = _keys_of_values(table, rows[keyless])
+        kept = table.content_keys
+        keys[keyless] = _keys_of_values(table, rows[keyless]) if kept is None else kept[keyless]
     return keys
 
 

@@ -1,7 +1,7 @@
 """A dataset as a node keeps it: named, typed arrays of equal length, which map from a file without parsing."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from fedmq.shared.data.spelling import Label, Spelled
-from fedmq.shared.errors import DataError
+from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.serde.tensors import Array
-from fedmq.shared.text import listed
+from fedmq.shared.text import listed, suggestion
 
 INTEGER, FLOAT, BOOLEAN, DATE, TEXT = "integer", "float", "boolean", "date", "text"
 TABLE, ARRAYS, IMAGES, SCANS = "table", "arrays", "images", "scans"
@@ -97,6 +97,7 @@ class Table:
     `is_whole_file` says that the file which it was read from holds nothing more. Without an `identifier`, `patients`
     may still say which rows are one patient's, by a number for each row that is no column. `pixel_range` has the values
     that become 0 and 1 in images of more than 8 bits, if the owner gave them. `orientation` is that of all its scans.
+    One that was prepared from another keeps that one's `content_keys`, so that no row changes its side of a holdout.
     """
 
     columns: Any
@@ -110,6 +111,7 @@ class Table:
     patients: Array | None = None
     pixel_range: tuple[float, float] | None = None
     orientation: str = ""
+    content_keys: Array | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", Spelled[Series](self.columns))
@@ -135,7 +137,22 @@ class Table:
 
     def subset(self, rows: Array) -> Self:
         columns = {name: series.subset(rows) for name, series in self.columns.items()}
-        return replace(self, columns=columns, patients=None if self.patients is None else self.patients[rows])
+        patients, keys = (None if array is None else array[rows] for array in (self.patients, self.content_keys))
+        return replace(self, columns=columns, patients=patients, content_keys=keys)
+
+    def only(self, names: Collection[str]) -> Self:
+        """These columns, and its identifier."""
+        named = Spelled(dict.fromkeys(names))
+        columns = {name: series for name, series in self.columns.items() if name in named or name == self.identifier}
+        if not columns:
+            raise DataError(no_such_column(list(names), self.columns))
+        return replace(
+            self,
+            columns=columns,
+            paths=tuple(name for name in self.paths if name in columns),
+            declared={name: labels for name, labels in self.declared.items() if name in columns},
+            unsettled={name: kind for name, kind in self.unsettled.items() if name in columns},
+        )
 
     def located(self, folder: str | None) -> Self:
         """With its paths, which are stored relative to a folder, made absolute."""
@@ -147,6 +164,17 @@ class Table:
 
     def require(self, names: Sequence[str]) -> None:
         if absent := [name for name in names if name not in self.columns]:
-            raise DataError(
-                f"The dataset has no column {listed(map(repr, absent))}. Its columns: {listed(self.columns, 30)}."
-            )
+            raise DataError(no_such_column(absent, self.columns))
+
+    def require_impersonal(self, name: str, consequence: str) -> None:
+        self.require([name])
+        own = self.columns.own(name)
+        if own in (self.identifier, *self.paths):
+            raise PolicyError(f"{name!r} identifies patients or files, so {consequence}.")
+        if kind := self.unsettled.get(own):
+            raise PolicyError(f"{name!r} looks like {kind}, so {consequence}.")
+
+
+def no_such_column(absent: Sequence[str], columns: Collection[str]) -> str:
+    hint = suggestion(str(absent[0]), columns)
+    return f"The dataset has no column {listed(map(repr, absent))}.{hint} Its columns: {listed(columns, 30)}."

@@ -17,14 +17,15 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmq.shared.errors import PolicyError, require
+from fedmq.shared.errors import ExtremeWeightsError, PolicyError, require
+from fedmq.shared.privacy.secure_sum import exact
 from fedmq.shared.serde.messages import SelectionCounts, Side, Thresholds
 from fedmq.shared.serde.tensors import Array
 
 Rule = Callable[[Array], ArrayLike]  # from counts, to whether they pass
 
 _SIDES = {Side.EVERY: "rows", Side.TRAINING: "training rows", Side.HELD_OUT: "held-out rows"}
-_WEIGHT_CLASSES = np.arange(-160.0, 161.0)  # of log weights. A secure sum cannot carry a weight beyond them.
+_MOST_CLASS = 160  # as a log weight. A secure sum cannot carry a weight beyond it.
 _MAX_LOG_RATIO = np.log(1000)
 
 
@@ -32,16 +33,28 @@ class NeedsTotals(Exception):
     """The step stops here, until the nodes have added up their counts."""
 
 
+def weight_classes(log_weights: Array) -> Array:
+    """How many of the weights lie in each class. From one class to the next they grow by a factor of e."""
+    classes = np.ceil(np.nan_to_num(log_weights, nan=np.inf).clip(-_MOST_CLASS, _MOST_CLASS)) + _MOST_CLASS
+    return np.bincount(classes.astype(np.int64), minlength=2 * _MOST_CLASS + 1)
+
+
 class Gate:
     """`pooled` is None in the clear. In a secure sum it has the totals so far, and `secret` is the nodes' own key.
 
-    Of the nodes of a sum, exactly one `leads`.
+    Of the nodes of a sum, exactly one `leads`. With `exact_times`, the owner lets a time have a single event.
     """
 
     def __init__(
-        self, thresholds: Thresholds, *, pooled: Array | None = None, secret: bytes = b"", leads: bool = True
+        self,
+        thresholds: Thresholds,
+        *,
+        pooled: Array | None = None,
+        secret: bytes = b"",
+        leads: bool = True,
+        exact_times: bool = False,
     ) -> None:
-        self.thresholds, self.secret, self.leads = thresholds, secret, leads
+        self.thresholds, self.secret, self.leads, self.exact_times = thresholds, secret, leads, exact_times
         self.secure = pooled is not None
         self.pools = self.secure and not thresholds.local
         self.passes_alone = True  # whether this node's own counts have met every rule
@@ -68,11 +81,11 @@ class Gate:
         self.in_doubt |= not own.all()
         return np.ones_like(own)
 
-    def require(self, counts: ArrayLike, rule: Rule, refusal: str) -> None:
+    def require(self, counts: ArrayLike, rule: Rule, refusal: str, error: type[PolicyError] = PolicyError) -> None:
         """A refusal names no cell and no count, since that would be the disclosure."""
         counts = np.asarray(counts, np.int64)
         if not np.all(self.passes(counts, rule) if self.pools else rule(counts)):
-            raise PolicyError(f"Over all nodes together: {refusal}" if self.pools else refusal)
+            raise error(f"Over all nodes together: {refusal}" if self.pools else refusal)
 
     def pool(self, counts: Array) -> Array:
         """The total over the nodes, or in the clear the counts themselves. It must not become part of the result."""
@@ -81,6 +94,18 @@ class Gate:
         if (total := self._total(counts)) is None:
             raise NeedsTotals
         return total
+
+    def pool_floats(self, values: Array) -> Array:
+        """Like `pool`, for a vector of floats."""
+        return exact.from_limbs(self.pool(exact.as_limbs(values)).copy())
+
+    def require_pooling(self, what: str, remedy: str) -> None:
+        """For a step that only works if the nodes of a secure sum show each other their counts."""
+        if self.secure and not self.pools:
+            raise PolicyError(
+                f"There is no secure {what}: an owner keeps their counts to themselves (secure_thresholds), or the "
+                f"step treats the nodes differently. {remedy}."
+            )
 
     def once(self, value: ArrayLike) -> Array:
         """This node's part of a result that every node has worked out alike."""
@@ -106,6 +131,14 @@ class Gate:
         """If few patients differ from the rest in a column, its mean counts them. `sides` is from `rarer_side`."""
         rarer, exposed = sides
         return (rarer >= self.thresholds.min_cell) | ((rarer == 0) & (exposed == 0))
+
+    def fit_for_weights(self, classes: Array) -> Array:
+        """Whether min_cell patients weigh about a thousandth of the heaviest, or more. See `weight_classes`."""
+        places = np.arange(classes.shape[-1])
+        top = np.where(classes > 0, places, 0).max(axis=-1, keepdims=True)
+        heavy = (classes * (places >= top - int(_MAX_LOG_RATIO))).sum(axis=-1)
+        in_range = (top[..., 0] > 0) & (top[..., 0] < places[-1])
+        return (heavy == 0) | (in_range & (heavy >= self.thresholds.min_cell))
 
     def rarer_side(self, patients_by_value: Array, unusual: int) -> Array:
         """The patients who differ from the commonest value, and those who have it if they are few.
@@ -139,17 +172,17 @@ class Gate:
             "A feature may separate the outcome, or have an outlier. Leave it out or transform it."
         )
         if within_node or not self.pools:
-            heaviest = np.sort(log_weights)[-least:]
+            heaviest = np.sort(np.partition(log_weights, -least)[-least:] if len(log_weights) > least else log_weights)
             if len(heaviest) and not heaviest[-1] - heaviest[0] <= _MAX_LOG_RATIO:
-                raise PolicyError(refusal)
+                raise ExtremeWeightsError(refusal)
             return
+        self.require(weight_classes(log_weights), self.fit_for_weights, refusal, ExtremeWeightsError)
 
-        def spread(classes: Array) -> bool:
-            top = np.flatnonzero(classes).max(initial=0)
-            return bool(self.fit_for_cells(classes[max(0, top - int(_MAX_LOG_RATIO)) :].sum()))
-
-        classes = np.searchsorted(_WEIGHT_CLASSES, log_weights)
-        self.require(np.bincount(classes, minlength=len(_WEIGHT_CLASSES) + 1), spread, refusal)
+    def require_even(self, classes: Array, what: str, remedy: str) -> None:
+        """For values that a researcher has made, which could be negligible in all patients but one."""
+        least = self.thresholds.min_cell
+        refusal = f"In {what}, fewer patients than its min_cell, {least}, far outweigh all the rest. {remedy}."
+        self.require(classes, self.fit_for_weights, refusal)
 
     def require_patients(self, patients: int, side: Side) -> None:
         least = self.thresholds.min_rows
@@ -173,7 +206,7 @@ class Gate:
                 [counts.included, counts.excluded],
                 lambda pair: pair[0] >= least and self.fit_for_sums(pair[1]),
                 f"`where` must keep at least {least} patients here (min_rows), and leave out none or as many. "
-                "Change the criterion, or leave this node out.",
+                "Change the criterion, or leave this node out. Under an approved study, it may leave out fewer.",
             )
         self.require_patients(counts.selected, side)
         self.require_cells(counts.other_side, "The other side of the holdout", "Change `holdout`, or leave it out")
@@ -182,5 +215,5 @@ class Gate:
             lambda pair: not pair[0] or pair[1] >= cell,
             f"These rows differ by fewer patients than its min_cell, {cell}, from a selection that it has answered "
             "for you before, or from the opposite of one. Subtraction would show them. Use the earlier `where` and "
-            "`holdout`, or ones that differ more.",
+            "`holdout`, or ones that differ more, or ask the owners for a study.",
         )

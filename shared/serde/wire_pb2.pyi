@@ -446,7 +446,7 @@ class Ticket(_message.Message):
     def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., step: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "setup", "assignments", "secrecy")
+    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "propose", "setup", "assignments", "secrecy")
     class AssignmentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -466,6 +466,7 @@ class Request(_message.Message):
     MASKING_FIELD_NUMBER: _ClassVar[int]
     OPEN_SESSION_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
+    PROPOSE_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     SECRECY_FIELD_NUMBER: _ClassVar[int]
@@ -481,44 +482,114 @@ class Request(_message.Message):
     masking: Masking
     open_session: OpenSession
     compute: Compute
+    propose: Propose
     setup: Setup
     assignments: _containers.MessageMap[str, Assignment]
     secrecy: Secrecy
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("dataset", "base", "keep", "where")
+    __slots__ = ("dataset", "base", "keep", "preparation")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
-    WHERE_FIELD_NUMBER: _ClassVar[int]
+    PREPARATION_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     base: int
     keep: _containers.RepeatedScalarFieldContainer[int]
-    where: _containers.RepeatedCompositeFieldContainer[Criterion]
-    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., where: _Optional[_Iterable[_Union[Criterion, _Mapping]]] = ...) -> None: ...
+    preparation: Preparation
+    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ...) -> None: ...
 
-class Criterion(_message.Message):
-    __slots__ = ("column", "op", "value")
-    COLUMN_FIELD_NUMBER: _ClassVar[int]
-    OP_FIELD_NUMBER: _ClassVar[int]
-    VALUE_FIELD_NUMBER: _ClassVar[int]
-    column: str
-    op: str
-    value: Value
-    def __init__(self, column: _Optional[str] = ..., op: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+class Preparation(_message.Message):
+    __slots__ = ("stages", "study")
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    stages: _containers.RepeatedCompositeFieldContainer[Stage]
+    study: Study
+    def __init__(self, stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., study: _Optional[_Union[Study, _Mapping]] = ...) -> None: ...
+
+class Stage(_message.Message):
+    __slots__ = ("where", "fold", "derive", "predict")
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    FOLD_FIELD_NUMBER: _ClassVar[int]
+    DERIVE_FIELD_NUMBER: _ClassVar[int]
+    PREDICT_FIELD_NUMBER: _ClassVar[int]
+    where: Where
+    fold: Fold
+    derive: Derive
+    predict: Predict
+    def __init__(self, where: _Optional[_Union[Where, _Mapping]] = ..., fold: _Optional[_Union[Fold, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., predict: _Optional[_Union[Predict, _Mapping]] = ...) -> None: ...
+
+class Where(_message.Message):
+    __slots__ = ("expression",)
+    EXPRESSION_FIELD_NUMBER: _ClassVar[int]
+    expression: str
+    def __init__(self, expression: _Optional[str] = ...) -> None: ...
+
+class Fold(_message.Message):
+    __slots__ = ("folds", "number", "held_out")
+    FOLDS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    folds: int
+    number: int
+    held_out: bool
+    def __init__(self, folds: _Optional[int] = ..., number: _Optional[int] = ..., held_out: bool = ...) -> None: ...
+
+class Derive(_message.Message):
+    __slots__ = ("name", "expression", "by_node")
+    class ByNodeEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EXPRESSION_FIELD_NUMBER: _ClassVar[int]
+    BY_NODE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    expression: str
+    by_node: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., expression: _Optional[str] = ..., by_node: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Predict(_message.Message):
+    __slots__ = ("name", "model", "by_site")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    BY_SITE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: str
+    by_site: bool
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., by_site: bool = ...) -> None: ...
+
+class Study(_message.Message):
+    __slots__ = ("title", "purpose", "reference", "columns", "until", "exact_times")
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    EXACT_TIMES_FIELD_NUMBER: _ClassVar[int]
+    title: str
+    purpose: str
+    reference: str
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    until: str
+    exact_times: bool
+    def __init__(self, title: _Optional[str] = ..., purpose: _Optional[str] = ..., reference: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., until: _Optional[str] = ..., exact_times: bool = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("where", "side", "holdout", "group")
-    WHERE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("preparation", "side", "holdout", "group")
+    PREPARATION_FIELD_NUMBER: _ClassVar[int]
     SIDE_FIELD_NUMBER: _ClassVar[int]
     HOLDOUT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
-    where: _containers.RepeatedCompositeFieldContainer[Criterion]
+    preparation: Preparation
     side: Side
     holdout: float
     group: str
-    def __init__(self, where: _Optional[_Iterable[_Union[Criterion, _Mapping]]] = ..., side: _Optional[_Union[Side, str]] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ...) -> None: ...
+    def __init__(self, preparation: _Optional[_Union[Preparation, _Mapping]] = ..., side: _Optional[_Union[Side, str]] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ...) -> None: ...
 
 class Thresholds(_message.Message):
     __slots__ = ("min_rows", "min_update_rows", "min_cell", "rows_per_parameter", "local")
@@ -613,6 +684,10 @@ class Ping(_message.Message):
     def __init__(self) -> None: ...
 
 class Submit(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Propose(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -813,7 +888,7 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation", "revision")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -826,6 +901,7 @@ class Listing(_message.Message):
     LOCAL_THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_SECURE_FIELD_NUMBER: _ClassVar[int]
     ORIENTATION_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -838,7 +914,8 @@ class Listing(_message.Message):
     local_thresholds: bool
     require_secure: bool
     orientation: str
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ...) -> None: ...
+    revision: int
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")
@@ -860,12 +937,14 @@ class Pong(_message.Message):
     def __init__(self, versions: _Optional[_Mapping[str, str]] = ..., running: _Optional[int] = ..., queued: _Optional[int] = ..., paused: bool = ...) -> None: ...
 
 class Submitted(_message.Message):
-    __slots__ = ("status", "missing_imports")
+    __slots__ = ("status", "missing_imports", "detail")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     MISSING_IMPORTS_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
     status: str
     missing_imports: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, status: _Optional[str] = ..., missing_imports: _Optional[_Iterable[str]] = ...) -> None: ...
+    detail: str
+    def __init__(self, status: _Optional[str] = ..., missing_imports: _Optional[_Iterable[str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Computed(_message.Message):
     __slots__ = ("rows", "steps", "loss", "revision")
@@ -1007,18 +1086,22 @@ class CountsReceipt(_message.Message):
     def __init__(self, call: _Optional[int] = ..., request: _Optional[bytes] = ..., question: _Optional[bytes] = ..., known: _Optional[int] = ..., digest: _Optional[bytes] = ..., own: _Optional[bytes] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("config", "job", "progress", "finished", "object_command")
+    __slots__ = ("config", "job", "progress", "finished", "object_command", "count", "extract")
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     OBJECT_COMMAND_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    EXTRACT_FIELD_NUMBER: _ClassVar[int]
     config: WorkerConfig
     job: WorkerJob
     progress: Progress
     finished: Finished
     object_command: ObjectCommand
-    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ...) -> None: ...
+    count: Count
+    extract: Extract
+    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., extract: _Optional[_Union[Extract, _Mapping]] = ...) -> None: ...
 
 class WorkerConfig(_message.Message):
     __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "researcher", "folders")
@@ -1053,7 +1136,7 @@ class Folder(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class WorkerJob(_message.Message):
-    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism")
+    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism", "any_expression", "require_secure")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
@@ -1063,6 +1146,8 @@ class WorkerJob(_message.Message):
     POOLING_FIELD_NUMBER: _ClassVar[int]
     BUDGETED_FIELD_NUMBER: _ClassVar[int]
     MECHANISM_FIELD_NUMBER: _ClassVar[int]
+    ANY_EXPRESSION_FIELD_NUMBER: _ClassVar[int]
+    REQUIRE_SECURE_FIELD_NUMBER: _ClassVar[int]
     request: Request
     files: _containers.RepeatedScalarFieldContainer[str]
     thresholds: Thresholds
@@ -1072,7 +1157,31 @@ class WorkerJob(_message.Message):
     pooling: Pooling
     budgeted: bool
     mechanism: Mechanism
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ...) -> None: ...
+    any_expression: bool
+    require_secure: bool
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ..., any_expression: bool = ..., require_secure: bool = ...) -> None: ...
+
+class Count(_message.Message):
+    __slots__ = ("selection", "thresholds", "any_expression", "files")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
+    ANY_EXPRESSION_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    selection: Selection
+    thresholds: Thresholds
+    any_expression: bool
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., any_expression: bool = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Extract(_message.Message):
+    __slots__ = ("preparation", "any_expression", "files")
+    PREPARATION_FIELD_NUMBER: _ClassVar[int]
+    ANY_EXPRESSION_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    preparation: Preparation
+    any_expression: bool
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, preparation: _Optional[_Union[Preparation, _Mapping]] = ..., any_expression: bool = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SelectionCounts(_message.Message):
     __slots__ = ("filtered", "included", "excluded", "selected", "other_side", "too_near", "nearest")
@@ -1141,15 +1250,17 @@ class Progress(_message.Message):
     def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class Finished(_message.Message):
-    __slots__ = ("failure", "computed", "returned", "patients", "update_patients")
+    __slots__ = ("failure", "computed", "returned", "selection_counts", "patients", "update_patients")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_COUNTS_FIELD_NUMBER: _ClassVar[int]
     PATIENTS_FIELD_NUMBER: _ClassVar[int]
     UPDATE_PATIENTS_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     computed: Computed
     returned: Returned
+    selection_counts: SelectionCounts
     patients: int
     update_patients: int
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., selection_counts: _Optional[_Union[SelectionCounts, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ...) -> None: ...

@@ -16,9 +16,12 @@ from fedmq.researcher.client.totals import Context, Totals
 from fedmq.shared import seeds
 from fedmq.shared.algorithms.crosstab import Crosstab
 from fedmq.shared.algorithms.describe import Moments
+from fedmq.shared.algorithms.design import Design, Model
+from fedmq.shared.algorithms.factors import Factor
 from fedmq.shared.algorithms.glm import GlmStep
+from fedmq.shared.algorithms.groups import Grouping
 from fedmq.shared.algorithms.ranking import Sketch
-from fedmq.shared.algorithms.survival_table import FinestBins
+from fedmq.shared.algorithms.survival_table import FinestBins, Timeline
 from fedmq.shared.serde.messages import BUILT_IN, Side
 from support import FEATURES, hospitals, table, until
 from support.network import Network, evaluation_context
@@ -91,7 +94,7 @@ def test_thresholds_count_patients_and_not_their_visits(simulate, nodes):
     others = {node: visits[20:].assign(patient=visits.patient + 99) for node in NODES[1:nodes]}
     cohort = simulate({"lyon": visits, **others}, id="patient").search()
     pytest.raises(PolicyError, cohort.where("ward", "==", "icu").describe).match("keep at least 10 patients")
-    pytest.raises(PolicyError, cohort.where("patient", "==", 0).describe).match("identifies patients")
+    pytest.raises(PolicyError, cohort.where, "patient", "==", 0).match("identifies patients")
     pytest.raises(PolicyError, cohort.histogram, "ward").match("min_cell")
     pytest.raises(PolicyError, cohort.histogram, "ill", [0, 0.5, 1]).match("min_cell")
     assert cohort.describe().attrs["withheld"] == ["ill"]
@@ -175,15 +178,16 @@ def test_hand_made_arguments_pick_out_no_patient(simulate, secure):
     nodes = simulate({"lyon": frame, "nice": others, "oslo": others}).search().summing(secure)
     for by_row in (Moments(["a"], np.eye(1, 100)), Moments(["a"], [[0.0] * 100]), Moments("a", np.zeros(1))):
         pytest.raises(ProtocolError, nodes.sum, by_row).match("malformed arguments")
-    over_81 = GlmStep(["y"], ["age"], {}, np.zeros(1), np.ones(1), "binomial", np.array([-81e3, 1e3]))
+    by_age = Model(Design([Factor("age", "age")], [[], [(0, 0)]]), Factor("y", "y"))
+    over_81 = GlmStep(by_age, np.zeros(2), np.ones(2), "binomial", None, np.array([-81e3, 1e3]))
     pytest.raises(PolicyError, nodes.sum, over_81).match("so extreme")
-    aged_97 = FinestBins("c", "y", "age", [97], np.arange(3.0), np.ones(6, bool))
-    pytest.raises(PolicyError, nodes.sum, dataclasses.replace(aged_97, time="y")).match("A group's count")
+    aged_97 = FinestBins(Timeline("y", np.arange(3.0), np.ones(6, bool)), Factor("y", "y"), Grouping("age", [97]))
+    pytest.raises(PolicyError, nodes.sum, aged_97).match("A group's count")
 
 
 def test_the_finest_bins_show_neither_the_first_time_nor_the_last(simulate):
     frame = pd.DataFrame({"days": np.arange(1234, 1534, 10), "died": 1})
-    step = FinestBins("days", "died", None, [""], np.arange(3000.0), np.ones(6000, bool))
+    step = FinestBins(Timeline("days", np.arange(3000.0), np.ones(6000, bool)), Factor("died", "died"))
     closes = simulate({"lyon": frame}).search().summing().sum(step)["closes"][3000:]
     assert np.flatnonzero(closes).tolist() == [1274, 1324, 1374, 1424, 1474, *range(2000, 3000)]
 

@@ -12,7 +12,9 @@ from numpy.testing import assert_allclose
 
 import fedmq
 from fedmq import ConfigError, DataError, Policy, PolicyError, simulation
-from fedmq.shared.algorithms.cox import CoxStep
+from fedmq.shared.algorithms.cox import CoxStrata
+from fedmq.shared.algorithms.design import Design, Model
+from fedmq.shared.algorithms.factors import Factor
 from fedmq.shared.algorithms.glm import GlmStep
 from support.clinics import clinic, clinics, pooled
 
@@ -78,7 +80,7 @@ def test_where_selects_rows(cohort, secure):
     narrow = cohort.where("age", ">", 50).where("stage", "in", ["i", "III"]).where("dose", "!=", 0)
     rows = POOLED[(POOLED.age > 50) & (POOLED.stage != "II") & POOLED.dose.notna()]
     assert_allclose(narrow.describe("age", secure=secure)["age"], [len(rows), 0, rows.age.mean(), rows.age.std()])
-    assert "where age > 50 and stage in ('III', 'i')" in repr(narrow) and "where" not in repr(cohort)
+    assert """where "age" > 50\nwhere "stage" IN ('III', 'i')""" in repr(narrow) and "where" not in repr(cohort)
 
 
 def same_curve(curve, rows):
@@ -130,11 +132,13 @@ def test_a_few_censored_patients_do_not_widen_the_bins_of_the_events(simulate):
     assert f" to {curve.median:g}" in repr(curve)
 
 
-def test_a_binned_curve(cohort, secure):
-    ends = pd.cut(POOLED.months, [0, 12, 24, np.inf], labels=[12, 24, 24.5]).astype(float)
-    binned = POOLED.assign(months=ends.clip(upper=24), died=POOLED.died * (ends <= 24))
-    curves = cohort.kaplan_meier("months", "died", "arm", bins=[0, 12, 24], secure=secure)
-    same_curve(curves["drug"], binned[binned.arm == "drug"])
+def test_bins_that_end_at_the_times_themselves_give_the_exact_curve(simulate, secure):
+    yearly = {
+        name: frame.assign(months=12 * np.ceil(frame.months / 12).clip(upper=3)) for name, frame in clinics().items()
+    }
+    cohort, rows = simulate(yearly).search(), pd.concat(yearly.values())
+    curves = cohort.kaplan_meier("months", "died", "arm", bins=[0, 12, 24, 36], secure=secure)
+    same_curve(curves["drug"], rows[rows.arm == "drug"])
     assert "log-rank" in repr(curves) and "<table" in curves._repr_html_()
     assert len(cohort.kaplan_meier("months", "died", bins=2, secure=secure).table) == 2
 
@@ -233,11 +237,31 @@ def test_nodes_keep_small_cells_to_themselves(simulate):
         simulate(frames, Policy(secure_thresholds=True)).search().histogram("stage", secure=True)
 
 
+BY_DOSE = Design([Factor("dose", "dose")], [[], [(0, 0)]])
+
+
 @pytest.mark.parametrize(
     "step",
     [
-        GlmStep(["died"], ["dose"], {}, np.array([2]), np.ones(1), "binomial", beta=np.array([-9000, 4000])),
-        CoxStep(["months", "died"], ["dose"], {}, np.array([2]), np.ones(1), beta=np.array([60])),
+        GlmStep(
+            Model(BY_DOSE, Factor("died", "died")),
+            np.array([0, 2]),
+            np.ones(2),
+            "binomial",
+            None,
+            np.array([-9000, 4000]),
+        ),
+        CoxStrata(
+            Model(BY_DOSE, Factor("died", "died")),
+            np.array([0, 2]),
+            np.ones(2),
+            np.array([0, 60]),
+            None,
+            "months",
+            [],
+            "efron",
+            None,
+        ),
     ],
     ids=["glm", "cox"],
 )

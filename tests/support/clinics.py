@@ -30,3 +30,25 @@ def clinics():
 
 def pooled():
     return pd.concat([frame.assign(site=name) for name, frame in clinics().items()], ignore_index=True)
+
+
+def study_sites():
+    """With patients of several rows, wards within the sites, regions that span them, weights and competing causes."""
+    sites = {}
+    for seed, (name, rows) in enumerate({"lyon": 420, "nice": 900, "oslo": 600}.items()):
+        frame, rng = clinic(rows, seed).drop(columns="stamp"), np.random.default_rng(10 + seed)
+        patient = np.sort(rng.integers(0, rows * 3 // 4, rows))
+        ward, own = patient % 6, rng.normal(0, 1, rows)[patient]
+        died = np.where(rng.random(rows) < 0.06 * ward, 0, frame.died)
+        sites[name] = frame.assign(
+            patient=1000 * seed + patient,
+            ward=[f"{name} {number}" for number in ward],
+            region=rng.choice(list("ABCDEFG"), rows),
+            frail=rng.random(rows) < 0.4,
+            w=rng.gamma(4, 0.25, rows),
+            months=(frame.months - rng.integers(0, 2, rows) / 2),
+            died=died,
+            cause=np.where(died, rng.choice(["heart", "other"], rows), "none"),
+            change=rng.normal(seed + 0.4 * ward + 0.02 * frame.age + (frame.arm == "drug") * (1 + 0.7 * seed), 1) + own,
+        )
+    return sites

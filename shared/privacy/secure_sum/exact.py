@@ -48,7 +48,7 @@ def masked(sums: Mapping[str, Array], mask: Mask) -> Array:
     shapes = Shapes.of(sums)
     floats = np.concatenate([np.zeros(0), *(sums[name].ravel() for name in shapes.floats)])
     integers = [sums[name].ravel().astype(np.int64) for name in shapes.integers]
-    words = np.concatenate([_limbs(floats).ravel(), *integers, np.zeros(1, np.int64)])
+    words = np.concatenate([as_limbs(floats).ravel(), *integers, np.zeros(1, np.int64)])
     for sign, seed in mask.terms:
         words += sign * _noise(shapes, Stream(seed))
     # Carried now, the limbs are one number. Left apart, their sums would show something of each node's value.
@@ -75,17 +75,17 @@ def total(vectors: Iterable[Array], shapes: Shapes) -> dict[str, Array] | None:
         words += vector
     if words[-1]:
         return None
-    floats = _floats(words[: shapes.limb_words].reshape(_LIMBS, -1))
+    floats = from_limbs(words[: shapes.limb_words].reshape(_LIMBS, -1))
     return _split(words[shapes.limb_words :], shapes.integers) | _split(floats, shapes.floats)
 
 
-def _limbs(values: Array) -> Array:
+def as_limbs(values: Array) -> Array:
     if not (np.abs(values) < _LARGEST).all():
         raise DataError("A sum is not finite, or too large for secure aggregation. Rescale the columns.")
     return np.fmod(np.trunc(values / _UNITS), 2.0**_BITS).astype(np.int64)
 
 
-def _floats(limbs: Array) -> Array:
+def from_limbs(limbs: Array) -> Array:
     _carry(limbs)
     signs = np.where(limbs[-1] >> (_BITS - 1), -1, 1)
     limbs *= signs

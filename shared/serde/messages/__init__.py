@@ -7,6 +7,7 @@
 # ruff: noqa: F403
 from fedmq.shared.serde.messages.commands import *
 from fedmq.shared.serde.messages.membership import *
+from fedmq.shared.serde.messages.preparation import *
 from fedmq.shared.serde.messages.replies import *
 from fedmq.shared.serde.messages.statements import *
 from fedmq.shared.serde.messages.transport import *

@@ -10,10 +10,10 @@ from typing import Any
 
 from fedmq.shared.errors import require
 from fedmq.shared.serde.messages.membership import Signed
+from fedmq.shared.serde.messages.preparation import Preparation
 from fedmq.shared.serde.messages.values import ObjectRequestMessage
 from fedmq.shared.text import is_name
 
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
 TRAIN_STEP = "train"  # the one ticket under which a round may be trained into a secure sum
 LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
 
@@ -44,7 +44,7 @@ class Request:
     def __post_init__(self) -> None:
         require(self.setup or isinstance(self.command, Planless), "A request lacks its plan.")
         require(
-            not self.setup or self.setup.source or isinstance(self.command, Compute | OpenSession | Masking),
+            not self.setup or self.setup.source or isinstance(self.command, Compute | OpenSession | Masking | Propose),
             "A plan is empty.",
         )
         require(self.attempt < 2**63, "A request has an invalid attempt.")
@@ -53,8 +53,8 @@ class Request:
         """The rows that it is about. For a round that is its `where` alone: its worker counts who trains."""
         side = self.command.side if isinstance(self.command, Compute) else Side.EVERY
         if not self.setup or side == Side.EVERY or (side == Side.TRAINING and not self.setup.holdout):
-            return Selection(assignment.where)
-        return Selection(assignment.where, side, self.setup.holdout, self.setup.group)
+            return Selection(assignment.preparation.selecting())
+        return Selection(assignment.preparation.selecting(), side, self.setup.holdout, self.setup.group)
 
 
 @dataclass(frozen=True)
@@ -64,29 +64,10 @@ class Assignment:
     dataset: str
     base: int = 0
     keep: tuple[int, ...] = ()
-    where: tuple[Criterion, ...] = ()
+    preparation: Preparation = field(default_factory=Preparation)
 
     def __post_init__(self) -> None:
         require(is_name(self.dataset), "A request has an invalid name for a dataset.")
-
-
-@dataclass(frozen=True)
-class Criterion:
-    """`value` is a tuple for "in" and "not in". A date is ISO text."""
-
-    column: str
-    op: str
-    value: Any
-
-    def __post_init__(self) -> None:
-        values = self.value if isinstance(self.value, tuple) and self.op in ("in", "not in") else (self.value,)
-        require(
-            self.op in COMPARISONS and all(isinstance(v, str | int | float) for v in values),
-            "A criterion is malformed.",
-        )
-
-    def __str__(self) -> str:
-        return f"{self.column} {self.op} {self.value!r}"
 
 
 class Side(enum.IntEnum):
@@ -101,7 +82,7 @@ class Side(enum.IntEnum):
 class Selection:
     """The rows of a dataset that a request is about."""
 
-    where: tuple[Criterion, ...] = ()
+    preparation: Preparation = field(default_factory=Preparation)
     side: Side = Side.EVERY
     holdout: float = 0.0
     group: str | None = None
@@ -223,6 +204,11 @@ class Ping:
 @dataclass(frozen=True)
 class Submit:
     """Put a plan before the owner, without running it."""
+
+
+@dataclass(frozen=True)
+class Propose:
+    """Put a study before the owner, without asking anything under it."""
 
 
 @dataclass(frozen=True)
@@ -380,4 +366,4 @@ class Pull:
 
 Action = Operate | Search | ObjectRequestMessage | Disclose | Pull
 Planless = Search | Ping | Cancel | Remote
-Command = Planless | Submit | Train | Masking | Gradients | OpenSession | Compute
+Command = Planless | Submit | Propose | Train | Masking | Gradients | OpenSession | Compute

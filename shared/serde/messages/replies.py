@@ -48,7 +48,7 @@ class Listing:
     """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal.
 
     The three fields after `budgeted` tell whether a secure sum is allowed, would pool the counts, and is required.
-    `orientation` is that of all its scans, such as RAS.
+    `orientation` is that of all its scans, such as RAS. `revision` changes whenever the owner updates the dataset.
     """
 
     name: str
@@ -63,6 +63,7 @@ class Listing:
     local_thresholds: bool = False
     require_secure: bool = False
     orientation: str = ""
+    revision: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,11 @@ class Pong:
 
 @dataclass(frozen=True)
 class Submitted:
+    """`detail` says what the owner has yet to do."""
+
     status: str
     missing_imports: tuple[str, ...] = ()
+    detail: str = ""
 
 
 @dataclass(frozen=True)

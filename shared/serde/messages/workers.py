@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fedmq.shared.serde.messages.commands import Assignment, Remote, Request, Thresholds
+from fedmq.shared.serde.messages.commands import Assignment, Remote, Request, Selection, Thresholds
+from fedmq.shared.serde.messages.preparation import Preparation
 from fedmq.shared.serde.messages.replies import Listing, Result
 
 
 @dataclass(frozen=True)
 class WorkerMessage:
-    message: WorkerConfig | WorkerJob | ObjectCommand | Progress | Finished
+    message: WorkerConfig | WorkerJob | Count | Extract | ObjectCommand | Progress | Finished
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class WorkerJob:
     """A request and the policy's limits on it. `files` labels the descriptors that come with it.
 
     A `budgeted` dataset discloses no labels. Jobs with equal `inputs` have the same
-    weights and state. A step in a secure sum has `pooling`.
+    weights and state. A step in a secure sum has `pooling`. Without `any_expression`, only those that need no study are
+    evaluated. Under `require_secure`, no step may put one site's own sums into a total.
     """
 
     request: Request
@@ -62,11 +64,32 @@ class WorkerJob:
     pooling: Pooling | None = None
     budgeted: bool = False
     mechanism: Mechanism | None = None
+    any_expression: bool = False
+    require_secure: bool = False
 
     @property
     def assignment(self) -> Assignment:
         [assignment] = self.request.assignments.values()
         return assignment
+
+
+@dataclass(frozen=True)
+class Count:
+    """Has a table's worker count the patients in a selection, and compare it with those in the file "earlier"."""
+
+    selection: Selection
+    thresholds: Thresholds
+    any_expression: bool
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Extract:
+    """Has a table's worker write the prepared table, which is all that a plan's worker is given."""
+
+    preparation: Preparation
+    any_expression: bool
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -134,6 +157,6 @@ class Progress:
 class Finished:
     """After a round, the consumer is also told the `patients` who trained, and those behind the update."""
 
-    result: Result
+    result: Result | SelectionCounts
     patients: int = 0
     update_patients: int = 0

@@ -1,0 +1,48 @@
+"""An owner's decision on a study, and what they are told before it. The commands and the console share both."""
+
+import time
+
+from fedmq.node.governance.review import end_of
+from fedmq.node.site import Site, operator
+from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED
+from fedmq.node.state.studies import ENDED, Proposal
+from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.errors import ConfigError
+
+_APPLIES_TO = {APPROVED: (PENDING, APPROVED, REJECTED, ENDED), REJECTED: (PENDING,), ENDED: (APPROVED,)}
+
+
+def columns(site: Site, proposal: Proposal) -> list[str]:
+    """Those of the study's columns that this dataset has."""
+    dataset, named = site.catalog.get(proposal.dataset), Spelled(dict.fromkeys(proposal.terms.columns))
+    return [name for name in dataset.columns if name in named]
+
+
+def consequences(proposal: Proposal) -> list[str]:
+    name = proposal.name
+    told = [
+        f"{name} may select patients and derive columns by any expression over these columns. An expression can be "
+        "written to describe one patient.",
+        f"{name} may ask about selections that differ by a few patients, as exclusion criteria do. Subtracting two "
+        "such answers can show those patients.",
+    ]
+    if proposal.terms.exact_times:
+        told.append(
+            f"{name} may have exact times of events. Where one patient has the event at a time, a survival curve or a "
+            "Cox model then shows that time, and that patient's values in these columns."
+        )
+    return [*told, "Your other thresholds stand, and each plan still needs its own approval."]
+
+
+def decide(site: Site, proposal: Proposal, decision: str, reason: str = "", until: str | None = None) -> None:
+    """An approval holds to the study's last day, or to an earlier one that the owner gives."""
+    if (status := proposal.status_at(time.time())) not in _APPLIES_TO[decision]:
+        advice = " To stop it, end it." if status == APPROVED else ""
+        raise ConfigError(f"This study is {status}, so it cannot be {decision}.{advice}")
+    ends = None
+    if decision == APPROVED:
+        if (ends := proposal.terms.ends) <= time.time():
+            raise ConfigError(f"This study's last day was {proposal.terms.until}. Its researcher must ask anew.")
+        ends = min(ends, end_of(until)) if until else ends
+    site.studies.decide(proposal, decision, operator(), reason, ends)
+    site.ring()

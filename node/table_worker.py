@@ -1,0 +1,59 @@
+"""The worker that has one dataset's whole table, and runs no researcher's code.
+
+It evaluates every expression. So it runs the steps that need only the table, counts the patients in a selection, and
+writes the extract that a plan's worker gets in place of the table.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import threadpoolctl
+
+from fedmq.node.selections import Selections
+from fedmq.node.steps import Files, run_step
+from fedmq.shared.algorithms.rows import Rows
+from fedmq.shared.algorithms.step import TableStep
+from fedmq.shared.data.table import Table
+from fedmq.shared.serde import bundle, codec
+from fedmq.shared.serde.messages import (
+    Computed,
+    Count,
+    Extract,
+    Finished,
+    Selection,
+    SelectionCounts,
+    WorkerConfig,
+    WorkerJob,
+)
+
+
+class TableWorker:
+    """It serves one researcher."""
+
+    def __init__(self, config: WorkerConfig, files: Files) -> None:
+        threadpoolctl.threadpool_limits(config.threads)
+        self._selections = Selections(config.node, Table.from_tree(bundle.read(files["dataset"])))
+        self._rows = lru_cache(2)(self._select)
+        self._counts = lru_cache(16)(self._count)
+
+    def run(self, job: WorkerJob | Count | Extract, files: Files, progress: Callable[[int, int], None]) -> Finished:
+        if isinstance(job, Count):
+            return Finished(self._counts(codec.encode(job), tuple(codec.decode_tree(files["earlier"].read()))))
+        if isinstance(job, Extract):
+            table = self._selections.extract(job.preparation, job.any_expression)
+            bundle.write(files["result"], table.tree())
+            return Finished(Computed(table.rows))
+        selection = replace(job.request.selection(job.assignment), preparation=job.assignment.preparation)
+        return run_step(TableStep, self._rows(codec.encode(selection), job.any_expression), job, files)
+
+    def _count(self, count: bytes, earlier: tuple[bytes, ...]) -> SelectionCounts:
+        return self._selections.counted(codec.decode(Count, count), [codec.decode(Selection, one) for one in earlier])
+
+    def _select(self, encoded: bytes, any_expression: bool) -> Rows:
+        selection = codec.decode(Selection, encoded)
+        prepared = self._selections.prepared(selection.preparation, any_expression)
+        indices = np.flatnonzero(self._selections.mask(selection, any_expression))
+        patients = self._selections.patients[indices]
+        return Rows(prepared.table, indices, patients, prepared.node, prepared.derived, any_expression)

@@ -1,0 +1,75 @@
+"""What a criterion or a derived column does to a cohort's schema. A mistake is named here, before any node is asked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedmq.shared.algorithms.fit import Fit
+from fedmq.shared.algorithms.preparation import Prepared, reads
+from fedmq.shared.algorithms.validation import require_known_nodes
+from fedmq.shared.data.schema import NodeDataset
+from fedmq.shared.data.spelling import name_key
+from fedmq.shared.data.table import DATE, TEXT, Series, Table
+from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.serde.messages import Change, Derive, Predict, Preparation
+from fedmq.shared.text import listed
+
+
+def derivation(name: str, value: object, nodes: Sequence[str]) -> Change:
+    if isinstance(value, str):
+        return Derive(name, value)
+    if isinstance(value, Fit):
+        require_known_nodes(value.predictor, nodes)
+        return value.predictor.as_change(name)
+    if not isinstance(value, Mapping) or not value or not all(isinstance(one, str) for one in value.values()):
+        raise ConfigError(
+            f'{name} must be an expression such as "age >= 65", a dict of those by node, or a fitted model.'
+        )
+    if unknown := [node for node in value if node not in nodes]:
+        raise ConfigError(f"{listed(unknown)} is not in this cohort. Its nodes: {listed(nodes)}.")
+    return Derive(name, by_node=dict(value))
+
+
+def changed(datasets: Iterable[NodeDataset], change: Change) -> list[NodeDataset]:
+    reads(change)  # It parses the expressions, also where there is no dataset.
+    found, known = [], dict[object, dict[str, str]]()
+    for dataset in datasets:
+        own = change.expression_at(dataset.node) if isinstance(change, Derive) else None
+        key = (own, *dataset.columns.items(), dataset.identifier, *dataset.unsettled)
+        if key not in known:
+            try:
+                table = Prepared.of(dataset.node, _without_rows(dataset), None).after(change, any_expression=True).table
+            except DataError as error:
+                raise DataError(str(error), node=dataset.node) from None
+            known[key] = {name: series.type for name, series in table.columns.items()}
+        replaced = dataset.types.own(change.name) if isinstance(change, Derive | Predict) else None
+        preparation = dataset.preparation.with_changes([*dataset.preparation.changes, change])
+        whole = tuple(name for name in dataset.whole if name != replaced)
+        found.append(replace(dataset, columns=known[key], whole=whole, preparation=preparation))
+    return found
+
+
+def needed(preparation: Preparation, columns: Sequence[str]) -> Preparation:
+    """Without the derived columns that neither a criterion nor these `columns` depend on."""
+    wanted, kept = {name_key(name) for name in columns if isinstance(name, str)}, []
+    for change in reversed(preparation.changes):
+        if isinstance(change, Derive | Predict):
+            if name_key(change.name) not in wanted:
+                continue
+            wanted.remove(name_key(change.name))
+        wanted.update(map(name_key, reads(change)))
+        kept.append(change)
+    return preparation.with_changes(reversed(kept))
+
+
+def _without_rows(dataset: NodeDataset) -> Table:
+    """Only its node knows whether a date has a zone. One that has can be compared with any time."""
+    columns = {
+        name: Series(
+            kind, np.zeros(0, np.int64 if kind in (TEXT, DATE) else np.float64), zone="UTC" if kind == DATE else None
+        )
+        for name, kind in dataset.columns.items()
+    }
+    unsettled = dict.fromkeys(dataset.unsettled, "something that identifies patients")
+    return Table(columns, identifier=dataset.identifier, unsettled=unsettled)

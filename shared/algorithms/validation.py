@@ -1,0 +1,142 @@
+"""Measuring a built-in model, by the same steps that measure a plan's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedmq.shared.algorithms import evaluation, metrics, running
+from fedmq.shared.algorithms.evaluation import Evaluation
+from fedmq.shared.algorithms.factors import columns_of, defined, plain
+from fedmq.shared.algorithms.groups import ONE_GROUP, CountRows
+from fedmq.shared.algorithms.metrics import Family, Predictions
+from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
+from fedmq.shared.algorithms.predictions import Predictor
+from fedmq.shared.algorithms.rows import Patients, Rows
+from fedmq.shared.algorithms.step import Nodes, Step, Sums, TableStep
+from fedmq.shared.algorithms.survival_table import kinds_of, times_of
+from fedmq.shared.data.spelling import Label
+from fedmq.shared.errors import ConfigError, DataError, ProtocolError
+from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.serde.messages import Labels, Side
+from fedmq.shared.text import listed, suggestion
+
+_USUAL = {"binomial": ("auc", "brier"), "gaussian": ("mse",), "poisson": ("mse",), "cox": ("c_index",)}
+_FAMILIES = {
+    "binomial": (Family.MEAN, *metrics.OF_CLASSES),
+    "gaussian": (Family.ERRORS,),
+    "poisson": (Family.ERRORS,),
+    "cox": (Family.PAIRS,),
+}
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """A model's `PlanRows`."""
+
+    patients: Patients
+    found: Measured
+    side = Side.EVERY
+    text_targets = ()
+
+    def measured(self, metrics: Sequence[str]) -> Measured:
+        return self.found
+
+    def labels(self) -> PlanLabels:
+        raise ProtocolError("A built-in model has no labels to tell.")
+
+
+@dataclass(frozen=True)
+class Scored(TableStep):
+    """A `step` that would measure a plan's model, on the predictions of this one."""
+
+    name = "validation"
+    model: Predictor
+    step: str
+    arguments: Mapping[str, Any]
+
+    @property
+    def by_site(self) -> bool:
+        return self.model.by_site
+
+    def sums(self, rows: Rows, gate: Gate) -> Sums:
+        step = running.rebuilt(PlanStep, self.step, self.arguments)
+        scores = rows.remembered("scores", repr(self.model), lambda: self._scores(rows))
+        if (found := scores.found.predictions) and self.step != evaluation.Outline.name:
+            # The researcher chose the coefficients, and may have derived the outcome.
+            made = [found.scores]
+            made += [found.targets] if found.targets.ndim == 1 and not self._has_own_outcome(rows) else []
+            classes = np.array([scores.patients.magnitudes(values) for values in made])
+            gate.require_even(classes, "the model's predictions or its outcome", "Leave out an extreme feature")
+        return step.sums(scores, gate)
+
+    def _has_own_outcome(self, rows: Rows) -> bool:
+        return self.model.outcome.is_plain and not rows.is_derived(self.model.outcome.column or "")
+
+    def _scores(self, rows: Rows) -> _Scores:
+        model = self.model
+        rows = rows[defined(rows, [model.outcome, *plain(model.time)])]
+        known = np.isfinite(linear := model.linear(rows))
+        rows, linear = rows[known], linear[known]
+        if model.family not in ("binomial", "cox"):
+            return _Scores(rows.patients, Measured(Predictions(model.response(linear), model.outcome.values(rows)), {}))
+        events = kinds_of(rows, model.outcome)
+        if (events < 0).any():
+            raise DataError(f"{model.outcome.name!r} has a label here that the model does not know.")
+        if model.time:
+            return _Scores(
+                rows.patients, Measured(Predictions(linear, np.column_stack([times_of(rows, model.time), events])), {})
+            )
+        loss = np.logaddexp(0, np.where(events, -linear, linear)).sum()
+        return _Scores(rows.patients, Measured(Predictions(linear, events), {"loss": (loss, len(rows))}))
+
+
+class _Scoring(Nodes):
+    """The same nodes, for the steps that measure a model."""
+
+    def __init__(self, nodes: Nodes, model: Predictor) -> None:
+        self._nodes, self._model = nodes, model
+        self.schema, self.is_secure, self.pools_counts = nodes.schema, nodes.is_secure, nodes.pools_counts
+
+    def parts(self, step: Step[Any]) -> Mapping[tuple[str, ...], Sums]:
+        return self._nodes.parts(Scored(self._model, step.name, asdict(step)))  # type: ignore[call-overload]
+
+    def in_the_clear(self) -> Nodes | None:
+        clear = self._nodes.in_the_clear()
+        return clear and _Scoring(clear, self._model)
+
+    def each(self) -> Mapping[str, Nodes]:
+        return {node: _Scoring(alone, self._model) for node, alone in self._nodes.each().items()}
+
+    def note(self, call: str, result: object) -> None:
+        self._nodes.note(call, result)
+
+
+def columns(model: Predictor) -> list[str]:
+    return columns_of([*model.design.factors, model.outcome, *plain(model.time)])
+
+
+def evaluate(nodes: Nodes, model: Predictor, names: Sequence[str], positive: Label | None) -> Evaluation:
+    suitable = metrics.among(metrics.BUILT_IN, *_FAMILIES[model.family])
+    if unsuitable := [name for name in names if name not in suitable]:
+        hint = suggestion(unsuitable[0], suitable)
+        raise ConfigError(
+            f"{unsuitable[0]!r} is no metric of a {model.family} model.{hint} Choose from {listed(suitable, 20)}."
+        )
+    nodes.schema.require(*columns(model))
+    require_known_nodes(model, [dataset.node for dataset in nodes.schema.datasets])
+    everyone = int(nodes.sum(CountRows(ONE_GROUP))["rows"][0])
+    scoring = _Scoring((nodes.in_the_clear() or nodes) if model.by_site else nodes, model)
+    labels = Labels(classes=tuple(model.outcome.levels or (0, 1)))
+    event = labels.classes[1] if positive is None else positive
+    found = evaluation.evaluate(scoring, scoring.in_the_clear(), names or _USUAL[model.family], labels, event)
+    return replace(found, dropped=everyone - sum(found.rows.values()))
+
+
+def require_known_nodes(model: Predictor, nodes: Sequence[str]) -> None:
+    for factor in model.design.factors:
+        if factor.column is None and (unknown := [node for node in nodes if node not in (factor.levels or ())]):
+            raise DataError(
+                f"The model has a term for each of its own nodes, and none for {listed(unknown)}. Use `mixed`."
+            )
