@@ -193,10 +193,7 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
 
         changes, criteria = self._preparation.changes, self._preparation.criteria
         ends = [0, *(at for at, change in enumerate(changes, 1) if change in criteria)]
-        rows = [
-            count(self._summing(self._preparation.with_changes(changes[:end]), secure, timeout, ()), None)
-            for end in ends
-        ]
+        rows = [count(self._up_to(end).summing(secure, timeout, ()), None) for end in ends]
         excluded = [0, *(before - after for before, after in itertools.pairwise(rows))]
         return pd.DataFrame(
             {"rows": rows, "excluded": excluded}, index_of(["all", *map(shortened, map(str, criteria))])
@@ -256,20 +253,15 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
 
         If it is known which `columns` are read, no other is derived.
         """
-        return self._summing(self._preparation, secure, timeout, columns)
-
-    def _summing(
-        self, preparation: Preparation, secure: Secrecy, timeout: float | None, columns: Sequence[Any] | None
-    ) -> Nodes:
         checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds", optional=True)
         require_none_absent(self._absent)
         if not self._datasets:
             raise DataError(EMPTY)
         datasets = self._datasets
-        if columns is not None and self._preparation.stages:
+        if columns is not None and any(dataset.preparation.stages for dataset in self):
             from fedmq.researcher.preparing import needed
 
-            datasets = tuple(replace(dataset, preparation=needed(preparation, columns)) for dataset in datasets)
+            datasets = tuple(replace(dataset, preparation=needed(dataset.preparation, columns)) for dataset in datasets)
         if self._study:
             self._study.compare_sites(timeout)
         context = Context(wait=WaitPolicy(timeout=timeout), record=self._study.record if self._study else None)
@@ -281,6 +273,11 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
         if len(changes := [*self._preparation.changes, change]) > MAX_STAGES:
             raise ConfigError(f"A cohort has at most {MAX_STAGES} criteria and derived columns.")
         return self._with(datasets=tuple(changed(self, change)), preparation=self._preparation.with_changes(changes))
+
+    def _up_to(self, end: int) -> "Cohort":
+        """With only so many stages, for counting its rows."""
+        preparation = self._preparation.with_changes(self._preparation.changes[:end])
+        return self._with(datasets=tuple(replace(dataset, preparation=preparation) for dataset in self))
 
     def _with(self, **members: object) -> "Cohort":
         other = copy.copy(self)

@@ -55,6 +55,8 @@ _SOME_ID = r"\bid\b|(stay|visit|adm|encounter|study)id\b"
 _NO_PERSON = r"\b(site|cent(er|re)|hospital|clinic|ward|unit|arm|group|type|concept|drug|item|provider|doctor)\b"
 _QUANTITY = r"\b(platelets?|plt|rbc|wbc|count|costs?|price|charges?|income|salary|amount|total|volume|load|dose)\b"
 _EVENT = r"\b(dx|diagnos\w+|onset|start|end|admi\w+|discharge\w*|visit|event|exam\w*|death|surgery)\b"
+_CLASSIFIED = r"\b(codes?|icd|diagnos\w+|dx|atc|procedure)\b"
+_CHAPTER = r"(?![PS])[A-Z]"  # of a classification. P and S begin the codes of patients and of subjects, too.
 _WRITTEN_DATE = r"(\d{4})[-/.]\d\d?[-/.]\d\d?([ T].*)?|\d\d?[-/.]\d\d?[-/.](\d{4})([ T].*)?"
 _SHORT_VALUE = r"(?=.*\d).{1,7}"  # such as 120/80, 14:35 or C50.9
 
@@ -121,7 +123,8 @@ def _kind(names: list[str], series: Series) -> str | None:
     if is_named(_SOME_ID):
         return CODE
     if series.type == TEXT:
-        return _kind_of_text(_labels(series, distinct), mostly_distinct=2 * len(distinct) >= len(present))
+        mostly_distinct = 2 * len(distinct) >= len(present)
+        return _kind_of_text(_labels(series, distinct), mostly_distinct, is_named(_CLASSIFIED))
     if series.type in (INTEGER, FLOAT) and not is_named(_QUANTITY) and _are_serials(distinct):
         return CODE
     return None
@@ -150,16 +153,17 @@ def _years(series: Series, distinct: Array) -> Array | None:
     return distinct // 10_000 if is_date.all() else None
 
 
-def _kind_of_text(labels: list[str], mostly_distinct: bool) -> str | None:
+def _kind_of_text(labels: list[str], mostly_distinct: bool, is_classified: bool) -> str | None:
     def most_match(pattern: str) -> bool:
         return sum(bool(re.fullmatch(pattern, label)) for label in labels) >= 0.8 * len(labels)
 
     if by_shape := next((kind for kind, pattern in _BY_TEXT.items() if most_match(pattern)), None):
         return by_shape
-    # P0001, P0002 and so on. The codes of diagnoses start with many different letters.
+    # P0001, P0002 and so on. The codes of diagnoses start with many different letters, or all with C in oncology.
     prefixes = {code and code[1] for code in (re.fullmatch(r"(\D+)\d+", label) for label in labels)}
     if len(prefixes) == 1 and None not in prefixes:
-        return CODE
+        is_one_chapter = is_classified and not mostly_distinct and re.fullmatch(_CHAPTER, str(prefixes.pop()))
+        return None if is_one_chapter else CODE
     return OWN_TEXT if mostly_distinct and not most_match(_SHORT_VALUE) else None
 
 

@@ -59,12 +59,12 @@ class Measuring:
     def _own(self, names: Sequence[str]) -> dict[str, tuple[float, float]]:
         made = self.plan.metrics(self.model, _Contents(self.batches)) if names else {}
         means = {}
-        for name in names:
-            if name not in made:
+        for asked in names:
+            if (name := metrics.in_plan(asked)) not in made:
                 raise PlanError(f"{name!r} is neither a built-in metric nor one that the plan's `metrics` returns.")
             if not isinstance(made[name], tuple | list) or len(made[name]) != 2:
                 raise PlanError(f"The plan's metric {name!r} must be a pair, (sum, weight).")
-            means[name] = number(made[name][0], "metrics"), number(made[name][1], "metrics")
+            means[asked] = number(made[name][0], "metrics"), number(made[name][1], "metrics")
         return means
 
 

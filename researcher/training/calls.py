@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from fedmq.broker.parcels import Outgoing
@@ -25,6 +25,7 @@ from fedmq.shared.algorithms import evaluation
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.algorithms.labels import agreed_labels
 from fedmq.shared.algorithms.step import Nodes
+from fedmq.shared.data import literals
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, PolicyError
@@ -138,7 +139,7 @@ class RunCalls:
             context = dataclasses.replace(context, side=Side.HELD_OUT)
         nodes, clear = (Totals(self._client, on or run.datasets, choice, context) for choice in (self._secure, False))
         return evaluation.evaluate(
-            nodes, None if self._secure else clear, names, run.setup.labels or Labels(), positive
+            nodes, None if self._secure else clear, names, run.setup.labels or Labels(), positive, own=self._own_metrics
         )
 
     def validation(
@@ -159,7 +160,13 @@ class RunCalls:
                         nodes = Totals(self._client, datasets, self._secure, context)
                         labels = run.setup.labels or Labels()
                         return evaluation.evaluate(
-                            nodes, None, settings.validated, labels, settings.positive, with_plot=False
+                            nodes,
+                            None,
+                            settings.validated,
+                            labels,
+                            settings.positive,
+                            own=self._own_metrics,
+                            with_plot=False,
                         ).overall, present
                 return dict.fromkeys(settings.validated, float("nan")), present
             except NodesMissing as missing:
@@ -173,6 +180,10 @@ class RunCalls:
 
     def _ask(self, call: Call, wait: WaitPolicy, watcher: Watcher) -> dict[str, Answer]:
         return self.channel.ask(call, wait, watcher)
+
+    @cached_property
+    def _own_metrics(self) -> set[object]:
+        return literals.quoted_in(self._run.setup.source, "metrics")
 
     @property
     def _secure(self) -> bool | None:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from fedmq.shared import checks
-from fedmq.shared.algorithms import curves, newton, sandwich
+from fedmq.shared.algorithms import newton, sandwich
 from fedmq.shared.algorithms.coding import coded
 from fedmq.shared.algorithms.crosstab import Cells, index_of
 from fedmq.shared.algorithms.design import Regression, Sample
@@ -102,7 +102,7 @@ class CoxStrata(_CoxStep):
 
 @dataclass(frozen=True)
 class _Pooled(_CoxStep):
-    """`places` are those of the timeline's ends at which there are events."""
+    """`places` are those of the timeline's ends at which the risk sets of the events are taken."""
 
     timeline: Timeline
     places: Vector
@@ -185,11 +185,11 @@ class _Partial:
         if options.strata is None and (options.bins is not None or len(nodes.schema.datasets) > 1):
             design, groups = model.coded.model, Grouping(weights=options.weights)
             found = survival_table(nodes, options.time, design.outcome, groups, options.bins, design.needs)
-            places = np.flatnonzero(found.rows[0, :, 1])
+            closes, places = found.event_places()
             if len(places) * len(model.scales) > MAX_TOTALS:
                 raise DataError(f"Pooled risk sets allow {MAX_TOTALS:,} times of events × terms. Give `bins`.")
             self._pooled = {"timeline": found.timeline, "places": places}
-            self.bins = found.timeline.ends[places].tolist() if found.given else curves.chosen_bins(found)
+            self.bins = None if found.is_exact else found.timeline.ends[closes].tolist()
 
     def at(
         self, beta: Array, trend: Trend | None = None, clusters: sandwich.Clusters | None = None
@@ -261,7 +261,7 @@ class CoxFit(Fit):
     def _remarks(self) -> list[str]:
         if self.strata is not None:
             return [*super()._remarks(), f"The strata: {', '.join(['the node', *self.strata])}."]
-        times = f"moved up to the ends of {len(self.bins):,} bins" if self.bins else "exact"
+        times = f"in {len(self.bins):,} bins" if self.bins else "exact"
         return [*super()._remarks(), f"The risk sets are pooled, and the times are {times}."]
 
 

@@ -15,7 +15,7 @@ from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import inert, listed
 
 _Z = ndtri(0.975)
-_SMALL_CHANGE = 0.02  # of a curve within one bin, across which it may be interpolated in any case
+_SMALL_CHANGE = 0.1  # of a curve within one bin, across which it may be interpolated in any case
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Course:
     def at(self, times: ArrayLike, values: Array, margins: Array, start: float) -> float | Array:
         """A curve has `values` at the ends, and `start` before them.
 
-        It is interpolated inside a bin across which it changes by less than its margin, and is otherwise NaN there.
+        It is interpolated inside a bin across which it changes little or by less than its margin, and is otherwise NaN there.
         """
         times, ends = np.asarray(times, np.float64), self.ends
         passed, padded = np.searchsorted(ends, times, side="right"), np.append(start, values)
@@ -131,7 +131,7 @@ def remarks(found: SurvivalTable) -> list[str]:
     told = []
     if bins := chosen_bins(found):
         told.append(
-            f"Events move up to the ends of {len(bins):,} bins, the finest that the nodes' thresholds allow: "
+            f"Events are in {len(bins):,} bins, the finest that the nodes' thresholds allow, which end at "
             f"{listed(f'{end:g}' for end in bins)}."
         )
     if found.given:

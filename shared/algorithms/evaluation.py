@@ -1,6 +1,6 @@
 """Measuring a model on a cohort: over all of its rows, and site by site where every site's thresholds allow that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -153,12 +153,16 @@ def evaluate(
     names: Sequence[str],
     labels: Labels,
     positive: Label | None,
+    *,
+    own: Collection[object] = (),
     with_plot: bool = True,
 ) -> Evaluation:
-    """`by_site` are the same nodes in the clear, if their own figures are wanted.
+    """`by_site` are the same nodes in the clear, if their own figures are wanted. `own` are the plan's own metrics.
 
     If one site is too small for figures of its own, no site gives any: the total less theirs would be that site's.
     """
+    asked = {name: metrics.as_own(name) if name in own else name for name in names}
+    names = list(asked.values())
     if metrics.among(names, *metrics.OF_SCORES) or (by_site and nodes.is_secure):
         outline = nodes.sum(Outline(list(names), list(labels.categories)))
         scoring = _scoring(names, outline, labels, positive)
@@ -172,8 +176,8 @@ def evaluate(
         by_node[node] |= overall if len(parts) == 1 else _searched(alone, scoring)
     is_plotted = with_plot and metrics.among(names, *metrics.OF_CHANCES) and scoring.is_binary
     return Evaluation(
-        overall={name: overall.values[name] for name in names},
-        by_node={node: {name: own.values[name] for name in names} for node, own in by_node.items()},
+        overall={name: overall.values[sent] for name, sent in asked.items()},
+        by_node={node: {name: one.values[sent] for name, sent in asked.items()} for node, one in by_node.items()},
         rows={node: int(parts[node,]["rows"]) for node in by_node} or {OVERALL: int(total["rows"])},
         estimated=metrics.among(names, Family.RANKS, Family.PAIRS) if ranking.needs_sketches(nodes) else [],
         errors=overall.errors,

@@ -25,11 +25,16 @@ class Lives:
 
     @classmethod
     def of(cls, table: SurvivalTable, group: int) -> Self:
-        """In bins that were given, a censored row is at risk for the share of its bin that it was followed for."""
+        """In bins that were given, a censored row is at risk for the share of its bin that it was followed for.
+
+        In the nodes' own, it is at risk in a bin of events if it was followed to the time of their average one.
+        """
         parts = [np.array(part[group], np.float64) for part in (table.weights, table.squares)]
-        for part in parts if table.given else ():
-            early = part[:, 0] * (1 - table.lateness[group, :, 0])
-            part[:, 0] += np.append(early[1:], 0) - early
+        every, (closes, middles) = np.arange(len(table.timeline.ends)), table.event_places()
+        leaving = np.maximum(every, np.append(-1, closes)[np.searchsorted(middles, every, side="right")])
+        for part in parts:
+            early = part[:, 0] * (1 - table.lateness[group, :, 0]) if table.given else np.zeros(len(every))
+            part[:, 0] = np.bincount(leaving, part[:, 0] - early + np.append(early[1:], 0), len(every))
         return cls(*parts)
 
     @cached_property

@@ -16,6 +16,7 @@ from fedmq.shared.errors import DataError, PlanError
 from fedmq.shared.serde.tensors import Array
 
 Z = 1.959963984540054  # standard errors on each side of a 95% interval
+_OWN = "own "
 TWO_LABELS = "The model gives one score for each row, so classification metrics need at most two labels."
 
 
@@ -121,6 +122,15 @@ OF_CHANCES = (Family.CHANCES, Family.CALIBRATION)
 OF_CLASSES = (Family.CORRECT, Family.CONFUSION, Family.RANKS, *OF_CHANCES)
 OF_SCORES = (Family.ERRORS, Family.PAIRS, *OF_CLASSES)
 UNRANKED = ("observed_expected", "calibration_slope", "calibration_intercept")  # Neither more nor less is better.
+
+
+def as_own(name: str) -> str:
+    """The name by which the nodes know a plan's own metric, which goes before a built-in one of the same name."""
+    return f"{_OWN}{name}"
+
+
+def in_plan(name: str) -> str:
+    return name.removeprefix(_OWN)
 
 
 def metric(name: str) -> Metric:

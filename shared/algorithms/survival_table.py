@@ -208,6 +208,18 @@ class SurvivalTable:
     def is_exact(self) -> bool:
         return self.discrete and bool(self.timeline.closes.all())
 
+    def event_places(self) -> tuple[Array, Array]:
+        """For each bin with events, the place of its end, and that of the first end that its average event reaches.
+
+        Whoever is followed to the second counts as at risk in the bin. At its end, too few would be left.
+        """
+        weights, ends = self.weights[..., 1:], self.timeline.ends
+        closes = np.flatnonzero(weights.any(axis=(0, 2)))
+        early = (weights * (1 - self.lateness[..., 1:])).sum(axis=(0, 2))[closes] / weights.sum(axis=(0, 2))[closes]
+        starts = self.timeline.starts()[closes, 1]
+        times = ends[closes] - early * (ends[closes] - np.append(ends, 0)[starts])
+        return closes, np.searchsorted(ends, times).clip(starts + 1, closes)
+
 
 def survival_table(
     nodes: Nodes,

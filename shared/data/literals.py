@@ -11,6 +11,14 @@ def quoted(source: str) -> set[object]:
     return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
 
 
+def quoted_in(source: str, function: str) -> set[object]:
+    """Every literal in the functions and methods of that name."""
+    found = (
+        node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef) and node.name == function
+    )
+    return {value for node in found for value in quoted(ast.unparse(node))}
+
+
 def compared(source: str) -> list[str]:
     """The strings that the plan compares something with, directly or through a constant or a field."""
     nodes = list(ast.walk(ast.parse(source)))

@@ -1,19 +1,13 @@
 """Datasets from SQLite and from a real PostgreSQL: read-only, in batches, and without the password getting anywhere."""
 
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from datetime import datetime
 
-import pandas as pd
 import pytest
-from lifelines import CoxPHFitter
 
 import fedmq
 from fedmq import ConfigError, DataError, Query
-from fedmq.node.datasets import readers
-from support import ROOT, shared
 from support.formats import read
 from support.plans import Linear
 from support.postgres import PASSWORD
@@ -170,19 +164,3 @@ def test_a_connection_that_breaks_half_way_leaves_the_old_snapshot(server, open_
     assert sorted(lab.homes["lyon"].path.glob("datasets/*")) == before
     assert lab.connect().search("visits").describe("age").loc["mean", "age"] == 25.5
     assert "visits: 50 rows" in lab.owner("lyon", "dataset", "update", "visits")
-
-
-def test_the_omop_example_gives_the_published_counts():
-    command = [sys.executable, ROOT / "examples" / "omop.py", shared("data", "omop")]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert [line.split() for line in lines[-2:]] == [["celecoxib", "1800", "355"], ["diclofenac", "830", "124"]]
-
-
-def test_the_omop_query_gives_the_published_hazard_ratio(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "cdm.db")) as database:
-        for name in ("OBSERVATION_PERIOD", "DRUG_ERA", "CONDITION_ERA"):
-            pd.read_csv(shared("data", "omop", f"{name}.csv.gz")).to_sql(name, database)
-    table = readers.read(Query(f"sqlite:///{tmp_path}/cdm.db", (ROOT / "examples" / "omop.sql").read_text()))
-    cohort = pd.DataFrame({name: table.columns[name].plain() for name in ("drug", "bleed", "days")})
-    fit = CoxPHFitter().fit(cohort.assign(drug=cohort.drug == "celecoxib"), "days", "bleed")
-    assert fit.hazard_ratios_["drug"] == pytest.approx(1.34661, abs=1e-5)

@@ -32,7 +32,7 @@ def test_metrics_on_sites_that_did_not_train(cohort):
     frames = {node: hospitals()[node] for node in ("nice", "oslo")}
     assert result.overall == expected(pd.concat(frames.values()))
     assert result.by_node == {node: expected(frame) for node, frame in frames.items()}
-    assert "overall   180" in repr(result)
+    assert "overall    180" in repr(result)
 
 
 def test_a_multiclass_estimator_is_measured_as_scikit_learn_would(simulate):

@@ -89,7 +89,7 @@ def test_where_selects_the_rows_that_train_and_that_are_evaluated(cohort, tmp_pa
     experiment.run(1)
     assert_allclose(flat(experiment.model()), w - 0.1 * gradient(rows[rows.a > 0], w), atol=1e-12)
     assert sum(experiment.evaluate(on=cohort.where("b", "<=", 0)).rows.values()) == (rows.b <= 0).sum()
-    with pytest.raises(fedmq.ConfigError, match="was 'data' where a > 0 and is now 'data'"):
+    with pytest.raises(fedmq.ConfigError, match="""was 'data' where "a" > 0 and is now 'data'"""):
         Experiment(Linear(), cohort, tmp_path, batch_size=None)
 
 

@@ -33,7 +33,7 @@ class ChangedClient:
     def trip(self, step, stages=(), number=None):
         ticket = self._channel.next_number()
         call = SecureCall(self._session.id, number or ticket, self._session.unsent_keys)
-        parcels = [self._totals._parcel("arguments", vars(step))]
+        parcels = [self._totals._parcel("arguments", dataclasses.asdict(step))]
         parcels += [self._totals._parcel("counts", stages)] if stages else []
         answers = self._totals._ask(self._channel, ticket, Compute(step.name, secure=call), parcels)
         return [answer.tree() for answer in answers.values()]
@@ -55,8 +55,8 @@ def lab(open_lab):
 def test_a_secure_step_takes_one_trip_and_leaves_only_its_audit_entry(lab):
     nodes = lab.cohort().summing()
     for _ in range(3):
-        assert nodes.sum(COMMON)["counts"].tolist() == np.histogram(POOLED.a, COMMON.edges)[0].tolist()
-    assert nodes.sum(POOLED_ONLY)["counts"].tolist() == np.histogram(POOLED.a, POOLED_ONLY.edges)[0].tolist()
+        assert nodes.sum(COMMON)["counts"][:, 0].tolist() == np.histogram(POOLED.a, COMMON.edges)[0].tolist()
+    assert nodes.sum(POOLED_ONLY)["counts"][:, 0].tolist() == np.histogram(POOLED.a, POOLED_ONLY.edges)[0].tolist()
     events = Counter(event.get("command") for event in lab.listing("lyon", "audit", "show"))
     assert events["statistic histogram"] == 3 + 2 and events["session"] >= 1
     assert not (lab.homes["lyon"].path / "runs").exists()

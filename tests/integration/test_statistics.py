@@ -117,7 +117,13 @@ def test_without_bins_a_curve_is_the_finest_that_the_thresholds_allow_and_says_s
                 part = rows[rows.months.between(start, sooner, inclusive="right")]
                 assert part.empty or part.groupby(by or "died").size().min() < 5
     for group, rows in binned.groupby(by) if by else [(None, binned)]:
-        same_curve(result[group] if by else result, rows)
+        curve, exact = result[group] if by else result, POOLED.loc[rows.index]
+        assert (
+            curve.table["events"][lambda events: events > 0].to_dict()
+            == rows.months[rows.died == 1].value_counts().to_dict()
+        )
+        oracle = lifelines.KaplanMeierFitter().fit(exact.months, exact.died)
+        assert_allclose(curve.survival(result.bins), oracle.predict(result.bins), atol=0.02)
     cells = [*([] if secure else ["site"]), *([by] if by else []), "months", "died"]
     assert binned.groupby(cells).size().min() >= 5
 
@@ -128,8 +134,22 @@ def test_a_few_censored_patients_do_not_widen_the_bins_of_the_events(simulate):
     curve = simulate({"lyon": pooled[:200], "nice": pooled[200:]}).search().kaplan_meier("days", "died")
     exact = lifelines.KaplanMeierFitter().fit(pooled.days, pooled.died)
     assert_allclose(curve.survival(curve.bins), exact.predict(curve.bins), atol=0.04)
-    assert len(curve.bins) > 15 and curve.median == pytest.approx(exact.median_survival_time_, rel=0.2)
-    assert f" to {curve.median:g}" in repr(curve)
+    assert len(curve.bins) > 15 and curve.median == pytest.approx(exact.median_survival_time_, rel=0.1)
+    assert "{:g} to {:g}".format(*curve.median_range) in repr(curve)
+    assert_allclose(curve.survival(np.arange(60)), exact.predict(np.arange(60)), atol=0.02)
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3])
+def test_late_events_among_many_censored_patients_do_not_bring_the_curve_down(simulate, nodes):
+    rng = np.random.default_rng(0)
+    arm, followed = rng.integers(2, size=600), rng.uniform(30, 75, 600)
+    survives = 60 * rng.weibull(0.5, 600) * (1 + 3 * arm)
+    pooled = pd.DataFrame({"months": np.minimum(survives, followed), "died": survives < followed, "arm": arm})
+    cohort = simulate({f"n{at}": pooled[at::nodes] for at in range(nodes)}).search()
+    curve, exact = cohort.kaplan_meier("months", "died"), lifelines.KaplanMeierFitter().fit(pooled.months, pooled.died)
+    assert_allclose(curve.survival(curve.bins), exact.predict(curve.bins), atol=0.025)
+    oracle = sm.PHReg(pooled.months, pooled[["arm"]], pooled.died, ties="efron").fit()
+    assert cohort.cox("months", "died", "arm", strata=None).params["arm"] == pytest.approx(oracle.params[0], abs=0.015)
 
 
 def test_bins_that_end_at_the_times_themselves_give_the_exact_curve(simulate, secure):

@@ -19,11 +19,15 @@ class LocalNodes(Nodes):
         self.schema = Schema([NodeDataset(str(number), "data", 0, {}) for number in range(len(sites))])
         self.is_secure = self.pools_counts = secure
 
-    def separately(self):
-        raise NotImplementedError
+    def in_the_clear(self):
+        return None if self.is_secure else self
 
-    def pooled_or_clear(self):
-        return self
+    def each(self):
+        rules = {"min_rows": self._thresholds.min_rows, "min_cell": self._thresholds.min_cell}
+        return {str(number): LocalNodes([site], False, **rules) for number, site in enumerate(self._sites)}
+
+    def note(self, call, result):
+        """They belong to no study."""
 
     def parts(self, step):
         pooled = np.zeros(0, np.int64) if self.is_secure else None

@@ -80,6 +80,7 @@ def test_by_its_values(values, kind):
         ("insurance_code", RNG.integers(5, size=ROWS)),
         ("drug_name", RNG.choice(["aspirin", "heparin", "warfarin"], ROWS)),
         ("diagnosis", [f"{'CEIJKN'[number % 6]}{10 + number}" for number in VISITS]),
+        ("icd_code", [f"C{300 + number}" for number in VISITS]),
         ("admitted", days("2015-01-01", 8)),
         ("admitted", days("2015-01-01", 8).strftime("%Y%m%d").astype(int)),
     ],

@@ -55,7 +55,9 @@ DATASET = Dataset("data", [], 50, 50, {}, None, "data.1", Reading(), None, "tabl
 def standing(*uses, **changes):
     policy = Policy(datasets={"data": {"allow": list(uses), "researchers": ["ann"]}})
     approval = Approval(PLAN.plan_hash, "ann.1", "data", (), 0, APPROVED, "", "owner", 0, until=100)
-    usual = Standing("lyon", frozenset(["lyon"]), "ann", policy, DATASET, False, approval, False, None, False, now=50)
+    usual = Standing(
+        "lyon", frozenset(["lyon"]), "ann", policy, DATASET, False, approval, "", None, False, None, False, now=50
+    )
     return dataclasses.replace(usual, **changes)
 
 
