@@ -15,6 +15,10 @@ class FedmqError(Exception):
         super().__init__(f"{node}: {message}" if node else message)
         self.node, self.private = node, private
 
+    def advise(self, advice: str) -> None:
+        """End the message with what only the caller knows of the remedy."""
+        self.args = (f"{self} {advice}",)
+
 
 class ConfigError(FedmqError, ValueError):
     """An argument, a home or a directory is not what it should be."""

@@ -47,13 +47,14 @@ class Cells:
         self.patients = self._patients.by_cell(cells, size).reshape(shape)
         self.unlisted = rows.patients[~listed].count()
 
-    def without(self, axis: int) -> Array:
-        """The patients in each cell of the table that lacks one of these axes."""
-        if not self.rows.size:
-            return np.zeros(0, np.int64)
-        places, shape = list(np.unravel_index(self._cells, self.rows.shape)), list(self.rows.shape)
-        del places[axis], shape[axis]
-        return self._patients.by_cell(np.ravel_multi_index(places, shape), math.prod(shape)).reshape(shape)
+    def patients_once(self, axis: int) -> Array:
+        """Like `patients`, but a patient with rows at several places along this axis counts at only one of them."""
+        if not self._patients.repeat:  # only for speed
+            return self.patients
+        stride = math.prod(self.rows.shape[axis + 1 :])
+        elsewhere = self._cells - self._cells // stride % self.rows.shape[axis] * stride
+        first = np.unique(self._patients.numbers * self.rows.size + elsewhere, return_index=True)[1]
+        return np.bincount(self._cells[first], minlength=self.rows.size).reshape(self.rows.shape)
 
     def total(self, values: Array) -> Array:
         """The sum in each cell of a value for each row."""

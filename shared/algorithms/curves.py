@@ -64,7 +64,7 @@ class Course:
     def at(self, times: ArrayLike, values: Array, margins: Array, start: float) -> float | Array:
         """A curve has `values` at the ends, and `start` before them.
 
-        It is interpolated inside a bin across which it changes little or by less than its margin, and is otherwise NaN there.
+        Inside a bin it is interpolated if it changes little there, or by less than its margin. Otherwise it is NaN.
         """
         times, ends = np.asarray(times, np.float64), self.ends
         passed, padded = np.searchsorted(ends, times, side="right"), np.append(start, values)

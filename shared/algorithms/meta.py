@@ -99,8 +99,8 @@ def meta(nodes: Nodes, formula: Formula, options: glm.Options, term: str | None,
             except (DataError, PolicyError) as error:
                 raise error if error.node else type(error)(str(error), node=node) from None
     except (DataError, PolicyError) as error:
-        advice = f" `meta` needs each node's own estimate. Use `mixed`, or `cohort.without({error.node!r})`."
-        error.args = (f"{error}{advice if error.node else ''}",)
+        if error.node:
+            error.advise(f"`meta` needs each node's own estimate. Use `mixed`, or `cohort.without({error.node!r})`.")
         raise
     estimates, errors = (np.array([getattr(fit, name)[label] for fit in fits.values()]) for name in ("params", "bse"))
     cochran = _residual_squares(estimates, errors**2)

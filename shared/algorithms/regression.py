@@ -12,7 +12,7 @@ from fedmq.shared.algorithms.predictions import Family, Predictor
 from fedmq.shared.algorithms.preparation import reads
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.spelling import name_key
-from fedmq.shared.errors import CollinearityError, DataError
+from fedmq.shared.errors import CollinearityError, DataError, PolicyError
 from fedmq.shared.serde.messages import Derive, Predict
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
@@ -63,7 +63,12 @@ def standardised(nodes: Nodes, coded: Coded, *, is_relative: bool = False) -> St
         raise DataError("The model has no term.")
     is_centred, means = varies & (is_relative or not varies.all()), np.zeros(len(varies))
     for _ in range(2):
-        sums = nodes.sum(DesignMoments(coded.model, centres=means, scales=np.ones(len(varies))))
+        try:
+            sums = nodes.sum(DesignMoments(coded.model, centres=means, scales=np.ones(len(varies))))
+        except PolicyError as error:
+            if coded.model.design.by_site:
+                error.advise("With node(), each node must pass alone. A small site can take part in `mixed`.")
+            raise
         rows, dropped = sums["sizes"].tolist()
         if rows <= len(varies) + is_relative:
             raise DataError(f"Only {rows} rows have a value in every column of the model.")

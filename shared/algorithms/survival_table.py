@@ -79,7 +79,7 @@ def require_bins(cells: Cells, gate: Gate) -> None:
 
 def _require_groups(cells: Cells, gate: Gate) -> None:
     what, remedy = "A group's count of events or of censored rows", "Use broader groups, or more nodes"
-    gate.require_cells(cells.without(axis=1), what, remedy, unlisted=cells.unlisted)
+    gate.require_cells(cells.patients_once(axis=1).sum(axis=1), what, remedy, unlisted=cells.unlisted)
 
 
 class Times(Categories):
@@ -145,20 +145,26 @@ class FinestBins(_ByTime):
         gate.require_pooling("search for the finest bins", "Give `bins`")
         cells, ends = self.cells(self.complete(rows, gate)), self.timeline.ends
         _require_groups(cells, gate)
-        patients, closes = gate.pool(cells.patients), np.zeros((2, len(ends)), bool)
+        patients = gate.pool(np.array([cells.patients, cells.patients_once(axis=1)]))
+        closes = np.zeros((2, len(ends)), bool)
         for is_event, places in enumerate(self.timeline.places()):
-            own = patients[:, places, 1:] if is_event else patients[:, places, :1]
-            closes[is_event, places] = _staying(ends[places], np.concatenate(own.transpose(2, 0, 1)), gate)
+            own = patients[:, :, places, 1:] if is_event else patients[:, :, places, :1]
+            by_series = own.transpose(0, 1, 3, 2).reshape(2, -1, len(places))
+            closes[is_event, places] = _staying(ends[places], *by_series, gate=gate)
         return {"closes": gate.once(closes.ravel())}
 
 
-def _staying(ends: Array, patients: Array, gate: Gate) -> Array:
-    """Close each bin as soon as it passes in every group. `patients` are by group and end."""
-    before = np.concatenate([np.zeros_like(patients[:, :1]), patients.cumsum(axis=1)], axis=1)
+def _staying(ends: Array, patients: Array, once: Array, gate: Gate) -> Array:
+    """Close each bin as soon as it passes in every group. `patients` are by group and end.
+
+    A patient may have rows at several ends, and is among those counted `once` at only one of them.
+    """
+    before, distinct = (np.pad(counts.cumsum(axis=1), ((0, 0), (1, 0))) for counts in (patients, once))
     latest = int(np.flatnonzero(patients.any(axis=0)).max(initial=0))
 
     def passes(start: int, stop: int) -> bool:
-        return bool(gate.fit_for_cells(before[:, stop] - before[:, start]).all())
+        at_least = np.maximum(distinct[:, stop] - distinct[:, start], patients[:, start:stop].max(axis=1, initial=0))
+        return bool(gate.fit_for_cells(at_least).all())
 
     # No bin may begin just before one patient's time, or end just after the latest one's.
     cuts, filled = [0], 0

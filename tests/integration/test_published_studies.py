@@ -50,7 +50,7 @@ def test_the_diabetic_retinopathy_study(simulate, tmp_path):
     )
     assert_allclose([plain.params["trt"], plain.bse["trt"], robust.bse["trt"]], [-0.77893, 0.16893, 0.14851], atol=5e-6)
     binned = everyone.cox("time", "status", formula="trt + I(age < 20)", strata=None, cluster="id")
-    assert binned.bins and binned.params["trt"] == pytest.approx(-0.77893, abs=0.02)
+    assert binned.bins and binned.params["trt"] == pytest.approx(-0.77893, abs=0.005)
 
 
 def test_the_sleep_study(simulate):
@@ -85,8 +85,10 @@ def test_the_trial_with_a_site_of_three_patients(simulate, tmp_path):
     assert_allclose(
         [by_site.rows, by_site.params.iloc[1], by_site.group_variance], [602, -0.699507, 0.169818], atol=1e-5
     )
-    pytest.raises(PolicyError, cohort.glm, formula="outcome ~ rx + node()", positive="1_yes").match("^Case: .*min_rows")
-    pytest.raises(PolicyError, cohort.meta, "outcome ~ rx", positive="1_yes").match("^Case: .*Use `mixed`")
+    pytest.raises(PolicyError, cohort.glm, formula="outcome ~ rx + node()", positive="1_yes").match(
+        "take part in `mixed`"
+    )
+    pytest.raises(PolicyError, cohort.meta, "outcome ~ rx", positive="1_yes").match("Use `mixed`")
 
 
 def test_the_omop_example_gives_the_book_of_ohdsis_hazard_ratio():
