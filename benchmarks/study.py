@@ -71,7 +71,9 @@ def measure(rows):
     oracle = None
     if rows <= MOST_POOLED:
         pooled = pd.concat(tables.values(), ignore_index=True)
-        oracle, pooled_seconds = timed(sm.GLM(pooled.ill, sm.add_constant(pooled[FEATURES]), sm.families.Binomial()).fit)
+        oracle, pooled_seconds = timed(
+            sm.GLM(pooled.ill, sm.add_constant(pooled[FEATURES]), sm.families.Binomial()).fit
+        )
     with fedmq.simulate(tables, broker="rabbitmq") as federation:
         tables.clear()
         cohort = federation.search("data")

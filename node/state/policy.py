@@ -48,7 +48,7 @@ class Policy:
     device: str = _rule("cpu", 'Where torch plans run: "cpu", "cuda", "cuda:N" or "mps".', str)
     threads: int | None = _rule(None, "Threads for each job. Unset: the cores, shared among concurrent_jobs.")
     concurrent_jobs: int = _rule(2, "How many jobs run at once.")
-    max_queued: int = _rule(32, "The most waiting jobs, and the most undecided plans, of one researcher.")
+    max_queued: int = _rule(32, "The most waiting jobs, and the most undecided plans or studies, of one researcher.")
     max_steps: int = _rule(10_000_000, "The most training steps in one round.")
     max_seconds: int = _rule(86_400, "The longest that one job may run.")
     max_memory_mib: int | None = _rule(None, "The most memory that one job may take. Unset: no limit.")

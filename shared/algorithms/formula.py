@@ -19,6 +19,7 @@ from fedmq.shared.text import listed, pointed, suggestion
 
 MAX_LENGTH = 10_000  # characters
 MAX_TERMS = 500
+_HIGHEST_ORDER = 12  # at which any power has too many terms
 _UNARY: dict[str, tuple[Operator, float]] = {
     "log": ("log", 0),
     "log2": ("log2", 0),
@@ -160,7 +161,8 @@ def _most_terms(node: Any) -> int:
     sizes = list(map(_most_terms, node.args))
     if node.type == "**":
         power = node.args[1].token.extra if node.args[1].type == "NUMBER" else "1"
-        return sizes[0] ** min(int(power) if power.isdigit() else 1, sizes[0])
+        most = min(int(power) if power.isdigit() else 1, sizes[0], _HIGHEST_ORDER)
+        return sum(math.comb(sizes[0], order) for order in range(1, most + 1))
     return {"*": sum(sizes) + math.prod(sizes), ":": math.prod(sizes)}.get(node.type, max(1, sum(sizes)))
 
 

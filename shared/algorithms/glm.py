@@ -166,15 +166,17 @@ def prepared(nodes: Nodes, formula: Formula, options: Options, order: Levels | N
     )
 
 
-def estimated(nodes: Nodes, model: Standardised, options: Options, free: Array) -> tuple[Array, Derivatives]:
+def estimated(
+    nodes: Nodes, model: Standardised, options: Options, free: Array, start: Array | None = None
+) -> tuple[Array, Derivatives]:
     """The standardised coefficients that are `free`, with the others at zero."""
 
     def evaluate(beta: Array) -> Derivatives:
         step = GlmStep(**model.arguments, family=options.family, trials=options.trials, beta=beta)
         return Derivatives(**nodes.sum(step))
 
-    start, labels = (model.is_intercept * _intercept(model, options))[free], [model.coded.labels[at] for at in free]
-    some = newton.only(evaluate, free, len(model.scales))
+    start = (model.is_intercept * _intercept(model, options))[free] if start is None else start
+    some, labels = newton.only(evaluate, free, len(model.scales)), [model.coded.labels[at] for at in free]
     if options.family == "gaussian":
         return newton.least_squares(some, start, labels)
     return newton.maximised(some, start, labels, is_logistic=options.family == "binomial")
@@ -186,7 +188,10 @@ def glm(nodes: Nodes, formula: Formula, options: Options) -> Fit:
 
 def fitted(nodes: Nodes, model: Standardised, options: Options) -> Fit:
     every, rows, is_gaussian = np.arange(len(model.scales)), model.rows, options.family == "gaussian"
-    beta, best = estimated(nodes, model, options, every)
+    beta, best = estimated(nodes, original := model, options, every)
+    if not is_gaussian and model.is_intercept.any() and np.linalg.cond(best.information) > 1e7:
+        model, beta = model.recentred(beta, best.information)
+        beta, best = estimated(nodes, model, options, every, beta)
     is_robust = options.robust or options.cluster is not None or are_estimated(nodes, options.weights)
     clusters = sandwich.clusters(nodes, options.cluster) if is_robust else None
     parts = nodes.parts(
@@ -202,7 +207,7 @@ def fitted(nodes: Nodes, model: Standardised, options: Options) -> Fit:
     def without(places: Sequence[int]) -> float:
         if model.is_intercept[places].any():
             raise ConfigError("There is no likelihood-ratio test of the intercept. Leave out `method`.")
-        _, reduced = estimated(nodes, model, options, np.setdiff1d(every, places))
+        _, reduced = estimated(nodes, original, options, np.setdiff1d(every, places))
         return 2 * (likelihood(best) - likelihood(reduced))
 
     covariance, count = np.linalg.inv(best.information), None

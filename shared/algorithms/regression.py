@@ -1,7 +1,7 @@
 """What the researcher's side of every regression shares: standardising its design, and turning back from that."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,18 @@ class Standardised:
     @property
     def is_intercept(self) -> Array:
         return np.array([not column for column in self.coded.model.design.columns], bool)
+
+    def recentred(self, beta: Array, information: Array) -> tuple[Self, Array]:
+        """The same model and coefficients, standardised by the weights in `information`. It needs an intercept.
+
+        Where a skewed feature's largest values carry no weight, its plain mean and spread would cost many digits.
+        """
+        [intercept] = np.flatnonzero(self.is_intercept)
+        means, second = information[intercept] / information[intercept, intercept], np.diag(information)
+        means[intercept] = 0
+        spreads = np.sqrt(np.maximum(second / second[intercept] - means**2, 1e-16 * second / second[intercept]))
+        model = replace(self, centres=self.centres + self.scales * means, scales=self.scales * spreads)
+        return model, beta * spreads + self.is_intercept * (beta @ means)
 
     def estimates(self, family: Family, beta: Array, covariance: Array, time: str | None = None) -> dict[str, Any]:
         """The fields of a `Fit` that follow from standardised coefficients."""

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import softmax
+from lifelines.utils import concordance_index
+from scipy import stats
+from scipy.special import expit, softmax
 from sklearn import metrics as oracle
+from statsmodels.stats.proportion import proportion_confint
 
 import fedmq
 from fedmq.shared.algorithms.evaluation import evaluate
@@ -150,3 +153,44 @@ def test_the_smaller_label_can_be_the_positive_one(labels):
 def test_three_labels_are_refused_though_no_site_has_more_than_two():
     sites = [Site(np.arange(20.0), np.tile(pair, 10)) for pair in ([0, 1], [1, 2], [0, 1])]
     pytest.raises(fedmq.DataError, evaluated, ["accuracy"], sites, secure=True).match("at most two labels")
+
+
+@pytest.mark.parametrize("labels", [2, 4])
+@pytest.mark.parametrize("secure", [False, True])
+def test_multilabel_metrics_equal_scikit_learns(labels, secure):
+    rng = np.random.default_rng(labels)
+    y = (rng.random((1200, labels)) < 0.4).astype(int)
+    logits = rng.normal(size=y.shape) + y - 0.6
+    expected = {
+        "accuracy": oracle.accuracy_score(y, logits > 0),
+        "f1": oracle.f1_score(y, logits > 0, average="macro"),
+        "auc": oracle.roc_auc_score(y, logits),
+        "brier": oracle.brier_score_loss(y.ravel(), expit(logits).ravel()),
+    }
+    agree(federated(list(expected), logits, y, secure), expected)
+    one_hot = np.eye(labels)[rng.integers(labels, size=1200)]
+    pytest.raises(fedmq.PlanError, federated, ["accuracy"], logits, one_hot, secure).match("exactly one of the labels")
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.sampled_from([200, 3000]), st.sampled_from([0, 1, 9]), st.sampled_from([0, 9]))
+def test_the_pooled_c_index_is_within_the_error_that_it_states(seed, rows, time_digits, risk_digits):
+    rng = np.random.default_rng(seed)
+    risks, died = rng.normal(size=rows).round(risk_digits), rng.random(rows) < 0.6
+    targets = np.column_stack([rng.exponential(9 * np.exp(-risks)).round(time_digits), died])
+    found = evaluated(["c_index"], [Site(risks[at::3], targets[at::3]) for at in range(3)], secure=True)
+    error = found.errors.get("c_index", 0)
+    assert abs(found.overall["c_index"] - concordance_index(targets[:, 0], -risks, died)) <= error + 1e-12 < 0.005
+
+
+def test_the_intervals_of_a_share_and_of_an_average_loss():
+    rng = np.random.default_rng(0)
+    y = rng.random(400) < 0.4
+    logits = rng.normal(size=400) + y
+    found = evaluated(["recall", "brier", "f1"], [Site(logits, y)], secure=False)
+    assert found.interval("recall") == pytest.approx(
+        proportion_confint((logits[y] > 0).sum(), y.sum(), method="wilson")
+    )
+    losses = (expit(logits) - y) ** 2
+    assert found.interval("brier") == pytest.approx(stats.norm.interval(0.95, losses.mean(), stats.sem(losses)))
+    pytest.raises(fedmq.ConfigError, found.interval, "f1").match("recall, brier")

@@ -50,6 +50,8 @@ def columns_named(written: Sequence[str], reading: Reading, notes: Notes) -> lis
     for flag in ("hide", "text", "number", "upper", "shares"):
         for name in getattr(reading, flag):
             flags[own(name)].add(flag)
+    for name in _read_by_expressions(reading):  # What is derived from it is offered, so it is read like any other.
+        flags[own(name)].discard("hide")
     na = defaultdict[str | None, list[str]](list)
     for column, value in map(for_column, reading.na):
         na[own(column)].append(value.strip())
@@ -58,3 +60,11 @@ def columns_named(written: Sequence[str], reading: Reading, notes: Notes) -> lis
         Column(name, frozenset(flags[name]), [*na[None], *na[name]], years.get(name, years.get(None)), notes)
         for name in names
     ]
+
+
+def _read_by_expressions(reading: Reading) -> list[str]:
+    if not reading.derive:
+        return []
+    from fedmq.shared.data.expressions import syntax  # It loads DuckDB, which few datasets need.
+
+    return [name for expression in reading.derive.values() for name in syntax.parsed(expression.strip()).columns]

@@ -212,6 +212,9 @@ def _refusal_of_call(node: Node) -> str | None:
             return f"An expression may not use {name}. Write AND, OR or NOT."
         hint = f" {vocabulary.INSTEAD[name]}" if name in vocabulary.INSTEAD else suggestion(name, vocabulary.FUNCTIONS)
         return f"An expression may not use the function {name[:100]!r}.{hint}"
+    is_infix = name in (*vocabulary.ARITHMETIC, *vocabulary.TEXT_OPERATORS)
+    if is_infix and len(operands(node)) not in ((1, 2) if name in "+-" else (2,)):
+        return f"{vocabulary.TEXT_OPERATORS.get(name, name)} stands between two values."
     if name in ("**", "^") and _is_negated(operands(node)[0]):
         return "In SQL, -x ** 2 is the square of -x. Write -pow(x, 2) or pow(-x, 2)."
     extras = [

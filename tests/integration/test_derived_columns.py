@@ -1,0 +1,195 @@
+"""What a researcher can make on the nodes obeys the same thresholds as what the owners opened."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from fedmq import DP, ConfigError, Experiment, Policy, PolicyError, Preprocessor, ProtocolError
+from fedmq.shared.algorithms.design import Design, Model
+from fedmq.shared.algorithms.factors import Factor
+from fedmq.shared.algorithms.groups import ONE_GROUP
+from fedmq.shared.algorithms.mixed import MixedSums
+from fedmq.shared.algorithms.quantiles import FinestHistograms
+from fedmq.shared.algorithms.survival_table import Survival, Timeline, Times
+from support import bits, hospitals, table
+from support.clinics import clinics, pooled
+from support.plans import Linear
+
+POOLED = pooled()
+ONE = POOLED.dropna().iloc[0]
+ONE_PATIENT = f"age = {ONE.age} AND dose = {ONE.dose}"
+
+
+@pytest.fixture(params=[False, True], ids=["clear", "secure"])
+def secure(request):
+    return request.param
+
+
+def with_coefficients(fit, *coefficients):
+    return dataclasses.replace(fit, predictor=dataclasses.replace(fit.predictor, coefficients=coefficients))
+
+
+def test_no_column_term_weight_or_prediction_singles_out_a_patient(simulate, secure):
+    cohort = simulate(clinics()).search()
+    steep = with_coefficients(cohort.glm(formula="visits ~ dose", family="poisson"), -40, 8)
+    made = cohort.derive(t=ONE_PATIENT, p=steep, nearly="1 - p / 1e20", few="age >= 80", other="age <= 80")
+    made = made.derive(spike=f"1 / (dose - {ONE.dose} + 1e-9)", w="1 + 1000 * t")
+    assert made.describe(["t", "p", "nearly", "spike", "few"], secure=secure).attrs["withheld"][:4] == [
+        "t",
+        "p",
+        "nearly",
+        "spike",
+    ]
+    for term in (
+        "stamp:t",
+        "t",
+        "p",
+        "age:spike",
+        f"I(1 / (dose - {ONE.dose - 1e-9}))",
+        "age + offset(p)",
+    ):
+        pytest.raises(PolicyError, made.glm, formula=f"months ~ {term}", family="gaussian", secure=secure).match(
+            "min_cell"
+        )
+    for weights in ("p", "w", "t"):
+        for ask in (
+            lambda weights: made.glm(formula="died ~ age", weights=weights, secure=secure),
+            lambda weights: made.cox("months", "died", "age", weights=weights, secure=secure),
+            lambda weights: made.kaplan_meier("months", "died", bins=[99], weights=weights, secure=secure),
+            lambda weights: made.table_one("age", weights=weights, secure=secure),
+        ):
+            pytest.raises(PolicyError, ask, weights).match("min_cell")
+    pytest.raises(PolicyError, made.describe, "age", by="t", secure=secure).match("min_cell")
+    pytest.raises(PolicyError, steep.evaluate, on=cohort, secure=secure).match("far outweigh")
+
+
+def test_an_interaction_has_no_small_cell_also_where_it_is_the_reference(simulate, secure):
+    frame = pd.DataFrame({"a": [0] * 41 + [1] * 80, "b": [0] + [1] * 80 + [0] * 40, "y": np.arange(121.0)})
+    cohort = simulate({"lyon": frame, "nice": frame[1:], "oslo": frame[1:]}).search()
+    assert cohort.glm(formula="y ~ C(a) + C(b)", family="gaussian", secure=secure).rows == 361
+    pytest.raises(PolicyError, cohort.glm, formula="y ~ C(a) * C(b)", family="gaussian", secure=secure).match(
+        "C.a.:C.b."
+    )
+
+
+def test_no_quantile_lies_near_an_end(simulate, secure):
+    cohort = simulate(clinics()).search()
+    for q in (0, 0.001, 0.999, 1):
+        pytest.raises(PolicyError, cohort.quantiles, "dose", q, secure=secure).match(
+            "within min_cell patients of an end"
+        )
+    visits = pd.DataFrame({"patient": [0] * 30 + list(range(1, 71)), "dose": np.arange(100.0)})
+    repeated = simulate({"lyon": visits}, id="patient").search()
+    pytest.raises(PolicyError, repeated.quantiles, "dose", 0.25).match("within min_cell patients of an end")
+    assert repeated.quantiles("dose", 0.5).loc[0.5, "dose"] == 49.5
+
+
+def test_a_nodes_own_histogram_has_no_small_bin_and_no_patients_value(cohort):
+    for node, alone in cohort.summing().each().items():
+        bins = alone.parts(FinestHistograms(["a"], ONE_GROUP, (), 1000))[node,]["0 0"]
+        assert bins[:, 2].min() >= 5 and not np.isin(bins[:, :2], hospitals()[node].a).any()
+
+
+def test_without_a_study_a_prediction_cannot_spell_out_a_record(open_lab):
+    cohort = open_lab().cohort()
+    coded = cohort.derive(code=with_coefficients(cohort.glm(formula="value ~ a + y", family="gaussian"), 0, 1e6, 1))
+    for ask in (
+        lambda: coded.quantiles("code"),
+        lambda: coded.table_one("code"),
+        lambda: coded.derive(x="code").quantiles("x"),
+    ):
+        pytest.raises(PolicyError, ask).match("need a study")
+    assert coded.describe("code").loc["count", "code"] == 60
+
+
+def test_only_a_study_with_exact_times_has_a_time_of_one_event(simulate, tmp_path, secure):
+    frames = {name: frame.assign(months=frame.months + frame.stamp % 1) for name, frame in clinics().items()}
+    cohort, times = simulate(frames).search(), np.unique(pd.concat(frames.values()).months)
+    every_time = Survival(Timeline("months", times, np.ones(2 * len(times), bool)), Factor("died", "died"))
+    for plain in (cohort, cohort.study(tmp_path, title="Without")):
+        pytest.raises(PolicyError, plain.summing(secure).sum, every_time).match("A bin's count")
+        assert not any(
+            len(part["text"]) for part in plain.summing(secure).parts(Times(["months"], [], {}, 9999)).values()
+        )
+        assert plain.cox("months", "died", "age", strata=None, secure=secure).bins
+    exact = cohort.study(tmp_path, title="With", exact_times=True)
+    assert len(exact.kaplan_meier("months", "died", secure=secure).table) == len(times)
+    pytest.raises(PolicyError, exact.histogram, "months", secure=secure).match("min_cell")
+
+
+def test_a_model_has_min_cell_clusters(simulate, secure):
+    cohort = simulate({name: frame.assign(site=name) for name, frame in clinics().items()}).search()
+    for column in ("site", "arm", "stage"):
+        pytest.raises(PolicyError, cohort.glm, formula="died ~ age", cluster=column, secure=secure).match("5 clusters")
+
+
+def test_what_treats_the_nodes_differently_counts_as_a_release_of_each(simulate):
+    frames = hospitals() | {"tiny": table(3, 9)}
+    cohort = simulate(frames).search()
+    converted = cohort.derive(a={"nice": "a * 7.5"})
+    expected = pd.concat([frame.a * (7.5 if name == "nice" else 1) for name, frame in frames.items() if name != "tiny"])
+    assert converted.without("tiny").describe("a").loc["mean", "a"] == pytest.approx(expected.mean())
+    assert converted.describe("b").loc["count", "b"] == 243  # which it does not touch
+    model = Model(Design([], [[]]), Factor("value", "value"))
+    by_variance = MixedSums(model, np.zeros(1), np.ones(1), "gaussian", None, None, np.zeros(1), np.ones(1))
+    for secure in (None, True):
+        for ask in (
+            lambda secure: converted.describe("a", secure=secure),
+            lambda secure: converted.where("a > 0").count(secure=secure),
+            lambda secure: cohort.glm(formula="value ~ a:node()", family="gaussian", secure=secure),
+            lambda secure: cohort.summing(secure).sum(by_variance),
+        ):
+            pytest.raises(PolicyError, ask, secure).match("^tiny: .*min_rows")
+    assert cohort.mixed("value ~ a").rows == 243
+
+
+def test_require_secure_refuses_it(simulate):
+    cohort = simulate(hospitals(), Policy(require_secure=True)).search()
+    converted = cohort.derive(a={"nice": "a * 7.5"})
+    by_site = simulate(hospitals()).search().glm(formula="value ~ node()", family="gaussian")
+    for ask in (
+        converted.describe,
+        lambda: cohort.glm(formula="value ~ node()", family="gaussian"),
+        lambda: cohort.derive(p=by_site).describe("p"),
+        lambda: by_site.evaluate(on=cohort),
+        lambda: Experiment(Linear(), converted, secure=True).run(1),
+    ):
+        pytest.raises(PolicyError, ask).match("require_secure")
+    lying = dataclasses.replace(by_site.predictor.as_change("p"), by_site=False)
+    pytest.raises(ProtocolError, cohort._then, lying).match("does not say")
+    assert cohort.mixed("value ~ a").groups == 3
+
+
+def test_training_on_derived_columns_equals_training_on_exported_ones(simulate, tmp_path):
+    exported = {name: frame.assign(c=frame.a * frame.b)[frame.a > frame.b] for name, frame in hospitals().items()}
+    derived = simulate(hospitals()).search().derive(c="a * b").where("a > b")
+    runs = [
+        Experiment(Linear(), cohort, tmp_path / name, preprocess=Preprocessor(standardize="c"), batch_size=16)
+        for name, cohort in (("exported", simulate(exported).search()), ("derived", derived))
+    ]
+    for experiment in runs:
+        experiment.run(2)
+    assert bits(runs[0].model()) == bits(runs[1].model())
+    with pytest.raises(ConfigError, match="takes no `where` or `derive`"):
+        Experiment(Linear(), simulate(hospitals()).search().derive(c="a * b"), dp=DP(noise=1, delta=1e-4)).run(1)
+
+
+def test_a_derived_column_moves_no_row_to_the_other_side_of_a_holdout(simulate):
+    cohort = simulate(hospitals()).search()
+    plain, derived = (Experiment(Linear(), one, holdout=0.3) for one in (cohort, cohort.derive(unused="a + 1")))
+    assert plain.evaluate("mse").by_node == derived.evaluate("mse").by_node
+
+
+def test_folds_keep_a_patients_rows_together_and_leave_each_node_out(simulate):
+    frames = {name: frame.assign(patient=frame.index // 2, pair=frame.index % 2) for name, frame in clinics().items()}
+    cohort = simulate(frames, id="patient").search()
+    for _, test in cohort.folds(4):
+        assert test.count("pair").nunique() == 1
+    pairs = cohort.folds("node")
+    assert [(len(train), test.count()) for train, test in pairs] == [(2, 400), (2, 650), (2, 500)]
+    fit = pairs[0][0].glm(formula="died ~ age + arm")
+    predicted = pairs[0][1].derive(risk=fit).describe("risk").loc["mean", "risk"]
+    assert_allclose(predicted, fit.predict(frames["lyon"]).mean())
