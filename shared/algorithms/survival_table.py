@@ -149,8 +149,8 @@ class FinestBins(_ByTime):
         closes = np.zeros((2, len(ends)), bool)
         for is_event, places in enumerate(self.timeline.places()):
             own = patients[:, :, places, 1:] if is_event else patients[:, :, places, :1]
-            by_series = own.transpose(0, 1, 3, 2).reshape(2, -1, len(places))
-            closes[is_event, places] = _staying(ends[places], *by_series, gate=gate)
+            anywhere, once = own.transpose(0, 1, 3, 2).reshape(2, -1, len(places))
+            closes[is_event, places] = _staying(ends[places], anywhere, once, gate)
         return {"closes": gate.once(closes.ravel())}
 
 

@@ -246,6 +246,6 @@ def test_the_study_notebook_runs_and_draws_its_pictures(tmp_path, monkeypatch):
     NotebookClient(notebook, timeout=250, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     pictures = [output.data["image/png"] for output in outputs if "image/png" in output.get("data", ())]
-    assert len(pictures) == 5 and "The report has 1" in outputs[-1].text
+    assert len(pictures) == 5 and "The report has 21 tables" in outputs[-1].text
     for number, picture in enumerate(pictures if (folder := os.environ.get("FEDMQ_TEST_SCREENSHOTS")) else ()):
         Path(folder, f"study-{number}.png").write_bytes(base64.b64decode(picture))
