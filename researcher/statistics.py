@@ -274,7 +274,7 @@ class Statistics(ABC):
             time=time,
             event=event,
             ties=ties,
-            strata=None if strata is None else names(strata),
+            strata=None if strata is None else [name for name in names(strata) if name != "node()"],
             weights=weights,
             robust=robust,
             cluster=cluster,

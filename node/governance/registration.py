@@ -123,7 +123,12 @@ def source_of(dataset: Dataset, changes: Mapping[str, Any]) -> Data:
 
 def _for_audit(dataset: Dataset, budget: Budget | None) -> dict[str, Any]:
     reading = dataset.reading
-    choices = {"identifier": reading.identifier, "hidden": reading.hide, "opened": reading.open}
+    choices = {
+        "identifier": reading.identifier,
+        "hidden": reading.hide,
+        "opened": reading.open,
+        "derived": reading.derive,
+    }
     made = {name: choice for name, choice in choices.items() if choice}
     return {"dataset": dataset.name, "rows": dataset.rows, **made, **(vars(budget) if budget else {})}
 

@@ -23,7 +23,10 @@ def shown(result: object) -> Shown:
     if errors := frame.attrs.get("errors"):
         remarks.append(f"Quantiles are from bins: {listed((f'{name} ± {e:.2g}' for name, e in errors.items()), 100)}.")
     has_labels = not isinstance(frame.index, pd.RangeIndex)
-    header = [", ".join(str(name) for name in frame.index.names if name), *map(str, frame.columns)]
+    header = [
+        ", ".join(str(name) for name in (*frame.index.names, frame.columns.name) if name),
+        *map(str, frame.columns),
+    ]
     table = [header, *([_cell(value) for value in row] for row in frame.itertuples(name=None))]
     return Shown([row if has_labels else row[1:] for row in table], remarks)
 

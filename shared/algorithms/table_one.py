@@ -152,7 +152,7 @@ def _of_numbers(name: str, groups: Sequence[Summary], quartiles: Sequence[tuple[
     decimals = int(np.clip(1 - math.floor(math.log10(deviation)), 1, 12)) if deviation > 0 else 1
 
     def shown(value: float) -> str:
-        return "–" if math.isnan(value) else f"{value:,.{decimals}f}"
+        return "–" if math.isnan(value) else f"{value:z,.{decimals}f}"
 
     def of_quartiles(one: Summary, values: Array, is_exact: bool) -> str:
         if np.isnan(values).any():

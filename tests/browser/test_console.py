@@ -132,6 +132,26 @@ def test_an_owner_reviews_plans_and_stops_a_job(lab, owner):
     assert cohort._federation.nodes()[0].paused
 
 
+def test_an_owner_approves_a_study_and_ends_it_and_its_report_stands_alone(lab, owner, tmp_path):
+    cohort = lab.cohort().study(tmp_path / "study", title=MARKUP, purpose="To learn.", exact_times=True)
+    flow = lab.background(cohort.where("a > b").flow)
+    owner.press("Overview")
+    owner.press("Review the study")
+    assert all(words in owner.text for words in (MARKUP, "To learn.", "any expression", "exact times"))
+    photograph(owner.browser, "study")
+    owner.press("Approve this study")
+    assert len(flow.result(60)) == 2
+    cohort.table_one(["a", "b"], by="y"), cohort.glm(formula="value ~ a + b", family="gaussian")
+    owner.type("Reason", "It is done.")
+    owner.press("End it now")
+    pytest.raises(fedmq.PolicyError, cohort.count, "y").match("ended the study .*It is done")
+    cli("study", "report", tmp_path / "study")
+    owner.browser.get((tmp_path / "study" / "report.html").as_uri())
+    [figure] = owner.browser.find_elements(By.TAG_NAME, "img")
+    assert figure.get_property("naturalWidth") and owner.browser.find_element(By.TAG_NAME, "h1").text == MARKUP
+    photograph(owner.browser, "study-report")
+
+
 def test_an_owner_decides_on_releases_and_reads_the_audit_log(lab, owner):
     table(50, 7).to_csv(lab.folder / "kept.csv", index=False)
     offer(lab.homes["lyon"].path, lab.folder / "lyon.csv", "open", "--tag", "cardiology", allow="pointers")

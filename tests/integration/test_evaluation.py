@@ -5,7 +5,10 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import torch
+from lifelines.utils import concordance_index
+from scipy.special import logit
 from sklearn import metrics
 
 import fedmq
@@ -215,3 +218,38 @@ def test_what_cannot_be_evaluated_says_why(cohort):
         Experiment(Linear(), cohort).evaluate("accuracy", on=cohort)
     with pytest.raises(ConfigError, match="needs `keep_best`"):
         Experiment(Linear(), cohort).model("best")
+
+
+class Hazard(Linear):
+    def data(self, source):
+        return source.tensors(target=["months", "y"], features=FEATURES)
+
+    def loss(self, model, batch):
+        return (model(batch[0]).flatten() + batch[1][:, 0]).square().mean()
+
+
+class OwnConcordance(Hazard):
+    def metrics(self, model, batches):
+        return {"c_index": (1.0, 4.0)}
+
+
+def test_a_plan_has_the_c_index_unless_it_has_its_own(simulate):
+    frames = {name: frame.assign(months=frame.value.abs().round(1)) for name, frame in hospitals().items()}
+    cohort, pooled = simulate(frames).search(), pd.concat(frames.values())
+    experiment = Experiment(Hazard(), cohort)
+    risks = experiment.model()(torch.tensor(pooled[FEATURES].to_numpy())).detach().flatten()
+    found = experiment.evaluate("c_index", on=cohort).overall["c_index"]
+    assert found == pytest.approx(concordance_index(pooled.months, -risks, pooled.y))
+    assert Experiment(OwnConcordance(), cohort).evaluate("c_index", on=cohort).overall == {"c_index": 0.25}
+
+
+def test_a_plan_is_validated_as_a_model_is(cohort):
+    experiment, pooled = Experiment(Logistic(), cohort), pd.concat(hospitals().values())
+    experiment.run(2)
+    found = experiment.evaluate("brier", "observed_expected", "calibration_slope", on=cohort)
+    chances = experiment.model().predict_proba(pooled[FEATURES].to_numpy())[:, 1]
+    slope = sm.Logit(pooled.y, sm.add_constant(logit(chances))).fit(disp=0).params.iloc[1]
+    expected = [metrics.brier_score_loss(pooled.y, chances), pooled.y.sum() / chances.sum(), slope]
+    assert list(found.overall.values()) == pytest.approx(expected) and sum(found.calibration["rows"]) == len(pooled)
+    with pytest.raises(ConfigError, match="cannot pick the best round"):
+        Experiment(Logistic(), cohort, holdout=0.3, keep_best="calibration_slope")
