@@ -1,6 +1,6 @@
 """Running a step in a worker, behind the gate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import BinaryIO, TypeVar
 
@@ -17,15 +17,21 @@ _Input = TypeVar("_Input")
 running.known_steps()  # once, in the fork server
 
 
-def run_step(kind: type[Step[_Input]], rows: _Input, job: WorkerJob, files: Files) -> Finished:
-    """In the clear the result is the sums. In a secure sum it is all that the consumer needs to mask them."""
+def run_step(
+    kind: type[Step[_Input]], rows: _Input, job: WorkerJob, files: Files, check: Callable[[Gate], None] = lambda _: None
+) -> Finished:
+    """In the clear the result is the sums. In a secure sum it is all that the consumer needs to mask them.
+
+    `check` puts to the gate what holds for any step on these rows.
+    """
     command, preparation, thresholds = job.request.command, job.assignment.preparation, job.thresholds
     assert isinstance(command, Compute)
     require("arguments" in files, "A step has come without its arguments.")
     step = running.rebuilt(kind, command.step, bundle.read(files["arguments"], allow_torch=False))
     exact_times = bool(preparation.study and preparation.study.exact_times)
     if not job.pooling:
-        bundle.write(files["result"], running.run(step, rows, Gate(thresholds, exact_times=exact_times)).sums)
+        check(gate := Gate(thresholds, exact_times=exact_times))
+        bundle.write(files["result"], running.run(step, rows, gate).sums)
         return Finished(Computed(0))
     if step.by_site or preparation.by_site:  # Such a total could be one site's own sums, so no other site hides them.
         if job.require_secure:
@@ -39,6 +45,7 @@ def run_step(kind: type[Step[_Input]], rows: _Input, job: WorkerJob, files: File
         exact_times=exact_times,
     )
     gate.require_selection(job.selection, command.side)  # In the clear, the consumer has done this.
+    check(gate)
     outcome = running.run(step, rows, gate)
     bundle.write(files["result"], (outcome.sums, outcome.declared, outcome.in_doubt))
     return Finished(Computed(0))

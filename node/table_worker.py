@@ -6,13 +6,14 @@ writes the extract that a plan's worker gets in place of the table.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import threadpoolctl
 
 from fedmq.node.selections import Selections
 from fedmq.node.steps import Files, run_step
+from fedmq.shared.algorithms.preparation import Prepared
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import TableStep
 from fedmq.shared.data.table import Table
@@ -46,14 +47,15 @@ class TableWorker:
             bundle.write(files["result"], table.tree())
             return Finished(Computed(table.rows))
         selection = replace(job.request.selection(job.assignment), preparation=job.assignment.preparation)
-        return run_step(TableStep, self._rows(codec.encode(selection), job.any_expression), job, files)
+        prepared, rows = self._rows(codec.encode(selection), job.any_expression)
+        return run_step(TableStep, rows, job, files, check=partial(prepared.require_broad, rows))
 
     def _count(self, count: bytes, earlier: tuple[bytes, ...]) -> SelectionCounts:
         return self._selections.counted(codec.decode(Count, count), [codec.decode(Selection, one) for one in earlier])
 
-    def _select(self, encoded: bytes, any_expression: bool) -> Rows:
+    def _select(self, encoded: bytes, any_expression: bool) -> tuple[Prepared, Rows]:
         selection = codec.decode(Selection, encoded)
         prepared = self._selections.prepared(selection.preparation, any_expression)
         indices = np.flatnonzero(self._selections.mask(selection, any_expression))
         patients = self._selections.patients[indices]
-        return Rows(prepared.table, indices, patients, prepared.node, prepared.derived, any_expression)
+        return prepared, Rows(prepared.table, indices, patients, prepared.node, prepared.derived, any_expression)

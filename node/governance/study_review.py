@@ -28,8 +28,8 @@ def consequences(proposal: Proposal) -> list[str]:
     ]
     if proposal.terms.exact_times:
         told.append(
-            f"{name} may have exact times of events. Where one patient has the event at a time, a survival curve or a "
-            "Cox model then shows that time, and that patient's values in these columns."
+            f"{name} may have exact times of events. A survival curve or a Cox model then shows single patients' "
+            "times, with their values. It can be made to show every patient's values in these columns."
         )
     return [*told, "Your other thresholds stand, and each plan still needs its own approval."]
 

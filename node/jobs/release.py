@@ -5,7 +5,7 @@ from dataclasses import replace
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.jobs.worker_calls import WorkerCalls
 from fedmq.node.site import Site
-from fedmq.node.state.answered import CLEAR, History
+from fedmq.node.state.answered import CLEAR, IN_A_STUDY, History
 from fedmq.node.state.journal import Job
 from fedmq.node.state.ledger import require_small_delta
 from fedmq.shared.errors import PolicyError
@@ -44,8 +44,9 @@ def selection_counts(
 
 def note_answered(site: Site, job: Job) -> None:
     if not _is_everyone(selection := job.request.selection(job.assignment)):
+        how = IN_A_STUDY if selection.preparation.study else _pooled_over(job)
         selection = replace(selection, preparation=replace(selection.preparation, study=None))
-        site.answered.add(job.researcher, job.assignment.dataset, selection, _pooled_over(job))
+        site.answered.add(job.researcher, job.assignment.dataset, selection, how)
 
 
 def charged(site: Site, job: Job, clearance: Clearance) -> Mechanism | None:

@@ -7,9 +7,10 @@ from fedmq.node.state.database import Database
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Selection
 
-# Each encoded selection, with the nodes of the secure sum that it was answered in, or with CLEAR.
+# Each encoded selection, with the nodes of the secure sum that it was answered in, or with CLEAR. One from
+# a study is near others like any, but has not passed the comparison with them.
 History = tuple[tuple[bytes, str], ...]
-CLEAR = ""
+CLEAR, IN_A_STUDY = "", "(a study)"
 
 
 class Answered:

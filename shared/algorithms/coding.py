@@ -11,8 +11,8 @@ import patsy
 
 from fedmq.shared.algorithms import knots
 from fedmq.shared.algorithms.categories import Levels, TooManyLabels, categories
-from fedmq.shared.algorithms.design import MAX_PARAMETERS, Design, Model
-from fedmq.shared.algorithms.factors import Factor, columns_of, plain
+from fedmq.shared.algorithms.design import Model
+from fedmq.shared.algorithms.factors import MAX_PARAMETERS, Design, Factor, columns_of, plain
 from fedmq.shared.algorithms.formula import Formula, Variable
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data import spelling
@@ -107,7 +107,7 @@ def _factor(variable: Variable, formula: Formula, found: Levels, nodes: Nodes) -
         levels: Sequence[Label] = [dataset.node for dataset in nodes.schema.datasets]
     elif _has_labels(variable, nodes):
         levels = _chosen_levels(variable, formula, found[factor.column])
-    elif variable.role in ("", "C") and (variable.is_comparison or _is_boolean(factor, formula, nodes)):
+    elif variable.role in ("", "C") and (factor.is_comparison or _is_boolean(factor, formula, nodes)):
         levels = _FALSE_AND_TRUE
     else:
         return factor

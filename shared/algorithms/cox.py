@@ -28,7 +28,7 @@ from fedmq.shared.algorithms.risk_sets import Hazards, RiskSets, Subjects, Ties,
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, Vector, added
 from fedmq.shared.algorithms.survival_table import Timeline, kinds_of, require_bins, survival_table, times_of
-from fedmq.shared.errors import ConfigError, DataError, require
+from fedmq.shared.errors import ConfigError, DataError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
@@ -108,6 +108,13 @@ class _Pooled(_CoxStep):
     places: Vector
 
     def subjects(self, rows: Rows, gate: Gate) -> tuple[Sample, Subjects]:
+        design = self.model.design
+        is_made = any(factor.is_made(rows) for factor in design.factors) or any(len(one) > 1 for one in design.columns)
+        if is_made and not rows.any_expression:  # A term could be made so that one patient has it in a bin.
+            raise PolicyError(
+                "With pooled risk sets, any other term than a column as it is needs a study. Begin one with "
+                "`cohort.study(directory, title=...)`, or leave out strata=None."
+            )
         sample = self.sample(rows, gate)
         bins, kinds = self.timeline.placed(sample.rows, kinds_of(sample.rows, self.model.outcome))
         require_bins(Cells(sample.rows, [np.zeros_like(bins), bins, kinds], [1, len(self.timeline.ends), 2]), gate)

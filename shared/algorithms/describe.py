@@ -16,6 +16,8 @@ from fedmq.shared.errors import DataError, PolicyError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.text import listed
 
+MAX_MEANS = 50_000
+
 
 @dataclass(frozen=True)
 class Moments(TableStep):
@@ -27,6 +29,8 @@ class Moments(TableStep):
     grouping: Grouping = ONE_GROUP
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
+        if len(self.columns) * len(self.grouping.groups) > MAX_MEANS:
+            raise DataError(f"One call gives at most {MAX_MEANS:,} means, over all of its columns and groups.")
         groups = self.grouping.split(rows, gate)
         shape = len(self.columns), len(groups)
         counts, sizes = np.zeros((3, *shape), np.int64), np.zeros((2, *shape), np.int64)

@@ -1,61 +1,22 @@
-"""A regression's rows on a node: its design matrix, outcome and weights, and the counts that the gate checks first.
+"""A regression's rows on a node: its design matrix, outcome and weights, once they have passed the gate.
 
 The nodes work on standardised columns, so that large values with a small spread cost no precision.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
-from fedmq.shared.algorithms.crosstab import Cells
-from fedmq.shared.algorithms.factors import Factor, columns_of, defined, plain
+from fedmq.shared.algorithms.factors import Design, Factor, columns_of, plain, require_not_few, with_values
 from fedmq.shared.algorithms.groups import has_weight
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Sums, TableStep, Vector
-from fedmq.shared.errors import DataError, require
+from fedmq.shared.algorithms.term_checks import TermChecks
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
-
-MAX_PARAMETERS = 500
-_Check = Callable[[Gate], None]
-_LEAVE_OUT = "Leave it out of the model"
-
-
-@dataclass(frozen=True)
-class Design:
-    """Each of the `columns` is a product of factors' own columns, given as (factor, number). The intercept has none.
-
-    The factors that are `offsets` enter with the coefficient 1.
-    """
-
-    factors: Sequence[Factor]
-    columns: Sequence[Sequence[tuple[int, int]]]
-    offsets: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        used = [*self.offsets, *(factor for column in self.columns for factor, _ in column)]
-        require(all(0 <= factor < len(self.factors) for factor in used), "A design is malformed.")
-        if len(self.columns) > MAX_PARAMETERS or len(self.factors) > MAX_PARAMETERS:
-            raise DataError(f"A model has at most {MAX_PARAMETERS} parameters.")
-
-    @property
-    def by_site(self) -> bool:
-        return any(factor.column is None for factor in self.factors)
-
-    def each_column(self, values: Sequence[Array], size: int) -> Iterator[Array]:
-        """`values` are those of its factors, in `size` rows."""
-        bases = [factor.basis(own) for factor, own in zip(self.factors, values, strict=True)]
-        for column in self.columns:
-            product = np.ones(size)
-            for factor, number in column:
-                product *= bases[factor](number)
-            yield product
-
-    def offset(self, values: Sequence[Array], size: int) -> Array:
-        return sum((values[factor] for factor in self.offsets), np.zeros(size))
 
 
 @dataclass(frozen=True)
@@ -90,54 +51,12 @@ class Model:
     def needs(self) -> list[Factor]:
         return [self.outcome, *self.design.factors, *plain(self.weights, *self.others)]
 
-    def checks(self, rows: Rows, gate: Gate) -> list[_Check]:
-        """With their counts, which take longer to work out than a step of the model does."""
-        design, checks = self.design, list[_Check]()
-        values = [_finite(factor, rows) for factor in design.factors]
-        weights = rows.numbers(self.weights) if self.weights else None
-
-        def of_column(name: str, column: Array, is_made: bool) -> None:
-            """If one patient alone differs from the rest, or outweighs them, the sums of products are that patient."""
-            sides = rows.patients.rarer_side(column, gate)
-            checks.append(partial(Gate.require_rarer_side, sides=sides, what=repr(name), remedy=_LEAVE_OUT))
-            if is_made or weights is not None:
-                classes = rows.patients.magnitudes(column if weights is None else column * weights)
-                remedy = f"{_LEAVE_OUT}, or take its log"
-                checks.append(partial(Gate.require_even, classes=classes, what=repr(name), remedy=remedy))
-
-        def of_cells(factors: Sequence[Factor], places: Sequence[Array]) -> None:
-            cells = Cells(rows, [one.astype(np.int64) for one in places], [len(one.levels or ()) for one in factors])
-            what = f"A category of {':'.join(factor.name for factor in factors)!r}"
-            checks.append(partial(_require_cells, cells.patients, cells.unlisted, what))
-
-        def is_made(factor: Factor) -> bool:
-            return not factor.is_plain or factor.column is None or rows.is_derived(factor.column)
-
-        for factor, own in zip([self.outcome, *design.factors], [_finite(self.outcome, rows), *values], strict=True):
-            if factor.levels is None:
-                of_column(factor.name, own, is_made(factor))
-            else:
-                of_cells([factor], [own])
-        crossed = {tuple(at for at, _ in column if design.factors[at].levels is not None) for column in design.columns}
-        for together in sorted(one for one in crossed if len(one) > 1):
-            of_cells([design.factors[at] for at in together], [values[at] for at in together])
-        for parts, column in zip(design.columns, design.each_column(values, len(rows)), strict=True):
-            factors = [design.factors[at] for at, _ in parts]
-            is_indicator = all(factor.levels is not None for factor in factors)
-            is_compound = not is_indicator and (len(factors) > 1 or factors[0].spline)
-            if is_compound or (is_indicator and weights is not None):
-                of_column(":".join(factor.name for factor in factors) or "the intercept", column, is_made=True)
+    def checks(self, rows: Rows, gate: Gate) -> TermChecks:
+        checks = TermChecks(rows, gate, rows.numbers(self.weights) if self.weights else None)
+        for factor in (self.outcome, *self.design.factors):
+            checks.add_factor(factor)
+        checks.add_products(self.design)
         return checks
-
-
-def _finite(factor: Factor, rows: Rows) -> Array:
-    if np.isnan(values := factor.values(rows)).any():
-        raise DataError(f"{factor.column!r} has an infinite value here.")
-    return values
-
-
-def _require_cells(patients: Array, unlisted: int, what: str, gate: Gate) -> None:
-    gate.require_cells(patients, what, "Merge categories with `derive`, or leave it out", unlisted=unlisted)
 
 
 @dataclass(frozen=True)
@@ -150,16 +69,16 @@ class Regression(TableStep):
 
     @property
     def by_site(self) -> bool:
-        return self.model.design.by_site
+        return any(factor.column is None for factor in self.model.needs)
 
     def sample(self, rows: Rows, gate: Gate) -> Sample:
         model, key = self.model, repr((self.model, gate.thresholds))
-        used = rows.remembered("complete", key, lambda: rows[defined(rows, model.needs)])
+        used, undefined = rows.remembered("complete", key, lambda: with_values(rows, model.needs))
+        require_not_few(undefined, rows, gate)
         if model.weights:
             used = used[has_weight(used, model.weights, gate)]
         self._require_enough(rows.remembered("patients", key, used.patients.count), gate)
-        for check in rows.remembered("checks", key, lambda: model.checks(used, gate)):
-            check(gate)
+        rows.remembered("checks", key, lambda: model.checks(used, gate)).require(gate)
         return rows.remembered("sample", (key, self.centres.tobytes(), self.scales.tobytes()), lambda: self._made(used))
 
     def _made(self, rows: Rows) -> Sample:

@@ -1,6 +1,6 @@
-"""A formula's variables as data: a column, what is done to it, and its levels or knots. A node evaluates no text."""
+"""A formula as data: each variable's column, operations and levels or knots, and the products of those."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,13 +9,15 @@ import numpy as np
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.splines import Spline
 from fedmq.shared.data.spelling import Label, Places
-from fedmq.shared.errors import require
+from fedmq.shared.errors import DataError, require
+from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
 MAX_OPERATIONS = 10
+MAX_PARAMETERS = 500
 UNLISTED = -1  # the place of a label that is not among a factor's levels
-Operator = Literal["+", "*", "/", "**", "log", "log2", "log10", "exp", "abs", "<", "<=", ">", ">=", "==", "!="]
-COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+Operator = Literal["+", "*", "/", "**", "log", "log2", "log10", "exp", "<", "<=", ">", ">=", "==", "!="]
+_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _OPERATIONS: dict[Operator, Callable[[Array, float], Array]] = {
     "+": np.add,
     "*": np.multiply,
@@ -25,7 +27,6 @@ _OPERATIONS: dict[Operator, Callable[[Array, float], Array]] = {
     "log2": lambda values, _: np.log2(values),
     "log10": lambda values, _: np.log10(values),
     "exp": lambda values, _: np.exp(values),
-    "abs": lambda values, _: np.abs(values),
     "<": np.less,
     "<=": np.less_equal,
     ">": np.greater,
@@ -47,6 +48,17 @@ class Factor:
 
     def __post_init__(self) -> None:
         require(len(self.operations) <= MAX_OPERATIONS, "A variable has too many operations.")
+        # Each row's value must be the place of a level, or the counts of the levels would not be those of its columns.
+        is_placed = not self.spline and (not self.operations or (self.is_comparison and len(self.levels or ()) == 2))
+        require(self.levels is None or is_placed, "A variable has levels that are not its values.")
+
+    @property
+    def is_comparison(self) -> bool:
+        return bool(self.operations) and self.operations[-1][0] in _COMPARISONS
+
+    def is_made(self, rows: Rows) -> bool:
+        """Whether its values are the researcher's doing, and not those that the owner opened."""
+        return not self.is_plain or self.column is None or rows.is_derived(self.column)
 
     @property
     def is_plain(self) -> bool:
@@ -79,17 +91,67 @@ class Factor:
         return lambda _: values
 
 
+@dataclass(frozen=True)
+class Design:
+    """Each of the `columns` is a product of factors' own columns, given as (factor, number). The intercept has none.
+
+    The factors that are `offsets` enter with the coefficient 1.
+    """
+
+    factors: Sequence[Factor]
+    columns: Sequence[Sequence[tuple[int, int]]]
+    offsets: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        used = [*self.offsets, *(factor for column in self.columns for factor, _ in column)]
+        require(all(0 <= factor < len(self.factors) for factor in used), "A design is malformed.")
+        if len(self.columns) > MAX_PARAMETERS or len(self.factors) > MAX_PARAMETERS:
+            raise DataError(f"A model has at most {MAX_PARAMETERS} parameters.")
+
+    @property
+    def by_site(self) -> bool:
+        return any(factor.column is None for factor in self.factors)
+
+    def each_column(self, values: Sequence[Array], size: int) -> Iterator[Array]:
+        """`values` are those of its factors, in `size` rows."""
+        bases = [factor.basis(own) for factor, own in zip(self.factors, values, strict=True)]
+        for column in self.columns:
+            product = np.ones(size)
+            for factor, number in column:
+                product *= bases[factor](number)
+            yield product
+
+    def offset(self, values: Sequence[Array], size: int) -> Array:
+        return sum((values[factor] for factor in self.offsets), np.zeros(size))
+
+
 def plain(*columns: str | None) -> list[Factor]:
     """Factors that only need these columns to have a value."""
     return [Factor(column, column) for column in columns if column is not None]
 
 
-def defined(rows: Rows, factors: Sequence[Factor]) -> Array:
-    """A mask of the rows in which each factor has a value."""
-    kept = np.ones(len(rows), bool)
+def with_values(rows: Rows, factors: Sequence[Factor]) -> tuple[Rows, int]:
+    """The rows in which each factor has a value, and the patients who are left out although no column is missing."""
+    present = rows.present(*columns_of(factors))
+    kept = np.ones(len(present), bool)
     for factor in factors:
-        if factor.column is not None:
-            kept &= ~np.isnan(factor.values(rows)) if factor.operations else ~rows.missing(factor.column)
+        if factor.operations:
+            kept &= ~np.isnan(factor.values(present))
+    return present[kept], present.patients[~kept].count()
+
+
+def require_not_few(undefined: int, rows: Rows, gate: Gate) -> None:
+    """A term that is undefined for one patient selects all the others, which only a study allows."""
+    gate.require_cells(
+        0 if rows.any_expression else undefined,
+        "The set of rows in which a term or a prediction is undefined, as the log of 0 is,",
+        "Write a term that all have, such as log(x + 1), or begin a study",
+    )
+
+
+def complete(rows: Rows, factors: Sequence[Factor], gate: Gate) -> Rows:
+    kept, undefined = with_values(rows, factors)
+    require_not_few(undefined, rows, gate)
     return kept
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import patsy
 from patsy.parse_formula import parse_formula
 
-from fedmq.shared.algorithms.factors import COMPARISONS, MAX_OPERATIONS, Factor, Operator
+from fedmq.shared.algorithms.factors import MAX_OPERATIONS, Factor, Operator
 from fedmq.shared.data.schema import Names, Schema, names
 from fedmq.shared.data.spelling import name_key
 from fedmq.shared.data.table import DATE, TEXT, no_such_column
@@ -25,7 +25,6 @@ _UNARY: dict[str, tuple[Operator, float]] = {
     "log2": ("log2", 0),
     "log10": ("log10", 0),
     "exp": ("exp", 0),
-    "abs": ("abs", 0),
     "sqrt": ("**", 0.5),
 }
 _COMPARED: dict[type, Operator] = {
@@ -55,10 +54,6 @@ class Variable:
     role: Literal["", "C", "cr", "bs", "offset", "node"] = ""
     options: dict[str, Any] = field(default_factory=dict)
     place: int = 0
-
-    @property
-    def is_comparison(self) -> bool:
-        return bool(self.factor.operations) and self.factor.operations[-1][0] in COMPARISONS
 
 
 @dataclass(frozen=True)
@@ -196,7 +191,7 @@ def _read(node: ast.expr, name: str) -> Variable:
         raise ConfigError(f"{function} has no option {unknown[0]!r}. Its options: {listed(_OPTIONS[function])}.")
     options = {option: _literal(value) for option, value in given.items()}
     variable = Variable(_factor(node.args[0], name), function, options)  # type: ignore[arg-type]
-    if function == "C" and variable.factor.operations and not variable.is_comparison:
+    if function == "C" and variable.factor.operations and not variable.factor.is_comparison:
         raise ConfigError("C takes a column as it is. Make other categories with `derive`.")
     return variable
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedmq.shared.algorithms import splines
-from fedmq.shared.algorithms.design import Design, DesignMoments, Model
-from fedmq.shared.algorithms.factors import Factor
+from fedmq.shared.algorithms.design import DesignMoments, Model
+from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.formula import Formula, Variable
 from fedmq.shared.algorithms.groups import ONE_GROUP
 from fedmq.shared.algorithms.quantiles import found_quantiles

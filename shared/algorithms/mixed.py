@@ -70,6 +70,12 @@ class MixedSums(_Mixed):
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         groups = self.groups(rows, gate)
         groups.require_spread(self.point, gate)
+        if not rows.any_expression:
+            sizes = np.unique(groups.by_group(groups.sample.weights), return_inverse=True)[1]
+            by_size = groups.sample.rows.patients.by_cell(sizes[groups.codes], sizes.max(initial=-1) + 1)
+            gate.require_cells(
+                by_size, "The set of groups of one size", "Use a secure sum of three nodes, or begin a study"
+            )
         return {"sums": groups.at(self.point)}
 
 

@@ -11,12 +11,13 @@ import pandas as pd
 import pydantic
 from scipy.special import expit
 
-from fedmq.shared.algorithms.design import Design
-from fedmq.shared.algorithms.factors import UNLISTED, Factor, columns_of
+from fedmq.shared.algorithms.factors import UNLISTED, Design, Factor, columns_of, require_not_few
 from fedmq.shared.algorithms.rows import Patients, Rows
+from fedmq.shared.algorithms.term_checks import TermChecks
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import FLOAT, TEXT, Series, Table
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError, require
+from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Predict
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
@@ -82,6 +83,24 @@ class Predictor:
                 self.weighting.weights(linear, self.outcome.values(rows)) if self.weighting else self.response(linear)
             )
         return Series(FLOAT, np.where(np.isfinite(values), values, np.nan))
+
+    def require_broad(self, rows: Rows, gate: Gate) -> None:
+        """Outside a study, no term may single out a patient. A small coefficient would hide it in the predictions."""
+        if rows.any_expression:
+            return
+        checks, undefined = rows.remembered(f"terms of {self!r}", gate.thresholds, lambda: self._checks(rows, gate))
+        require_not_few(undefined, rows, gate)
+        checks.require(gate)
+
+    def _checks(self, rows: Rows, gate: Gate) -> tuple[TermChecks, int]:
+        present = rows.present(*self.columns)
+        known = ~self.column(present).missing()
+        checks = TermChecks(present[known], gate, remedy="Use the model on more rows, or begin a study")
+        for factor in (*self.design.factors, *([self.outcome] if self.weighting else [])):
+            if factor.is_made(rows):
+                checks.add_factor(factor)
+        checks.add_products(self.design)
+        return checks, present.patients[~known].count()
 
     def of_frame(self, frame: pd.DataFrame) -> pd.Series:
         if not isinstance(frame, pd.DataFrame):

@@ -1,6 +1,7 @@
 """A table as a cohort's criteria and derived columns leave it. Researchers check a stage on a table without rows."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,8 +10,9 @@ from fedmq.shared.algorithms import predictions
 from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.data import spelling, split
 from fedmq.shared.data.expressions import evaluation, syntax
-from fedmq.shared.data.table import Series, Table
+from fedmq.shared.data.table import BOOLEAN, Series, Table
 from fedmq.shared.errors import ConfigError, PolicyError, require
+from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Change, Derive, Fold, Predict, Study, Where
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import pointed
@@ -20,13 +22,17 @@ MAX_NAME = 200  # characters
 
 @dataclass(frozen=True)
 class Prepared:
-    """`table` still has all of the `original`'s rows, of which the criteria have `kept` some."""
+    """`table` still has all of the `original`'s rows, of which the criteria have `kept` some.
+
+    `models` has each that made a column, with what had been prepared by then.
+    """
 
     node: str
     original: Table
     table: Table
     kept: Array
     derived: frozenset[str] = frozenset()
+    models: tuple[tuple[predictions.Predictor, "Prepared"], ...] = ()
 
     @classmethod
     def of(cls, node: str, table: Table, study: Study | None) -> Self:
@@ -49,7 +55,24 @@ class Prepared:
                 predictor = predictions.restored(model)
                 require(by_site or not predictor.by_site, "A prediction by site does not say that it is one.")
                 every = np.arange(self.table.rows)
-                return self._with(name, predictor.column(Rows(self.table, every, Patients(every, False), self.node)))
+                column = predictor.column(Rows(self.table, every, Patients(every, False), self.node))
+                return replace(self._with(name, column), models=(*self.models, (predictor, self)))
+
+    def require_broad(self, rows: Rows, gate: Gate) -> None:
+        """Outside a study, nothing that was derived may set a few of these rows apart, whatever the step does with it.
+
+        A step that only withheld such columns would answer a question about one patient for each of them.
+        """
+        if rows.any_expression:
+            return
+        for name in sorted(self.derived):
+            if (series := self.table.columns[name]).type == BOOLEAN:
+                present = rows.present(name)
+                sides = present.patients.rarer_side(series.values[present.indices], gate)
+                gate.require_rarer_side(sides, repr(name), "Derive a broader column")
+        for at, (predictor, then) in enumerate(self.models):
+            own = rows.remembered(f"model {at}", "", partial(replace, rows, table=then.table, derived=then.derived))
+            predictor.require_broad(own, gate)
 
     def _with(self, name: str, series: Series) -> Self:
         if not 0 < len(name) <= MAX_NAME or name != spelling.plain(name):

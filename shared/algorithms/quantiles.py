@@ -14,7 +14,7 @@ import pandas as pd
 
 from fedmq.shared import checks
 from fedmq.shared.algorithms.crosstab import index_of
-from fedmq.shared.algorithms.factors import Factor, defined
+from fedmq.shared.algorithms.factors import Factor, complete
 from fedmq.shared.algorithms.groups import Grouping, grouping
 from fedmq.shared.algorithms.order_statistics import Ranks, Sorted
 from fedmq.shared.algorithms.rows import Rows
@@ -42,7 +42,7 @@ class _Samples(TableStep):
     def groups(self, rows: Rows, gate: Gate) -> list[Rows]:
         for column in self.columns:
             rows.require_genuine(column)
-        return self.grouping.split(rows[defined(rows, self.needs)] if self.needs else rows, gate)
+        return self.grouping.split(complete(rows, self.needs, gate), gate)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from fedmq.shared.algorithms.pooled_bins import pooled_bins
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.algorithms.scoring import Scoring, require_classes
 from fedmq.shared.algorithms.step import Nodes, Sums, Vector
+from fedmq.shared.errors import require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
@@ -59,6 +60,7 @@ class Sketch(Scoring, PlanStep):
     name = "score-sketch"
 
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
+        require(not gate.secure, "A sketch is of one node.")  # Its length alone would tell of that node's rows.
         classes = self.classes(self.predictions(rows, gate))
         return {"runs": _sketch(classes, rows.patients.spread_over(len(classes.truth)), gate)}
 

@@ -100,7 +100,7 @@ class Rows:
 
     def remembered(self, purpose: str, key: Hashable, make: Callable[[], _T]) -> _T:
         """What `make` gives, which must follow from `key`. An algorithm's next step then need not work it out again."""
-        if self._memory.get(purpose, (None,))[0] != key:
+        if purpose not in self._memory or self._memory[purpose][0] != key:
             self._memory.pop(purpose, None)  # so that there never are two
             self._memory[purpose] = key, make()
         return self._memory[purpose][1]
@@ -174,8 +174,8 @@ class Rows:
         """For a step that gives single values. A model's coefficients can spell out a whole record in one number."""
         if self.is_derived(name) and not self.any_expression:
             raise PolicyError(
-                f"Single values of {name!r}, such as its quantiles, need a study, since it is derived. Begin one with "
-                "`cohort.study(directory, title=...)`, or use `histogram`."
+                f"Single values of {name!r}, such as its quantiles or its times, need a study, since it is derived. "
+                "Begin one with `cohort.study(directory, title=...)`."
             )
 
     def _series(self, name: str) -> Series:

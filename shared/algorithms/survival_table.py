@@ -11,7 +11,7 @@ from fedmq.shared.algorithms import histogram
 from fedmq.shared.algorithms.categories import MAX_LABELS, Categories, TooManyLabels, categories
 from fedmq.shared.algorithms.crosstab import MAX_CELLS, Cells
 from fedmq.shared.algorithms.describe import usual_range
-from fedmq.shared.algorithms.factors import Factor, columns_of, defined, plain
+from fedmq.shared.algorithms.factors import Factor, columns_of, complete, plain
 from fedmq.shared.algorithms.groups import ONE_GROUP, Grouping
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, TableStep, Vector
@@ -59,6 +59,7 @@ class Timeline:
 
 
 def times_of(rows: Rows, time: str) -> Array:
+    rows.require_genuine(time)
     if ((times := rows.numbers(time)) < 0).any():
         raise DataError(f"{time!r} has a negative time here.")
     return times
@@ -85,6 +86,11 @@ def _require_groups(cells: Cells, gate: Gate) -> None:
 class Times(Categories):
     name = "times"
 
+    def sums(self, rows: Rows, gate: Gate) -> Sums:
+        require(len(self.columns) == 1, "A curve has one time.")
+        times_of(rows.present(*self.columns), *self.columns)
+        return super().sums(rows, gate)
+
     def least(self, gate: Gate) -> int:
         return 1 if gate.exact_times else super().least(gate)
 
@@ -103,7 +109,7 @@ class _ByTime(TableStep):
         return self.event.column is None
 
     def complete(self, rows: Rows, gate: Gate) -> Rows:
-        rows = self.grouping.members(rows[defined(rows, self.needs)], gate)
+        rows = self.grouping.members(complete(rows, self.needs, gate), gate)
         return rows.complete(gate, self.timeline.time, *columns_of([self.event]), *self.grouping.columns)
 
     def cells(self, rows: Rows) -> Cells:

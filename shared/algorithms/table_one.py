@@ -11,7 +11,7 @@ from scipy.special import chdtrc, fdtrc
 
 from fedmq.shared.algorithms import describe
 from fedmq.shared.algorithms.categories import Levels, TooManyLabels, categories
-from fedmq.shared.algorithms.crosstab import Cells, index_of
+from fedmq.shared.algorithms.crosstab import MAX_CELLS, Cells, index_of
 from fedmq.shared.algorithms.describe import Summary
 from fedmq.shared.algorithms.groups import Grouping, grouping
 from fedmq.shared.algorithms.quantiles import found_quantiles
@@ -37,6 +37,8 @@ class Frequencies(TableStep):
     grouping: Grouping
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
+        if sum(map(len, self.levels.values())) * len(self.grouping.groups) > MAX_CELLS:
+            raise DataError(f"The table would have more than {MAX_CELLS:,} cells.")
         groups = self.grouping.split(rows, gate)
         sums = {
             "rows": np.array([len(group) for group in groups], np.int64),

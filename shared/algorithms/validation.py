@@ -8,7 +8,7 @@ import numpy as np
 
 from fedmq.shared.algorithms import evaluation, metrics, running
 from fedmq.shared.algorithms.evaluation import Evaluation
-from fedmq.shared.algorithms.factors import columns_of, defined, plain
+from fedmq.shared.algorithms.factors import columns_of, plain, require_not_few, with_values
 from fedmq.shared.algorithms.groups import ONE_GROUP, CountRows
 from fedmq.shared.algorithms.metrics import Family, Predictions
 from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
@@ -17,7 +17,7 @@ from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.algorithms.step import Nodes, Step, Sums, TableStep
 from fedmq.shared.algorithms.survival_table import kinds_of, times_of
 from fedmq.shared.data.spelling import Label
-from fedmq.shared.errors import ConfigError, DataError, ProtocolError
+from fedmq.shared.errors import ConfigError, DataError, ProtocolError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Labels, Side
 from fedmq.shared.text import listed, suggestion
@@ -61,22 +61,24 @@ class Scored(TableStep):
         return self.model.by_site
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
-        step = running.rebuilt(PlanStep, self.step, self.arguments)
-        scores = rows.remembered("scores", repr(self.model), lambda: self._scores(rows))
-        if (found := scores.found.predictions) and self.step != evaluation.Outline.name:
-            # The researcher chose the coefficients, and may have derived the outcome.
-            made = [found.scores]
-            made += [found.targets] if found.targets.ndim == 1 and not self._has_own_outcome(rows) else []
+        model, step = self.model, running.rebuilt(PlanStep, self.step, self.arguments)
+        is_sound = len(model.outcome.levels or (0, 1)) == 2 and bool(model.time) == (model.family == "cox")
+        require(is_sound and {*getattr(step, "metrics", ["none"])} <= {*_suitable(model)}, "A validation is malformed.")
+        rows = rows.remembered(
+            "outcomes", repr(model), lambda: rows.present(*columns_of([model.outcome, *plain(model.time)]))
+        )
+        model.require_broad(rows, gate)
+        kept, undefined = rows.remembered("defined", "", lambda: with_values(rows, [model.outcome]))
+        require_not_few(undefined, rows, gate)
+        scores = rows.remembered("scores", "", lambda: self._scores(kept))
+        if found := scores.found.predictions:  # The researcher chose the coefficients, and may have made the outcome.
+            made = [found.scores, *([found.targets] if found.targets.ndim == 1 and model.outcome.is_made(rows) else [])]
             classes = np.array([scores.patients.magnitudes(values) for values in made])
             gate.require_even(classes, "the model's predictions or its outcome", "Leave out an extreme feature")
         return step.sums(scores, gate)
 
-    def _has_own_outcome(self, rows: Rows) -> bool:
-        return self.model.outcome.is_plain and not rows.is_derived(self.model.outcome.column or "")
-
     def _scores(self, rows: Rows) -> _Scores:
         model = self.model
-        rows = rows[defined(rows, [model.outcome, *plain(model.time)])]
         known = np.isfinite(linear := model.linear(rows))
         rows, linear = rows[known], linear[known]
         if model.family not in ("binomial", "cox"):
@@ -113,12 +115,16 @@ class _Scoring(Nodes):
         self._nodes.note(call, result)
 
 
+def _suitable(model: Predictor) -> list[str]:
+    return metrics.among(metrics.BUILT_IN, *_FAMILIES[model.family])
+
+
 def columns(model: Predictor) -> list[str]:
     return columns_of([*model.design.factors, model.outcome, *plain(model.time)])
 
 
 def evaluate(nodes: Nodes, model: Predictor, names: Sequence[str], positive: Label | None) -> Evaluation:
-    suitable = metrics.among(metrics.BUILT_IN, *_FAMILIES[model.family])
+    suitable = _suitable(model)
     if unsuitable := [name for name in names if name not in suitable]:
         hint = suggestion(unsuitable[0], suitable)
         raise ConfigError(

@@ -8,12 +8,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fedmq import DP, ConfigError, Experiment, Policy, PolicyError, Preprocessor, ProtocolError
-from fedmq.shared.algorithms.design import Design, Model
-from fedmq.shared.algorithms.factors import Factor
+from fedmq.shared.algorithms.design import Model
+from fedmq.shared.algorithms.factors import Design, Factor
+from fedmq.shared.algorithms.glm import GlmStep
 from fedmq.shared.algorithms.groups import ONE_GROUP
 from fedmq.shared.algorithms.mixed import MixedSums
+from fedmq.shared.algorithms.predictions import Predictor
 from fedmq.shared.algorithms.quantiles import FinestHistograms
 from fedmq.shared.algorithms.survival_table import Survival, Timeline, Times
+from fedmq.shared.algorithms.validation import Scored
 from support import bits, hospitals, table
 from support.clinics import clinics, pooled
 from support.plans import Linear
@@ -193,3 +196,67 @@ def test_folds_keep_a_patients_rows_together_and_leave_each_node_out(simulate):
     fit = pairs[0][0].glm(formula="died ~ age + arm")
     predicted = pairs[0][1].derive(risk=fit).describe("risk").loc["mean", "risk"]
     assert_allclose(predicted, fit.predict(frames["lyon"]).mean())
+
+
+def test_two_limits_in_one_model_do_not_differ_by_a_patient(cohort, secure):
+    limit = float(hospitals()["lyon"].a.sort_values().iloc[30])
+    derived = cohort.derive(above=f"a >= {limit}", below=f"a <= {limit}")
+    for terms in (f"I(a >= {limit}) + I(a > {limit})", "above + below + below:b", f"above + I(a > {limit})"):
+        refusal = pytest.raises(PolicyError, derived.glm, formula=f"value ~ {terms}", family="gaussian", secure=secure)
+        refusal.match("difference between two true-or-false terms")
+    close = [round(limit + step * 1e-6, 9) for step in (-3, -1, 1, 3)]
+    spline = f"cr(a, knots={close}, lower_bound=-1, upper_bound=1)"
+    pytest.raises(PolicyError, cohort.glm, formula=f"y ~ {spline}", secure=secure).match("between the knots")
+
+
+def test_hand_made_factors_and_validations_are_checked_as_they_are_used(simulate):
+    pytest.raises(ProtocolError, Factor, "a", "a", [("*", 1e-6)], levels=[0]).match("levels that are not its values")
+    nodes = simulate(hospitals(), Policy(require_secure=True)).search().summing()
+    site = Model(Design([], [[]]), Factor("site", None, levels=["lyon", "nice", "oslo"]))
+    by_site = GlmStep(site, np.zeros(1), np.ones(1), "gaussian", None, np.zeros(1))
+    pytest.raises(PolicyError, nodes.sum, by_site).match("require_secure")
+    model = Predictor("gaussian", Design([], [[]]), [0.0], [0.0], Factor("y", "y"))
+    pytest.raises(ProtocolError, nodes.sum, Scored(model, "outline", {"metrics": ["auc"], "texts": []})).match(
+        "malformed"
+    )
+
+
+@pytest.mark.parametrize("nodes", [("lyon",), ("lyon", "nice", "oslo")], ids=["clear", "secure"])
+def test_without_a_study_nothing_that_is_made_leaves_out_or_hides_one_patient(open_lab, nodes):
+    cohort, own = open_lab(nodes=nodes).cohort(), hospitals()["lyon"].a.iloc[0]
+    fit = cohort.glm(formula="value ~ a", family="gaussian")
+
+    def predicting(*factors):
+        design = Design([Factor("a", "a"), *factors], [[(0, 0)], [(at + 1, 0) for at in range(len(factors))]])
+        model = dataclasses.replace(fit.predictor, design=design, coefficients=[1, 1e-3])
+        return dataclasses.replace(fit, predictor=model)
+
+    hidden = predicting(Factor("one", "a", [("==", own)]), Factor("b", "b"))
+    lacking = predicting(Factor("undefined", "a", [("+", -own), ("**", 2), ("log", 0)]))
+    for ask, words in (
+        (lambda: cohort.derive(p=hidden).describe("p"), "rarer side of 'one'"),
+        (lambda: hidden.evaluate(on=cohort), "rarer side of 'one'"),
+        (lambda: cohort.derive(p=lacking).describe("p"), "undefined"),
+        (lambda: cohort.glm(formula=f"y ~ log((a - {own}) ** 2)"), "undefined"),
+        (lambda: cohort.derive(t=f"a = {own} AND b > -9").describe("t"), "rarer side of 't'"),
+        (lambda: cohort.derive(p=with_coefficients(fit, 99, 1)).kaplan_meier("p", "y"), "need a study"),
+    ):
+        pytest.raises(PolicyError, ask).match(words)
+    assert cohort.derive(p=fit).describe("p").loc["mean", "p"] == pytest.approx(
+        cohort.describe("value").loc["mean", "value"]
+    )
+
+
+def test_without_a_study_sums_by_bin_or_by_size_of_group_take_no_term_that_sets_a_patient_apart(open_lab):
+    lab = open_lab(nodes=("lyon", "nice"))
+    for node, frame in list(clinics().items())[:2]:
+        frame.drop(columns="stamp").assign(team=np.where(frame.index, frame.index % 3, 9) + 10 * len(frame)).to_csv(
+            lab.folder / f"{node}.csv", index=False
+        )
+        lab.owner(node, "dataset", "update", "data")
+    cohort = lab.cohort()
+    assert cohort.cox("months", "died", formula="arm + age", strata=None).bins
+    for terms in ("I(age > 70) + dose", "stage:dose"):
+        pytest.raises(PolicyError, cohort.cox, "months", "died", formula=terms, strata=None).match("needs a study")
+    assert cohort.mixed("months ~ age").groups == 2
+    pytest.raises(PolicyError, cohort.mixed, "months ~ age", "team").match("groups of one size")

@@ -16,8 +16,8 @@ from fedmq.researcher.client.totals import Context, Totals
 from fedmq.shared import seeds
 from fedmq.shared.algorithms.crosstab import Crosstab
 from fedmq.shared.algorithms.describe import Moments
-from fedmq.shared.algorithms.design import Design, Model
-from fedmq.shared.algorithms.factors import Factor
+from fedmq.shared.algorithms.design import Model
+from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.glm import GlmStep
 from fedmq.shared.algorithms.groups import Grouping
 from fedmq.shared.algorithms.ranking import Sketch

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 import fedmq
 from fedmq import ConfigError, DataError, Policy, PolicyError, simulation
 from fedmq.shared.algorithms.cox import CoxStrata
-from fedmq.shared.algorithms.design import Design, Model
-from fedmq.shared.algorithms.factors import Factor
+from fedmq.shared.algorithms.design import Model
+from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.glm import GlmStep
 from support.clinics import clinic, clinics, pooled
 

@@ -105,6 +105,13 @@ def test_a_study_can_be_rejected_or_ended_and_other_terms_need_a_new_decision(op
     assert cohort.where("a > b").count() == (LYON.a > LYON.b).sum()  # from the record
 
 
+def test_a_selection_that_a_study_allowed_is_not_allowed_outside_it(open_lab, tmp_path):
+    lab, limit = open_lab(), LYON.a.sort_values().iloc[30]
+    lab.cohort().where(f"a >= {limit}").describe()
+    assert approved(lab, tmp_path / "study", columns=["a"]).where(f"a > {limit}").count() == 29
+    pytest.raises(PolicyError, lab.cohort().where(f"a > {limit}").describe).match("differ by fewer")
+
+
 def test_a_study_does_not_outlive_its_dataset(open_lab, tmp_path):
     lab = open_lab()
     approved(lab, tmp_path / "study")

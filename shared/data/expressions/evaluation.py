@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedmq.shared.data.expressions import engine, syntax
+from fedmq.shared.data.expressions import engine, syntax, vocabulary
 from fedmq.shared.data.expressions.parts import Kind, Part
 from fedmq.shared.data.expressions.translation import Translation
 from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
 
-MAX_TEXT = 1_000  # characters of a derived text. A longer one is missing.
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
@@ -63,7 +62,7 @@ def _as_arrow(series: Series, shift: int) -> pa.Array:
 
 def _stored_form(result: Part, shift: int) -> str:
     if result.kind is Kind.TEXT:
-        return f"CASE WHEN length(v) BETWEEN 1 AND {MAX_TEXT} THEN v END"
+        return f"CASE WHEN length(v) BETWEEN 1 AND {vocabulary.MAX_TEXT} THEN v END"
     if result.kind is Kind.DATE:
         return f"TRY(epoch_us(v) - {shift if result.type == 'TIMESTAMPTZ' else 0})"
     if result.kind is Kind.TRUTH:

@@ -63,6 +63,8 @@ class Translation:
 
     def _constant(self, node: Node, _: list[Part]) -> Part:
         kind, text = node["literal"]["kind"], node["literal"].get("text", "")
+        if kind == "STRING" and len(text) > vocabulary.MAX_TEXT:
+            raise ConfigError(f"A text in an expression has at most {vocabulary.MAX_TEXT:,} characters.")
         if kind == "STRING":
             return _text(text)
         if kind == "BOOLEAN":

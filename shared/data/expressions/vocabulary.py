@@ -3,6 +3,8 @@
 Nor can any of it make a text much longer, as `repeat` and `lpad` could.
 """
 
+MAX_TEXT = 1_000  # characters of a constant. A derived text that is longer is missing.
+
 COMPARISONS = {
     "COMPARE_EQUAL": "=",
     "COMPARE_NOTEQUAL": "!=",
