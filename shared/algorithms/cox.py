@@ -27,7 +27,8 @@ from fedmq.shared.algorithms.regression import Standardised, are_estimated, stan
 from fedmq.shared.algorithms.risk_sets import Hazards, RiskSets, Subjects, Ties, Totals
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, Vector, added
-from fedmq.shared.algorithms.survival_table import Timeline, kinds_of, require_bins, survival_table, times_of
+from fedmq.shared.algorithms.survival_table import survival_table
+from fedmq.shared.algorithms.timeline import Timeline, kinds_of, require_bins, times_of
 from fedmq.shared.errors import ConfigError, DataError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
@@ -116,8 +117,8 @@ class _Pooled(_CoxStep):
                 "`cohort.study(directory, title=...)`, or leave out strata=None."
             )
         sample = self.sample(rows, gate)
-        bins, kinds = self.timeline.placed(sample.rows, kinds_of(sample.rows, self.model.outcome))
-        require_bins(Cells(sample.rows, [np.zeros_like(bins), bins, kinds], [1, len(self.timeline.ends), 2]), gate)
+        group, bins, kinds = self.timeline.placed(sample.rows, np.zeros(len(sample.rows), np.int64), self.model.outcome)
+        require_bins(Cells(sample.rows, [group, bins, kinds], self.timeline.closing.shape), gate)
         eta = sample.x @ self.beta + sample.offset
         gate.require_spread(sample.heaviest(eta))
         require(len(self.places) * len(self.beta) <= MAX_TOTALS, "A step has too many times.")
@@ -262,6 +263,7 @@ class CoxFit(Fit):
         ]
         columns = {"statistic": [one.statistic for one in tests], "df": [one.df for one in tests]}
         table = pd.DataFrame(columns | {"p": [one.p_value for one in tests]}, index_of(one.name for one in tests))
+        table.columns.name = "on the bins" if self.bins else None
         origin.nodes.note(f"check_proportional({trend!r}) of {self._outline}", table)
         return table
 

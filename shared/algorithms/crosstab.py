@@ -32,12 +32,16 @@ class Crosstab(TableStep):
         return {"counts": table.rows}
 
 
+def require_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise DataError(f"The table would have more than {MAX_CELLS:,} cells. Use `bins`, or broader categories.")
+
+
 class Cells:
     """The rows and the patients in each cell of a table. `axes` has each row's place on each axis, or -1 for none."""
 
     def __init__(self, rows: Rows, axes: Sequence[Array], shape: Sequence[int]) -> None:
-        if (size := math.prod(shape)) > MAX_CELLS:
-            raise DataError(f"The table would have more than {MAX_CELLS:,} cells. Use `bins`, or broader categories.")
+        require_size(size := math.prod(shape))
         listed = np.min(axes, axis=0) >= 0
         cells = np.zeros(listed.sum(), np.int64)
         for axis, length in zip(axes, shape, strict=True):

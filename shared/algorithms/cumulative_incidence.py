@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from fedmq.shared.algorithms import curves, plots
 from fedmq.shared.algorithms.categories import TooManyLabels, categories
+from fedmq.shared.algorithms.course import Chance, Course
 from fedmq.shared.algorithms.crosstab import index_of
-from fedmq.shared.algorithms.curves import Course
 from fedmq.shared.algorithms.factors import Factor
 from fedmq.shared.algorithms.groups import Grouping, grouping
 from fedmq.shared.algorithms.histogram import Bins
@@ -18,7 +18,6 @@ from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.algorithms.survival_table import SurvivalTable, survival_table
 from fedmq.shared.data.spelling import Label, Places
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import Tabular, listed
 
 if TYPE_CHECKING:
@@ -38,27 +37,22 @@ class Incidence(Tabular):
         self.causes, self.dropped, self.bins = list(causes), found.dropped, curves.chosen_bins(found)
         self._groups, self._found = groups, found
         self._courses = [Course(found, at) for at in range(len(groups.groups))]
-        self._curves = [
-            (course, _curve(course, kind)) for course in self._courses for kind in range(1, len(causes) + 1)
-        ]
+        self._chances = [Chance(course, kind) for course in self._courses for kind in range(1, len(causes) + 1)]
         self._index = index_of(causes, "cause")
         if groups.by:
             self._index = pd.MultiIndex.from_product([groups.index, self._index])
-        self.table = pd.concat([course.table(curve) for course, curve in self._curves], keys=self._index)
+        self.table = pd.concat(list(map(_table_of, self._chances)), keys=self._index)
 
     def incidence(self, t: ArrayLike) -> pd.DataFrame:
         """A row for each group and cause, and a column for each time. It is NaN where the bins cannot tell."""
         times = np.atleast_1d(t)
-        rows = [
-            course.at(times, one["incidence"], (one["upper"] - one["lower"]) / 2, 0.0) for course, one in self._curves
-        ]
-        return pd.DataFrame(rows, self._index, times)
+        return pd.DataFrame([chance.at(times) for chance in self._chances], self._index, times)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each curve with its band, and the numbers at risk, on `ax` or in a new figure."""
         groups = [f"{self._groups.by} = {group}" if self._groups.by else "" for group in self._groups.groups]
         labels = (f"{cause}, {group}" if group else str(cause) for group in groups for cause in self.causes)
-        lines = (course.line(0.0, one["incidence"], one["lower"], one["upper"]) for course, one in self._curves)
+        lines = (chance.line() for chance in self._chances)
         ax = plots.curves(
             dict(zip(labels, lines, strict=True)), ax, time=self._found.timeline.time, what="cumulative incidence"
         )
@@ -68,24 +62,25 @@ class Incidence(Tabular):
 
     def _table(self) -> list[list[str]]:
         rows = [[self._groups.by or "", "cause", "rows", "events", "by the time", "incidence", "95% from", "to"]]
-        for at, (course, curve) in enumerate(self._curves):
+        for at, chance in enumerate(self._chances):
             group, cause = divmod(at, len(self.causes))
             counts = self._found.rows[group]
             names = [str(self._groups.groups[group]), str(self.causes[cause])]
-            last = (f"{curve[name][-1]:.4f}" for name in ("incidence", "lower", "upper"))
+            last = (
+                f"{np.append(0, column[chance.known])[-1]:.4f}" for column in (chance.value, chance.lower, chance.upper)
+            )
             rows.append(
-                [*names, f"{counts.sum():,}", f"{counts[:, cause + 1].sum():,}", f"{course.last_time:g}", *last]
+                [*names, f"{counts.sum():,}", f"{counts[:, cause + 1].sum():,}", f"{chance.known_until:g}", *last]
             )
         return rows
 
     def _remarks(self) -> list[str]:
-        return curves.remarks(self._found)
+        return curves.remarks(self._found, self._chances)
 
 
-def _curve(course: Course, kind: int) -> dict[str, Array]:
-    incidence, variance = course.lives.incidence(kind)
-    lower, upper = curves.band(incidence, variance)
-    return {"incidence": incidence, "se": np.sqrt(variance), "lower": lower, "upper": upper}
+def _table_of(chance: Chance) -> pd.DataFrame:
+    columns = {"incidence": chance.value, "se": chance.error, "lower": chance.lower, "upper": chance.upper}
+    return chance.course.table(columns)
 
 
 def cumulative_incidence(

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from fedmq.shared.algorithms import curves, life_table, plots
-from fedmq.shared.algorithms.curves import Course
+from fedmq.shared.algorithms.course import Chance, Course
 from fedmq.shared.algorithms.factors import Factor
 from fedmq.shared.algorithms.groups import Grouping, grouping
 from fedmq.shared.algorithms.histogram import Bins
@@ -22,7 +22,7 @@ from fedmq.shared.text import Tabular, listed
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_WIDEST_MEDIAN = 1.15  # the end of its bin over the start, up to which a median is given as one number
+_MEDIAN_DOUBT = 0.15  # from a median that is given as one number to either end of its range, as a share of it
 
 
 class Curve(Tabular):
@@ -30,21 +30,23 @@ class Curve(Tabular):
 
     `table` has, for each time: at_risk, events, censored, survival, and its 95% band from lower to upper. `dropped`
     rows had a missing value. If the nodes' thresholds allowed no exact curve, `bins` has the ends of the bins that they
-    chose for the events, and is otherwise None. Censored rows then have bins of their own, which `table` shows.
+    chose for the events, and is otherwise None. Censored rows then have bins of their own, and `table` counts a row as
+    at risk until its bin ends. Where the bins are too wide to tell the curve, it is NaN.
     """
 
     def __init__(self, course: Course) -> None:
-        self.course, self.dropped, self.bins = course, course.found.dropped, curves.chosen_bins(course.found)
-        self._survival = course.lives.survival
-        self._band = curves.band(self._survival, course.lives.incidence(1)[1])
-        self.table = course.table({"survival": self._survival, "lower": self._band[0], "upper": self._band[1]})
+        self.course, self.chance = course, Chance(course, 1, as_survival=True)
+        self.dropped, self.bins = course.found.dropped, curves.chosen_bins(course.found, course.group)
+        self.table = course.table(
+            {"survival": self.chance.value, "lower": self.chance.lower, "upper": self.chance.upper}
+        )
 
     def survival(self, t: ArrayLike) -> float | Array:
         """The share that survives beyond one time, or beyond each of several.
 
-        It is NaN past the last bin, and inside a bin that is too wide to tell.
+        It is NaN past the last bin, and where the bins are too wide to tell.
         """
-        return self.course.at(t, self._survival, (self._band[1] - self._band[0]) / 2, start=1.0)
+        return self.chance.at(t)
 
     def at_risk(self, t: ArrayLike) -> float | Array:
         """The rows that are still followed at one time, or at each of several. Inside a bin it is an estimate."""
@@ -52,26 +54,32 @@ class Curve(Tabular):
 
     @property
     def median_range(self) -> tuple[float, float]:
-        """The bin in which the curve falls to a half. Both ends are the median itself if that is known exactly."""
-        course = self.course
-        if len(halved := np.flatnonzero(self._survival <= 0.5 + 1e-12)):
-            return float(course.first_event[halved[0]]), float(course.ends[halved[0]])
+        """The earliest and the latest time at which the bins let the curve fall to a half. Either may be infinite."""
+        course, chance = self.course, self.chance
         may_go_on = course.found.given and course.last_time == course.ends[-1]
-        return course.last_time if may_go_on else math.inf, math.inf
+        earliest = np.append(
+            np.where(chance.jumps, course.ends, course.begins), course.last_time if may_go_on else math.inf
+        )
+        latest = np.append(course.ends, math.inf)
+        return float(earliest[_halved(chance.most)]), float(latest[_halved(chance.least)])
 
     @property
     def median(self) -> float:
         """The first time by which half have had the event. It is infinite if the curve stays above a half.
 
-        In a narrow bin it is interpolated. In a wide one it is NaN, and `median_range` says what is known.
+        It is interpolated if `median_range` is narrow, and is otherwise NaN.
         """
         low, high = self.median_range
         if low == high:
             return high
-        if high > _WIDEST_MEDIAN * low:
+        if math.isinf(high):
             return math.nan
-        before, after = np.append(1, self._survival)[np.searchsorted(self.course.ends, high) :][:2]
-        return float(low + (high - low) * (before - 0.5) / (before - after))
+        course, survival = self.course, self.course.lives.survival
+        step = _halved(1 - survival)
+        before, after = np.append(1, survival)[step : step + 2]
+        into = 1 if self.chance.jumps[step] else (before - 0.5) / (before - after)
+        median = float(course.begins[step] + into * (course.ends[step] - course.begins[step]))
+        return median if max(median - low, high - median) <= _MEDIAN_DOUBT * median else math.nan
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the curve, its band and the numbers at risk, on `ax` or in a new figure."""
@@ -79,13 +87,13 @@ class Curve(Tabular):
 
     def as_line(self) -> plots.Line:
         """The corners of the curve and of its band, to draw it in a way of your own."""
-        return self.course.line(1.0, self._survival, *self._band)
+        return self.chance.line()
 
     def _table(self) -> list[list[str]]:
         return [["", "rows", "events", "median"], ["all", *_figures(self)]]
 
     def _remarks(self) -> list[str]:
-        return curves.remarks(self.course.found)
+        return curves.remarks(self.course.found, [self.chance])
 
 
 class Curves(Tabular, Mapping[Label, Curve]):
@@ -129,7 +137,8 @@ class Curves(Tabular, Mapping[Label, Curve]):
         return [[str(self._groups.by), "rows", "events", "median"], *rows]
 
     def _remarks(self) -> list[str]:
-        return [f"{self.logrank!r}{'' if self._found.is_exact else ', on the bins'}", *curves.remarks(self._found)]
+        test = f"{self.logrank!r}{'' if self._found.is_exact else ', on the bins'}"
+        return [test, *curves.remarks(self._found, (curve.chance for curve in self.values()))]
 
 
 def kaplan_meier(
@@ -139,6 +148,11 @@ def kaplan_meier(
     groups = grouping(nodes, by, weights, complete=[time, event])
     found = survival_table(nodes, time, Factor(event, event), groups, bins)
     return Curves(groups, found) if by else Curve(Course(found, 0))
+
+
+def _halved(incidence: Array) -> int:
+    """The first step by which it is a half, or else one past the last."""
+    return int(np.append(incidence >= 0.5 - 1e-12, True).argmax())
 
 
 def _plotted(named: Mapping[str, Curve], ax: "Axes | None", title: str) -> "Axes":

@@ -7,12 +7,10 @@ Greenwood's where all rows weigh 1, and robust where they do not.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
 from fedmq.shared.algorithms.fit import ChiSquared
-from fedmq.shared.algorithms.survival_table import SurvivalTable
 from fedmq.shared.serde.tensors import Array
 
 
@@ -22,20 +20,6 @@ class Lives:
 
     weights: Array
     squares: Array
-
-    @classmethod
-    def of(cls, table: SurvivalTable, group: int) -> Self:
-        """In bins that were given, a censored row is at risk for the share of its bin that it was followed for.
-
-        In the nodes' own, it is at risk in a bin of events if it was followed to the time of their average one.
-        """
-        parts = [np.array(part[group], np.float64) for part in (table.weights, table.squares)]
-        every, (closes, middles) = np.arange(len(table.timeline.ends)), table.event_places()
-        leaving = np.maximum(every, np.append(-1, closes)[np.searchsorted(middles, every, side="right")])
-        for part in parts:
-            early = part[:, 0] * (1 - table.lateness[group, :, 0]) if table.given else np.zeros(len(every))
-            part[:, 0] = np.bincount(leaving, part[:, 0] - early + np.append(early[1:], 0), len(every))
-        return cls(*parts)
 
     @cached_property
     def at_risk(self) -> Array:
@@ -47,7 +31,12 @@ class Lives:
 
     @cached_property
     def survival(self) -> Array:
-        return np.cumprod(1 - _ratio(self.events, self.at_risk))
+        return np.cumprod(1 - _ratio(self.events, self.at_risk).clip(max=1))
+
+    @cached_property
+    def steps(self) -> Array:
+        """What an event of weight 1 adds to an incidence at each time. It rises as rows are censored."""
+        return np.maximum.accumulate(_ratio(np.append(1, self.survival[:-1]), self.at_risk))
 
     def incidence(self, kind: int) -> tuple[Array, Array]:
         """With its variance. A row's influence at the time t is a - b times the incidence then."""
@@ -81,7 +70,7 @@ def logrank(groups: Sequence[Lives], is_weighted: bool) -> ChiSquared:
             for residuals, squares in zip((expected, differences - expected), lives.squares.T, strict=True):
                 covariance += (residuals * squares) @ residuals.T
     else:
-        factor = all_events * (everyone - all_events) / np.maximum(everyone - 1, 1)
+        factor = all_events * np.minimum((everyone - all_events) / np.maximum(everyone - 1, 1), 1)
         covariance = np.diag(shares @ factor) - (shares * factor) @ shares.T
     values, vectors = np.linalg.eigh(covariance)
     kept = values > 1e-10 * max(values.max(), 1e-300) if len(groups) > 1 else np.zeros(1, bool)

@@ -15,7 +15,7 @@ from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
 from fedmq.shared.algorithms.predictions import Predictor
 from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.algorithms.step import Nodes, Step, Sums, TableStep
-from fedmq.shared.algorithms.survival_table import kinds_of, times_of
+from fedmq.shared.algorithms.timeline import kinds_of, times_of
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError, require
 from fedmq.shared.privacy.gate import Gate

@@ -15,7 +15,8 @@ from fedmq.shared.algorithms.groups import ONE_GROUP
 from fedmq.shared.algorithms.mixed import MixedSums
 from fedmq.shared.algorithms.predictions import Predictor
 from fedmq.shared.algorithms.quantiles import FinestHistograms
-from fedmq.shared.algorithms.survival_table import Survival, Timeline, Times
+from fedmq.shared.algorithms.survival_table import Survival, Times
+from fedmq.shared.algorithms.timeline import Timeline
 from fedmq.shared.algorithms.validation import Scored
 from support import bits, hospitals, table
 from support.clinics import clinics, pooled

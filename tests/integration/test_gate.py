@@ -21,7 +21,8 @@ from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.glm import GlmStep
 from fedmq.shared.algorithms.groups import Grouping
 from fedmq.shared.algorithms.ranking import Sketch
-from fedmq.shared.algorithms.survival_table import FinestBins, Timeline
+from fedmq.shared.algorithms.survival_table import FinestBins
+from fedmq.shared.algorithms.timeline import Timeline
 from fedmq.shared.serde.messages import BUILT_IN, Side
 from support import FEATURES, hospitals, table, until
 from support.network import Network, evaluation_context
@@ -188,7 +189,7 @@ def test_hand_made_arguments_pick_out_no_patient(simulate, secure):
 def test_the_finest_bins_show_neither_the_first_time_nor_the_last(simulate):
     frame = pd.DataFrame({"days": np.arange(1234, 1534, 10), "died": 1})
     step = FinestBins(Timeline("days", np.arange(3000.0), np.ones(6000, bool)), Factor("died", "died"))
-    closes = simulate({"lyon": frame}).search().summing().sum(step)["closes"][3000:]
+    closes = simulate({"lyon": frame}).search().summing().sum(step)["closes"][1::2]
     assert np.flatnonzero(closes).tolist() == [1274, 1324, 1374, 1424, 1474, *range(2000, 3000)]
 
 
@@ -292,4 +293,4 @@ def test_a_warm_worker_obeys_the_policy_of_today(open_lab):
     most.describe()
     lab.set_rules("lyon", min_rows=20)
     for ask in (lambda: experiment.run(2), most.describe, lambda: experiment.evaluate(on=most)):
-        pytest.raises(PolicyError, ask).match("leave out none or as many")
+        pytest.raises(PolicyError, ask).match("leave out none or at least")

@@ -106,28 +106,63 @@ def test_an_open_policy_gives_the_exact_curve(simulate, secure):
 @pytest.mark.parametrize("by", [None, "arm"])
 def test_without_bins_a_curve_is_the_finest_that_the_thresholds_allow_and_says_so(cohort, secure, by):
     result = cohort.kaplan_meier("months", "died", by, secure=secure)
-    assert f"{len(result.bins)} bins, the finest that the nodes' thresholds allow" in repr(result)
-    censored = np.unique(result.table.query("censored > 0").index.get_level_values("months"))
-    binned = POOLED.assign(months=POOLED.months.astype(float))
-    for died, ends in enumerate([censored, np.array(result.bins)]):
-        rows = POOLED[POOLED.died == died]
-        binned.loc[rows.index, "months"] = ends[np.searchsorted(ends, rows.months)]
-        for start, end in zip([0, *ends], ends[:-1], strict=False) if secure else ():
-            for sooner in range(int(start) + 1, int(end)):  # No bin but the last could have been closed sooner.
-                part = rows[rows.months.between(start, sooner, inclusive="right")]
-                assert part.empty or part.groupby(by or "died").size().min() < 5
-    for group, rows in binned.groupby(by) if by else [(None, binned)]:
-        curve, exact = result[group] if by else result, POOLED.loc[rows.index]
-        assert (
-            curve.table["events"][lambda events: events > 0].to_dict()
-            == rows.months[rows.died == 1].value_counts().to_dict()
-        )
-        oracle = lifelines.KaplanMeierFitter().fit(exact.months, exact.died)
-        own = curve.table.query("events > 0")
-        assert (abs(own["survival"] - oracle.predict(own.index)) < (own["upper"] - own["lower"]) / 2).all()
-        assert_allclose(curve.survival(result.bins[:-3]), oracle.predict(result.bins[:-3]), atol=0.02)
-    cells = [*([] if secure else ["site"]), *([by] if by else []), "months", "died"]
-    assert binned.groupby(cells).size().min() >= 5
+    assert "bins, the finest that the nodes' thresholds allow" in repr(result)
+    for group, rows in POOLED.groupby(by) if by else [(None, POOLED)]:
+        curve = result[group] if by else result
+        for died, column in enumerate(["censored", "events"]):
+            counts, own = curve.table[column][lambda counts: counts > 0], rows[rows.died == died]
+            ends = counts.index[np.searchsorted(counts.index, own.months)]
+            assert ends.value_counts().to_dict() == counts.to_dict()
+            assert own.groupby([ends] if secure else [ends, own.site]).size().min() >= 5
+        if secure:  # Only the patients who share a time, or the last few, make a bin fuller than it must be.
+            assert counts.median() <= rows.groupby(["months", "died"]).size().max() + 5
+        oracle, times = lifelines.KaplanMeierFitter().fit(rows.months, rows.died), np.arange(25)
+        assert curve.bins == counts.index.tolist()
+        assert_allclose(curve.survival(times), oracle.predict(times), atol=0.01 if secure else 0.03)
+
+
+def cohort_with_a_small_group():
+    rng = np.random.default_rng(0)
+    treated, followed = rng.random(3000) < 0.03, rng.uniform(500, 3000, 3000) + rng.exponential(700, 3000)
+    survives = rng.exponential(4000, 3000)
+    return pd.DataFrame({"days": np.minimum(survives, followed), "died": survives < followed, "treated": treated})
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3])
+def test_a_small_group_widens_only_its_own_bins_and_a_curve_ends_where_they_cannot_tell(simulate, nodes):
+    pooled, times = cohort_with_a_small_group(), np.arange(0, 8000, 50)
+    cohort = simulate({f"n{at}": pooled[at::nodes] for at in range(nodes)}).search()
+    curves = cohort.kaplan_meier("days", "died", by="treated")
+    for treated, rows in pooled.groupby("treated"):
+        curve, oracle = curves[treated], lifelines.KaplanMeierFitter().fit(rows.days, rows.died)
+        errors = abs(curve.survival(times) - oracle.predict(times).to_numpy())
+        assert np.nanmax(errors) < (0.05 if treated else 0.02)
+        assert abs(curve.table["survival"] - oracle.predict(curve.table.index)).max() < 0.05
+        assert curve.median_range[0] <= oracle.median_survival_time_ <= curve.median_range[1]
+        assert_allclose(curve.at_risk(times), [(rows.days >= time).sum() for time in times], atol=12)
+    assert not np.isnan(curves[False].survival(times[times <= 3500])).any()
+    assert np.isnan(curves[True].survival(6000)) and "ends early" in repr(curves)
+    oracle = multivariate_logrank_test(pooled.days, pooled.treated, pooled.died)
+    assert curves.logrank.p_value == pytest.approx(oracle.p_value, abs=0.05)
+
+
+def test_a_rare_cause_does_not_widen_the_bins_of_a_common_one(simulate):
+    pooled = cohort_with_a_small_group()[:1000]
+    pooled = pooled.assign(cause=pooled.died * (1 + pooled.treated))
+    found = simulate({"lyon": pooled}).search().cumulative_incidence("days", "cause")
+    oracle = lifelines.AalenJohansenFitter(calculate_variance=False).fit(pooled.days, pooled.cause, event_of_interest=1)
+    assert_allclose(found.incidence([500, 1500, 3000]).loc[1], oracle.predict([500, 1500, 3000]), atol=0.01)
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3])
+def test_a_trial_that_ends_on_one_day_is_known_to_that_day(simulate, nodes):
+    rng = np.random.default_rng(0)
+    survives, followed = rng.exponential(5000, 1500), rng.exponential(9000, 1500).clip(max=365)
+    pooled = pd.DataFrame({"days": np.minimum(survives, followed), "died": survives < followed})
+    curve = simulate({f"n{at}": pooled[at::nodes] for at in range(nodes)}).search().kaplan_meier("days", "died")
+    oracle = lifelines.KaplanMeierFitter().fit(pooled.days, pooled.died)
+    assert curve.survival(365) == pytest.approx(oracle.predict(365), abs=1e-3) and curve.median == np.inf
+    assert curve.at_risk(365) == pytest.approx((pooled.days == 365).sum(), abs=5)
 
 
 def test_a_few_censored_patients_do_not_widen_the_bins_of_the_events(simulate):
@@ -149,7 +184,7 @@ def test_late_events_among_many_censored_patients_do_not_bring_the_curve_down(si
     pooled = pd.DataFrame({"months": np.minimum(survives, followed), "died": survives < followed, "arm": arm})
     cohort = simulate({f"n{at}": pooled[at::nodes] for at in range(nodes)}).search()
     curve, exact = cohort.kaplan_meier("months", "died"), lifelines.KaplanMeierFitter().fit(pooled.months, pooled.died)
-    assert_allclose(curve.survival(curve.bins), exact.predict(curve.bins), atol=0.025)
+    assert_allclose(curve.survival(np.arange(55)), exact.predict(np.arange(55)), atol=0.025)
     oracle = sm.PHReg(pooled.months, pooled[["arm"]], pooled.died, ties="efron").fit()
     assert cohort.cox("months", "died", "arm", strata=None).params["arm"] == pytest.approx(oracle.params[0], abs=0.015)
 
@@ -242,7 +277,7 @@ def test_nodes_keep_small_cells_to_themselves(simulate):
         (lambda: big.only("lyon").histogram("age", [0, 84]), "outside"),
         (lambda: big.kaplan_meier("months", "died", bins=range(60), secure=False), "Use wider `bins`"),
         (lambda: big.histogram("dose", [0, 99], secure=False), "have a value in 'dose'"),
-        (lambda: big.where("flag", "==", False).describe("age", secure=False), "leave out none or as many"),
+        (lambda: big.where("flag", "==", False).describe("age", secure=False), "leave out none or at least"),
         (lambda: big.where("age", ">", 200).describe("age"), "must keep at least 10"),
         (lambda: cohort.glm("months", ["age", "stamp", "visits"], "gaussian", secure=False), "^tiny: .*too many param"),
         (lambda: big.histogram("stage", secure=True), "Over all nodes together: .*min_cell"),
