@@ -24,7 +24,7 @@ from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.expressions import writing
 from fedmq.shared.data.schema import EMPTY, Names, NodeDataset, require_none_absent
 from fedmq.shared.data.spelling import Label
-from fedmq.shared.data.table import TEXT
+from fedmq.shared.data.table import NODE, TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.plan import Plan, variable_values
@@ -33,6 +33,7 @@ from fedmq.shared.serde.messages import (
     MAX_STAGES,
     Assignment,
     Change,
+    Derive,
     Fold,
     Preparation,
     Setup,
@@ -258,6 +259,9 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
         if not self._datasets:
             raise DataError(EMPTY)
         datasets = self._datasets
+        if columns is not None and NODE in columns:
+            datasets = tuple(self._then(Derive(NODE, by_node={one.node: f"'{one.node}'" for one in self})))
+            secure = secure or False  # A secure sum would hide nothing.
         if columns is not None and any(dataset.preparation.stages for dataset in self):
             from fedmq.researcher.preparing import needed
 

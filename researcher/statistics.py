@@ -14,6 +14,7 @@ from fedmq.researcher.training.options import Secure
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.schema import Names, names
 from fedmq.shared.data.spelling import Label
+from fedmq.shared.data.table import NODE
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +52,10 @@ def recorded(
 
 
 class Statistics(ABC):
-    """Each takes `secure`, and a `timeout` in seconds for which to wait for any one answer of the nodes."""
+    """Each takes `secure`, and a `timeout` in seconds for which to wait for any one answer of the nodes.
+
+    A `by` or a `cluster` may be "node()", the site.
+    """
 
     @abstractmethod
     def summing(
@@ -274,7 +278,7 @@ class Statistics(ABC):
             time=time,
             event=event,
             ties=ties,
-            strata=None if strata is None else [name for name in names(strata) if name != "node()"],
+            strata=None if strata is None else [name for name in names(strata) if name != NODE],
             weights=weights,
             robust=robust,
             cluster=cluster,
@@ -305,6 +309,7 @@ class Statistics(ABC):
         from fedmq.shared.algorithms.formula import Formula
 
         model = Formula.parsed(formula)
+        group = None if group == NODE else group
         options = glm.Options(family=family, weights=weights, cluster=group, trials=trials, positive=positive)
         return mixed.mixed(self.summing(secure, timeout, [*model.columns, weights, *options.others]), model, options)
 

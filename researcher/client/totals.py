@@ -16,7 +16,7 @@ from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.record import Record
 from fedmq.shared.algorithms.step import Nodes, Step, Sums
 from fedmq.shared.data.schema import NodeDataset, Schema
-from fedmq.shared.errors import ConfigError, ProtocolError, RoundError, SessionLostError, require
+from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError, RoundError, SessionLostError, require
 from fedmq.shared.privacy.secure_sum import exact
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import (
@@ -40,6 +40,10 @@ MAX_SUMS = 1 << 30  # bytes of one node's answer to a step
 _TTL = 300  # seconds. A step that nobody waits for any more need not wait for a node that is away.
 _SESSIONS = 10  # that one step may lose, to restarts and changes of policy
 _TRIPS = 64  # for pooled counts, in one step
+_EACH_ALONE = (
+    "A column differs by node, so each node must meet the thresholds alone. That is not so if its owner derives it, "
+    "with `fedmq node dataset update NAME --derive`."
+)
 
 
 class NodesMissing(RoundError):
@@ -101,10 +105,15 @@ class Totals(Nodes):
 
     def parts(self, step: Step[Any]) -> Mapping[tuple[str, ...], Sums]:
         arguments = asdict(step)  # type: ignore[call-overload]
-        if not (record := self._context.record):
-            return self._asked(step.name, arguments)
         question = {"protocol": PROTOCOL, "step": step.name, "arguments": arguments, "secure": self.is_secure}
-        return record.total(question, self.schema.datasets, lambda: self._asked(step.name, arguments))
+        try:
+            if not (record := self._context.record):
+                return self._asked(step.name, arguments)
+            return record.total(question, self.schema.datasets, lambda: self._asked(step.name, arguments))
+        except PolicyError as error:
+            if self.is_secure and any(one.preparation.by_site for one in self.schema.datasets):
+                error.advise(_EACH_ALONE)
+            raise
 
     def _asked(self, name: str, tree: object) -> Mapping[tuple[str, ...], Sums]:
         command = Compute(name, self._context.side, self._context.round)

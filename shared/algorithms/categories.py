@@ -145,7 +145,12 @@ def _hashed(found: PatientsByLabel, secret: bytes) -> tuple[dict[int, bytes], Ar
 
 
 def _meaning(label: Label) -> object:
-    return spelling.label_key(label) if isinstance(label, str) else int(label) if float(label).is_integer() else label
+    return spelling.label_key(_as_number(label))
+
+
+def _as_number(label: Label) -> Label:
+    """One site's 1 is another's 1.0, and a third's true."""
+    return label if isinstance(label, str) or not float(label).is_integer() else int(label)
 
 
 def _pooled(keys: Array, values: Array, gate: Gate) -> tuple[Array, Array, Array]:
@@ -163,10 +168,12 @@ def _pooled(keys: Array, values: Array, gate: Gate) -> tuple[Array, Array, Array
 def read_labels(parts: Iterable[Sums]) -> FoundLabels:
     """Each label in the spelling of the most sites."""
     spellings, apart, keeping_back = defaultdict[str, Counter[Label]](Counter), defaultdict[str, set[Hashable]](set), 0
+    types = defaultdict[str, set[type]](set)
     for part in parts:
         keeping_back += int(part["keeping back"])
         for (column, label), sites, is_apart in _slots(part):
             spellings[column][label] += sites
+            types[column].add(type(label))
             if is_apart:
                 apart[column].add(spelling.label_key(label))
     levels, spread = {}, {}
@@ -179,7 +186,7 @@ def read_labels(parts: Iterable[Sums]) -> FoundLabels:
             )
         nodes = Counter[Label]()
         for label, chosen in spelling.matched(counts, apart=apart[column]).items():
-            nodes[chosen] += counts[label]
+            nodes[_as_number(chosen) if len(types[column]) > 1 else chosen] += counts[label]
         levels[column] = sorted(nodes, key=lambda label: (isinstance(label, str), label))
         spread[column] = [label for label in levels[column] if nodes[label] > 1]
     return FoundLabels(levels, keeping_back, spread)

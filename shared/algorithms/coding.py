@@ -45,7 +45,7 @@ def coded(
     with_intercept: bool = True,
     order: Levels | None = None,
 ) -> Coded:
-    """Without an intercept, categories are still coded against a reference. `order` has levels to keep the order of."""
+    """Without an intercept, categories still have a reference. `order` has those of a larger cohort, to be kept to."""
     assert formula.outcome
     nodes.schema.require(*columns_of(plain(weights, *others)))
     variables = list(formula.variables.values())
@@ -65,7 +65,7 @@ def coded(
     model = Model(
         Design((), ()), _outcome(formula, levels.get(outcome) if is_text else None, positive), weights, others
     )
-    factors = [_factor(variable, formula, levels, nodes) for variable in variables]
+    factors = [_factor(variable, formula, levels, nodes, order) for variable in variables]
     for at, variable in enumerate(variables):
         if variable.role in ("cr", "bs"):
             factors[at] = knots.with_spline(variable, formula, nodes, needs, replace(model, design=Design(factors, ())))
@@ -101,13 +101,13 @@ def _outcome(formula: Formula, labels: Sequence[Label] | None, positive: Label |
     return replace(factor, levels=[labels[1 - event], labels[event]])
 
 
-def _factor(variable: Variable, formula: Formula, found: Levels, nodes: Nodes) -> Factor:
+def _factor(variable: Variable, formula: Formula, found: Levels, nodes: Nodes, order: Levels | None) -> Factor:
     factor = variable.factor
     if factor.column is None:
         levels: Sequence[Label] = [dataset.node for dataset in nodes.schema.datasets]
     elif _has_labels(variable, nodes):
         levels = _chosen_levels(variable, formula, found[factor.column])
-    elif variable.role in ("", "C") and (factor.is_comparison or _is_boolean(factor, formula, nodes)):
+    elif variable.role in ("", "C") and (factor.is_comparison or _is_boolean(factor, formula, nodes, order)):
         levels = _FALSE_AND_TRUE
     else:
         return factor
@@ -116,9 +116,11 @@ def _factor(variable: Variable, formula: Formula, found: Levels, nodes: Nodes) -
     return replace(factor, levels=levels)
 
 
-def _is_boolean(factor: Factor, formula: Formula, nodes: Nodes) -> bool:
-    """In a list of features, it is a number and keeps its name."""
-    return bool(formula.text) and factor.is_plain and nodes.schema.types(factor.column or "") == {BOOLEAN}
+def _is_boolean(factor: Factor, formula: Formula, nodes: Nodes, order: Levels | None) -> bool:
+    """In a list of features, it is a number and keeps its name. So it is if it is 0 and 1 at other nodes."""
+    if not formula.text or not factor.is_plain:
+        return False
+    return nodes.schema.types(factor.column or "") == {BOOLEAN} if order is None else factor.column in order
 
 
 def _chosen_levels(variable: Variable, formula: Formula, found: Sequence[Label]) -> Sequence[Label]:

@@ -29,8 +29,11 @@ from fedmq.shared.text import inert, listed
 
 _NINES = [sign * (10**digits - 1) for digits in range(1, 7) for sign in (1, -1)]
 _CODES = np.array([*_NINES, 0, -1, -2, -7, -8, -88, 77, 88, 97, 98, 777, 888, 997, 998, 8888, 9998, 99.9, 999.9])
+_DAYS = ("0001-01-01", "1753-01-01", "1800-01-01", "1899-12-30", "1900-01-01", "1960-01-01", "1970-01-01")
+_DAYS_AS_CODES = np.array([*_DAYS, "2099-12-31", "2999-12-31", "9999-01-01", "9999-12-31"], "datetime64[D]")
 _MOST_LABELS, _MOST_VALUES, _BINS = 50, 6, 40  # labels that are compared; numbers that count as labels; in a histogram
 _Q = np.array([0.1, 0.25, 0.5, 0.75, 0.9])
+_NUMERAL = r"\d+|\b[ivx]+[abc]?\b|\b[a-z]\b|[-+]$"
 _Finding = tuple[str, str]  # a node, and what was found there
 
 
@@ -46,14 +49,16 @@ class Profile(TableStep):
         least, sums, labelled = gate.thresholds.min_cell, {"rows": np.array(len(rows))}, {}
         for at, column in enumerate(self.columns):
             rows.table.require([column])
-            if (series := rows.table.columns[column]).values.ndim > 1 or rows.table.columns.own(
-                column
-            ) in rows.table.paths:
+            series = rows.table.columns[column]
+            if series.values.ndim > 1 or rows.table.columns.own(column) in rows.table.paths:
                 continue
             rows.table.require_impersonal(column, "there are no statistics of it")
             present = rows.present(column)
             sums[f"missing {at}"] = np.array(len(rows) - len(present))
-            if series.type == DATE or present.patients.count() < max(gate.thresholds.min_rows, least):
+            if present.patients.count() < max(gate.thresholds.min_rows, least):
+                continue
+            if series.type == DATE:
+                sums[f"days {at}"] = _days_standing_apart(present, column, least)
                 continue
             if series.type != TEXT:
                 present = present[np.isfinite(present.floats(column))]
@@ -61,9 +66,9 @@ class Profile(TableStep):
                 present = present[~np.isin(present.floats(column), _CODES[codes].astype(series.values.dtype))]
             numbers, labels = present.labels(column) if _has_few_values(present, column) else (np.zeros(0), [])
             if labels:
-                labelled[str(at)] = dict(
-                    zip(labels, present.patients.by_cell(numbers, len(labels)).tolist(), strict=True)
-                )
+                patients = present.patients.by_cell(numbers, len(labels))
+                labelled[str(at)] = dict(zip(labels, patients.tolist(), strict=True))
+                sums[f"all named {at}"] = np.array(patients.min() >= least)
             elif series.type != TEXT and (rows.any_expression or not rows.is_derived(column)):
                 found = quantiles.FinestHistograms([column], ONE_GROUP, (), _BINS).sums(present, gate)
                 sums |= {f"bins {at}": bins for bins in found.values()}
@@ -97,14 +102,26 @@ def _standing_apart(rows: Rows, column: str, least: int) -> Array:
     return apart
 
 
+def _days_standing_apart(rows: Rows, column: str, least: int) -> Array:
+    """Which of the days that programs write for none min_cell patients have, a year beyond nearly all the others."""
+    times, codes = rows.table.columns[column].values[rows.indices], _DAYS_AS_CODES.astype(np.int64)
+    days = np.round(times / 86_400e6)  # which makes up for a zone
+    if len(others := days[~np.isin(days, codes)]) < 2 * least:
+        return np.zeros(len(codes), bool)
+    lowest, highest = np.quantile(others, [0.01, 0.99])
+    has = np.array([rows.patients[days == code].count() >= least for code in codes])
+    return has & ((codes < lowest - 365) | (codes > highest + 365))
+
+
 @dataclass(frozen=True)
 class _Seen:
-    """One column at one node. `quantiles` are those of `_Q`."""
+    """One column at one node. `quantiles` are those of `_Q`. If it `has_no_others`, no label is too rare to name."""
 
     rows: int
     missing: int
-    codes: list[float]
+    codes: list[str]
     labels: Sequence[Label]
+    has_no_others: bool
     quantiles: Array | None
 
 
@@ -145,9 +162,17 @@ def _read(sums: Sums, columns: Sequence[str]) -> Iterator[tuple[str, _Seen]]:
         if f"missing {at}" in sums:
             bins = sums.get(f"bins {at}", np.zeros((0, 3)))
             found = quantiles.from_bins(bins, _Q, weighted=False)[0]
-            codes = _CODES[sums[f"codes {at}"] > 0].tolist() if f"codes {at}" in sums else []
-            usable = found if np.isfinite(found).all() else None
-            yield name, _Seen(int(sums["rows"]), int(sums[f"missing {at}"]), codes, labels.get(str(at), ()), usable)
+            codes = [f"{code:g}" for code in _CODES[np.flatnonzero(sums.get(f"codes {at}", ()))]]
+            days = [str(day) for day in _DAYS_AS_CODES[np.flatnonzero(sums.get(f"days {at}", ()))]]
+            seen = _Seen(
+                rows=int(sums["rows"]),
+                missing=int(sums[f"missing {at}"]),
+                codes=codes + days,
+                labels=labels.get(str(at), ()),
+                has_no_others=bool(sums.get(f"all named {at}")),
+                quantiles=found if np.isfinite(found).all() else None,
+            )
+            yield name, seen
 
 
 def _findings(name: str, datasets: Sequence[NodeDataset], seen: Mapping[str, _Seen]) -> Iterator[_Finding]:
@@ -182,8 +207,8 @@ def _codes(seen: Mapping[str, _Seen]) -> Iterator[_Finding]:
     """A zero that stands apart at every site is likelier to be a true one."""
     for node, one in seen.items():
         for code in one.codes:
-            if code or not all(0 in other.codes for other in seen.values()):
-                yield node, f"{code:g} lies far from its other values, and may be a code for a missing one."
+            if code != "0" or not all(code in other.codes for other in seen.values()):
+                yield node, f"{code} lies far from its other values, and may be a code for a missing one."
 
 
 def _units(seen: Mapping[str, _Seen]) -> Iterator[_Finding]:
@@ -206,7 +231,8 @@ def _is_rescaled(a: Array, b: Array) -> bool:
     factor, spreads = large[2] / small[2], (large[4] - large[0], small[4] - small[0])
     if abs(large[2] - (1.8 * small[2] + 32)) < 4 and 34 < small[2] < 42:  # a body's temperature in °F and in °C
         return True
-    is_same_shape = spreads[1] > 0 and 1 / 1.5 < spreads[0] / spreads[1] / factor < 1.5
+    # Units may also have another zero, as HbA1c's do. Older or sicker patients vary less for their size, not more.
+    is_same_shape = spreads[1] > 0 and 1 / 1.5 < spreads[0] / spreads[1] / factor < 2
     is_apart = small[4] < large[0] or (factor > 6 and small[3] < large[1])
     return bool(is_apart and (factor > 20 or (factor > 1.9 and is_same_shape)))
 
@@ -218,7 +244,7 @@ def _labels(seen: Mapping[str, _Seen]) -> Iterator[_Finding]:
     sites = Counter(key for own in keys.values() for key in own)
     if all(len(own) == 1 for own in keys.values()) or (len(found) > 2 and max(sites.values()) == 1):
         return
-    pairs = {node: {other: _replaced(found[node], found[other], sites) for other in found} for node in found}
+    pairs = {node: {other: _replaced(seen[node], seen[other], sites) for other in found} for node in found}
     for node, other in _odd_ones(seen, {node: [one for one in own if own[one]] for node, own in pairs.items()}):
         own, theirs = pairs[node][other] or ((), ())
         is_same = set(map(label_key, own)) == set(map(label_key, theirs))
@@ -233,11 +259,14 @@ def _labels(seen: Mapping[str, _Seen]) -> Iterator[_Finding]:
                 yield node, f"It has the label {label!r}, which may be another spelling of {twin!r}."
 
 
-def _replaced(own: Sequence[Label], theirs: Sequence[Label], sites: Counter[object]) -> tuple[list[Label], ...] | None:
+def _replaced(here: _Seen, there: _Seen, sites: Counter[object]) -> tuple[list[Label], ...] | None:
     """The labels that only one of the two has, if they look as if they stood for each other."""
+    own, theirs = here.labels, there.labels
     extra, lacking = [one for one in own if one not in theirs], [one for one in theirs if one not in own]
     alike = [(a, b) for a in extra for b in lacking if label_key(a) == label_key(b) or _is_misspelt(a, b)]
-    is_recoded = len(extra) == len(lacking) and 2 * len(extra) >= len(own) > 1
+    # Where nobody at all has the other's word, even one is suspect. A site may well lack a stage or a grade.
+    are_words = here.has_no_others and there.has_no_others and all(map(_is_word, [*extra, *lacking]))
+    is_recoded = len(extra) == len(lacking) and (5 if are_words else 2) * len(extra) >= len(own) > 1
     if is_recoded and any(
         all(sites[label_key(one)] == 1 for one in side) or len(extra) == len(own) for side in (extra, lacking)
     ):
@@ -245,14 +274,16 @@ def _replaced(own: Sequence[Label], theirs: Sequence[Label], sites: Counter[obje
     return tuple(list(dict.fromkeys(side)) for side in zip(*alike, strict=True)) or None
 
 
+def _is_word(label: Label) -> bool:
+    return isinstance(label, str) and not re.search(_NUMERAL, label.casefold())
+
+
 def _is_misspelt(first: Label, second: Label) -> bool:
     """Labels that differ in a number, such as stage II and stage III, are different."""
     if not isinstance(first, str) or not isinstance(second, str):
         return False
     a, b = first.casefold(), second.casefold()
-    numbers = [
-        re.findall(r"\d+|\b[ivx]+[abc]?\b|\b[a-z]\b|[-+]$|^(?:non|un|in|fe|hyper|hypo)", text) for text in (a, b)
-    ]
+    numbers = [re.findall(f"{_NUMERAL}|^(?:non|un|in|fe|hyper|hypo)", text) for text in (a, b)]
     if min(len(a), len(b)) <= 2:
         return a.isalpha() and b.isalpha() and max(len(a), len(b)) > 3 and (a.startswith(b) or b.startswith(a))
     return numbers[0] == numbers[1] and difflib.SequenceMatcher(None, a, b).ratio() >= 0.8

@@ -43,6 +43,17 @@ _OPTIONS = {
     "offset": (),
 }
 _FUNCTIONS = (*_OPTIONS, *_UNARY, "log1p", "I", "Q", "node")
+# What to write in place of something that R has.
+_INSTEAD = {
+    "`": 'Write an unusual name as Q("a name").',
+    "|": 'For a random intercept, write `mixed("y ~ x", group="ward")`.',
+    "strata": "Give `cox` the argument `strata`.",
+    "cluster": "Give the argument `cluster`.",
+    "Surv": 'Write `cox("months", "died", formula="arm + age")`.',
+    "factor": "Write C(x).",
+    "ns": "A natural spline is cr(x, df=4).",
+    "rcs": "A natural spline is cr(x, df=4).",
+}
 _ONE_COLUMN = "A variable is made of one column and numbers. For a product write a:b, and `derive` anything else."
 
 
@@ -134,8 +145,7 @@ def _described(text: str) -> tuple[list[patsy.Term], list[patsy.Term]]:
     if not isinstance(text, str) or not 0 < len(text.strip()) <= len(text) <= MAX_LENGTH:
         raise ConfigError(f'A formula is a text of at most {MAX_LENGTH:,} characters, such as "died ~ age + sex".')
     if stray := re.search(r"[`|]", re.sub(r"'[^']*'|\"[^\"]*\"", lambda quoted: " " * len(quoted[0]), text)):
-        advice = 'Write an unusual name as Q("a name").' if stray[0] == "`" else "For a random intercept, use `mixed`."
-        raise ConfigError(pointed(f"A formula cannot have {stray[0]}. {advice}", text, stray.start()))
+        raise ConfigError(pointed(f"A formula cannot have {stray[0]}. {_INSTEAD[stray[0]]}", text, stray.start()))
     try:
         if _most_terms(tree := parse_formula(text)) > 2 * MAX_TERMS:
             raise RecursionError
@@ -227,7 +237,8 @@ def _chain(node: ast.expr) -> tuple[str, list[tuple[Operator, float]]]:
             named = {"I": [], "log1p": [("+", 1), _UNARY["log"]]} | {key: [one] for key, one in _UNARY.items()}
             operations = named[_function(node)]
         case ast.Call() if (function := _function(node)) not in _FUNCTIONS:
-            hint = suggestion(function, _FUNCTIONS) or f" It has {listed(_FUNCTIONS, 20)}."
+            usual = suggestion(function, _FUNCTIONS) or f" It has {listed(_FUNCTIONS, 20)}."
+            hint = f" {_INSTEAD[function]}" if function in _INSTEAD else usual
             raise ConfigError(f"A formula has no function {function[:100]!r}.{hint}")
         case ast.UnaryOp(ast.USub(), inner):
             operations = [("*", -1)]

@@ -116,7 +116,8 @@ def trials_of(sample: Sample, outcome: str, column: str | None, gate: Gate) -> A
     if not column:
         if ((sample.y != 0) & (sample.y != 1)).any():
             raise DataError(
-                f"{outcome!r} must hold only 0 and 1, or true and false. For other outcomes, give `family`."
+                f"{outcome!r} must hold only 0 and 1, or true and false. Derive such a column, or give `glm` "
+                "another `family`."
             )
         return np.ones(len(sample.y))
     has_weight(sample.rows, column, gate)

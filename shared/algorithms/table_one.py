@@ -19,7 +19,7 @@ from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
 from fedmq.shared.data.schema import Names, names
 from fedmq.shared.data.spelling import Label, Spelled
-from fedmq.shared.data.table import BOOLEAN, FLOAT, INTEGER
+from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, INTEGER
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
@@ -81,6 +81,8 @@ def table_one(nodes: Nodes, columns: Names, by: str | None, weights: str | None,
     if not chosen or any(name not in Spelled(dict.fromkeys(chosen)) for name in declared):
         raise ConfigError("`table_one` takes at least one column, and `categorical` names some of those.")
     nodes.schema.require(*chosen)
+    if dates := [name for name in chosen if DATE in nodes.schema.types(name) and name not in declared]:
+        raise DataError(f"{dates[0]!r} is a date. Derive a number from it, such as its year.")
     groups = grouping(nodes, by, weights)
     measured = [name for name in chosen if nodes.schema.types(name) <= {INTEGER, FLOAT} and name not in declared]
     summaries = describe.by_group(nodes, measured, groups) if measured else {}
@@ -99,7 +101,7 @@ def table_one(nodes: Nodes, columns: Names, by: str | None, weights: str | None,
         elif at is not None and not counts[f"withheld {at}"]:
             lines += _of_labels(name, levels[name], counts[f"weights {at}"], counts[f"missing {at}"], bool(weights))
         else:
-            lines.append(_Line(name, [_WITHHELD] * (len(groups.groups) + 1)))
+            lines.append(_Line(f"{name}, with a cell below min_cell", [_WITHHELD] * (len(groups.groups) + 1)))
             remarks.withheld.append(name)
     table = _framed(lines, groups)
     table.attrs |= vars(remarks)

@@ -48,9 +48,11 @@ class TermChecks:
         for parts, column in zip(design.columns, columns, strict=True):
             own = [factors[at] for at, _ in parts]
             is_indicator = all(factor.levels is not None for factor in own)
-            is_compound = not is_indicator and (len(own) > 1 or own[0].spline)
-            if is_compound or (is_indicator and self._weights is not None):
-                self._add_column(":".join(factor.name for factor in own) or "the intercept", column, is_made=True)
+            name = ":".join(factor.name for factor in own) or "the intercept"
+            if is_indicator and self._weights is not None:
+                self._add_magnitudes(name, column)
+            elif not is_indicator and (len(own) > 1 or own[0].spline):
+                self._add_column(name, column, is_made=True)
         self._add_differences([factor for factor in factors if self._is_limit(factor)])
         for factor in factors:
             if factor.spline:
@@ -64,13 +66,15 @@ class TermChecks:
         return values
 
     def _add_column(self, name: str, column: Array, is_made: bool) -> None:
-        patients, remedy = self._rows.patients, self._remedy or _LEAVE_OUT
-        sides = patients.rarer_side(column, self._gate)
+        sides, remedy = self._rows.patients.rarer_side(column, self._gate), self._remedy or _LEAVE_OUT
         self._checks.append(partial(Gate.require_rarer_side, sides=sides, what=repr(name), remedy=remedy))
         if is_made or self._weights is not None:
-            classes = patients.magnitudes(column if self._weights is None else column * self._weights)
-            remedy = self._remedy or f"{_LEAVE_OUT}, or take its log"
-            self._checks.append(partial(Gate.require_even, classes=classes, what=repr(name), remedy=remedy))
+            self._add_magnitudes(name, column)
+
+    def _add_magnitudes(self, name: str, column: Array) -> None:
+        classes = self._rows.patients.magnitudes(column if self._weights is None else column * self._weights)
+        remedy = self._remedy or f"{_LEAVE_OUT}, or take its log"
+        self._checks.append(partial(Gate.require_even, classes=classes, what=repr(name), remedy=remedy))
 
     def _add_cells(self, factors: Sequence[Factor]) -> None:
         shape = [len(factor.levels or ()) for factor in factors]

@@ -17,6 +17,7 @@ INTEGER, FLOAT, BOOLEAN, DATE, TEXT = "integer", "float", "boolean", "date", "te
 TABLE, ARRAYS, IMAGES, SCANS = "table", "arrays", "images", "scans"
 # Of all that an unsettled column can look like: a record number by its name, one by its values alone, and free text.
 RECORD_NUMBER, CODE, OWN_TEXT = "a record number", "a code for each patient", "text of each patient's own"
+NODE = "node()"  # in the place of a column: the site
 _EVERY = slice(None)
 
 
@@ -176,5 +177,5 @@ class Table:
 
 
 def no_such_column(absent: Sequence[str], columns: Collection[str]) -> str:
-    hint = suggestion(str(absent[0]), columns)
+    hint = f' For the site, write "{NODE}".' if absent[0] == "node" else suggestion(str(absent[0]), columns)
     return f"The dataset has no column {listed(map(repr, absent))}.{hint} Its columns: {listed(columns, 30)}."

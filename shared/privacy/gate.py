@@ -203,10 +203,16 @@ class Gate:
         least, cell = self.thresholds.min_rows, self.thresholds.min_cell
         if counts.filtered:
             self.require(
-                [counts.included, counts.excluded],
-                lambda pair: pair[0] >= least and self.fit_for_sums(pair[1]),
-                f"`where` must keep at least {least} patients here (min_rows), and leave out none or as many. "
-                "Change the criterion, or leave this node out. Under an approved study, it may leave out fewer.",
+                counts.included,
+                lambda count: count >= least,
+                f"`where` must keep at least {least} patients here (min_rows). Check its labels and limits, or leave "
+                "this node out.",
+            )
+            self.require(
+                counts.excluded,
+                self.fit_for_sums,
+                f"`where` must leave out none or at least {least} patients here (min_rows). Change the criterion, or "
+                "leave this node out. Under an approved study, it may leave out fewer.",
             )
         self.require_patients(counts.selected, side)
         self.require_cells(counts.other_side, "The other side of the holdout", "Change `holdout`, or leave it out")

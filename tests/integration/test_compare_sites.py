@@ -79,6 +79,25 @@ def test_each_kind_of_mistake_is_found_at_its_site(simulate):
     assert all(expected[column, node] in finding for column, node, finding in found.itertuples(index=False))
 
 
+def test_units_with_another_zero_a_day_for_no_date_and_another_word_are_found(simulate):
+    for seed in range(4):
+        rng, frames = np.random.default_rng(seed), {}
+        for name, rows in {"lyon": 400, "nice": 300, "oslo": 200}.items():
+            diagnosed = pd.to_datetime(rng.integers(1935, 2000, rows).astype(str))  # Only the year is told, also 1970.
+            frames[name] = pd.DataFrame({"hba1c": rng.normal(7, 1.2, rows), "diagnosed": diagnosed})
+            frames[name]["smoker"] = rng.choice(["never", "former", "current"], rows)
+        frames["oslo"] = frames["oslo"].eval("hba1c = (hba1c - 2.15) * 10.929")
+        frames["nice"].loc[:29, "diagnosed"] = pd.Timestamp("1900-01-01")
+        frames["lyon"] = frames["lyon"].replace({"smoker": {"former": "ex"}})
+        found = simulate(frames).search().compare_sites()
+        assert found[["column", "node"]].to_numpy().tolist() == [
+            ["hba1c", "oslo"],
+            ["diagnosed", "nice"],
+            ["smoker", "lyon"],
+        ]
+        assert "1900-01-01 lies far" in found.finding[1] and "'ex', where nice has 'former'" in found.finding[2]
+
+
 def test_of_two_sites_the_smaller_is_named(simulate):
     frames = {"lyon": site(400, 0), "nice": site(100, 1).eval("glucose = 18 * glucose")}
     assert simulate(frames).search().compare_sites()[["column", "node"]].to_numpy().tolist() == [["glucose", "nice"]]

@@ -37,7 +37,7 @@ def test_without_a_study_only_plain_expressions_are_evaluated(open_lab):
     for free in (cohort.where("a > b"), cohort.derive(a="a * (b > 0)")):
         for ask in (free.describe, lambda free=free: Experiment(Linear(), free).run(1)):
             pytest.raises(PolicyError, ask).match("^lyon: .*needs a study")
-    pytest.raises(PolicyError, cohort.where(ALL_BUT_TWO).count).match("leave out none or as many")
+    pytest.raises(PolicyError, cohort.where(ALL_BUT_TWO).count).match("leave out none or at least")
 
 
 def test_one_decision_allows_its_expressions_and_exclusions_and_each_audit_entry_names_it(open_lab, tmp_path, capsys):

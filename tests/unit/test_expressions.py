@@ -22,6 +22,7 @@ FRAME = pd.DataFrame(
         "age": pd.array([10, 20, None, 40], "Int64"),
         "dose": np.array([0.1, 0.2, np.nan, 0], np.float32),
         "arm": ["Drug", "placebo", None, "Drug"],
+        "given": ["drug", "drug", "drug", "drug"],
         "frail": [True, False, True, True],
         "day": pd.to_datetime(["2021-12-31", "2022-01-01", None, "2022-03-01"]),
         "icd": ["I21.0", "1.5", "o'x", "E11"],
@@ -58,6 +59,16 @@ def values(expression, table=TABLE):
         ("upper(left(icd, 1)) || '{0}'", ["I{0}", "1{0}", "O{0}", "E{0}"]),
         ("icd LIKE 'I2%' OR icd = 'o''x'", [1, 0, 1, 0]),
         ("replace(icd, '.', '')", ["I210", "15", "o'x", "E11"]),
+        # A label that was chosen from columns still matches in any spelling.
+        ("coalesce(arm, 'unknown') = 'drug'", [1, 0, 0, 1]),
+        ("CASE WHEN age > 15 THEN arm ELSE 'none' END IN ('DRUG')", [0, 0, 0, 1]),
+        ("CAST(arm AS VARCHAR) = 'drug'", [1, 0, None, 1]),
+        ("arm = given", [1, 0, None, 1]),
+        ("coalesce(arm, given) = 'DRUG'", [1, 0, 1, 1]),
+        # A number is written alike, however a site stores it.
+        ("'p' || \"systolic bp\" || frail", ["p1201", "p1400", "p1601", "p1801"]),
+        ("concat(dose, '/', -0.0 * age)", ["0.1/0", "0.2/0", "/", "0/0"]),
+        ("CAST(age / 4 AS VARCHAR)", ["2.5", "5", None, "10"]),
         # What fails for a row is NULL there.
         ("age / dose", [100, 100, None, None]),
         ("round(ln(dose), 1)", [-2.3, -1.6, None, None]),

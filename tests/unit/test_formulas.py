@@ -39,7 +39,7 @@ def test_unusual_names():
         ("y ~ a + lgo(b)", "no function 'lgo'. Did you mean 'log'?", "lgo(b)"),
         ("y ~ a + __import__('os').system('true')", "no function", "__import__('os').system('true')"),
         ("y ~ a + I(a * b)", "write a:b", "I(a * b)"),
-        ("y ~ a + (1 | site)", "use `mixed`", "|"),
+        ("y ~ a + (1 | site)", "write `mixed(", "|"),
         ("y ~ blood pressure + a", 'Q("a name")', "blood pressure"),
         ("y ~ cr(a, dof=3)", "no option 'dof'", "cr(a, dof=3)"),
         ("y ~ C(a, Sum)", "Treatment(reference)", "C(a, Sum)"),

@@ -37,8 +37,8 @@ _SAMPLES = {Kind.TEXT: "'1'", Kind.DATE: "'2000-01-01'", Kind.INTERVAL: "'1 day'
 class Part:
     """`sql` is ours, and holds none of the researcher's text but quoted constants.
 
-    A `constant` depends on no row, and has its `text` if it was written as one. A column has its `series`. `level`
-    counts the projections that must come before it.
+    A `constant` depends on no row, and has its `text` if it was written as one. A column has its `series`. A text
+    that is chosen from columns has their `labels`. `level` counts the projections that must come before it.
     """
 
     sql: str
@@ -46,6 +46,7 @@ class Part:
     constant: bool = False
     text: str | None = None
     series: Series | None = None
+    labels: tuple[str, ...] = ()
     level: int = 0
 
     @property

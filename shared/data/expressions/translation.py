@@ -4,6 +4,7 @@ The translation keeps fedmq's rules where SQL has others: a label matches in any
 mixed, a difference of dates is a number of days, and whatever fails for one row is NULL there.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from fedmq.shared.data.expressions.engine import quoted
 from fedmq.shared.data.expressions.parts import NULL, Kind, Part, combined
 from fedmq.shared.data.expressions.syntax import Expression, Node, operands
 from fedmq.shared.data.expressions.times import Clock
-from fedmq.shared.data.spelling import Places
+from fedmq.shared.data.spelling import Places, like
 from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import ConfigError, DataError, FedmqError
 from fedmq.shared.text import listed, suggestion
@@ -86,9 +87,13 @@ class Translation:
             self._table.require_impersonal(name, "no expression can read it")
             if (series := columns[own]).values.ndim > 1:
                 raise DataError(f"{name!r} has several values for each row.")
-            self.inputs[alias := f"c{len(self.inputs)}"] = series
-            self._columns[own] = Part(alias, "TIMESTAMPTZ" if series.zone else _SQL_TYPES[series.type], series=series)
+            self._columns[own] = self._input(series)
         return self._columns[own]
+
+    def _input(self, series: Series) -> Part:
+        self.inputs[alias := f"c{len(self.inputs)}"] = series
+        labels = tuple(series.categories) if series.type == TEXT else ()
+        return Part(alias, "TIMESTAMPTZ" if series.zone else _SQL_TYPES[series.type], series=series, labels=labels)
 
     def _comparison(self, node: Node, parts: list[Part]) -> Part:
         if NULL in parts and "DISTINCT" not in node["type"]:
@@ -125,7 +130,8 @@ class Translation:
     def _case(self, _: Node, parts: list[Part]) -> Part:
         conditions, (*values, otherwise) = map(_truth, parts[:-1:2]), self._alike([*parts[1::2], parts[-1]])
         pairs = [part for pair in zip(conditions, values, strict=True) for part in pair]
-        return combined(f"CASE {'WHEN {} THEN {} ' * len(values)}ELSE {{}} END", [*pairs, otherwise])
+        chosen = combined(f"CASE {'WHEN {} THEN {} ' * len(values)}ELSE {{}} END", [*pairs, otherwise])
+        return replace(chosen, labels=_labels_of([*values, otherwise]))
 
     def _cast(self, node: Node, parts: list[Part]) -> Part:
         [part], wanted = parts, node["type_expr"]
@@ -133,6 +139,8 @@ class Translation:
             raise ConfigError(f"A value can be cast to {listed(dict.fromkeys(vocabulary.TYPES.values()))}.")
         if part.text is not None and type in ("DATE", "TIMESTAMP", "TIMESTAMPTZ"):
             return self._date(part)
+        if type == "VARCHAR" and part.kind in (Kind.TEXT, Kind.NUMBER, Kind.TRUTH):
+            return _written(part)
         if type == "BIGINT" and part.constant and part.kind is Kind.NUMBER:  # as in INTERVAL 3 DAY, which takes no more
             type = "INTEGER"
         if part.constant:
@@ -143,7 +151,7 @@ class Translation:
     def _function(self, node: Node, parts: list[Part]) -> Part:
         name = node["function_name"].lower()
         if name in vocabulary.TEXT_OPERATORS:
-            return combined(f"{{}} {vocabulary.TEXT_OPERATORS[name]} {{}}", parts)
+            return combined(f"{{}} {vocabulary.TEXT_OPERATORS[name]} {{}}", list(map(_written, parts)))
         found = self._arithmetic(name, parts) if name in vocabulary.ARITHMETIC else self._call(name, parts)
         return self._finite(found) if name in _MAY_BE_NAN else found
 
@@ -166,6 +174,8 @@ class Translation:
             parts = list(map(_number, parts))
         elif name in vocabulary.OF_ALIKE:
             parts = self._alike(parts)
+        elif name == "concat":
+            parts = list(map(_written, parts))
         elif name in vocabulary.OF_INTERVALS and parts:
             parts = [combined("TRY_CAST({} AS INTEGER)", parts[:1])]
         elif name == "replace" and len(parts) == 3:
@@ -174,7 +184,8 @@ class Translation:
                 raise ConfigError("replace takes two constants, and the second may not be the longer. Use CASE.")
         if name == "nullif":  # DuckDB writes its first argument twice.
             parts = list(map(self._helper, parts))
-        return combined(f"{_RUN_AS.get(name, name)}({_places(parts)})", parts)
+        called = combined(f"{_RUN_AS.get(name, name)}({_places(parts)})", parts)
+        return replace(called, labels=_labels_of(parts)) if name in vocabulary.OF_ALIKE else called
 
     def _alike(self, parts: Sequence[Part]) -> list[Part]:
         """Values that are compared, or that stand in for each other. SQL would cast a text, and get NULL."""
@@ -183,13 +194,22 @@ class Translation:
             parts = [part if part.text is None else self._date(part) for part in parts]
         elif Kind.NUMBER in kinds:
             parts = [_as_days(part) if part.kind is Kind.INTERVAL else _counted(part) for part in parts]
-        elif series := next((part.series for part in parts if part.series and part.kind is Kind.TEXT), None):
-            labels = Places(series.categories)
-            parts = [part if part.text is None else _text(labels.own(part.text)) for part in parts]
+        elif any(part.labels for part in parts):
+            parts = self._spelt_alike(parts)
         first, *others = dict.fromkeys(part.kind for part in parts if part is not NULL) or [Kind.NULL]
         if others:
             raise DataError(f"Here {first.value} cannot be compared or combined with {others[0].value}.")
         return list(parts)
+
+    def _spelt_alike(self, parts: Sequence[Part]) -> list[Part]:
+        """A column takes the spellings of those before it, and a constant those of any column."""
+        alike, known = list(parts), dict[str, None]()
+        for at, part in enumerate(parts):
+            if part.series and known and (labels := like(part.labels, known)) != list(part.labels):
+                alike[at] = self._input(replace(part.series, labels=json.dumps(labels)))
+            known |= dict.fromkeys(alike[at].labels)
+        places = Places(known)
+        return [part if part.text is None else _text(places.own(part.text)) for part in alike]
 
     def _date(self, written: Part) -> Part:
         assert written.text is not None
@@ -237,6 +257,17 @@ def _places(parts: Sequence[Part]) -> str:
 
 def _text(text: str) -> Part:
     return Part(quoted(text), "VARCHAR", constant=True, text=text)
+
+
+def _labels_of(parts: Sequence[Part]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(label for part in parts for label in part.labels))
+
+
+def _written(part: Part) -> Part:
+    """A number or a truth as text, alike at a site that stores it as 1, as 1.0 and as true."""
+    if part.kind not in (Kind.NUMBER, Kind.TRUTH):
+        return part
+    return combined(r"regexp_replace(CAST({} + 0 AS VARCHAR), '\.0$', '')", [_counted(part)], "VARCHAR")
 
 
 def _counted(part: Part) -> Part:
