@@ -88,7 +88,10 @@ class Statistics(ABC):
         """
         from fedmq.shared.algorithms.describe import describe
 
-        return describe(self.summing(secure, timeout, None if columns is None else [*names(columns), by]), columns, by)
+        every = (name for dataset in self.summing().schema.datasets for name in dataset.columns)
+        return describe(
+            self.summing(secure, timeout, [*(every if columns is None else names(columns)), by]), columns, by
+        )
 
     @recorded
     def quantiles(

@@ -40,6 +40,7 @@ def test_the_site_is_a_group_and_a_cluster(simulate):
     frames = {f"site{at}": trial(60 + 10 * at, at) for at in range(6)}
     cohort, pooled = simulate(frames, Policy()).search(), pd.concat(frames, names=["site", None]).reset_index("site")
     assert cohort.count(by="node()").to_dict() == pooled.site.value_counts().to_dict()
+    assert_allclose(cohort.describe(by="node()")["age"][:, "mean"], pooled.groupby("site").age.mean())
     assert list(cohort.table_one("age", by="node()")) == ["Overall", *frames, "SMD", "p"]
     oracle = smf.logit("y ~ age", pooled).fit(cov_type="cluster", cov_kwds={"groups": pooled.site.factorize()[0]})
     assert_allclose(cohort.glm("y ~ age", cluster="node()").bse, oracle.bse, rtol=1e-6)

@@ -65,6 +65,9 @@ def values(expression, table=TABLE):
         ("CAST(arm AS VARCHAR) = 'drug'", [1, 0, None, 1]),
         ("arm = given", [1, 0, None, 1]),
         ("coalesce(arm, given) = 'DRUG'", [1, 0, 1, 1]),
+        ("given = coalesce(arm, 'DRUG')", [1, 0, 1, 1]),
+        ("coalesce(given, arm) = if(age < 15, arm, 'Drug')", [1, 1, 1, 1]),
+        ("arm = 'drug' AND given LIKE 'd%' AND lower(arm) = 'drug'", [1, 0, None, 1]),
         # A number is written alike, however a site stores it.
         ("'p' || \"systolic bp\" || frail", ["p1201", "p1400", "p1601", "p1801"]),
         ("concat(dose, '/', -0.0 * age)", ["0.1/0", "0.2/0", "/", "0/0"]),

@@ -38,7 +38,7 @@ class Part:
     """`sql` is ours, and holds none of the researcher's text but quoted constants.
 
     A `constant` depends on no row, and has its `text` if it was written as one. A column has its `series`. A text
-    that is chosen from columns has their `labels`. `level` counts the projections that must come before it.
+    that is a column or is chosen from some `is_label`. `level` counts the projections that must come before it.
     """
 
     sql: str
@@ -46,7 +46,7 @@ class Part:
     constant: bool = False
     text: str | None = None
     series: Series | None = None
-    labels: tuple[str, ...] = ()
+    is_label: bool = False
     level: int = 0
 
     @property

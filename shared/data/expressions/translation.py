@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from fedmq.shared.data.expressions import vocabulary
 from fedmq.shared.data.expressions.engine import quoted
@@ -38,6 +39,7 @@ class Translation:
         self.inputs: dict[str, Series] = {}
         self.helpers = defaultdict[int, list[str]](list)
         self._columns: dict[str, Part] = {}
+        self._labels: dict[str, Part] = {}  # the respelt form of each column of text
         self.result = self._part(expression.root)
 
     def _part(self, node: Node) -> Part:
@@ -92,8 +94,8 @@ class Translation:
 
     def _input(self, series: Series) -> Part:
         self.inputs[alias := f"c{len(self.inputs)}"] = series
-        labels = tuple(series.categories) if series.type == TEXT else ()
-        return Part(alias, "TIMESTAMPTZ" if series.zone else _SQL_TYPES[series.type], series=series, labels=labels)
+        type = "TIMESTAMPTZ" if series.zone else _SQL_TYPES[series.type]
+        return Part(alias, type, series=series, is_label=series.type == TEXT)
 
     def _comparison(self, node: Node, parts: list[Part]) -> Part:
         if NULL in parts and "DISTINCT" not in node["type"]:
@@ -131,7 +133,7 @@ class Translation:
         conditions, (*values, otherwise) = map(_truth, parts[:-1:2]), self._alike([*parts[1::2], parts[-1]])
         pairs = [part for pair in zip(conditions, values, strict=True) for part in pair]
         chosen = combined(f"CASE {'WHEN {} THEN {} ' * len(values)}ELSE {{}} END", [*pairs, otherwise])
-        return replace(chosen, labels=_labels_of([*values, otherwise]))
+        return replace(chosen, is_label=any(part.is_label for part in [*values, otherwise]))
 
     def _cast(self, node: Node, parts: list[Part]) -> Part:
         [part], wanted = parts, node["type_expr"]
@@ -185,7 +187,7 @@ class Translation:
         if name == "nullif":  # DuckDB writes its first argument twice.
             parts = list(map(self._helper, parts))
         called = combined(f"{_RUN_AS.get(name, name)}({_places(parts)})", parts)
-        return replace(called, labels=_labels_of(parts)) if name in vocabulary.OF_ALIKE else called
+        return replace(called, is_label=name in vocabulary.OF_ALIKE and any(part.is_label for part in parts))
 
     def _alike(self, parts: Sequence[Part]) -> list[Part]:
         """Values that are compared, or that stand in for each other. SQL would cast a text, and get NULL."""
@@ -194,22 +196,31 @@ class Translation:
             parts = [part if part.text is None else self._date(part) for part in parts]
         elif Kind.NUMBER in kinds:
             parts = [_as_days(part) if part.kind is Kind.INTERVAL else _counted(part) for part in parts]
-        elif any(part.labels for part in parts):
-            parts = self._spelt_alike(parts)
+        elif any(part.is_label for part in parts):
+            parts = list(map(self._respelt, parts))
         first, *others = dict.fromkeys(part.kind for part in parts if part is not NULL) or [Kind.NULL]
         if others:
             raise DataError(f"Here {first.value} cannot be compared or combined with {others[0].value}.")
         return list(parts)
 
-    def _spelt_alike(self, parts: Sequence[Part]) -> list[Part]:
-        """A column takes the spellings of those before it, and a constant those of any column."""
-        alike, known = list(parts), dict[str, None]()
-        for at, part in enumerate(parts):
-            if part.series and known and (labels := like(part.labels, known)) != list(part.labels):
-                alike[at] = self._input(replace(part.series, labels=json.dumps(labels)))
-            known |= dict.fromkeys(alike[at].labels)
-        places = Places(known)
-        return [part if part.text is None else _text(places.own(part.text)) for part in alike]
+    @cached_property
+    def _spellings(self) -> Places:
+        """Each label as the first of the expression's columns that has it writes it."""
+        columns, known = self._table.columns, dict[str, None]()
+        for name in self._expression.columns:
+            if name in columns and columns[name].type == TEXT:
+                known |= dict.fromkeys(like(columns[name].categories, known))
+        return Places(known)
+
+    def _respelt(self, part: Part) -> Part:
+        if part.text is not None:
+            return _text(self._spellings.own(part.text))
+        if not part.series or not part.is_label:
+            return part
+        if part.sql not in self._labels:
+            labels = json.dumps(list(map(self._spellings.own, part.series.categories)))
+            self._labels[part.sql] = self._input(replace(part.series, labels=labels))
+        return self._labels[part.sql]
 
     def _date(self, written: Part) -> Part:
         assert written.text is not None
@@ -257,10 +268,6 @@ def _places(parts: Sequence[Part]) -> str:
 
 def _text(text: str) -> Part:
     return Part(quoted(text), "VARCHAR", constant=True, text=text)
-
-
-def _labels_of(parts: Sequence[Part]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(label for part in parts for label in part.labels))
 
 
 def _written(part: Part) -> Part:
