@@ -103,10 +103,14 @@ class CoxStrata(_CoxStep):
 
 @dataclass(frozen=True)
 class _Pooled(_CoxStep):
-    """`places` are those of the timeline's ends at which the risk sets of the events are taken."""
+    """`places` are those of the timeline's ends at which the risk sets of the events are taken.
+
+    For each end, `followed` has the one up to which the censored rows of its bin are at risk.
+    """
 
     timeline: Timeline
     places: Vector
+    followed: Vector
 
     def subjects(self, rows: Rows, gate: Gate) -> tuple[Sample, Subjects]:
         design = self.model.design
@@ -122,7 +126,8 @@ class _Pooled(_CoxStep):
         eta = sample.x @ self.beta + sample.offset
         gate.require_spread(sample.heaviest(eta))
         require(len(self.places) * len(self.beta) <= MAX_TOTALS, "A step has too many times.")
-        last = np.searchsorted(self.places, bins, side="right") - 1
+        require(len(self.followed) == len(self.timeline.ends), "A step's times are malformed.")
+        last = np.searchsorted(self.places, np.where(kinds == 0, self.followed[bins], bins), side="right") - 1
         return sample, Subjects(sample.x, sample.weights, np.exp(eta.clip(-100, 100)), kinds == 1, last)
 
 
@@ -193,10 +198,11 @@ class _Partial:
         if options.strata is None and (options.bins is not None or len(nodes.schema.datasets) > 1):
             design, groups = model.coded.model, Grouping(weights=options.weights)
             found = survival_table(nodes, options.time, design.outcome, groups, options.bins, design.needs)
-            closes, places = found.event_places()
+            closes, (censored, events) = np.flatnonzero(found.rows[0, :, 1]), found.average_places()[0].T
+            places = events[closes]  # At a bin's end, too few would be left at risk.
             if len(places) * len(model.scales) > MAX_TOTALS:
                 raise DataError(f"Pooled risk sets allow {MAX_TOTALS:,} times of events × terms. Give `bins`.")
-            self._pooled = {"timeline": found.timeline, "places": places}
+            self._pooled = {"timeline": found.timeline, "places": places, "followed": censored}
             self.bins = None if found.is_exact else found.timeline.ends[closes].tolist()
 
     def at(

@@ -21,8 +21,9 @@ from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
 _MOST_SHARED_TIMES = 20_000  # at one node
+_UNIT = 1 << 20  # in which nodes add up places within bins
 _GRID = 200  # steps across the usual range of the times, at least
-_PARTS = 8  # of a bin, in which a row's place in it is told
+_PARTS = 32  # of a bin with scattered times, among which the place of its average row is told
 
 
 class Times(Categories):
@@ -72,19 +73,34 @@ class Survival(_ByTime):
         complete, timeline = self.complete(rows, gate), self.timeline
         places, cells = self.placed(complete)
         require_bins(cells, gate)
-        ends = timeline.ends[places[1]]
+        times, ends = complete.numbers(timeline.time), timeline.ends[places[1]]
         widths = ends - np.append(timeline.ends, 0)[timeline.starts()[places]]
-        lateness = np.where(widths > 0, 1 - (ends - complete.numbers(timeline.time)) / widths, 1).clip(0, 1)
-        lateness, weights = (lateness * _PARTS).round() / _PARTS, self.grouping.weights_of(complete)
+        lateness = np.where(widths > 0, 1 - (ends - times) / widths, 1).clip(0, 1)
         sums = {
             "rows": cells.rows,
             "dropped": np.array(len(rows) - len(complete)),
-            "late": cells.total(weights * lateness),
+            "late": _blurred(lateness, times, cells, gate),
         }
         if self.grouping.weights:
             self.grouping.split(complete, gate)
+            weights = self.grouping.weights_of(complete)
             sums |= {"weights": cells.total(weights), "squares": cells.total(weights**2)}
         return sums
+
+
+def _blurred(lateness: Array, times: Array, cells: Cells, gate: Gate) -> Array:
+    """Its sum in each cell, which is exact only where all rows are at their bin's end.
+
+    If a few patients differed from the rest of a cell, an exact sum would count them. So unless min_cell rows have
+    times that hardly any other has, it goes in steps of min_cell patients.
+    """
+    least, (_, codes, sharing) = gate.thresholds.min_cell, np.unique(times, return_inverse=True, return_counts=True)
+    totals = map(cells.total, (lateness < 1, sharing[codes] <= 2, lateness * _UNIT))
+    counts = np.array([cells.rows, cells.patients, *totals]).round().astype(np.int64)
+    rows, patients, early, scattered, late = gate.pool(counts) if gate.pools else counts
+    parts = np.maximum(patients // least, np.where(scattered >= least, _PARTS, 1))
+    part = np.minimum(np.floor(parts * late / _UNIT / np.maximum(rows, 1)), parts - 1)
+    return cells.rows * np.where(early > 0, (part + 0.5) / parts, 1.0)
 
 
 class FinestBins(_ByTime):
@@ -105,7 +121,7 @@ class SurvivalTable:
     """Its arrays are by group, by the bin that each of the timeline's ends closes, and by kind of event.
 
     `weights` and `squares` are the sums of the rows' weights and of their squares. `lateness` is where in its bin the
-    average row lies, from 0 to 1. The bins were `given`, or else chosen by the nodes. Then their ends may be
+    average row roughly lies, from 0 to 1. The bins were `given`, or else chosen by the nodes. Then their ends may be
     `discrete`: all the times that there are.
     """
 
@@ -122,16 +138,11 @@ class SurvivalTable:
     def is_exact(self) -> bool:
         return self.discrete and bool(self.timeline.closes.all())
 
-    def event_places(self) -> tuple[Array, Array]:
-        """For each bin with events, the place of its end, and that of the first end that its average event reaches.
-
-        Whoever is followed to the second counts as at risk in the bin. At its end, too few would be left. This is for
-        one group and one kind of event.
-        """
-        ends, closes = self.timeline.ends, np.flatnonzero(self.weights[0, :, 1])
-        starts = self.timeline.starts()[0, closes, 1]
-        times = ends[closes] - (1 - self.lateness[0, closes, 1]) * (ends[closes] - np.append(ends, 0)[starts])
-        return closes, np.searchsorted(ends, times).clip(starts + 1, closes)
+    def average_places(self) -> Array:
+        """By group, bin and kind: the place of the first end that its average row reaches."""
+        ends, starts = self.timeline.ends[:, None], self.timeline.starts()
+        times = ends - (1 - self.lateness) * (ends - np.append(ends, 0)[starts])
+        return np.searchsorted(ends[:, 0], times).clip(starts + 1, np.arange(len(ends))[:, None])
 
 
 def survival_table(
@@ -170,7 +181,7 @@ def survival_table(
         rows=rows,
         weights=weights,
         squares=sums.get("squares", rows),
-        lateness=np.divide(sums["late"], weights, out=np.ones(rows.shape), where=rows > 0).round(12),
+        lateness=np.divide(sums["late"], rows, out=np.ones(rows.shape), where=rows > 0).round(12),
         dropped=int(sums["dropped"]),
         given=bins is not None,
         discrete=discrete,
@@ -188,12 +199,13 @@ def _named_times(nodes: Nodes, time: str, columns: Sequence[str], most: int, roo
 
 
 def _grid(usual: float) -> Array:
-    """Round steps to twice the usual range, and then numbers of one significant digit, far beyond any time."""
-    exponent = math.floor(math.log10(max(usual, 1e-300) / _GRID))
+    """Round steps to twice the usual range. Below them are numbers of two digits, and far beyond those of one."""
+    exponent = math.floor(math.log10(max(usual, 1e-290) / _GRID))
     step = max(digit for digit in (1, 2, 5) if digit * 10.0**exponent <= usual / _GRID or digit == 1)
+    early = [float(f"{digits}e{power}") for power in range(exponent - 4, exponent) for digits in range(10, 100)]
     fine = [float(f"{step * n}e{exponent}") for n in range(1, math.ceil(2 * usual / (step * 10.0**exponent)) + 1)]
     coarse = [float(f"{digit}e{power}") for power in range(exponent, exponent + 16) for digit in range(1, 10)]
-    return np.array([*fine, *(end for end in coarse if end > max(fine, default=0))])
+    return np.unique([*early, *fine, *(end for end in coarse if end > max(fine, default=0))])
 
 
 def _given_ends(nodes: Nodes, time: str, bins: histogram.Bins) -> Array:

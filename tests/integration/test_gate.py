@@ -193,6 +193,17 @@ def test_the_finest_bins_show_neither_the_first_time_nor_the_last(simulate):
     assert np.flatnonzero(closes).tolist() == [1274, 1324, 1374, 1424, 1474, *range(2000, 3000)]
 
 
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_the_average_time_in_a_bin_shows_neither_a_few_patients_nor_their_weights(simulate, nodes):
+    def averages(few, weight):
+        frame = pd.DataFrame({"flag": np.arange(60) < few, "died": 1, "age": np.linspace(40, 80, 60)})
+        frame.loc[0, "age"] = weight
+        cohort = simulate({f"n{at}": frame[at::nodes].astype(float) for at in range(nodes)}).search()
+        return cohort.kaplan_meier("flag", "died", bins=[1], weights="age").course.found.lateness.tolist()
+
+    assert averages(0, 40) == averages(1, 70) == averages(4, 55) != averages(20, 40)
+
+
 def test_holdouts_cannot_be_moved_patient_by_patient(simulate):
     cohort = simulate({"lyon": table(100, 0).assign(patient=range(100))}, id="patient").search()
     keys = sorted(seeds.derive("group", str(patient)) / 2**63 for patient in range(100))

@@ -143,7 +143,7 @@ def test_a_small_group_widens_only_its_own_bins_and_a_curve_ends_where_they_cann
     assert not np.isnan(curves[False].survival(times[times <= 3500])).any()
     assert np.isnan(curves[True].survival(6000)) and "ends early" in repr(curves)
     oracle = multivariate_logrank_test(pooled.days, pooled.treated, pooled.died)
-    assert curves.logrank.p_value == pytest.approx(oracle.p_value, abs=0.05)
+    assert abs(curves.logrank.statistic**0.5 - oracle.test_statistic**0.5) < 0.2
 
 
 def test_a_rare_cause_does_not_widen_the_bins_of_a_common_one(simulate):
@@ -187,6 +187,30 @@ def test_late_events_among_many_censored_patients_do_not_bring_the_curve_down(si
     assert_allclose(curve.survival(np.arange(55)), exact.predict(np.arange(55)), atol=0.025)
     oracle = sm.PHReg(pooled.months, pooled[["arm"]], pooled.died, ties="efron").fit()
     assert cohort.cox("months", "died", "arm", strata=None).params["arm"] == pytest.approx(oracle.params[0], abs=0.015)
+
+
+@pytest.mark.parametrize("nodes", [2, 3])
+@pytest.mark.parametrize("hardship", ["unequal censoring", "early events and a long follow-up"])
+def test_a_cox_model_and_a_test_on_the_finest_bins_are_near_the_exact_ones(simulate, nodes, hardship):
+    rng = np.random.default_rng(1)
+    arm = rng.integers(2, size=800)
+    if hardship == "unequal censoring":
+        survives, followed = rng.exponential(100, 800), rng.exponential(np.where(arm, 150, 700))
+    else:
+        survives = np.where(rng.random(800) < 0.4, rng.exponential(np.where(arm, 0.5, 3)), np.inf)
+        followed = rng.uniform(365, 3650, 800)
+    pooled = pd.DataFrame({"days": np.minimum(survives, followed), "died": survives < followed, "arm": arm})
+    cohort = simulate({f"n{at}": pooled[at::nodes] for at in range(nodes)}).search()
+    oracle = sm.PHReg(pooled.days, pooled[["arm"]], pooled.died, ties="efron").fit()
+    assert abs(cohort.cox("days", "died", "arm", strata=None).params["arm"] - oracle.params[0]) < oracle.bse[0] / 3
+    exact = multivariate_logrank_test(pooled.days, pooled.arm, pooled.died).test_statistic
+    assert abs(cohort.kaplan_meier("days", "died", "arm").logrank.statistic ** 0.5 - exact**0.5) < 1 / 3
+
+
+def test_events_just_before_the_end_of_a_bin_are_not_taken_to_be_at_it(simulate):
+    frame = pd.DataFrame({"days": [*np.linspace(345, 360, 120), *[700] * 80], "died": [1] * 120 + [0] * 80})
+    curve = simulate({"lyon": frame}).search().kaplan_meier("days", "died", bins=[365, 730])
+    assert curve.median_range == (0, 365) and np.isnan([curve.median, curve.survival(362)]).all()
 
 
 def test_bins_that_end_at_the_times_themselves_give_the_exact_curve(simulate, secure):
