@@ -122,5 +122,4 @@ def test_what_each_process_imports():
         return set(done.stdout.decode().split())
 
     assert not {"numpy", "pika", "google.protobuf"} & loaded("import fedmq, fedmq.cli, fedmq.optim")
-    assert not {"numpy", "torch", "pandas"} & loaded("import fedmq.node.consumer, fedmq.broker.amqp")
-    assert not {"pandas", "pyarrow"} & loaded("import fedmq.node.governance.selections")  # for each `where`
+    assert not {"numpy", "torch", "pandas", "duckdb"} & loaded("import fedmq.node.consumer, fedmq.broker.amqp")

@@ -49,8 +49,8 @@ def test_exact_sums_add_up_under_their_masks(parts):
     total = exact.total(masked, exact.Shapes.of(sums[0]))
     assert total["count"].tolist() == [[sum(count for count, _ in parts)]]
     for at, number in enumerate(total["numbers"]):
-        rounded = float(sum(Fraction(numbers[at]) for _, numbers in parts))
-        assert abs(number - rounded) < 2**-190
+        units = sum(int(Fraction(numbers[at]) * 2**200) for _, numbers in parts)  # Anything smaller is cut off.
+        assert number == float(Fraction(units, 2**200))
     assert exact.total(masked[1:], exact.Shapes.of(sums[0])) is None
 
 
