@@ -260,7 +260,7 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
             raise DataError(EMPTY)
         datasets = self._datasets
         if columns is not None and NODE in columns:
-            datasets = tuple(self._then(Derive(NODE, by_node={one.node: f"'{one.node}'" for one in self})))
+            datasets = tuple(self._then(Derive(NODE, by_node={one.node: writing.quoted(one.node) for one in self})))
             secure = secure or False  # A secure sum would hide nothing.
         if columns is not None and any(dataset.preparation.stages for dataset in self):
             from fedmq.researcher.preparing import needed

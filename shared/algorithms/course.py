@@ -10,15 +10,14 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 
 from fedmq.shared.algorithms.life_table import Lives, from_then_on
+from fedmq.shared.algorithms.metrics import Z
 from fedmq.shared.algorithms.plots import Line
 from fedmq.shared.algorithms.survival_table import SurvivalTable
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import inert
 
-_Z = ndtri(0.975)
 _MOST_DOUBT = 0.1  # from a chance that is known to the least and to the most that it can be
 _TILTS = np.geomspace(1e-3, 1e9, 2000)  # of a density exp(-tilt * x) between 0 and 1
 _MEANS = 1 / _TILTS + np.exp(-_TILTS) / np.expm1(-_TILTS)
@@ -193,6 +192,6 @@ def _is_narrow(least: Array, chance: Array, most: Array) -> Array:
 
 def _band(chance: Array, variance: Array) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
-        spread = np.exp(_Z * np.sqrt(variance) / (chance * np.log(chance)))
+        spread = np.exp(Z * np.sqrt(variance) / (chance * np.log(chance)))
         lower, upper = (np.where((chance > 0) & (chance < 1), chance**power, chance) for power in (1 / spread, spread))
     return lower, upper

@@ -94,12 +94,7 @@ class Regression(TableStep):
         columns = self.model.design.columns
         parameters = len(columns) + all(columns)  # A model without an intercept has a baseline in its place.
         needed = parameters * gate.thresholds.rows_per_parameter
-        gate.require(
-            patients,
-            gate.fit_for_sums,
-            f"Fewer patients than its min_rows, {gate.thresholds.min_rows}, have a value in "
-            f"{listed(map(repr, columns_of(self.model.needs)))}. Leave out a column or this node.",
-        )
+        gate.require_complete(patients, listed(map(repr, columns_of(self.model.needs))))
         gate.require(
             patients,
             lambda patients: (patients == 0) | (patients >= needed),

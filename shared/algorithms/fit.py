@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, ndtr, ndtri
+from scipy.special import chdtrc, ndtr
 
 from fedmq.shared import checks
 from fedmq.shared.algorithms import plots, validation
 from fedmq.shared.algorithms.evaluation import Evaluation
+from fedmq.shared.algorithms.metrics import Z
 from fedmq.shared.algorithms.predictions import Predictor
 from fedmq.shared.algorithms.step import Nodes, Summable
 from fedmq.shared.data.schema import Names
@@ -93,7 +94,7 @@ class Fit(Tabular):
 
     def summary(self) -> pd.DataFrame:
         """A row for each term: its coefficient, error, test and 95% Wald interval, and its ratio where it has one."""
-        margin = ndtri(0.975) * self.bse
+        margin = Z * self.bse
         columns = {"coef": self.params, "std err": self.bse, "z": self.params / self.bse, "p": self.pvalues}
         columns |= {"lower": self.params - margin, "upper": self.params + margin}
         ratio = RATIOS[self.family]

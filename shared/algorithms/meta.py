@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from fedmq.shared.algorithms import glm, plots
 from fedmq.shared.algorithms.coding import Coded, coded
 from fedmq.shared.algorithms.crosstab import index_of
 from fedmq.shared.algorithms.fit import RATIOS, ChiSquared
 from fedmq.shared.algorithms.formula import Formula
+from fedmq.shared.algorithms.metrics import Z
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.errors import ConfigError, DataError, PolicyError
 from fedmq.shared.serde.tensors import Array
@@ -26,7 +27,6 @@ _METHODS = {
     "dl": "random effects by DerSimonian and Laird",
     "fixed": "a fixed effect",
 }
-_Z = ndtri(0.975)
 _POOLED = "(pooled)"  # which can be no node's name
 
 
@@ -147,7 +147,7 @@ def _require_same_meaning(label: str, common: Coded, own: Coded) -> None:
 
 
 def _rows(nodes: list[str], estimates: Array, errors: Array, shares: Array, rows: list[int]) -> pd.DataFrame:
-    columns = {"estimate": estimates, "se": errors, "lower": estimates - _Z * errors, "upper": estimates + _Z * errors}
+    columns = {"estimate": estimates, "se": errors, "lower": estimates - Z * errors, "upper": estimates + Z * errors}
     return pd.DataFrame(columns | {"weight": shares, "rows": rows}, index_of(nodes, "node"))
 
 

@@ -35,6 +35,7 @@ MAX_PARAMETERS = 100
 _RATIOS = np.array([0, *np.logspace(-6, 8, 15)])  # of the groups' variance to the rows', where the search begins
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(31)
 _MOST_DEVIATION = 10  # of a logistic model's intercepts. Beyond it, the quadrature is not to be trusted.
+_NO_VARIANCE = "The groups' variance does not converge: the outcome hardly varies within a group."
 _Total = Callable[[Array], Array]  # from a point of the search, to the sums there
 
 
@@ -226,7 +227,7 @@ def _by_reml(total: _Total, start: Array) -> tuple[dict[str, Array], Array]:
     brackets = [(_RATIOS[n], _RATIOS[n + 1]) for n in range(len(rises) - 1) if rises[n] and not rises[n + 1]]
     peaks = [brentq(lambda ratio: at(ratio)["fall"], low, high, xtol=1e-10 * high) for low, high in brackets]
     if not (peaks := peaks if rises[0] else [0.0, *peaks]):
-        raise ConvergenceError("The groups' variance does not converge: the outcome hardly varies within a group.")
+        raise ConvergenceError(_NO_VARIANCE)
     best = max(peaks, key=lambda ratio: float(at(ratio)["llf"]))
     found = {name: value for name, value in at(best).items() if name != "fall"}
     return found | {"variance": best * found["residual"]}, np.array([best])
@@ -243,7 +244,7 @@ def _by_quadrature(total: _Total, start: Array, labels: Sequence[str]) -> tuple[
 
     point, best = newton.maximised(evaluate, np.append(start, 0.5), [*labels, "the groups' variance"], is_concave=False)
     if np.linalg.eigvalsh(best.information)[0] <= 0 or abs(point[-1]) > _MOST_DEVIATION:
-        raise ConvergenceError("The groups' variance does not converge: the outcome hardly varies within a group.")
+        raise ConvergenceError(_NO_VARIANCE)
     return {
         "beta": point[:-1],
         "covariance": np.linalg.inv(best.information)[:-1, :-1],

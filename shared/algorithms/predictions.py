@@ -23,7 +23,7 @@ from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 Family = Literal["binomial", "gaussian", "poisson", "cox"]
-NODE = "node"  # the column of a DataFrame that stands for node()
+_NODE_COLUMN = "node"  # the column of a DataFrame that stands for node()
 
 
 @dataclass(frozen=True)
@@ -106,16 +106,16 @@ class Predictor:
         if not isinstance(frame, pd.DataFrame):
             raise ConfigError(f"`predict` takes a DataFrame, with its columns' names, not a {type(frame).__name__}.")
         given = spelling.Spelled({spelling.plain(str(name)): frame[name] for name in frame})
-        needed = list(dict.fromkeys(factor.column or NODE for factor in self.design.factors))
+        needed = list(dict.fromkeys(factor.column or _NODE_COLUMN for factor in self.design.factors))
         if absent := [name for name in needed if name not in given]:
             raise DataError(f"The table has no column {listed(map(repr, absent))}, which the model needs.")
         every = np.arange(len(frame))
         rows = Rows(Table({name: _as_series(given[name]) for name in needed}), every, Patients(every, False))
         values = []
         for factor in self.design.factors:
-            values.append(replace(factor, column=factor.column or NODE).values(rows))
+            values.append(replace(factor, column=factor.column or _NODE_COLUMN).values(rows))
             if factor.levels is not None and (values[-1] == UNLISTED).any():
-                unknown = given[factor.column or NODE][values[-1] == UNLISTED].unique().tolist()
+                unknown = given[factor.column or _NODE_COLUMN][values[-1] == UNLISTED].unique().tolist()
                 raise DataError(
                     f"The model knows no level {listed(map(repr, unknown))} of {factor.name}. "
                     f"Its levels: {listed(map(repr, factor.levels))}."

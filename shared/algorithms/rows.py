@@ -121,12 +121,7 @@ class Rows:
     def complete(self, gate: Gate, *names: str) -> "Rows":
         """Like `present`. There may be no such patients, but not just a few."""
         rows = self.present(*names)
-        gate.require(
-            rows.patients.count(),
-            gate.fit_for_sums,
-            f"Fewer patients than its min_rows, {gate.thresholds.min_rows}, have a value in "
-            f"{', '.join(map(repr, names))}. Leave out a column or this node.",
-        )
+        gate.require_complete(rows.patients.count(), ", ".join(map(repr, names)))
         return rows
 
     def missing(self, name: str) -> Array:

@@ -157,6 +157,11 @@ class Gate:
             f"{what} has fewer patients than its min_cell, {self.thresholds.min_cell}. {remedy}.",
         )
 
+    def require_complete(self, patients: int, columns: str) -> None:
+        """These patients have a value in all the `columns`. There may be none, but not just a few."""
+        refusal = f"Fewer patients than its min_rows, {self.thresholds.min_rows}, have a value in {columns}."
+        self.require(patients, self.fit_for_sums, f"{refusal} Leave out a column or this node.")
+
     def require_rarer_side(self, sides: Array, what: str, remedy: str) -> None:
         refusal = f"The rarer side of {what} has fewer patients than its min_cell, {self.thresholds.min_cell}."
         self.require(sides, self.fit_for_means, f"{refusal} {remedy}.")

@@ -4,6 +4,8 @@ from functools import lru_cache
 
 import duckdb
 
+from fedmq.shared.data.expressions.writing import quoted
+
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "threads": 1,
     "async_threads": 0,
@@ -30,7 +32,3 @@ def _database(zone: str) -> duckdb.DuckDBPyConnection:
     database.execute("SET GLOBAL enable_external_access = false")
     database.execute("SET GLOBAL lock_configuration = true")
     return database
-
-
-def quoted(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"

@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from fedmq.shared.data.expressions import vocabulary
-from fedmq.shared.data.expressions.engine import quoted
 from fedmq.shared.data.expressions.parts import NULL, Kind, Part, combined
 from fedmq.shared.data.expressions.syntax import Expression, Node, operands
 from fedmq.shared.data.expressions.times import Clock
+from fedmq.shared.data.expressions.writing import quoted
 from fedmq.shared.data.spelling import Places, like
 from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import ConfigError, DataError, FedmqError
@@ -27,7 +27,7 @@ _DAY = 86_400_000_000  # microseconds
 _MAY_BE_NAN = ("**", "^", "pow", "power", "exp")  # DuckDB takes NaN for the largest of all numbers.
 _CALL_KEYS = {"class", "type", "query_location", "query_location_length", "function_name", "is_operator", "arguments"}
 _CALL_KEYS |= {"qualified_name", "is_legacy_function_call"}
-_NOT_ALLOWED = "An expression may not use this. The manual's page on statistics lists what it may use."
+_NOT_ALLOWED = "An expression may not use this. The manual's page on expressions lists what it may use."
 
 
 class Translation:
@@ -218,8 +218,9 @@ class Translation:
         if not part.series or not part.is_label:
             return part
         if part.sql not in self._labels:
-            labels = json.dumps(list(map(self._spellings.own, part.series.categories)))
-            self._labels[part.sql] = self._input(replace(part.series, labels=labels))
+            labels = list(map(self._spellings.own, part.series.categories))
+            is_same = labels == part.series.categories
+            self._labels[part.sql] = part if is_same else self._input(replace(part.series, labels=json.dumps(labels)))
         return self._labels[part.sql]
 
     def _date(self, written: Part) -> Part:

@@ -23,6 +23,10 @@ def criterion(column: str, op: str | None, value: Any) -> str:
     return "false" if op == "in" else f"{name} IS NOT NULL"
 
 
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
 def _constant(value: Any) -> str:
     if value is None or str(value == value) != "True":  # NaN and NaT are unequal to themselves, and NA is neither.
         raise ConfigError('`where` takes no missing value, since none meets a criterion. Write "column IS NULL".')
@@ -32,7 +36,7 @@ def _constant(value: Any) -> str:
         # As text, a float32 keeps the digits that it was written with.
         value = str(value) if kind == "M" else float(str(value)) if kind == "f" else value.item()
     if isinstance(value, str):
-        return "'" + value.replace("'", "''") + "'"
+        return quoted(value)
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and math.isinf(value):

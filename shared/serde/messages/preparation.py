@@ -158,7 +158,11 @@ class Preparation:
     @property
     def described(self) -> list[str]:
         """A line for each stage, for people to read."""
-        return [f"{'where' if change in self.criteria else 'with'} {shortened(str(change))}" for change in self.changes]
+        return [f"{_verb(change)} {shortened(str(change))}" for change in self.changes]
 
     def __str__(self) -> str:
-        return ", ".join(f"{'where' if change in self.criteria else 'with'} {change}" for change in self.changes)
+        return ", ".join(f"{_verb(change)} {change}" for change in self.changes)
+
+
+def _verb(change: Change) -> str:
+    return "where" if isinstance(change, Where | Fold) else "with"
