@@ -88,7 +88,7 @@ class Statistics(ABC):
         """
         from fedmq.shared.algorithms.describe import describe
 
-        every = (name for dataset in self.summing().schema.datasets for name in dataset.columns)
+        every = (name for dataset in self.summing(secure, timeout).schema.datasets for name in dataset.columns)
         return describe(
             self.summing(secure, timeout, [*(every if columns is None else names(columns)), by]), columns, by
         )

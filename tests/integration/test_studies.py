@@ -60,6 +60,12 @@ def test_one_decision_allows_its_expressions_and_exclusions_and_each_audit_entry
     pytest.raises(RoundError, lab.cohort("bob").study(tmp_path / "bob", **TERMS).count, timeout=0.3).match("approval")
 
 
+def test_a_call_gives_up_in_time_while_the_sites_cannot_be_compared_yet(open_lab, tmp_path):
+    cohort = open_lab(nodes=NODES).cohort().study(tmp_path / "study", **TERMS)
+    for call in (cohort.count, cohort.describe):
+        pytest.raises(RoundError, call, timeout=0.3).match("approval pending")
+
+
 def test_a_plan_in_a_study_needs_its_own_approval_and_gets_only_its_rows_and_columns(open_lab, tmp_path):
     class Looking(Linear):
         def data(self, source):
