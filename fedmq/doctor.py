@@ -16,7 +16,7 @@ from datetime import UTC, datetime, timedelta
 from fedmq.broker import probe
 from fedmq.broker.endpoint import Address, Certificate, Endpoint, explain
 from fedmq.node.governance import authorizer
-from fedmq.node.sandbox import confinement
+from fedmq.node.sandbox import confinement, trial
 from fedmq.node.site import Site
 from fedmq.shared.errors import BrokerError, FedmqError
 from fedmq.shared.serde.messages import Role
@@ -142,14 +142,24 @@ def _node(site: Site) -> Iterator[Finding]:
             f"Plans could read {listed(exposed)}, as it lies among Python's libraries. Move it. {opt_out}",
         )
     else:
-        command = [sys.executable, "-P", "-m", confinement.__name__, str(site.home.tls_key_path)]
-        trial = subprocess.run(command, capture_output=True, text=True)
-        if trial.returncode:
-            cause = (trial.stderr.strip().splitlines() or ["it was killed"])[-1]
-            yield Finding(
-                "sandbox",
-                FAILED,
-                f"A trial failed ({cause}). A container or unit must allow Landlock and seccomp. {opt_out}",
-            )
-        else:
-            yield Finding("sandbox", OK, "a trial worker could neither open a socket nor read our key")
+        if cause := _tried(site, "cpu"):
+            advice = f"A container or unit must allow Landlock and seccomp. {opt_out}"
+            yield Finding("sandbox", FAILED, f"A trial failed ({cause}). {advice}")
+            return
+        yield Finding("sandbox", OK, "a trial worker could neither open a socket nor read our key")
+        if policy.device != "cpu":
+            yield _gpu(site, policy.device)
+
+
+def _gpu(site: Site, device: str) -> Finding:
+    if cause := _tried(site, device):
+        advice = 'Check the driver, and that torch is built for it, or set device = "cpu" in policy.toml.'
+        return Finding("gpu", FAILED, f"A confined worker could not train on {device} ({cause}). {advice}")
+    return Finding("gpu", OK, f"a confined worker computed a gradient on {device}")
+
+
+def _tried(site: Site, device: str) -> str | None:
+    """Why a trial worker failed, if it did."""
+    command = [sys.executable, "-P", "-m", trial.__name__, str(site.home.tls_key_path), device]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return (done.stderr.strip().splitlines() or ["it was killed"])[-1] if done.returncode else None

@@ -3,28 +3,23 @@
 Run as a program, this is the fork server, or a worker that starts fresh.
 """
 
-import errno
+import dataclasses
 import os
 import re
 import resource
 import socket
 import sys
 import tempfile
-import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import FrameType
 from typing import Any, BinaryIO, NoReturn
 
 from fedmq.node.governance.commands import Runner, rule_of
-from fedmq.node.sandbox import channel, confinement, forking
-from fedmq.node.training import hints
-from fedmq.shared.errors import FedmqError
-from fedmq.shared.plans.loading import FILE_PREFIX
+from fedmq.node.sandbox import channel, children, confinement, forking, libraries
+from fedmq.node.training import failures
 from fedmq.shared.serde.messages import (
     Count,
     Extract,
-    Failure,
     Finished,
     ObjectCommand,
     Progress,
@@ -42,6 +37,7 @@ def serve(consumer: socket.socket) -> NoReturn:
     with suppress(EOFError, ConnectionError):
         config, _ = channel.receive(consumer)
         assert isinstance(config, WorkerConfig)
+        children.allow(consumer)
         _settle_in(config)
         while True:
             job, descriptors = channel.receive(consumer)
@@ -55,10 +51,10 @@ def serve(consumer: socket.socket) -> NoReturn:
                     worker = worker or _worker(config, job, files)
                     finished = worker.run(job, files, lambda *steps: channel.send(consumer, Progress(*steps)))
             except BaseException as error:  # A plan may call sys.exit().
-                finished = Finished(_failure(error))
+                finished = Finished(failures.of(error))
             with suppress(Exception):
                 sys.stdout.flush()
-            channel.send(consumer, finished)
+            channel.send(consumer, dataclasses.replace(finished, left_processes=children.are_left()))
     os._exit(0)
 
 
@@ -118,33 +114,10 @@ def _settle_in(config: WorkerConfig) -> None:
         confinement.confine(readable, Path(config.scratch), gpu=config.device != "cpu")
 
 
-def _failure(error: BaseException) -> Failure:
-    """An error's own words may quote patients' data, so only those that fedmq itself wrote are public."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    in_plan = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(FILE_PREFIX)]
-    ours = _is_ours(frames[-1][0])
-    if isinstance(error, FedmqError) and ours:
-        return Failure.of(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not in_plan:
-        return Failure("OSError", os.strerror(error.errno))
-    kind = MemoryError if "can't allocate memory" in str(error) else type(error)
-    if in_plan:
-        where = f"The plan raised {kind.__name__} at its line {in_plan[-1].lineno}, in {in_plan[-1].name}:"
-        where += f"\n    {in_plan[-1].line}"
-    else:
-        own = [frame for frame, _ in frames if _is_ours(frame)]
-        where = f"{kind.__name__} was raised outside the plan's own lines, in fedmq's {own[-1].f_code.co_name}."
-    message = "\n".join([where, *hints.about(error, kind)])
-    return Failure("PlanError", message, "".join(traceback.format_exception(error))[-20_000:])
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_globals is globals() or frame.f_globals.get("__name__", "").startswith("fedmq.")
-
-
 if __name__ == "__main__":
     role, connection = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     if role == "forking":
+        libraries.readable()  # once, for all the workers
         forking.serve(connection, preload, serve)
     else:
         serve(connection)

@@ -13,7 +13,7 @@ from fedmq.broker import topology
 from fedmq.node.governance import authorize
 from fedmq.node.governance.authorize import Clearance, Standing
 from fedmq.node.governance.commands import OBJECTS
-from fedmq.node.sandbox import confinement
+from fedmq.node.sandbox import confinement, libraries
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
@@ -125,4 +125,4 @@ class Authorizer:
 def exposed(site: Site) -> list[str]:
     """The node's files that even a confined worker could read, because they lie where it finds its libraries."""
     private = [str(site.home.path), *(path for dataset in site.catalog.all() for path in dataset.private_files)]
-    return list(filter(confinement.can_read, private))
+    return list(filter(libraries.can_read, private))

@@ -49,6 +49,9 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _TRIES = 3  # of a job whose worker dies
+_ON_A_MOCK = (
+    " To see all of it, run the plan on made-up rows: `fedmq.simulate(cohort.mock()).search()` gives a cohort of those."
+)
 
 
 @dataclass(frozen=True)
@@ -271,7 +274,8 @@ class Execution(threading.Thread):
         log.warning("Job %d failed: %s", self.job.id, visible(f"{failure.message}\n{failure.private}".strip(), "\n"))
         if not failure.private:
             return failure
-        return Failure(failure.kind, f"{failure.message}\nThe rest stays in the node's log.")
+        advice = _ON_A_MOCK if self.job.setup.source else ""
+        return Failure(failure.kind, f"{failure.message}\nThe rest stays in the node's log.{advice}")
 
 
 def _subject(job: Job) -> str:

@@ -1,25 +1,22 @@
 """How a worker locks itself in before it reads a line of a plan. Nothing here needs root, and nothing can be undone.
 
 Landlock limits files: reading to Python's libraries and the one dataset, writing to the scratch folder. It also
-keeps the worker from looking into other processes. A seccomp filter takes away what Landlock leaves: sockets of
-every kind, signals to others, shared memory, changes to the modes and times of files, and leaving the process group.
+keeps the worker from looking into other processes. A seccomp filter takes away what Landlock leaves: sockets that
+reach anything, signals to others, shared memory, changes to the modes and times of files, and leaving the process
+group.
 """
 
 import ctypes
 import os
 import platform
 import signal
-import site
-import socket
 import struct
 import sys
-import sysconfig
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from fedmq.node.sandbox import seccomp
+from fedmq.node.sandbox import libraries, seccomp
 
 # Landlock's system calls, and their arguments
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -41,12 +38,8 @@ _TRUNCATE = 1 << 14
 _IOCTL = 1 << 15
 _RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many of them each version knows; 16 from then on
 
-_SYSTEM = [
-    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo"),
-    *("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/random"),
-    *("/proc/cpuinfo", "/proc/meminfo", "/proc/self", "/sys/devices/system", "/sys/fs/cgroup"),
-]
-_GPU = ["/proc/driver/nvidia", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/sys", "/usr/local/cuda"]
+_GPU = ["/proc/driver", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/sys", "/usr/local/cuda"]
+_THREADS = Path("/proc/self/task")  # NVIDIA's driver does not start unless it can name its threads there.
 
 
 def _call(function: str, *arguments: object) -> int:
@@ -75,39 +68,6 @@ def unavailable() -> str | None:
     return None if "Seccomp" in Path("/proc/self/status").read_text() else "its kernel has no seccomp"
 
 
-def python_path() -> list[str]:
-    """PYTHONPATH, without the empty entries that would stand for whichever folder is current."""
-    return [str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-
-
-@cache
-def libraries() -> list[Path]:
-    """What every worker may read."""
-    package = Path(sys.modules["fedmq"].__path__[0])
-    folders: list[str | Path] = [
-        *_SYSTEM,
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")),
-        *(Path(prefix) / "lib" for prefix in (sys.prefix, sys.base_prefix)),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        *python_path(),
-        package,
-        *(package / name for name in ("broker", "node", "researcher", "shared")),  # links, in a checkout
-    ]
-    return [Path(folder) for folder in folders]
-
-
-def can_read(path: str | Path) -> bool:
-    """Whether `path` lies in one of the folders that every worker may read."""
-    real = Path(path).resolve()
-    return any(real.is_relative_to(folder) for folder in _real_libraries())
-
-
-@cache
-def _real_libraries() -> list[Path]:
-    return [folder.resolve() for folder in libraries()]
-
-
 def die_with_parent() -> None:
     if sys.platform == "linux":
         _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
@@ -118,18 +78,18 @@ def confine(readable: Iterable[Path], scratch: Path, gpu: bool, abi: int | None 
 
     With an `abi`, Landlock is asked for no more than a kernel of that version could give.
     """
-    if len(list(Path("/proc/self/task").iterdir())) != 1:
+    if len(list(_THREADS.iterdir())) != 1:
         raise OSError("A worker has started threads before it was confined.")
-    paths = [*libraries(), *readable]
+    paths = [*libraries.readable(), Path("/proc/self"), *readable]
     devices = [Path("/dev/null")]
     if gpu:
         paths += map(Path, _GPU)
-        devices += Path("/dev").glob("nvidia*")
+        devices += [*Path("/dev").glob("nvidia*"), _THREADS]
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _limit_files(readable=paths, devices=devices, scratch=scratch, abi=abi or landlock_abi())
     # A node that runs as root must not lend its workers root's powers.
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
-    _limit_calls()
+    _limit_calls(gpu)
 
 
 def _limit_files(readable: Iterable[Path], devices: Iterable[Path], scratch: Path, abi: int) -> None:
@@ -137,7 +97,8 @@ def _limit_files(readable: Iterable[Path], devices: Iterable[Path], scratch: Pat
     scoped = (_SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS) if abi >= 6 else 0
     attributes = struct.pack("QQQ", handled, 0, scoped)
     ruleset = _call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
-    rules = dict.fromkeys(readable, _READ_FILE | _READ_FOLDER)
+    rules = dict.fromkeys(libraries.searched(), _READ_FOLDER)
+    rules |= dict.fromkeys(readable, _READ_FILE | _READ_FOLDER)
     rules |= dict.fromkeys(devices, _READ_FILE | _WRITE_FILE | _TRUNCATE | _IOCTL)
     rules[scratch] = ~_EXECUTE
     for path, rights in rules.items():
@@ -152,21 +113,8 @@ def _limit_files(readable: Iterable[Path], devices: Iterable[Path], scratch: Pat
     os.close(ruleset)
 
 
-def _limit_calls() -> None:
-    program = seccomp.program(platform.machine(), os.getpid())
+def _limit_calls(gpu: bool) -> None:
+    program = seccomp.program(platform.machine(), os.getpid(), gpu)
     code = ctypes.create_string_buffer(b"".join(program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, 0, 0)
-
-
-def _trial(secret: Path) -> None:
-    """For `fedmq doctor`: exit with an error unless confinement really holds on this host."""
-    confine([], Path("/nonexistent"), gpu=False)
-    for forbidden in (secret.read_bytes, socket.socket):
-        with suppress(PermissionError):
-            forbidden()
-            sys.exit("a confined process could still read a key or open a socket")
-
-
-if __name__ == "__main__":
-    _trial(Path(sys.argv[1]))

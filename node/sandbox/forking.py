@@ -20,7 +20,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from fedmq.node.sandbox import channel
-from fedmq.node.sandbox.confinement import python_path
+from fedmq.node.sandbox.libraries import python_path
 
 _WORKER = "fedmq.node.worker"  # the module that a fork server runs. It lies above this one, so it is not imported.
 # By their exact names, since any other variable may hold a password or a token of the owner's.

@@ -109,7 +109,7 @@ class Worker:
         if isinstance(result, Failure) and result.kind == "OSError":
             raise OSError(None, result.message)
         # After a failure, whatever the plan left half-done must not reach the next job.
-        self.reusable = result is not None and not isinstance(result, Failure)
+        self.reusable = isinstance(message, Finished) and not (isinstance(result, Failure) or message.left_processes)
         return message
 
     @property

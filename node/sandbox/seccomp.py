@@ -15,7 +15,7 @@ Numbers = tuple[int, int | None]  # of one call on x86-64 and on AArch64, where 
 
 # fmt: off
 _DENIED: dict[str, Numbers] = {
-    "socket": (41, 198), "socketpair": (53, 199), "io_uring_setup": (425, 425),
+    "accept": (43, 202), "accept4": (288, 242), "socketpair": (53, 199), "io_uring_setup": (425, 425),
     "execve": (59, 221), "execveat": (322, 281), "setsid": (112, 157), "setpgid": (109, 154),
     "ptrace": (101, 117), "process_vm_readv": (310, 270), "process_vm_writev": (311, 271),
     "tkill": (200, 130), "pidfd_send_signal": (424, 424), "pidfd_getfd": (438, 438),
@@ -34,12 +34,15 @@ _OWN_PROCESS_ONLY: dict[str, Numbers] = {
     "prlimit64": (302, 261),
 }
 # fmt: on
+_SOCKET: Numbers = (41, 198)
+_CONNECT: Numbers = (42, 203)
 _OPEN: Numbers = (2, None)
 _OPENAT: Numbers = (257, 56)
 _OPENAT2: Numbers = (437, 437)
 _FCNTL: Numbers = (72, 25)
 _IOCTL: Numbers = (16, 29)
 
+_AF_UNIX, _SOCK_STREAM, _SOCK_SEQPACKET, _SOCKET_TYPE = 1, 1, 5, 0xF
 _ACCESS_MODE = 0o3
 _O_TRUNC = 0o1000
 _O_ASYNC = 0o20000
@@ -73,14 +76,17 @@ _Steps = list[_Instruction]
 _ALLOW = [_Instruction(_RETURN, 0x7FFF0000)]
 _DENY = [_Instruction(_RETURN, 0x00050000 | errno.EPERM)]
 _ABSENT = [_Instruction(_RETURN, 0x00050000 | errno.ENOSYS)]
+_NOBODY_THERE = [_Instruction(_RETURN, 0x00050000 | errno.ENOENT)]
 
 
-def program(machine: str, pid: int) -> list[bytes]:
+def program(machine: str, pid: int, gpu: bool) -> list[bytes]:
     """The filter for the process `pid`, instruction by instruction."""
     place, architecture = ARCHITECTURES[machine]
     rules: list[tuple[Numbers, _Steps]] = [
         *((numbers, _DENY) for numbers in _DENIED.values()),
         *((numbers, _own_process_only(pid)) for numbers in _OWN_PROCESS_ONLY.values()),
+        (_SOCKET, _inert_socket() if gpu else _DENY),
+        (_CONNECT, _NOBODY_THERE),
         (_OPEN, _opening(flags=1)),
         (_OPENAT, _opening(flags=2)),
         (_OPENAT2, _ABSENT),  # A filter cannot read its flags. Told that it is absent, libraries use openat.
@@ -99,6 +105,16 @@ def program(machine: str, pid: int) -> list[bytes]:
 
 def _own_process_only(pid: int) -> _Steps:
     return [_argument(0), *_when(pid, _ALLOW), *_when(0, _ALLOW), *_DENY]
+
+
+def _inert_socket() -> _Steps:
+    """NVIDIA's driver listens on a Unix socket, and looks for a daemon on another.
+
+    Sockets of these two types carry nothing without a connection, and the worker can neither make nor accept one.
+    """
+    by_type = [_argument(1), _Instruction(_AND, _SOCKET_TYPE)]
+    by_type += [*_when(_SOCK_STREAM, _ALLOW), *_when(_SOCK_SEQPACKET, _ALLOW), *_DENY]
+    return [_argument(0), *_when(_AF_UNIX, by_type), *_DENY]
 
 
 def _opening(flags: int) -> _Steps:

@@ -106,7 +106,7 @@ class Run:
             self.directory.write_manifest(self._manifest)
             self.directory.clear()
             files.write(self.directory.path / "plan.py", self._source)
-            bundle.save(self.directory.path / "assets", dict(assets))
+            asset_files.pack(assets, self.directory.path / "assets")
             self._manifest = dataclasses.replace(self._manifest, complete=True, columns=Schema(cohort).common_columns())
         self._store(
             home=str(client.home.path),

@@ -3,21 +3,26 @@
 import hashlib
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fedmq.shared.errors import ConfigError, ProtocolError
+from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Asset
-from fedmq.shared.serde.tensors import Array
+from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import checked_name
+from fedmq.shared.weights import OneAtATime
 
 _MAX_FILES = 10_000
 
 
-def gather(assets: Mapping[str, str | os.PathLike[str]]) -> dict[str, Array]:
-    """Each file's bytes, under `NAME/file` or `NAME/folder/...`. Hidden files in a folder are left out."""
+def gather(assets: Mapping[str, str | os.PathLike[str]]) -> Mapping[str, Array]:
+    """Each file's bytes, under `NAME/file` or `NAME/folder/...`. Hidden files in a folder are left out.
+
+    A file is open only while its bytes are in use.
+    """
     if not isinstance(assets, Mapping):
         raise ConfigError('assets must map each name to a path, as in {"tokenizer": "models/tokenizer"}.')
     files: dict[str, Path] = {}
@@ -30,7 +35,7 @@ def gather(assets: Mapping[str, str | os.PathLike[str]]) -> dict[str, Array]:
         files |= {f"{prefix}/{file.relative_to(path.parent).as_posix()}": file for file in found}
     if len(files) > _MAX_FILES:
         raise ConfigError(f"The assets are {len(files):,} files, and the limit is {_MAX_FILES:,}.")
-    return {name: _mapped(file) for name, file in files.items()}
+    return OneAtATime(files, lambda name: _mapped(files[name]))
 
 
 def _files_of(path: Path) -> list[Path]:
@@ -47,6 +52,15 @@ def _files_of(path: Path) -> list[Path]:
 def describe(files: Mapping[str, Array]) -> tuple[Asset, ...]:
     """The path, size and hash of each file, which is what a request lists and an owner is shown."""
     return tuple(Asset(path, data.size, hashlib.sha256(data.data).hexdigest()) for path, data in files.items())
+
+
+def pack(files: Mapping[str, Array], path: Path) -> None:
+    """Write them all into one bundle."""
+
+    def content(name: str) -> Iterator[Array]:
+        yield files[name]
+
+    bundle.save(path, {name: Blocks(data.dtype, data.shape, content(name)) for name, data in files.items()})
 
 
 def unpack(files: Mapping[str, Array], listed: Sequence[Asset], folder: Path) -> dict[str, Path]:

@@ -1250,17 +1250,19 @@ class Progress(_message.Message):
     def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class Finished(_message.Message):
-    __slots__ = ("failure", "computed", "returned", "selection_counts", "patients", "update_patients")
+    __slots__ = ("failure", "computed", "returned", "selection_counts", "patients", "update_patients", "left_processes")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
     SELECTION_COUNTS_FIELD_NUMBER: _ClassVar[int]
     PATIENTS_FIELD_NUMBER: _ClassVar[int]
     UPDATE_PATIENTS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_PROCESSES_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     computed: Computed
     returned: Returned
     selection_counts: SelectionCounts
     patients: int
     update_patients: int
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., selection_counts: _Optional[_Union[SelectionCounts, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ...) -> None: ...
+    left_processes: bool
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., selection_counts: _Optional[_Union[SelectionCounts, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ..., left_processes: bool = ...) -> None: ...

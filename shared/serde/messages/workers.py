@@ -155,8 +155,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Finished:
-    """After a round, the consumer is also told the `patients` who trained, and those behind the update."""
+    """After a round, the consumer is also told the `patients` who trained, and those behind the update.
+
+    A worker whose job has `left_processes` is ended, and they with it.
+    """
 
     result: Result | SelectionCounts
     patients: int = 0
     update_patients: int = 0
+    left_processes: bool = False
