@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fedmq.researcher.remote.shares import AdditiveShares as AdditiveShares
     from fedmq.researcher.remote.shares import share as share
     from fedmq.researcher.training.aggregators import Aggregator as Aggregator
+    from fedmq.researcher.training.aggregators import FedNova as FedNova
     from fedmq.researcher.training.aggregators import Krum as Krum
     from fedmq.researcher.training.aggregators import Mean as Mean
     from fedmq.researcher.training.aggregators import Median as Median
@@ -80,7 +81,7 @@ else:
             "node.state.policy": ["Policy"],
             "node.state.query": ["Query"],
             "optim": ["optim"],
-            "researcher.training.aggregators": ["Aggregator", "Krum", "Mean", "Median", "TrimmedMean"],
+            "researcher.training.aggregators": ["Aggregator", "FedNova", "Krum", "Mean", "Median", "TrimmedMean"],
             "shared.algorithms.preprocessor": ["Preprocessor"],
             "researcher.cohort": ["Cohort"],
             "researcher.experiment": ["Experiment"],

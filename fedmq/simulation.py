@@ -28,6 +28,7 @@ from fedmq.node.state.query import Query
 from fedmq.researcher.client.client import Owners
 from fedmq.researcher.federation import Federation
 from fedmq.shared import checks
+from fedmq.shared.data.schema import MOCK_IDENTIFIER
 from fedmq.shared.errors import BrokerError, ConfigError, DataError
 from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde.messages import Role
@@ -74,13 +75,17 @@ def enrol(folder: Path, nodes: Nodes, policy: Policy | None, identifier: str | N
         raise ConfigError(f"policy must be a fedmq.Policy, not {type(policy).__name__}.")
     if not isinstance(identifier, str | None):
         raise ConfigError(f"id must be the name of a column, not {identifier!r}.")
-    access, reading = {"allow": USES, "researchers": [_RESEARCHER]}, Reading(identifier=identifier)
+    access = {"allow": USES, "researchers": [_RESEARCHER]}
     authority, homes = Authority.create(folder / "federation", [Address("localhost", 5671)]), list[Home]()
     for name, datasets in _datasets(nodes).items():
         homes.append(authority.add(folder / "nodes" / str(len(homes)), name, Role.NODE))
         with closing(Site(homes[-1])) as site:
             site.policy.write(replace(policy or Policy(), approval=False, objects=True, datasets={}))
             for dataset, data in datasets.items():
+                named = getattr(data, "attrs", {}).get(MOCK_IDENTIFIER)
+                reading = Reading(
+                    identifier=identifier or (named if isinstance(named, str) and named in data else None)
+                )
                 try:
                     registration.add(site, data, dataset, access, reading=reading, simulated=True)
                 except DataError as error:

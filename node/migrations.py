@@ -108,6 +108,8 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
         "is_whole_file": table.is_whole_file,
         "orientation": table.orientation,
         "changes": changes,
+        "shapes": table.shapes,
+        "paths": table.paths,
     }
 
 

@@ -232,6 +232,24 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
         )
         return functools.reduce(Cohort._then, self._preparation.changes, cohort)
 
+    def mock(self, rows: int = 200, seed: int = 0, use_statistics: bool = False) -> "dict[str, pd.DataFrame | Path]":
+        """Made-up data for `simulate`: so many `rows` for each node, with its columns and their types.
+
+            with fedmq.simulate(cohort.mock()) as simulation:
+                fedmq.Experiment(plan, simulation.search()).run(1)
+
+        No node is asked. Whole numbers are 0 or 1, other numbers positive, and text "no" or "yes". With
+        `use_statistics`, the nodes are asked for the means, deviations and labels that their thresholds allow.
+        """
+        from fedmq.researcher import mocking
+
+        checks.count("rows", rows)
+        checks.count("seed", seed, least=0)
+        if not self._datasets:
+            raise DataError(EMPTY)
+        known = mocking.profiles(self, self._datasets) if use_statistics else {}
+        return {dataset.node: mocking.made_up(dataset, rows, seed, known) for dataset in self}
+
     def submit(
         self, plan: Plan, timeout: float = 10, assets: Mapping[str, PathLike] | None = None
     ) -> dict[str, Submission]:

@@ -1,5 +1,6 @@
 """The researcher's handle on a run."""
 
+import copy
 import errno
 import os
 import threading
@@ -14,15 +15,14 @@ from fedmq.researcher.display.progress import Display, display
 from fedmq.researcher.federation import Federation
 from fedmq.researcher.training import calls, reports, spending
 from fedmq.researcher.training.aggregators import Aggregator, Mean
-from fedmq.researcher.training.aux import Aux
 from fedmq.researcher.training.calls import Attempt, RunCalls
-from fedmq.researcher.training.checks import check_plan, check_preprocessing, check_private
+from fedmq.researcher.training.checks import check_plan, check_preprocessing, check_private, check_training
 from fedmq.researcher.training.options import DP, Secure, TopK, as_secure, threshold_among
+from fedmq.researcher.training.pairing import paired
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.rounds import Rounds
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import RunDirectory
-from fedmq.researcher.training.scaffold import Scaffold, uses_scaffold
 from fedmq.researcher.training.schedules import Buffered, Schedule, Sync
 from fedmq.researcher.training.settings import Settings, check_metrics
 from fedmq.shared import checks
@@ -30,7 +30,6 @@ from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.data.schema import require_none_absent
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, RoundError
-from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.optim.wrappers import is_pipeline
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans import loading
@@ -58,12 +57,13 @@ class Experiment:
         experiment.run(rounds=20)
         print(experiment.evaluate("accuracy", "auc", round="best"))
 
-    - In a round, each node trains for `epochs` (default 1) or `steps`, in batches of `batch_size`.
+    - In a round, each node trains for `epochs` (default 1) or `steps`, in batches of `batch_size`. A step may
+      `accumulate` several batches, have its gradient cut to `clip_norm`, and run in the `precision` "bf16" or "fp16".
     - `aggregator`, `server_optimizer` and `scaffold` say how the updates become the next model, and `schedule` which
       nodes a round waits for.
     - `holdout` is the share of patients, or of the values of `group`, that is kept for evaluation. `validate` names
-      metrics to measure on it after each round, and `keep_best` the one that picks the best round. `positive` is the
-      label that counts as positive in recall and its like.
+      metrics to measure on it after each round, and `keep_best` the one that picks the best round, with + or - before
+      one of the plan's own. `positive` is the label that counts as positive in recall and its like.
     - `weights` is a model to start from, `assets` are files for the plan, and `preprocess` is a `Preprocessor`.
     - `secure` hides each node's update in a secure sum, `dp` adds differential privacy, and `compression` shrinks
       what nodes send.
@@ -94,19 +94,18 @@ class Experiment:
         compression: str | TopK | None = None,
         seed: int = 0,
         positive: Label | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        precision: str | None = None,
     ) -> None:
         check_plan(plan)
         _check_cohort(cohort)
-        if is_pipeline(server_optimizer):
-            from fedmq.shared.optim.pipeline import as_optimizer
-
-            server_optimizer = as_optimizer(server_optimizer)
         settings = Settings(
             epochs=1 if epochs is None and steps is None else epochs,
             steps=steps,
             batch_size=batch_size,
-            aggregator=aggregator,
-            server_optimizer=server_optimizer,
+            aggregator=copy.deepcopy(aggregator),
+            server_optimizer=_own_copy(server_optimizer),
             scaffold=scaffold,
             schedule=schedule,
             holdout=holdout,
@@ -114,17 +113,21 @@ class Experiment:
             validate=checks.words(validate or (), _METRICS),
             keep_best=keep_best,
             seed=seed,
-            preprocess=preprocess,
+            preprocess=copy.deepcopy(preprocess),
             secure=as_secure(secure),
             dp=dp,
             compression=compression,
             positive=_plain(positive),
+            accumulate=accumulate,
+            clip_norm=clip_norm,
+            precision=precision,
         )
         check_metrics(settings.validated, plan)
         if isinstance(schedule, Buffered) and getattr(plan, "local_parameters", None):
             raise ConfigError(
                 "Buffered cannot be combined with local_parameters. Use Sync(quorum=...), or share all the layers."
             )
+        check_training(plan, settings)
         check_preprocessing(settings, source := plan.source())
         run = Run(RunDirectory(directory), plan, source, settings)
         with _disk_errors(run.directory.path):
@@ -139,10 +142,12 @@ class Experiment:
         *,
         cohort: Cohort | None = None,
         aggregator: Aggregator | None = None,
+        server_optimizer: "Optimizer | None" = None,
     ) -> Self:
         """Continue a run without its script, on its own cohort or on another. This runs the directory's plan.py.
 
-        A run with an aggregator of your own must be given it again.
+        A run with an aggregator of your own must be given it again, and so must one whose `server_optimizer` has a
+        plug-in that declearn cannot make from its name and its `get_config`.
         """
         if cohort is not None:
             _check_cohort(cohort)
@@ -154,7 +159,8 @@ class Experiment:
         if plan_hash(source) != experiment.plan:
             raise ConfigError(f"{stored.path / 'plan.py'} was changed, so it is no longer the plan of this run.")
         plan = loading.load(source, experiment.fields)
-        run = Run(stored, plan, source, Settings.restore(experiment.settings, aggregator))
+        settings = Settings.restore(experiment.settings, copy.deepcopy(aggregator), _own_copy(server_optimizer))
+        run = Run(stored, plan, source, settings)
         resumed: Self = cls.__new__(cls)
         with _disk_errors(stored.path):
             run.reopen(cohort, cohort.absent if cohort is not None else ())
@@ -168,8 +174,7 @@ class Experiment:
         if run.settings.dp:
             check_private(run)
         self._run, self._client, self._calls = run, client, RunCalls(client, run)
-        aux = Aux(run, {SCAFFOLD: Scaffold(run)} if uses_scaffold(run) else {})
-        self._rounds = Rounds(run, self._calls, aux)
+        self._rounds = Rounds(run, self._calls, *paired(run))
         self._preparing, self._training = threading.Lock(), threading.Lock()
         if not run.setup.labels and not run.needs_labels:
             run.begin(Labels())
@@ -310,6 +315,7 @@ class Experiment:
                 self._prepare(attempt)
                 with self._training, _disk_errors(self.directory):
                     if is_first:
+                        check_training(self._run.plan, self._run.settings)
                         self._calls.channel.forget()
                     if number > self._run.done:
                         shown.finished(self._rounds.next(attempt))
@@ -319,6 +325,7 @@ class Experiment:
     def _prepare(self, attempt: Attempt) -> None:
         """Catch up with the directory, and have the nodes agree on all that round 0 depends on."""
         run = self._run
+        check_preprocessing(run.settings, run.setup.source)
         with _disk_errors(self.directory), self._preparing:
             run.refresh()
             if not run.directory.temporary:
@@ -332,6 +339,14 @@ class Experiment:
 def _check_cohort(cohort: Cohort) -> None:
     if not isinstance(cohort, Cohort):
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
+
+
+def _own_copy(optimizer: "Optimizer | None") -> "Optimizer | None":
+    if not is_pipeline(optimizer):
+        return optimizer
+    from fedmq.shared.optim.pipeline import as_optimizer, copied
+
+    return copied(as_optimizer(optimizer))
 
 
 def _plain(label: Label | None) -> Label | None:

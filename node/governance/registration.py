@@ -189,6 +189,8 @@ def _new_snapshot(
         query=data if isinstance(data, Query) else None,
         descriptions={column: series.description for column, series in table.columns.items() if series.description},
         orientation=table.orientation,
+        shapes={column: list(shape) for column, shape in table.shapes.items()},
+        paths=list(table.paths),
     )
 
 

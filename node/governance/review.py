@@ -35,6 +35,7 @@ class Review:
     previous: str | None
     diff: list[str]
     caution: str | None
+    leaves: str
 
 
 def review(site: Site, prefix: str) -> Review:
@@ -58,7 +59,18 @@ def review(site: Site, prefix: str) -> Review:
         previous=previous,
         diff=diff,
         caution=caution(site, requests),
+        leaves=_leaves(source),
     )
+
+
+def _leaves(source: str) -> str:
+    """What a round of this plan sends."""
+    always = "the model's new weights, its loss and the numbers of rows and steps; with Scaffold, its mean gradient"
+    if "collect_aux_var" in source:
+        return f"{always}; and the aux variables that the text's `collect_aux_var` returns"
+    if "declearn" in source or "Optimizer" in source:
+        return f"{always}; and the aux variables of its optimizer's modules, if those have any"
+    return always
 
 
 def caution(site: Site, requests: Sequence[Approval]) -> str | None:

@@ -58,8 +58,9 @@ class Party:
         }
         keys, seeds = tuple(map(masks.public_key, own[::2])), tuple(hashlib.sha256(s).digest() for s in own[1::2])
         statement = self._state(Offer(rows, least, keys, seeds))
-        layout = Summand(**self._load("summand")).layout
-        bundle.save(self._journal.reply_file(self._round), {"statement": statement, "sealed": sealed, "layout": layout})
+        summand = Summand(**self._load("summand"))
+        reply = {"statement": statement, "sealed": sealed, "layout": summand.layout, "trees": summand.trees}
+        bundle.save(self._journal.reply_file(self._round), reply)
 
     def answer(self, command: Masking, least: int, out: BinaryIO) -> None:
         """`least` is the fewest nodes that the owner lets a sum be of."""

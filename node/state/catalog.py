@@ -102,6 +102,8 @@ class Dataset:
     descriptions: Mapping[str, str] = field(default_factory=dict)
     orientation: str = ""
     changes: Sequence[str] = ()
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    paths: Sequence[str] = ()
 
     @property
     def listing(self) -> Listing:
@@ -109,13 +111,17 @@ class Dataset:
         return Listing(
             name=self.name,
             rows=self.rows,
-            columns=tuple(Column(name, kind, self.descriptions.get(name, "")) for name, kind in self.columns.items()),
+            columns=tuple(
+                Column(name, kind, self.descriptions.get(name, ""), tuple(self.shapes.get(name, ())))
+                for name, kind in self.columns.items()
+            ),
             identifier=self.identifier,
             data_type=self.data_type,
             whole=tuple(self.whole),
             unsettled=tuple(self.unsettled),
             orientation=self.orientation,
             revision=self.revision,
+            files=tuple(self.paths),
         )
 
     @property

@@ -1,24 +1,33 @@
-"""Aux variables on a node: what an optimizer's module is told before a round, and what it sends back to be added up."""
+"""Aux variables on a node: what an optimizer's modules are told before a round, and what they send back to be added."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from fedmq.node.training.trainer import Trainer
 from fedmq.shared.optim.wrappers import BaseOptimizer
 from fedmq.shared.weights import Weights
 
+Optimizers = dict[str, BaseOptimizer]
+
 
 @dataclass(frozen=True)
+class AuxReply:
+    """A secure round hides `means`, which are weighted as the updates are, and `sums`, which are not.
+
+    The researcher gets `tree` from each node in any round.
+    """
+
+    means: Weights = field(default_factory=dict)
+    sums: Weights = field(default_factory=dict)
+    tree: Any = None
+
+
 class AuxModule(ABC):
-    """One round of a module. `own` is what it keeps from round to round, and it changes that in place."""
-
-    received: Weights
-    own: Weights
+    """One round of a module. It is made from what the researcher has sent."""
 
     @abstractmethod
-    def before(self, optimizer: BaseOptimizer, trainer: Trainer) -> BaseOptimizer:
-        """The optimizer to train with."""
+    def before(self, optimizers: Optimizers) -> Optimizers:
+        """The optimizers to train with. They have their state, and their round has not begun."""
 
     @abstractmethod
-    def after(self, optimizer: BaseOptimizer, trainer: Trainer) -> Weights:
-        """What goes up with the update."""
+    def after(self, optimizers: Optimizers) -> AuxReply: ...

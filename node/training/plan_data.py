@@ -1,12 +1,15 @@
 """The plan's datasets, one for each side of the holdout. Each is made once, and lasts as long as the worker."""
 
 from collections import Counter
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fedmq.node.training import declared, hints
 from fedmq.node.training.patients import PrivateData, PrivateRows
+from fedmq.node.training.plan_memory import Memory
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared import seeds
 from fedmq.shared.algorithms.plan_step import PlanLabels
@@ -24,6 +27,15 @@ from fedmq.shared.serde.tensors import Array
 
 _SEED_NAMES = {Side.TRAINING: "training", Side.HELD_OUT: "held-out", Side.EVERY: "evaluation"}
 _MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class _Made:
+    """What `data` has made of one side, and the plan's variables as it left them."""
+
+    reader: Reader
+    dataset: Sized
+    memory: Memory
 
 
 class PlanData:
@@ -45,18 +57,34 @@ class PlanData:
         self._rows = {Side.TRAINING: sides.training, Side.HELD_OUT: sides.held_out, Side.EVERY: np.arange(table.rows)}
         self._patients = Patients.of(split.patients(table))
         self._private: PrivateRows | None = None
-        self._datasets: dict[Side, tuple[Reader, Sized]] = {}
-        self._side, self._attributes = Side.TRAINING, dict[Side, dict[str, object]]()
+        self._made: dict[Side, _Made] = {}
+        self._built = Memory(plan, trainer, [], seeds.derive(seed, "model"))
+        self._has_trained = False
 
-    def agree_on(self, setup: Setup) -> None:
-        """The labels are agreed after a run's first job."""
+    def agree_on(self, setup: Setup, has_trained: bool) -> None:
+        """The labels are agreed after a run's first job. A job may be about a node that `has_trained`, or not yet."""
         if setup.labels != self._setup.labels:
             if self._private is not None:
                 raise ProtocolError("The labels of this run have changed between its requests.")
             labels = setup.labels
             if labels and (labels.categories or any(isinstance(label, str) for label in labels.classes)):
-                self._datasets = {}
-        self._setup = setup
+                self._made = {}
+        if has_trained != self._has_trained:
+            self._made.pop(Side.EVERY, None)
+        self._setup, self._has_trained = setup, has_trained
+
+    def turn_to(self, side: Side, kept: Mapping[str, Any]) -> None:
+        """Give the plan's variables the values that `data` left for this side, and then those that rounds have `kept`.
+
+        So an evaluation sees what training has put there, but training never sees what an evaluation adds.
+        """
+        (self._made[side].memory if side in self._made else self._built).reset()
+        if kept:
+            self._training_memory().recall(kept if side == Side.TRAINING else {**kept, "generators": ()})
+
+    def kept(self) -> dict[str, object]:
+        """What the round has done to the plan's variables."""
+        return self._training_memory().kept()
 
     def patients(self, side: Side) -> Patients:
         """Whose each row of the plan's dataset is."""
@@ -72,24 +100,17 @@ class PlanData:
         """The plan is not called for a side without rows."""
         if not len(self._rows[side]):
             return ()
-        if side == Side.HELD_OUT and not self._setup.private and Side.TRAINING not in self._datasets:
-            self.dataset(Side.TRAINING)  # as it would have been, had this worker not restarted
-        self._turn_to(side)
-        if side not in self._datasets:
-            reader = Reader(self._table, self._setup)
-            source = Source(reader, self._rows[side], training=side == Side.TRAINING, path=self._path)
-            set_context(self._plan, round=0)  # When it is called depends on restarts, and what it gives must not.
-            self._trainer.seed(seeds.derive(self._seed, _SEED_NAMES[side]))
-            self._datasets[side] = reader, self._trainer.dataset(source, self._setup.labels)
-        dataset = self._datasets[side][1]
+        if side not in self._made:
+            self._made[side] = self._make(side)
+        dataset = self._made[side].dataset
         if not len(dataset) and side == Side.TRAINING:
             raise DataError("The plan's `data` returned no training rows. Leave this node out, with `cohort.without`.")
         return dataset
 
     def by_patient(self, budgeted: bool) -> PrivateRows:
         """This comes before the weights are loaded, since chosen weights could make a trial fail on chosen values."""
-        self._turn_to(Side.TRAINING)
         if self._private is None:
+            self._built.reset()
             set_context(self._plan, round=0)
             private = PrivateData(self._table, self._setup, self._plan, self._trainer, budgeted)
             with hints.hinting(hints.ALONE):
@@ -98,7 +119,7 @@ class PlanData:
         return self._private
 
     def text_targets(self, side: Side) -> list[str]:
-        targets = self._datasets[side][0].targets if side in self._datasets else {}
+        targets = self._made[side].reader.targets if side in self._made else {}
         return sorted(name for name, kind in targets.items() if kind == TEXT)
 
     def labels(self, gate: Gate, budgeted: bool) -> PlanLabels:
@@ -122,14 +143,22 @@ class PlanData:
             raise DataError("The target looks continuous, but the model is a classifier. Use an SGDRegressor.")
         return classes
 
-    def _turn_to(self, side: Side) -> None:
-        """An evaluation sees what training has put on the plan's `self`, but training never sees what it adds."""
-        own, kept = vars(self._plan), self._attributes
-        inherited = {} if self._side == Side.TRAINING else kept[Side.TRAINING]
-        kept[self._side] = {name: v for name, v in own.items() if name not in inherited or inherited[name] is not v}
-        self._side = side
-        own.clear()
-        own.update(kept[Side.TRAINING] | kept.get(side, {}))
+    def _make(self, side: Side) -> _Made:
+        """When `data` is called depends on restarts, and what it gives must not."""
+        follows_training = side == Side.HELD_OUT or (side == Side.EVERY and self._has_trained)
+        (self._training_memory() if follows_training else self._built).reset()
+        reader = Reader(self._table, self._setup)
+        source = Source(reader, self._rows[side], training=side == Side.TRAINING, path=self._path)
+        set_context(self._plan, round=0)
+        self._trainer.seed(seed := seeds.derive(self._seed, _SEED_NAMES[side]))
+        dataset = self._trainer.dataset(source, self._setup.labels)
+        return _Made(reader, dataset, Memory(self._plan, self._trainer, [source, dataset], seed))
+
+    def _training_memory(self) -> Memory:
+        if self._setup.private or not len(self._rows[Side.TRAINING]):  # There, `data` cannot keep anything.
+            return self._built
+        self.dataset(Side.TRAINING)
+        return self._made[Side.TRAINING].memory
 
 
 def _by_label(values: Array, patients: Patients) -> dict[Label, int]:

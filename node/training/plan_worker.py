@@ -9,9 +9,10 @@ from pathlib import Path
 import threadpoolctl
 
 from fedmq.node.steps import Files, run_step
-from fedmq.node.training import updates
-from fedmq.node.training.local_round import LocalRound, State
+from fedmq.node.training import randomness, updates
+from fedmq.node.training.local_round import LocalRound
 from fedmq.node.training.plan_data import PlanData
+from fedmq.node.training.state import State
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared import seeds, weights
 from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
@@ -64,6 +65,9 @@ class PlanWorker:
         self._seed = seeds.derive(setup.seed, config.node)
         stored = Table.from_tree(bundle.read(files["dataset"]))
         self._split = split(stored, setup.holdout, setup.group, job.thresholds.min_rows)
+        if not setup.private:  # There, whatever is random is secret.
+            randomness.replace_entropy()
+        randomness.seed(setup.seed)
         self._plan = loading.load(setup.source, setup.fields)
         folder = Path(config.scratch) / "assets"
         set_context(self._plan, assets=assets.unpack(_arrays(files, "assets", {}), setup.assets, folder))
@@ -77,7 +81,7 @@ class PlanWorker:
         self._measured: dict[object, Measured] = {}  # the latest, since an evaluation is several steps
 
     def run(self, job: WorkerJob, files: Files, progress: Callable[[int, int], None]) -> Finished:
-        self._update(job.request.setup)
+        self._update(job.request.setup, has_trained="state" in files)
         command, gate = job.request.command, Gate(job.thresholds)
         if isinstance(command, Compute):
             measured, labels = partial(self._measure, job, files), partial(self._data.labels, gate, job.budgeted)
@@ -88,7 +92,7 @@ class PlanWorker:
         assert isinstance(command, Gradients)
         dataset = self._data.training(gate)
         gate.require_update(self._data.patients(Side.TRAINING).count())
-        self._load(files, command.round + 1)
+        self._load(files, command.round + 1, Side.TRAINING)
         gradients, loss = self._trainer.gradients(dataset)
         bundle.write(files["result"], gradients)
         return Finished(Computed(len(dataset), loss=loss))
@@ -100,7 +104,7 @@ class PlanWorker:
         if key not in self._measured:
             self._measured = {key: Measured(None, {})}
             if len(dataset := self._data.dataset(command.side)):
-                self._load(files, command.round)
+                self._load(files, command.round, command.side)
                 self._measured[key] = self._trainer.measure(dataset, metrics)
         return self._measured[key]
 
@@ -112,34 +116,38 @@ class PlanWorker:
             dataset, patients = self._data.by_patient(job.budgeted), None
         else:
             dataset, patients = self._data.training(Gate(job.thresholds)), self._data.patients(Side.TRAINING)
-        state, old = self._load(files, job.request.ticket.round)
-        local = LocalRound(self._trainer, dataset, patients, job, seed=self._seed, state=state)
-        finished, aux = local.run(_aux(files), progress)
+        state, old = self._load(files, job.request.ticket.round, Side.TRAINING)
+        local = LocalRound(self._trainer, dataset, patients, job, seed=self._seed, state=state, send_progress=progress)
+        finished, aux = local.run(_aux(files))
+        state.memory = self._data.kept()
         computed = finished.result
         assert isinstance(computed, Computed) and self._layout
         new, state.local = self._trainer.weights()
         if problem := weights.mismatch(new, old):
             raise PlanError(f"The weights no longer fit the model after training: {problem}.")
-        trainable = self._trainer.trainable()
-        if job.mechanism and (moved := [n for n in old.keys() - trainable if new[n].tobytes() != old[n].tobytes()]):
+        trainable, statistics = self._trainer.trainable(), self._trainer.statistics()
+        if job.mechanism and (moved := [name for name in statistics if new[name].tobytes() != old[name].tobytes()]):
             raise PlanError(f"With `dp`, only gradients may change the model, but the buffer {min(moved)} has changed.")
         packed = dict(self._layout.packed(new))
         if weights.poisoned(packed) and (name := weights.poisoned(new, old)):
             raise RoundError(f"Training made {name} NaN or infinite. Lower the rate, or scale the features.")
         if secrecy := job.request.secrecy:
-            result = vars(updates.as_summand(new, old, aux, computed.loss, 1 if secrecy.weighted else computed.rows))
+            result = vars(updates.as_summand(new, old, aux, computed, secrecy.weighted))
         elif command.compression:
-            result = {"aux": aux} | updates.compressed(new, old, command.compression, trainable, state.residual)
+            result = {"aux": updates.in_the_clear(aux)} | updates.compressed(
+                new, old, command.compression, trainable, state.residual
+            )
         else:
-            result = {"aux": aux, "weights": packed}
+            result = {"aux": updates.in_the_clear(aux), "weights": packed}
         bundle.write(files["result"], result)
         bundle.write(files["next_state"], vars(state))
         return finished
 
-    def _load(self, files: Files, round: int) -> tuple[State, weights.Weights]:
+    def _load(self, files: Files, round: int, side: Side) -> tuple[State, weights.Weights]:
         """Make the model that of `round`. Returns the node's state, and the shared weights."""
         self._layout = self._layout or (Layout(**bundle.read(files["layout"])) if "layout" in files else Layout())
         state, shared = self._state(files), self._layout.unpacked(_arrays(files, "weights"))
+        self._data.turn_to(side, state.memory)
         self._trainer.load(self._setup.labels or Labels(), shared, _arrays(files, "fixed", {}), state.local)
         set_context(self._plan, round=round)
         self._trainer.seed(seeds.derive(self._seed, round))
@@ -157,11 +165,11 @@ class PlanWorker:
         state.landmarks = self._split.landmarks
         return state
 
-    def _update(self, setup: Setup | None) -> None:
+    def _update(self, setup: Setup | None, has_trained: bool) -> None:
         """Nothing but the labels may change under a worker."""
         if not setup or dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
             raise ProtocolError("The settings of this run have changed between its requests.")
-        self._data.agree_on(setup)
+        self._data.agree_on(setup, has_trained)
         self._setup = setup
 
 
@@ -182,7 +190,7 @@ def _arrays(files: Files, label: str, default: weights.Weights | None = None) ->
     return arrays
 
 
-def _aux(files: Files) -> dict[str, weights.Weights]:
+def _aux(files: Files) -> dict[str, object]:
     received = bundle.read(files["aux"], allow_torch=False) if "aux" in files else []
     if not all(isinstance(one, AuxVariable) and isinstance(one.value, dict) for one in received):
         raise ProtocolError("The request's aux variables are malformed.")

@@ -1,7 +1,6 @@
 """Training and measuring a `SklearnPlan`."""
 
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -10,22 +9,22 @@ from scipy import sparse
 from scipy.special import log_expit
 
 from fedmq.node.training import declared
-from fedmq.node.training.trainer import Batch, Trainer, fingerprint, index_batches
-from fedmq.shared import weights
+from fedmq.node.training.batches import Batch, Pass, RoundBatches, index_batches
+from fedmq.node.training.trainer import Trainer, fingerprint
 from fedmq.shared.algorithms import metrics
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data import spelling
 from fedmq.shared.data.reader import UNKNOWN_LABEL
 from fedmq.shared.data.source import Source
-from fedmq.shared.errors import DataError, OnError, PlanError
+from fedmq.shared.errors import DataError, OnError, PlanError, require
 from fedmq.shared.optim import sklearn_sgd
 from fedmq.shared.optim.model import Value
 from fedmq.shared.optim.sklearn_sgd import Matrix
-from fedmq.shared.optim.wrappers import BaseOptimizer, build_optimizer
+from fedmq.shared.optim.wrappers import BaseOptimizer, NativeSklearnOptimizer, build_optimizer
 from fedmq.shared.plans import sklearn_weights
 from fedmq.shared.plans.sklearn_plan import SklearnPlan
 from fedmq.shared.privacy.dp import linear_clipping
-from fedmq.shared.serde.messages import Labels, Setup
+from fedmq.shared.serde.messages import Labels, Setup, Train
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
@@ -45,10 +44,6 @@ class SklearnTrainer(Trainer):
         self._plan, self._batch_size = plan, setup.batch_size
         self._model = sklearn_weights.wrap(plan)
         self.has_classes = self._model.is_classifier
-
-    def seed(self, seed: int) -> None:
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
 
     def to_array(self, value: Value) -> Array:
         return np.asarray(value)
@@ -112,35 +107,43 @@ class SklearnTrainer(Trainer):
 
     def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
         self._model = sklearn_weights.sized(self._plan, labels)
-        if problem := weights.mismatch(shared, self._model.get_weights()):
-            raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
-        self._model.set_weights(shared)
+        self._account = sklearn_weights.assign(self._model, shared)
+        self._shared = set(shared)
 
     def weights(self) -> tuple[Weights, Weights]:
-        return self._model.get_weights(), {}
+        own = self._model.get_weights() | self._account.arrays()
+        return {name: array for name, array in own.items() if name in self._shared}, {}
 
-    def batches(self, dataset: _Rows, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+    def batches(self, dataset: _Rows, seed: int | None, skip: int = 0) -> Pass:
         self._check(dataset)
-        for indices in index_batches(len(dataset), self._batch_size, seed)[skip:]:
+        estimator = self._model.model
+        order = seed + int(estimator.random_state or 0) if seed is not None and estimator.shuffle else None
+        for indices in index_batches(len(dataset), self._batch_size, order)[skip:]:
             yield Batch((dataset.X[indices], dataset.y[indices]), len(indices), indices)
 
     def optimizers(self) -> dict[str, BaseOptimizer]:
-        return {"": build_optimizer(self._model, self._plan.optimizer(self._model.model))}
+        if (own := self._plan.optimizer(self._model.model)) is not None:
+            return {"": build_optimizer(self._model, own)}
+        return {"": NativeSklearnOptimizer(self._model, account=self._account)}
 
     def training(self, optimizers: dict[str, BaseOptimizer]) -> AbstractContextManager[None]:
         return optimizers[""].optimizer_processing()
 
-    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float:
-        with np.errstate(all="ignore"):  # Divergence is reported by name, not as warnings.
-            loss = self._model.train(*batch.content)
+    def train(self, dataset: _Rows, batches: RoundBatches, optimizers: dict[str, BaseOptimizer]) -> tuple[float, int]:
+        def step(group: list[Batch]) -> float:
+            loss = self._model.train(*group[0].content)
             optimizers[""].step()
-        return loss
+            return loss
+
+        require(not batches.command.accumulate, "A scikit-learn plan cannot accumulate.")
+        with np.errstate(all="ignore"):  # Divergence is reported by name, not as warnings.
+            return batches.mean_loss(step), batches.steps
 
     def trainable(self) -> set[str]:
         return set(self._model.get_weights(trainable=True))
 
     def clipped_gradients(
-        self, dataset: _Rows, rows: Array, patients: Array, clip: float, on_error: OnError
+        self, dataset: _Rows, rows: Array, patients: Array, clip: float, on_error: OnError, precision: str | None = None
     ) -> Weights:
         sums = {name: np.zeros_like(value) for name, value in self._model.get_weights(trainable=True).items()}
         if not len(rows):
@@ -153,9 +156,9 @@ class SklearnTrainer(Trainer):
         found = {"coef_": total[:, :-1], "intercept_": total[:, -1]}
         return {name: found[name].reshape(like.shape).copy() for name, like in sums.items()}
 
-    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer, command: Train) -> None:
         self._model.set_gradients(sklearn_sgd.with_l2(self._model.model, gradients))
-        self._model.batch_rows = rows
+        self._model.batch = sklearn_sgd.LastBatch(rows)
         optimizer.step()
 
     def gradients(self, dataset: _Rows) -> tuple[Weights, float]:
@@ -169,6 +172,8 @@ class SklearnTrainer(Trainer):
         estimator = self._model.model
         scores, targets = sklearn_sgd.scores(estimator, dataset.X), dataset.y
         calibrated = estimator.loss == "log_loss"
+        if metrics.among(names, metrics.Family.OVERLAP):
+            raise PlanError("Dice measures a segmentation, and this model is linear.")
         if self._model.is_classifier:
             if misfit := metrics.among(names, metrics.Family.ERRORS):
                 raise PlanError(f"{misfit[0]} measures a regression, and this model is a classifier.")

@@ -1,48 +1,48 @@
 """Training a `TorchPlan`."""
 
-import itertools
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from fedmq.node.training import torch_datasets
+from fedmq.node.training import torch_datasets, torch_loaders, torch_steps
+from fedmq.node.training.batches import Batch, Pass, RoundBatches, index_batches
+from fedmq.node.training.torch_checkpoints import Checkpoint
 from fedmq.node.training.torch_datasets import MapStyle
 from fedmq.node.training.torch_examining import require_learning
 from fedmq.node.training.torch_measuring import Measuring, number
-from fedmq.node.training.trainer import MERSENNE_WORDS, Batch, Trainer, fingerprint, index_batches
+from fedmq.node.training.torch_own_loops import SOLE, OwnLoop
+from fedmq.node.training.trainer import MERSENNE_WORDS, Trainer, fingerprint
 from fedmq.shared import weights
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
-from fedmq.shared.errors import OnError, PlanError, PolicyError
+from fedmq.shared.errors import OnError, PlanError, PolicyError, require
 from fedmq.shared.optim.model import Value
 from fedmq.shared.optim.torch_model import TorchModel
 from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer, build_optimizer
 from fedmq.shared.plans import torch_batches, torch_weights
-from fedmq.shared.plans.plan import overrides, set_context
+from fedmq.shared.plans.plan import overrides, own_loop, set_context
 from fedmq.shared.plans.torch_plan import TorchPlan
 from fedmq.shared.privacy.dp import clipping, layers
 from fedmq.shared.privacy.dp.isolation import isolated
 from fedmq.shared.privacy.dp.per_row import PerRow
-from fedmq.shared.serde.messages import Labels, Setup, WorkerConfig
+from fedmq.shared.serde.messages import Labels, Setup, Train, WorkerConfig
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
 
-_SOLE = ""  # the name of a plan's only optimizer
 _STATE_OFFSET = 24  # bytes in the state of torch's generator before its words, each of which is stored in 64 bits
 
 
 class TorchTrainer(Trainer):
     def __init__(self, plan: TorchPlan, setup: Setup, config: WorkerConfig) -> None:
         self._plan, self._batch_size, self._device = plan, setup.batch_size, _available(config.device)
-        self._own_step = overrides(plan, "step")
+        torch_loaders.share_by_copying()
         torch.set_num_threads(config.threads)
         self._model = torch_weights.build(plan, setup.seed).to(self._device)
         self._frozen_versions: dict[str, int] | None = None
@@ -53,6 +53,11 @@ class TorchTrainer(Trainer):
 
     def seed(self, seed: int) -> None:
         torch_weights.seed_everything(seed, self._device.type)
+        super().seed(seed)
+
+    def checkpoint(self) -> tuple[Callable[[], None], Sequence[object]]:
+        model = self._model
+        return Checkpoint(model).restore, [*model.modules(), *model.parameters(), *model.buffers()]
 
     def seed_secretly(self) -> None:
         torch_weights.seed_everything(secrets.randbits(63), self._device.type)
@@ -89,7 +94,7 @@ class TorchTrainer(Trainer):
             torch_weights.assign(parts.all, fixed)
             self._frozen_versions = {name: _version(tensor) for name, tensor in parts.frozen.items()}
         torch_weights.assign(parts.all, shared | {name: fixed[name] for name in parts.local} | local)
-        self._parts = parts
+        self._parts, self._loaded = parts, shared
 
     def weights(self) -> tuple[Weights, Weights]:
         # A plan may have put new tensors in the place of buffers, so they are looked up again.
@@ -99,36 +104,28 @@ class TorchTrainer(Trainer):
         shared, local = ({name: now[name] for name in part} for part in (self._parts.shared, self._parts.local))
         return torch_weights.to_arrays(shared), torch_weights.to_arrays(local)
 
-    def batches(self, dataset: MapStyle, seed: int | None, skip: int = 0) -> Iterator[Batch]:
-        if overrides(self._plan, "loader"):
-            yield from self._from_own_loader(dataset, seed, skip)
+    def batches(self, dataset: MapStyle, seed: int | None, skip: int = 0) -> Pass:
+        size = self._batch_size or len(dataset)
+        if not overrides(self._plan, "loader"):
+            for indices in index_batches(len(dataset), size, seed)[skip:]:
+                yield Batch(self._collated(dataset, indices), len(indices), indices)
             return
-        for indices in index_batches(len(dataset), self._batch_size, seed)[skip:]:
-            yield Batch(self._collated(dataset, indices), len(indices), indices)
+        if seed is None:
+            own = torch_loaders.for_measuring(self._plan, dataset, size)
+        else:
+            own = torch_loaders.for_training(self._plan, dataset, size, seed, skip)
+        with closing(own):
+            for batch in own:
+                yield Batch(self._moved(batch.content), batch.rows, batch.indices)
 
     def _collated(self, dataset: MapStyle, indices: Array) -> object:
         if type(dataset) is TensorDataset:  # One gather for each tensor is many times faster than collating rows.
             return self._moved([tensor.index_select(0, torch.from_numpy(indices)) for tensor in dataset.tensors])
         return self._moved(default_collate([dataset[index] for index in indices.tolist()]))
 
-    def _from_own_loader(self, dataset: MapStyle, seed: int | None, skip: int) -> Iterator[Batch]:
-        watched = _Watched(dataset)
-
-        def watch() -> Iterator[Batch]:
-            for content in self._plan.loader(watched, self._batch_size or len(dataset), seed is not None):
-                indices, watched.fetched = np.array(watched.fetched, np.int64), []
-                yield Batch(self._moved(content), len(indices) or _rows(content), indices if len(indices) else None)
-
-        # Samplers draw their order with the first batch. With a seed of its own, a pass can be taken up again.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed or 0)
-            rest = watch()
-            head = list(itertools.islice(rest, skip, skip + 1))
-        yield from itertools.chain(head, rest)
-
     def optimizers(self) -> dict[str, BaseOptimizer]:
         made = self._plan.optimizer(self._model)
-        named = made if isinstance(made, dict) else {_SOLE: made}
+        named = made if isinstance(made, dict) else {SOLE: made}
         built = {name: build_optimizer(TorchModel(self._model), optimizer) for name, optimizer in named.items()}
         own = set(map(id, self._model.parameters()))
         for one in built.values():
@@ -146,14 +143,31 @@ class TorchTrainer(Trainer):
         yield
         self._model.zero_grad()
 
-    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float:
-        given: Mapping[str, object] = optimizers
-        if self._own_step:  # It gets its torch optimizers as it made them.
-            given = {name: o.optimizer if isinstance(o, NativeTorchOptimizer) else o for name, o in optimizers.items()}
-        return number(self._plan.step(self._model, batch.content, given.get(_SOLE, given)), "step")
+    def train(
+        self, dataset: MapStyle, batches: RoundBatches, optimizers: dict[str, BaseOptimizer]
+    ) -> tuple[float, int]:
+        command, size = batches.command, self._batch_size or len(dataset)
+        if not own_loop(self._plan):
+            steps = torch_steps.Steps(self._plan, self._model, optimizers[SOLE], command, batches.state.scaler)
+            return batches.mean_loss(steps.take), batches.steps
+        require(not (command.accumulate or command.clip_norm or command.precision), "This plan takes its own steps.")
+        loop = OwnLoop(self._plan, self._model, optimizers, self._has_moved)
+        return loop.train(dataset, batches, size, partial(self._pass_length, dataset, size))
+
+    def _pass_length(self, dataset: MapStyle, size: int) -> int:
+        if overrides(self._plan, "loader"):
+            return torch_loaders.length(self._plan, dataset, size)
+        return len(index_batches(len(dataset), size, None))
+
+    def _has_moved(self) -> bool:
+        now = self.weights()[0]
+        return any(now[name].tobytes() != self._loaded[name].tobytes() for name in self.trainable())
 
     def trainable(self) -> set[str]:
         return {name for name, tensor in self._parts.shared.items() if tensor.requires_grad}
+
+    def statistics(self) -> set[str]:
+        return self._parts.shared.keys() - self.trainable()
 
     def examine(self, dataset: MapStyle, rows: Array) -> None:
         with isolated([self._plan], shared=(*self._model.modules(), *self._model.parameters(), *self._model.buffers())):
@@ -162,15 +176,25 @@ class TorchTrainer(Trainer):
                 require_learning(self._per_row, partial(self._collated, dataset), rows)
 
     def clipped_gradients(
-        self, dataset: MapStyle, rows: Array, patients: Array, clip: float, on_error: OnError
+        self,
+        dataset: MapStyle,
+        rows: Array,
+        patients: Array,
+        clip: float,
+        on_error: OnError,
+        precision: str | None = None,
     ) -> Weights:
-        gradients_of = partial(self._per_row.gradients, partial(self._collated, dataset), on_error=on_error)
+        def gradients_of(some: Array) -> dict[str, torch.Tensor]:
+            with torch_steps.autocast(self._model, precision):
+                return self._per_row.gradients(partial(self._collated, dataset), some, on_error)
+
         return torch_weights.to_arrays(
             clipping.clipped_sum(self._per_row.parameters, gradients_of, rows, patients, clip)
         )
 
-    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer, command: Train) -> None:
         optimizer.model.set_gradients(gradients)
+        torch_steps.clip(self._model, command.clip_norm)
         optimizer.step()
 
     def gradients(self, dataset: MapStyle) -> tuple[Weights, float]:
@@ -199,35 +223,9 @@ def moved(content: object, device: torch.device) -> object:
     return torch_batches.mapped(lambda part: part.to(device) if hasattr(part, "to") else part, content)
 
 
-class _Watched(Dataset[object]):
-    """A dataset that notes which rows are fetched, so that the node can count those behind an update."""
-
-    def __init__(self, dataset: MapStyle) -> None:
-        self._dataset, self.fetched = dataset, list[int]()
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: Any) -> object:
-        self.fetched.extend(range(len(self))[index] if isinstance(index, slice) else np.ravel(index).tolist())
-        return self._dataset[index]
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):  # `__getitems__` above all, which would fetch unseen
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
-
-
 def _version(tensor: torch.Tensor) -> int:
     """A count of the writes to a tensor."""
     return tensor._version  # noqa: SLF001  torch has no public way to it.
-
-
-def _rows(content: object) -> int:
-    if hasattr(content, "shape"):
-        return content.shape[0] if content.shape else 1
-    inner = list(content.values()) if isinstance(content, Mapping) else content
-    return _rows(inner[0]) if isinstance(inner, list | tuple) and inner else 1
 
 
 def _available(name: str) -> torch.device:

@@ -3,41 +3,25 @@
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fedmq.node.training import randomness
+from fedmq.node.training.batches import Pass, RoundBatches
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import OnError
 from fedmq.shared.optim.model import Value
 from fedmq.shared.optim.wrappers import BaseOptimizer
-from fedmq.shared.serde.messages import Labels
+from fedmq.shared.serde.messages import Labels, Train
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import Weights
 
 MERSENNE_WORDS = 624  # of 32 bits, in the state of Python's, NumPy's and torch's global generators
-
-
-@dataclass(frozen=True)
-class Batch:
-    """`indices` are those of its rows in the plan's dataset, unless the plan's own loader hides them."""
-
-    content: Any  # whatever the plan's dataset or loader gives
-    rows: int
-    indices: Array | None
-
-
-def index_batches(rows: int, size: int | None, seed: int | None) -> list[Array]:
-    """One pass, shuffled if there is a seed. A lone last row joins the batch before it, as BatchNorm needs."""
-    size = min(size or rows, rows)
-    order = np.arange(rows) if seed is None or size == rows else np.random.default_rng(seed).permutation(rows)
-    starts = list(range(0, rows - (size > 1 and rows % size == 1), size))
-    return [order[start:end] for start, end in zip(starts, [*starts[1:], rows], strict=True)]
 
 
 def fingerprint(numbers: Array) -> float:
@@ -51,9 +35,15 @@ class Trainer(ABC):
 
     has_classes = False  # on which the model's shape depends
 
-    @abstractmethod
     def seed(self, seed: int) -> None:
-        """Seed every global generator."""
+        """Seed every global generator, and those that are yet to be made."""
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        randomness.seed(seed)
+
+    def checkpoint(self) -> tuple[Callable[[], None], Sequence[object]]:
+        """A function that puts the model back as it is now, but for its weights, and the objects that it is made of."""
+        return lambda: None, ()
 
     def seed_secretly(self) -> None:
         """Fill every global generator's whole state from the operating system. A seed of 32 bits could be guessed."""
@@ -99,30 +89,37 @@ class Trainer(ABC):
         """The shared and the local ones."""
 
     @abstractmethod
-    def batches(self, dataset: Any, seed: int | None, skip: int = 0) -> Iterator[Batch]:
+    def batches(self, dataset: Any, seed: int | None, skip: int = 0) -> Pass:
         """The rest of one pass: for training if there is a seed, else for evaluation."""
 
     @abstractmethod
     def optimizers(self) -> dict[str, BaseOptimizer]:
-        """New ones, from the plan. There is exactly one unless the plan has its own `step`."""
+        """New ones, from the plan. There is exactly one unless the plan takes its own steps."""
 
     @abstractmethod
     def training(self, optimizers: dict[str, BaseOptimizer]) -> AbstractContextManager[None]:
-        """The context in which to `step`."""
+        """The context in which to `train` or `step_by`."""
 
     @abstractmethod
-    def step(self, batch: Batch, optimizers: dict[str, BaseOptimizer]) -> float: ...
+    def train(self, dataset: Any, batches: RoundBatches, optimizers: dict[str, BaseOptimizer]) -> tuple[float, int]:
+        """Returns the mean loss, and the number of steps."""
 
     @abstractmethod
     def trainable(self) -> set[str]:
         """The shared weights that a gradient moves."""
 
+    def statistics(self) -> set[str]:
+        """The shared weights that rows can move without a gradient."""
+        return set()
+
     @abstractmethod
-    def clipped_gradients(self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError) -> Weights:
+    def clipped_gradients(
+        self, dataset: Any, rows: Array, patients: Array, clip: float, on_error: OnError, precision: str | None = None
+    ) -> Weights:
         """The sum of the patients' gradients, each cut to the norm `clip`. `patients` has a number for each row."""
 
     @abstractmethod
-    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer) -> None:
+    def step_by(self, gradients: Weights, rows: int, optimizer: BaseOptimizer, command: Train) -> None:
         """Step as if these were the gradients of a batch of so many rows."""
 
     @abstractmethod

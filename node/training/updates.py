@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from fedmq.node.training.aux import AuxReply
 from fedmq.shared import compression, weights
 from fedmq.shared.privacy.secure_sum.summands import Summand
-from fedmq.shared.serde.messages import Compression
+from fedmq.shared.serde.messages import Compression, Computed
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import Weights
 
@@ -24,12 +25,20 @@ def compressed(
     return {"weights": {name: array for name, array in new.items() if name not in changes}, "compressed": changes}
 
 
-def as_summand(new: Weights, old: Weights, aux: Mapping[str, Weights], loss: float, weight: int) -> Summand:
-    """The loss is a mean over rows, so it needs a `weight` where the sum itself has none."""
+def in_the_clear(aux: Mapping[str, AuxReply]) -> dict[str, object]:
+    return {module: reply.means if reply.tree is None else reply.tree for module, reply in aux.items()}
+
+
+def as_summand(new: Weights, old: Weights, aux: Mapping[str, AuxReply], computed: Computed, weighted: bool) -> Summand:
+    """If it is `weighted`, the secure sum multiplies it by its rows. The loss always is, and a plain sum never."""
     tensors = {f"weights/{name}": _change(new[name], old[name]) for name in old}
-    tensors |= {f"aux/{module}/{name}": value for module, values in aux.items() for name, value in values.items()}
-    total, counted = (0.0, 0.0) if math.isnan(loss) else (loss * weight, float(weight))
-    return Summand.of(tensors | {"loss": np.array([total]), "loss weight": np.array([counted])})
+    for module, reply in aux.items():
+        sums = {name: value / (computed.rows if weighted else 1) for name, value in reply.sums.items()}
+        tensors |= {f"aux/{module}/{name}": value for name, value in (reply.means | sums).items()}
+    weight = 1 if weighted else computed.rows
+    total, counted = (0.0, 0.0) if math.isnan(computed.loss) else (computed.loss * weight, float(weight))
+    trees = {module: reply.tree for module, reply in aux.items() if reply.tree is not None}
+    return Summand.of(tensors | {"loss": np.array([total]), "loss weight": np.array([counted])}, trees)
 
 
 def _change(new: Array, old: Array) -> Array:

@@ -86,7 +86,7 @@ class Aggregate:
         self._aggregator, self._parts, self._current, self._layout = aggregator, parts, current, layout
         self._trainable = set(layout.arrays_of(trainable))
         counts = np.array([part.count for part in parts], np.float64)
-        self._shares = counts / counts.sum()
+        self._counts, self._shares = counts, counts / counts.sum()
         self._buffer = np.empty((len(parts), max(BLOCK // len(parts), 1024)))
 
     def weights(self) -> dict[str, Blocks]:
@@ -127,10 +127,18 @@ class Aggregate:
                 if name in self._trainable and (stale := part.stale):
                     row[:] = old[span] + stale.damping * (row - flat(stale.start[name])[span])
             with np.errstate(invalid="ignore"):
-                block = np.asarray(self._aggregator.combine(values, self._shares), np.float64)
-            if block.shape != values.shape[1:]:
-                raise RoundError(f"{self._aggregator!r}.combine must give one value for each column.")
+                if self._aggregator.normalize or name not in self._trainable:
+                    block = self._combined(values, self._shares)
+                else:
+                    start = old[span].astype(np.float64)
+                    block = start + self._combined(values - start, self._counts)
             yield span, block if np.isfinite(block).all() else self._mended(name, span, block, old[span])
+
+    def _combined(self, values: Array, shares: Array) -> Array:
+        block = np.asarray(self._aggregator.combine(values, shares), np.float64)
+        if block.shape != values.shape[1:]:
+            raise RoundError(f"{self._aggregator!r}.combine must give one value for each column.")
+        return block
 
     def _mended(self, name: str, span: slice, block: Array, old: Array) -> Array:
         """Infinities that the model was built with stay. Any others are the aggregator's doing."""

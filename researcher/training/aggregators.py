@@ -1,8 +1,8 @@
 """Rules that make one model of the nodes' updates. Each sees a block of the model at a time, never all of it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Update:
         rows: The number of its training rows.
         weights: Its weights after training, as NumPy arrays by name. They are mapped from a file, so reading them
             takes no lasting memory.
+        steps: The number of steps that its optimizer took in the round.
 
     Example:
         def weigh(self, updates):
@@ -30,12 +31,17 @@ class Update:
     node: str
     rows: int
     weights: Mapping[str, Array]
+    steps: int = 1
 
 
 class Aggregator:
     """The base of the rules that make one model of a round's updates. By itself it is the mean, weighted by rows.
 
-    For a rule of your own, override `weigh`, `combine` or both.
+    For a rule of your own, override `weigh`, `combine` or both. An experiment works with a copy of it.
+
+    Attributes:
+        normalize: With False, the results of `weigh` are not scaled to sum to 1. They multiply the nodes' changes in
+            the trainable parameters as they are, and `combine` gets those changes. Statistics are still averaged.
 
     Example:
         class EqualAbove100(fedmq.Aggregator):
@@ -45,10 +51,12 @@ class Aggregator:
         fedmq.Experiment(plan, cohort, aggregator=EqualAbove100())
     """
 
+    normalize: ClassVar[bool] = True
+
     def weigh(self, updates: Sequence[Update]) -> Sequence[float]:
         """Return how much each update counts: 0 or more, on any scale, and not all 0. It is called once a round.
 
-        Each update has `node`, `rows` and `weights`. They are in the order of the nodes' names.
+        Each update has `node`, `rows`, `steps` and `weights`. They are in the order of the nodes' names.
         """
         return [update.rows for update in updates]
 
@@ -82,6 +90,25 @@ class Mean(Aggregator):
 
 
 @dataclass(frozen=True)
+class FedNova(Aggregator):
+    """FedNova (Wang et al. 2020): a node counts by its rows, and no more for having taken more steps.
+
+    Each node's change is divided by its steps. The mean of those is multiplied by the mean number of steps.
+
+    Example:
+        fedmq.Experiment(plan, cohort, epochs=5, aggregator=fedmq.FedNova())
+    """
+
+    normalize: ClassVar[bool] = False
+
+    def weigh(self, updates: Sequence[Update]) -> Sequence[float]:
+        """Each update's share of the rows, times the mean number of steps over its own."""
+        rows = sum(update.rows for update in updates)
+        mean_steps = sum(update.rows * update.steps for update in updates) / rows
+        return [update.rows / rows * mean_steps / update.steps for update in updates]
+
+
+@dataclass(frozen=True)
 class Median(Aggregator):
     """The median of each weight over the nodes (Yin et al. 2018), which withstands a minority that sends garbage.
 
@@ -101,7 +128,8 @@ class TrimmedMean(Aggregator):
     """The mean of each weight without its highest and lowest values (Yin et al. 2018). It ignores row counts.
 
     Args:
-        fraction: The share of the nodes to leave out at each end, below 0.5. Their number is rounded down.
+        fraction: The share of the nodes to leave out at each end, below 0.5. Their number is rounded down, but is at
+            least one. So a round needs three updates.
 
     Example:
         fedmq.Experiment(plan, cohort, aggregator=fedmq.TrimmedMean(0.25))  # of four nodes, the middle two
@@ -113,14 +141,14 @@ class TrimmedMean(Aggregator):
         checks.number("fraction", self.fraction, lambda share: 0 <= share < 0.5, "at least 0 and below 0.5")
 
     def weigh(self, updates: Sequence[Update]) -> Sequence[float]:
-        """1 for each update. It warns if the nodes are too few for any to be left out."""
-        if self.fraction and self.fraction * len(updates) < 1:
-            warnings.warn(f"{self} trims none of {len(updates)} nodes. Raise its fraction.", stacklevel=1)
+        """1 for each update. Raises `RoundError` if the nodes are too few for any to be left out."""
+        if self.fraction and len(updates) < 3:
+            raise RoundError(f"{self} needs at least 3 updates, and this round has {len(updates)}. Use Mean().")
         return [1] * len(updates)
 
     def combine(self, values: Array, shares: Array) -> Array:
         """The mean of each column without its highest and lowest values. `shares` are ignored."""
-        cut = int(self.fraction * len(values))
+        cut = max(1, int(self.fraction * len(values))) if self.fraction else 0
         return np.sort(values, axis=0)[cut : len(values) - cut].mean(axis=0)
 
 

@@ -2,56 +2,54 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from fedmq.researcher.training.aggregation import checked
-from fedmq.researcher.training.run import Run
+from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.secure_rounds import Total
 from fedmq.shared.errors import RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import AuxVariable
-from fedmq.shared.serde.tensors import Array, Blocks
-from fedmq.shared.weights import OneAtATime, Weights
 
 
 class AuxServer(Protocol):
     """The server's half of a module. What it stores for a round counts only once that round is committed."""
 
-    def outgoing(self) -> Mapping[str, Array | Blocks]:
+    def outgoing(self) -> Mapping[str, object]:
         """What every node is told in the next round."""
 
-    def accept(self, node: str, round: int, sent: Weights) -> None: ...
+    def accept(self, round: int, sent: Mapping[str, Any]) -> None:
+        """What each node has `sent`, which is yet to be checked."""
 
-    def accept_mean(self, round: int, rows: Mapping[str, int], mean: Mapping[str, Array]) -> None:
-        """Under secure aggregation: the flat, weighted mean of what the nodes with these `rows` sent."""
+    def accept_total(self, round: int, total: Total) -> None:
+        """The same under secure aggregation."""
 
     def files(self) -> set[Path]:
         """Those that it still needs."""
 
 
 class Aux:
-    """`servers` has a run's modules by name. Each of their variables has an array for each trainable weight."""
+    """`servers` are by the names that the nodes know them by."""
 
-    def __init__(self, run: Run, servers: Mapping[str, AuxServer]) -> None:
-        self._run, self._servers = run, servers
+    def __init__(self, directory: RunDirectory, servers: Mapping[str, AuxServer]) -> None:
+        self._directory, self._servers = directory, servers
 
     def outgoing(self, round: int) -> Path | None:
         """Once written it stands, so that a restart makes the same request."""
-        path = self._run.directory.file(round, "aux")
+        path = self._directory.file(round, "aux")
         if self._servers and not path.exists():
             bundle.save(path, [AuxVariable(name, "state", server.outgoing()) for name, server in self._servers.items()])
         return path if self._servers else None
 
-    def accept(self, node: str, round: int, sent: object) -> None:
+    def accept(self, round: int, sent: Mapping[str, Any]) -> None:
         for name, server in self._servers.items():
-            if not isinstance(sent, dict) or name not in sent:
-                raise RoundError(f"Its reply lacks its aux variables for {name}.", node=node)
-            server.accept(node, round, checked(node, f"{name} variables", sent[name], self._run.zero_gradients()))
+            for node, own in sent.items():
+                if not isinstance(own, dict) or name not in own:
+                    raise RoundError(f"Its reply lacks its aux variables for {name}.", node=node)
+            server.accept(round, {node: own[name] for node, own in sent.items()})
 
     def accept_total(self, round: int, total: Total) -> None:
-        for name, server in self._servers.items():
-            mean = OneAtATime(self._run.trainable, lambda key, name=name: total.sums[f"aux/{name}/{key}"])  # type: ignore[misc]
-            server.accept_mean(round, total.rows, mean)
+        for server in self._servers.values():
+            server.accept_total(round, total)
 
     def files(self) -> set[Path]:
         return {path for server in self._servers.values() for path in server.files()}

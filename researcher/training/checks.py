@@ -1,12 +1,14 @@
 """What an experiment refuses before any node is asked."""
 
 import ast
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.settings import Settings
+from fedmq.shared.algorithms.metrics import PREDICTS
 from fedmq.shared.errors import NOT_WITH_DP, ConfigError, PlanError
-from fedmq.shared.plans.plan import Plan, overrides
+from fedmq.shared.plans.plan import Plan, overrides, own_loop
 from fedmq.shared.text import listed
 
 if TYPE_CHECKING:
@@ -18,12 +20,30 @@ def check_plan(plan: Plan) -> None:
         hint = f" Call it: {plan.__name__}()." if isinstance(plan, type) else ""
         raise PlanError(f"The plan must be an instance of a TorchPlan or a SklearnPlan, not {plan!r}.{hint}")
     needed = ["model", "data"]
-    if plan.framework == "torch" and not overrides(plan, "step"):
+    if plan.framework == "torch" and not own_loop(plan):
         needed.append("loss")
     if lacking := [hook for hook in needed if not overrides(plan, hook)]:
         raise PlanError(f"{type(plan).__name__} must define {' and '.join(lacking)}.")
     if callable(getattr(plan, "optimiser", None)) and not overrides(plan, "optimizer"):
         raise PlanError(f"{type(plan).__name__}.optimiser would never be called. The hook is spelled `optimizer`.")
+    if plan.framework == "torch" and getattr(plan, "predicts", None) not in (None, *PREDICTS):
+        raise PlanError(f"{type(plan).__name__}.predicts must be one of {listed(map(repr, PREDICTS))}.")
+
+
+def check_training(plan: Plan, settings: Settings) -> None:
+    """A stored run that fails these checks still opens, but cannot train."""
+    chosen = {"accumulate": settings.accumulate != 1, "clip_norm": settings.clip_norm, "precision": settings.precision}
+    option = next((name for name, is_chosen in chosen.items() if is_chosen), None)
+    if option and (hook := own_loop(plan)):
+        raise ConfigError(f"`{option}` is part of fedmq's own step, which the plan's `{hook}` replaces. Do it there.")
+    if settings.dp and settings.precision == "fp16":
+        raise ConfigError('With `dp`, the scale that fp16 needs would follow the rows. Use precision="bf16".')
+    if plan.framework == "sklearn":
+        from fedmq.shared.plans.sklearn_options import require_honoured
+
+        if option:
+            raise ConfigError(f"`{option}` is for a TorchPlan. Leave it out.")
+        require_honoured(plan, settings.epochs)  # type: ignore[arg-type]
 
 
 def check_private(run: Run) -> None:
@@ -62,5 +82,6 @@ def _needs_rows(preprocessor: "Preprocessor") -> bool:
     return bool(preprocessor.standardize or preprocessor.one_hot or means)
 
 
+@lru_cache(32)
 def _uses_frame(source: str) -> bool:
     return any(isinstance(node, ast.Attribute) and node.attr == "frame" for node in ast.walk(ast.parse(source)))

@@ -58,6 +58,6 @@ class Manifest:
         typed = {
             "experiment": Definition(**stored["experiment"]),
             "cohort": tuple(map(NodeDataset.restored, stored["cohort"])),
-            "columns": tuple(Column(*column) for column in stored.get("columns", ())),
+            "columns": tuple(Column(*column[:3], *map(tuple, column[3:])) for column in stored.get("columns", ())),
         }
         return cls(**{**stored, **typed})

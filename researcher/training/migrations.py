@@ -9,6 +9,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from fedmq.researcher.training import best
 from fedmq.shared import files
 from fedmq.shared.data.expressions import writing
 from fedmq.shared.serde import codec
@@ -21,13 +22,22 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     """In today's form, also for whoever only looks at a run and does not hold its lock."""
     found, manifest = files.read_with_format(directory / "run.json", FORMAT)
     if found == 1:
-        return manifest | {"cohort": list(map(_dataset_from_1, manifest["cohort"]))}
+        experiment = manifest["experiment"] | {"settings": _settings_from_1(manifest["experiment"]["settings"])}
+        return manifest | {"experiment": experiment, "cohort": list(map(_dataset_from_1, manifest["cohort"]))}
     return manifest
 
 
 def migrate(directory: Path) -> None:
     if files.read_with_format(directory / "run.json", FORMAT)[0] == 1:
         files.write_versioned(directory / "run.json", FORMAT, _from_1(directory, read_manifest(directory)))
+
+
+def _settings_from_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, more was better of any metric without a minus but these three."""
+    metric = settings["keep_best"]
+    if metric and not metric.startswith("-") and metric not in ("loss", "mse", "mae"):
+        metric = best.spelled(f"+{metric}")
+    return settings | {"keep_best": metric, "accumulate": 1}
 
 
 def _dataset_from_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,13 @@ class Report:
 
 def validation_metrics(report: Report) -> dict[str, float]:
     """Its `metrics`, renamed where a name would clash with a field: the held-out loss is `validation_loss`."""
-    return {f"validation_{name}" if name in vars(report) else name: value for name, value in report.metrics.items()}
+    renamed = {}
+    for name, value in report.metrics.items():
+        free = name
+        while free in vars(report) or (free != name and free in report.metrics):
+            free = f"validation_{free}"
+        renamed[free] = value
+    return renamed
 
 
 def as_frame(reports: Sequence[Report]) -> "pd.DataFrame":

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fedmq.researcher.client.channel import Answer, Call, Traffic
 from fedmq.researcher.training.aggregation import Aggregate, Part, Stale, moved, restored, weighed
 from fedmq.researcher.training.aggregators import Update
@@ -18,7 +16,6 @@ from fedmq.researcher.training.calls import Attempt, RunCalls
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import Record
-from fedmq.shared import weights
 from fedmq.shared.errors import BudgetExceededError, RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed
@@ -27,7 +24,7 @@ from fedmq.shared.text import listed
 from fedmq.shared.weights import OneAtATime, Weights
 
 if TYPE_CHECKING:
-    from fedmq.shared.optim.pipeline import Optimizer
+    from fedmq.researcher.training.server import Server
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,8 @@ class _Trained:
 
 
 class Rounds:
-    def __init__(self, run: Run, calls: RunCalls, aux: Aux) -> None:
-        self._run, self._calls, self._aux = run, calls, aux
+    def __init__(self, run: Run, calls: RunCalls, aux: Aux, server: "Server | None") -> None:
+        self._run, self._calls, self._aux, self._server = run, calls, aux, server
 
     def next(self, attempt: Attempt) -> Report:
         run, started, attempt = self._run, time.monotonic(), replace(attempt, traffic=Traffic())
@@ -125,13 +122,11 @@ class Rounds:
         answers = run.settings.schedule.collect(self._calls.channel, calls, watcher)
         results = {node: _sound(answer, bool(run.settings.dp)) for node, answer in answers.items()}
         starts = {round: run.arrays(round - 1) for round in set(asked.values()) - {number}} | {number: current}
-        arrays = {}
-        for node, answer in answers.items():
-            tree = answer.tree()
-            arrays[node] = restored(node, tree, starts[answer.round], run.layout)
-            self._aux.accept(node, number, tree.get("aux"))
+        trees = {node: answer.tree() for node, answer in answers.items()}
+        arrays = {node: restored(node, trees[node], starts[answers[node].round], run.layout) for node in answers}
+        self._aux.accept(number, {node: tree.get("aux") for node, tree in trees.items()})
         rows = {node: result.rows for node, result in results.items()}
-        updates = [Update(node, rows[node], run.layout.view(arrays[node])) for node in answers]
+        updates = [Update(node, rows[node], run.layout.view(arrays[node]), results[node].steps) for node in answers]
         counts = dict(zip(answers, weighed(run.settings.aggregator, updates), strict=True))
         parts = []
         for node, answer in answers.items():
@@ -163,32 +158,10 @@ class Rounds:
         run, layout = self._run, self._run.layout
         aggregate = Aggregate(run.settings.aggregator, parts, current, run.trainable, layout)
         new: dict[str, Blocks | Array] = dict(aggregate.weights())
-        if optimizer := run.settings.server_optimizer:
+        if self._server:
             gradients = layout.unpacked(aggregate.pseudo_gradients())
-            new.update(layout.packed(self._server_step(optimizer, number, layout.unpacked(current), gradients)))
+            new.update(layout.packed(self._server.step(layout.unpacked(current), gradients)))
         bundle.save(run.directory.file(number), new)
-
-    def _server_step(self, optimizer: "Optimizer", number: int, current: Weights, gradients: Weights) -> Weights:
-        """Only trainable parameters move this way. Statistics and counters are the plain aggregate."""
-        directory = self._run.directory
-        untouched = optimizer.save_state()  # The object is the user's, and may serve another experiment too.
-        try:
-            if number > 1:
-                optimizer.set_state(bundle.load(directory.file(number - 1, "server")))
-            optimizer.start_round()
-            wide = {name: current[name].astype(gradient.dtype, copy=False) for name, gradient in gradients.items()}
-            with np.errstate(all="ignore"):
-                updates = optimizer.step(gradients, wide)
-                new = {
-                    name: np.asarray(wide[name] + update).astype(current[name].dtype)
-                    for name, update in updates.items()
-                }
-            if name := weights.poisoned(new, current):
-                raise RoundError(f"The server optimizer made {name} NaN or infinite. Lower its rate.")
-            bundle.save(directory.file(number, "server"), optimizer.save_state())
-        finally:
-            optimizer.set_state(untouched)
-        return new
 
     def _trim(self) -> None:
         run, file = self._run, self._run.directory.file
@@ -203,6 +176,10 @@ class Rounds:
 
 def _sound(answer: Answer, may_withhold_loss: bool) -> Computed:
     result = answer.expect(Computed)
-    if not result.rows or not (math.isfinite(result.loss) or (may_withhold_loss and math.isnan(result.loss))):
-        raise RoundError("It reports no rows, or a loss that is NaN or infinite.", node=answer.node)
+    if (
+        not result.rows
+        or not result.steps
+        or not (math.isfinite(result.loss) or (may_withhold_loss and math.isnan(result.loss)))
+    ):
+        raise RoundError("It reports no rows, no steps, or a loss that is NaN or infinite.", node=answer.node)
     return result

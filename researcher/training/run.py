@@ -1,6 +1,5 @@
 """A run: an experiment bound to its directory, from its creation or continuation to its starting weights."""
 
-import copy
 import dataclasses
 import hashlib
 import math
@@ -27,7 +26,7 @@ from fedmq.shared.data.table import TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets as asset_files
-from fedmq.shared.plans.plan import Plan, set_context, variable_values
+from fedmq.shared.plans.plan import Plan, copied, set_context, variable_values
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import Asset, Labels, Setup, plan_hash
 from fedmq.shared.serde.tensors import Array, raw_bytes
@@ -43,7 +42,7 @@ class Run:
     """The plan is a private copy, with its assets in place. Files of rounds are deleted only under `lock`."""
 
     def __init__(self, directory: RunDirectory, plan: Plan, source: str, settings: Settings) -> None:
-        self.directory, self.plan, self.settings = directory, copy.copy(plan), settings
+        self.directory, self.plan, self.settings = directory, copied(plan), settings
         self._source, self.framework = source, _framework(plan)
         self.layout, self.lock = Layout(), threading.RLock()
         self._start: Weights | None = None
@@ -171,7 +170,7 @@ class Run:
             self.plan.framework,
             variable_values(self.plan),
             seed=settings.seed,
-            batch_size=settings.batch_size and int(settings.batch_size),
+            batch_size=settings.batch_rows,
             holdout=float(settings.holdout),
             group=settings.group,
             columns=tuple(self._manifest.columns),

@@ -6,50 +6,21 @@ from a file for each node, never kept as a running total. That keeps it exact wh
 leaves: a member that has not trained yet counts as zero, and one that has left does not count.
 """
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from fedmq.researcher.training.aggregation import Aggregate, Part
-from fedmq.researcher.training.aggregators import Aggregator, Krum, Mean, TrimmedMean
+from fedmq.researcher.training.aggregation import Aggregate, Part, checked
+from fedmq.researcher.training.aggregators import Aggregator, FedNova, Krum, Mean, TrimmedMean
 from fedmq.researcher.training.run import Run
-from fedmq.shared.errors import ConfigError, OptimizerError
-from fedmq.shared.optim.aux_variables import SCAFFOLD, scaffold_modules
-from fedmq.shared.optim.wrappers import is_pipeline
-from fedmq.shared.plans.plan import overrides, set_context
+from fedmq.researcher.training.secure_rounds import Total
+from fedmq.shared.errors import ConfigError
+from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights, flat
-
-
-def uses_scaffold(run: Run) -> bool:
-    """Whether the run uses Scaffold. Raises if its modules are not one on each side."""
-    plan, server, made = copy.copy(run.plan), run.settings.server_optimizer, None
-    if overrides(plan, "optimizer"):
-        model = run.framework.build(plan, run.settings.seed)
-        set_context(plan, round=1)
-        made = plan.optimizer(model)  # type: ignore[attr-defined]
-    on_nodes = [side for one in (made.values() if isinstance(made, dict) else [made]) for side in _sides(one)]
-    on_server = _sides(server)
-    for found, own, where in ((on_nodes, "client", "The plan's optimizer"), (on_server, "server", "server_optimizer")):
-        if found not in ([], [own]):
-            raise OptimizerError(f"{where} may have one Scaffold {own} module, but it has: {', '.join(found)}.")
-    if not run.settings.scaffold and bool(on_nodes) != bool(on_server):
-        raise OptimizerError("Scaffold needs its module on both sides. Add the other, or pass scaffold=True.")
-    used, own_step = bool(run.settings.scaffold or on_nodes), plan.framework == "torch" and overrides(plan, "step")
-    if used and own_step:
-        raise OptimizerError("Scaffold corrects each gradient, so it cannot be used with a plan's own `step`.")
-    if isinstance(made, dict) and not own_step:
-        raise OptimizerError("`optimizer` may return a dict of several only in a plan with its own `step`.")
-    return used
-
-
-def _sides(optimizer: object) -> list[str]:
-    modules = scaffold_modules(optimizer.modules) if is_pipeline(optimizer) else ()
-    return [module.name.removeprefix(f"{SCAFFOLD}-") for module in modules]
 
 
 class Scaffold:
@@ -76,14 +47,16 @@ class Scaffold:
             means[name] = mean.view(zeros[name].dtype).reshape(zeros[name].shape)
         return means
 
-    def accept(self, node: str, round: int, sent: Weights) -> None:
-        old = self._of(node) or self._run.zero_gradients()
-        new = {name: np.asarray(old[name] + sent[name]) for name in old}
-        bundle.save(self._run.directory.file(round, f"variate.{node}"), new)
+    def accept(self, round: int, sent: Mapping[str, object]) -> None:
+        for node, tree in sent.items():
+            zeros = self._run.zero_gradients()
+            old, change = self._of(node) or zeros, checked(node, f"{SCAFFOLD} variables", tree, zeros)
+            new = {name: np.asarray(old[name] + change[name]) for name in old}
+            bundle.save(self._run.directory.file(round, f"variate.{node}"), new)
 
-    def accept_mean(self, round: int, rows: Mapping[str, int], mean: Mapping[str, Array]) -> None:
-        count = sum(rows.values()) if self._run.settings.aggregator == Mean() else len(rows)
-        totals = {name: old + count * mean[name] for name, old in self._totals().items()}
+    def accept_total(self, round: int, total: Total) -> None:
+        changes = total.added(SCAFFOLD)
+        totals = {name: old + changes[name] for name, old in self._totals().items()}
         bundle.save(self._run.directory.file(round, "variates"), totals)
 
     def files(self) -> set[Path]:
@@ -118,7 +91,7 @@ class Scaffold:
             rows[one.node] = (
                 record.rows[one.node] if record else max(1, int(one.rows * (1 - run.settings.holdout) + 0.5))
             )
-        if aggregator == Mean():
+        if aggregator in (Mean(), FedNova()):
             return rows
         # A rule that picks among the values, or among the updates, treats all nodes alike.
         kind = type(aggregator)

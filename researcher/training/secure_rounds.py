@@ -33,11 +33,22 @@ _NARROW_COHORT = 64  # the most nodes that share a 16-bit sum
 
 @dataclass(frozen=True)
 class Total:
-    """`rows` has each node that was counted, and `sums` the flat, weighted mean of each tensor."""
+    """`rows` has each node that was counted, and `sums` the flat, weighted mean of each tensor.
+
+    The weights add up to `weight`. `trees` has what each node has sent beside the sum, by its module.
+    """
 
     rows: Mapping[str, int]
     revisions: Mapping[str, int]
     sums: Mapping[str, Array]
+    weight: int
+    trees: Mapping[str, Mapping[str, object]]
+
+    def added(self, module: str) -> Mapping[str, Array]:
+        """The weighted sums of a module's aux variables."""
+        prefix = f"aux/{module}/"
+        names = [name.removeprefix(prefix) for name in self.sums if name.startswith(prefix)]
+        return OneAtATime(names, lambda name: self.weight * self.sums[prefix + name])
 
 
 def as_first_asked(call: Call, federation: str, record: Record) -> Call:
@@ -81,7 +92,8 @@ class SecureRound:
         )
         survivors, vector, mask = self._sum(1, members, agreed)
         means = _means(vector, mask, agreed, self._count(survivors) / self._count(members))
-        return Total({node: self._offers[node].rows for node in survivors}, self._first["revisions"], means)
+        rows = {node: self._offers[node].rows for node in survivors}
+        return Total(rows, self._first["revisions"], means, self._count(survivors), self._first["trees"])
 
     def _once(self, stage: str, compute: Callable[[], object]) -> Any:
         if not self._record(stage).exists():
@@ -98,6 +110,7 @@ class SecureRound:
         return {
             "statements": {node: tree["statement"] for node, tree in trees.items()},
             "sealed": {node: tree["sealed"] for node, tree in trees.items()},
+            "trees": {node: tree["trees"] for node, tree in trees.items()},
             "revisions": {node: answers[node].expect(Computed).revision for node in trees},
         }
 
@@ -182,7 +195,12 @@ class SecureRound:
         return sum(self._offers[node].rows if self._secrecy.weighted else 1 for node in nodes)
 
     def _bits(self, members: list[str], narrow: bool) -> int:
-        """32 keep the mean within 1e-5, unless the nodes that could be left hold a very small share of the rows."""
+        """32 keep the mean within 1e-5, unless the nodes that could be left hold a very small share of the rows.
+
+        A module's own aux variables may be counts, which take 64 to come out whole.
+        """
+        if any(self._first["trees"].values()):
+            return 64
         smallest = sorted(members, key=lambda node: self._count([node]))[: self._secrecy.threshold]
         if len(members) * self._count(members) > 5000 * self._count(smallest):
             return 64

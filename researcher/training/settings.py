@@ -3,12 +3,13 @@
 import dataclasses
 import inspect
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fedmq.researcher.client.collection import WaitPolicy
-from fedmq.researcher.training import aggregators, schedules
+from fedmq.researcher.training import aggregators, best, schedules
 from fedmq.researcher.training.aggregators import Aggregator
 from fedmq.researcher.training.options import DP, Secure, TopK, as_compression, as_privacy
 from fedmq.researcher.training.schedules import Schedule
@@ -18,7 +19,7 @@ from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, OptimizerError
 from fedmq.shared.optim.wrappers import is_pipeline
 from fedmq.shared.plans.plan import Plan, overrides
-from fedmq.shared.serde.messages import Train
+from fedmq.shared.serde.messages import PRECISIONS, Train
 from fedmq.shared.text import listed
 
 if TYPE_CHECKING:
@@ -26,13 +27,16 @@ if TYPE_CHECKING:
     from fedmq.shared.optim.pipeline import Optimizer
 
 _AGGREGATORS = {
-    kind.__name__: kind for kind in (aggregators.Mean, aggregators.Median, aggregators.TrimmedMean, aggregators.Krum)
+    kind.__name__: kind
+    for kind in (aggregators.Mean, aggregators.FedNova, aggregators.Median, aggregators.TrimmedMean, aggregators.Krum)
 }
 _SCHEDULES = {kind.__name__: kind for kind in (schedules.Sync, schedules.Cyclic, schedules.Buffered)}
 _OPTIONS: dict[str, type] = {"secure": Secure, "dp": DP, "compression": TopK}
 _GRACE_SECONDS = 10  # for which a validation waits for more nodes than its quorum
 # How long to wait, and for how many, is no part of what an experiment is.
 _MAY_CHANGE = ("schedule.quorum", "schedule.timeout", "secure.threshold")
+_MAY_COME_LATE = ("positive", "server_optimizer.attributes")  # A run that was stored without one takes it.
+_PASS_SERVER = "Pass this run's own to resume, as `server_optimizer=`."
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,17 @@ class Settings:
     dp: DP | None = None
     compression: str | TopK | None = None
     positive: Label | None = None
+    accumulate: int = 1
+    clip_norm: float | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "batch_size"):
             checks.count(name, getattr(self, name), optional=True)
+        checks.count("accumulate", self.accumulate)
+        checks.number("clip_norm", self.clip_norm, lambda norm: 0 < norm < math.inf, "above 0", optional=True)
+        if self.precision not in (None, *PRECISIONS):
+            raise ConfigError(f'precision must be "bf16", "fp16" or None, not {self.precision!r}.')
         checks.count("seed", self.seed, least=0)
         object.__setattr__(self, "seed", int(self.seed))
         checks.number("holdout", self.holdout, lambda share: 0 <= share < 1, "a share: at least 0 and below 1")
@@ -78,6 +89,7 @@ class Settings:
             raise OptimizerError(f"server_optimizer must be a fedmq.optim.Optimizer, not {self.server_optimizer!r}.")
         if (self.validate or self.keep_best) and not self.holdout:
             raise ConfigError("validate and keep_best measure the held-out rows, so they need a holdout, such as 0.2.")
+        object.__setattr__(self, "keep_best", self.keep_best and best.spelled(self.keep_best))
         if self.preprocess is not None:
             _check_preprocessor(self.preprocess)
         as_compression(self.compression)
@@ -91,10 +103,20 @@ class Settings:
 
     @property
     def command(self) -> Train:
-        work = {"steps": int(self.steps)} if self.steps else {"epochs": int(self.epochs or 1)}
         return Train(
-            **work, privacy=as_privacy(self.dp) if self.dp else None, compression=as_compression(self.compression)
+            epochs=None if self.steps else int(self.epochs or 1),
+            steps=int(self.steps) if self.steps else None,
+            privacy=as_privacy(self.dp) if self.dp else None,
+            compression=as_compression(self.compression),
+            accumulate=None if self.dp or self.accumulate == 1 else int(self.accumulate),
+            clip_norm=self.clip_norm and float(self.clip_norm),
+            precision=self.precision,
         )
+
+    @property
+    def batch_rows(self) -> int | None:
+        """DP-SGD works row by row anyway, so for it the batches that are accumulated are one."""
+        return self.batch_size and int(self.batch_size * (self.accumulate if self.dp else 1))
 
     @property
     def wait(self) -> WaitPolicy:
@@ -114,11 +136,7 @@ class Settings:
     @property
     def best_by(self) -> tuple[str, int] | None:
         """The metric that picks the best round, and 1 if more of it is better, else -1."""
-        if not self.keep_best:
-            return None
-        if (name := self.keep_best.removeprefix("-")) in metrics.UNRANKED:
-            raise ConfigError(f"Neither more nor less {name} is better, so it cannot pick the best round. Use brier.")
-        return name, -1 if name != self.keep_best or metrics.metric(name).lower_is_better else 1
+        return best.direction(self.keep_best) if self.keep_best else None
 
     @property
     def validated(self) -> tuple[str, ...]:
@@ -137,15 +155,19 @@ class Settings:
             builtin = type(described[name]) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
             described[name] = {"kind": ("" if builtin else "own ") + type(described[name]).__name__} | own
         if self.server_optimizer:
-            from fedmq.shared.optim.pipeline import configuration
+            from fedmq.shared.optim.pipeline import configuration, own_settings
 
-            described["server_optimizer"] = configuration(self.server_optimizer)
+            described["server_optimizer"] = configuration(self.server_optimizer) | {
+                "attributes": own_settings(self.server_optimizer)
+            }
         described["preprocess"] = self.preprocess and self.preprocess.__getstate__()
         described |= {name: vars(described[name]) for name in _OPTIONS if dataclasses.is_dataclass(described[name])}
         return as_json(described)
 
     @classmethod
-    def restore(cls, described: Mapping[str, Any], aggregator: Aggregator | None) -> "Settings":
+    def restore(
+        cls, described: Mapping[str, Any], aggregator: Aggregator | None, server: "Optimizer | None"
+    ) -> "Settings":
         settings: dict[str, Any] = dict(described, validate=tuple(described["validate"]))
         kind, own = _split(settings["aggregator"])
         if aggregator is None and kind not in _AGGREGATORS:
@@ -153,10 +175,7 @@ class Settings:
         settings["aggregator"] = aggregator or _AGGREGATORS[kind](**own)
         kind, own = _split(settings["schedule"])
         settings["schedule"] = _SCHEDULES[kind](**own)
-        if settings["server_optimizer"]:
-            from fedmq.shared.optim.pipeline import from_state
-
-            settings["server_optimizer"] = from_state({"config": settings["server_optimizer"]})
+        settings["server_optimizer"] = server or _server_optimizer(described["server_optimizer"])
         if settings["preprocess"]:
             settings["preprocess"] = restored_preprocessor(settings["preprocess"])
         settings |= {
@@ -165,7 +184,21 @@ class Settings:
         restored = cls(**settings)
         if changes := differences(described["aggregator"], restored.describe()["aggregator"], "aggregator."):
             raise ConfigError(f"That is not this run's aggregator: {'; '.join(changes)}.")
+        stored, given = ({"server_optimizer": one["server_optimizer"]} for one in (described, restored.describe()))
+        if changes := differences(stored, given):
+            raise ConfigError(f"{'; '.join(changes)}. {_PASS_SERVER}")
         return restored
+
+
+def _server_optimizer(config: Mapping[str, Any] | None) -> "Optimizer | None":
+    if not config:
+        return None
+    from fedmq.shared.optim.pipeline import from_state
+
+    try:
+        return from_state({"config": config})
+    except OptimizerError as error:
+        raise ConfigError(f"{error} {_PASS_SERVER}") from None
 
 
 def restored_preprocessor(state: Mapping[str, object]) -> "Preprocessor":
@@ -199,7 +232,7 @@ def differences(stored: Mapping[str, object], given: Mapping[str, object], prefi
         old, new = stored.get(key), given.get(key)
         if isinstance(old, dict) and isinstance(new, dict) and old.get("kind") == new.get("kind"):
             found += differences(old, new, "" if key == "settings" else f"{prefix}{key}.")
-        elif prefix + key in _MAY_CHANGE or (prefix + key == "positive" and old is None):  # A run may be told it late.
+        elif prefix + key in _MAY_CHANGE or (prefix + key in _MAY_COME_LATE and old is None):
             continue
         elif repr(old) != repr(new) and old != new:
             found.append(f"{prefix}{key} was {old!r} and is now {new!r}")

@@ -20,6 +20,7 @@ def epsilons(
     dp = DP(**settings["dp"])
     command = Train(settings["epochs"], settings["steps"], as_privacy(dp))
     rows = {one.node: accounting.training_rows(one.rows, settings["holdout"]) for one in datasets}
+    batch_size = settings["batch_size"] and settings["batch_size"] * settings["accumulate"]
     rounds = Counter[tuple[str, int]]()
     for record in records:
         rows |= record.rows
@@ -27,5 +28,5 @@ def epsilons(
         rounds.update((node, rows[node]) for node in (*record.rows, *unanswered) if node in rows)
     spent = {node: np.zeros(len(accounting.ORDERS)) for node in sorted(rows)}
     for (node, size), count in rounds.items():
-        spent[node] += count * accounting.cost(accounting.mechanism(command, settings["batch_size"], size))
+        spent[node] += count * accounting.cost(accounting.mechanism(command, batch_size, size))
     return {node: accounting.epsilon(total, dp.delta) for node, total in spent.items()}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmq.shared.algorithms import calibration, concordance, metrics, ranking
+from fedmq.shared.algorithms import calibration, concordance, metrics, overlap, ranking
 from fedmq.shared.algorithms.metrics import Family, Figures
 from fedmq.shared.algorithms.plan_step import PlanRows, PlanStep
 from fedmq.shared.algorithms.scoring import Scoring
@@ -103,7 +103,8 @@ class Outline(PlanStep):
 
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
         gate.require_patients(rows.patients.count(), rows.side)
-        found = rows.measured(self.metrics).predictions
+        found, overlaps = (measured := rows.measured(self.metrics)).predictions, measured.overlaps
+        channels = 0 if overlaps is None else overlaps.shape[1]
         outputs = found.outputs if found else 0
         binary = found and outputs == 1 and metrics.among(self.metrics, *metrics.OF_CLASSES)
         labels = np.unique(found.labels()) if found and binary else np.zeros(0)
@@ -111,11 +112,14 @@ class Outline(PlanStep):
         try:
             between = float(labels.mean()) if len(labels) > 1 else 0.0
             Scoring(self.metrics, outputs, between, False).predictions(rows, Gate(gate.thresholds))
+            if channels:
+                overlap.checked(rows, list(self.metrics), channels, Gate(gate.thresholds))
             small = not gate.passes_alone
         except PolicyError:
             small = True
         return {
             "outputs": np.array([bool(found), outputs, outputs**2]),
+            "channels": np.array([bool(channels), channels]),
             "multilabel": np.array([multilabel, bool(found and multilabel and (found.targets.sum(axis=1) != 1).any())]),
             "labels": (labels[:, None] ** np.arange(5)).sum(axis=0),
             "target": np.array([name in rows.text_targets for name in self.texts], bool),
@@ -163,7 +167,7 @@ def evaluate(
     """
     asked = {name: metrics.as_own(name) if name in own else name for name in names}
     names = list(asked.values())
-    if metrics.among(names, *metrics.OF_SCORES) or (by_site and nodes.is_secure):
+    if metrics.among(names, Family.OVERLAP, *metrics.OF_SCORES) or (by_site and nodes.is_secure):
         outline = nodes.sum(Outline(list(names), list(labels.categories)))
         scoring = _scoring(names, outline, labels, positive)
         by_site = None if outline["small"] else by_site
@@ -174,6 +178,13 @@ def evaluate(
     by_node = {node: _summed(names, sums) for (node, *_), sums in parts.items() if by_site}
     for node, alone in by_site.each().items() if by_site else ():
         by_node[node] |= overall if len(parts) == 1 else _searched(alone, scoring)
+    if metrics.among(names, Family.OVERLAP):
+        sites, channels = outline["channels"].tolist()
+        overlaps = (by_site or nodes).parts(overlap.Overlap(names, channels // max(sites, 1)))
+        classes = overlap.classes(added(overlaps))
+        overall |= (dice := overlap.figures(added(overlaps), classes))
+        by_node = {node: own | overlap.figures(overlaps[node,], classes) for node, own in by_node.items()}
+        asked |= {name: name for name in dice.values if name not in asked}
     is_plotted = with_plot and metrics.among(names, *metrics.OF_CHANCES) and scoring.is_binary
     return Evaluation(
         overall={name: overall.values[sent] for name, sent in asked.items()},

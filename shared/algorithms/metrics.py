@@ -8,7 +8,7 @@ is scikit-learn's macro average.
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from fedmq.shared.errors import DataError, PlanError
 from fedmq.shared.serde.tensors import Array
 
 Z = 1.959963984540054  # standard errors on each side of a 95% interval
+Predicts = Literal["logits", "probabilities", "values"]
+PREDICTS = get_args(Predicts)
 _OWN = "own "
 TWO_LABELS = "The model gives one score for each row, so classification metrics need at most two labels."
 
@@ -29,6 +31,7 @@ class Family(enum.Enum):
     CHANCES = "for each column: rows, positives, predicted positives, squared error and its square"
     CALIBRATION = "the derivatives of a logistic model of the label, on the score"
     PAIRS = "the pairs of rows in which one has its event first, and how many more of them are in order than are not"
+    OVERLAP = "for each class of a segmentation: the images that have it, their Dice, and its squares"
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ BUILT_IN = {
     "calibration_slope": Metric(Family.CALIBRATION, np.asarray),
     "calibration_intercept": Metric(Family.CALIBRATION, np.asarray, symmetric=False),
     "c_index": Metric(Family.PAIRS, lambda pairs, net: (1 + net / pairs) / 2),
+    "dice": Metric(Family.OVERLAP, np.asarray),
 }
 OF_CHANCES = (Family.CHANCES, Family.CALIBRATION)
 OF_CLASSES = (Family.CORRECT, Family.CONFUSION, Family.RANKS, *OF_CHANCES)
@@ -209,14 +213,11 @@ class Classes:
 
 @dataclass(frozen=True)
 class Predictions:
-    """One score for each row is a binary logit or a regression value, and several are class logits.
-
-    "chances" have passed a sigmoid, and "margins" each set one class against the rest.
-    """
+    """A row has one score, or one for each class. "margins" each set one class against the rest, on no fixed scale."""
 
     scores: Array
     targets: Array
-    kind: Literal["logits", "chances", "margins"] = "logits"
+    kind: Predicts | Literal["margins"] = "logits"
 
     def __post_init__(self) -> None:
         if len(self.scores) != len(self.targets):
@@ -270,9 +271,10 @@ class Predictions:
     def classes(self, between: float, smaller_is_positive: bool) -> Classes:
         """Of two labels, a high score stands for the larger, which is the one above `between`."""
         logits = self.matrix
-        if self.kind == "chances":
+        if self.kind == "probabilities":
             inside = logits.clip(1e-300, 1 - 1e-16)
-            logits = np.log(inside) - np.log1p(-inside)
+            is_pair = self.outputs == 2 and not self.is_multilabel
+            logits = np.log(inside) if is_pair else np.log(inside) - np.log1p(-inside)
         if self.is_multilabel:
             if not np.isin(self.targets, (0, 1)).all():
                 raise DataError("The model has a score for each of several labels, so each label must be 0 or 1.")
@@ -280,7 +282,7 @@ class Predictions:
         labels = self.labels()[:, None]
         if self.outputs > 2:
             numbers = np.arange(self.outputs)
-            against_rest = logits if self.kind == "margins" else _against_rest(logits)
+            against_rest = _against_rest(logits) if self.kind == "logits" else logits
             return Classes(labels == numbers, logits.argmax(axis=1)[:, None] == numbers, against_rest)
         if self.outputs == 2:
             logits = logits[:, 1:] - logits[:, :1]

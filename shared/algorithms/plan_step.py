@@ -9,14 +9,19 @@ from fedmq.shared.algorithms.metrics import Predictions
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.algorithms.step import Step
 from fedmq.shared.serde.messages import Side
+from fedmq.shared.serde.tensors import Array
 
 
 @dataclass(frozen=True)
 class Measured:
-    """A pass of the model over some rows. `means` has a sum and a weight for the loss and the plan's own metrics."""
+    """A pass of the model over some rows. `means` has a sum and a weight for the loss and the plan's own metrics.
+
+    `overlaps` has the Dice of each image and channel.
+    """
 
     predictions: Predictions | None
     means: Mapping[str, tuple[float, float]]
+    overlaps: Array | None = None
 
 
 @dataclass(frozen=True)

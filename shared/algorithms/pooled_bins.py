@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedmq.shared import seeds
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
-_OCTAVES, _MANTISSA = 1 << 9, 1 << 23  # of a float32, with its sign
+_LEAST_EXPONENT, _OCTAVES = -127, 1 << 9  # the range of a float32, with either sign
+_BITS = 44  # of a value that count. Beyond them, values differ by how a machine has rounded them.
 _MOST_BINS, _LEAST_BINS = 1 << 14, 1 << 9  # for each column, and fewer where there are many columns
-_MOST_CUTS = 2  # Each costs a trip. The second serves values that are tied, or nearly so.
+_USUAL_CUTS, _MOST_CUTS = 2, 6  # Each costs a trip. The further ones serve values that lie very close together.
+_CROWD = 256  # A bin with one in so many of the rows is worth a further cut.
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class PooledBins:
     """`own` has the bin of each of this node's values, in rising order.
 
     `tables` counts all nodes' rows by column, by flag (true first) and by bin. A bin `is_mixed` if it has values that
-    differ as float32.
+    differ within their first 13 digits.
     """
 
     own: Array
@@ -27,15 +30,15 @@ class PooledBins:
 
 def pooled_bins(values: Array, flags: Array, gate: Gate) -> PooledBins:
     """The first bins are the octaves of a float32. Each bin is then cut into equal parts, the more the fuller it is."""
-    bits = (values.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)  # Adding 0 mends -0.
-    ordered = np.where(bits < 0, -1 - bits, bits + 2**31)
-    bins, within = np.divmod(ordered / _MANTISSA, 1)
-    count, columns, bins = values.shape[1], np.arange(values.shape[1]), bins.astype(np.int64)
+    bins, within = _octaves(values)
+    count, columns = values.shape[1], np.arange(values.shape[1])
+    keys = (bins << _BITS) + np.ldexp(within, _BITS).astype(np.int64)
+    marks = (seeds.scrambled(keys.astype(np.uint64)) >> np.uint64(32)).astype(np.int64)
 
     def pooled(size: int) -> tuple[Array, Array]:
-        """The values in a bin are equal if their sum and that of their squares say so, which they do modulo 2⁶⁴ too."""
+        """The values in a bin are equal if the sum of their marks and that of the squares say so, modulo 2⁶⁴."""
         cells, sums = (columns * size + bins).ravel(), np.zeros((4, count * size), np.int64)
-        for total, part in zip(sums, (flags, ~flags, ordered, ordered * ordered), strict=True):
+        for total, part in zip(sums, (flags, ~flags, marks, marks * marks), strict=True):
             np.add.at(total, cells, part.ravel().astype(np.int64))
         yes, no, first, second = gate.pool(sums).reshape(4, count, size)
         return np.stack([yes, no], axis=1), (yes + no) * second != first * first
@@ -43,9 +46,9 @@ def pooled_bins(values: Array, flags: Array, gate: Gate) -> PooledBins:
     tables, is_mixed = pooled(_OCTAVES)
     rows = max(1, int(tables[0].sum()))
     wanted = min(128 * rows, int(np.clip(4 * _MOST_BINS // count, _LEAST_BINS, _MOST_BINS)))
-    for _ in range(_MOST_CUTS):
+    for cut in range(_MOST_CUTS):
         crowds = tables.sum(axis=1) * is_mixed
-        if not crowds.any():
+        if crowds.max() <= (0 if cut < _USUAL_CUTS else max(rows // _CROWD, 2)):
             break
         shares = crowds / np.maximum(crowds.sum(axis=1, keepdims=True), 1)
         parts = np.maximum(np.ceil(shares * wanted), tables.any(axis=1)).astype(np.int64)
@@ -54,3 +57,16 @@ def pooled_bins(values: Array, flags: Array, gate: Gate) -> PooledBins:
         bins = firsts[own] + part.astype(np.int64)
         tables, is_mixed = pooled(max(1, int(parts.sum(axis=1).max())))
     return PooledBins(bins, tables, is_mixed)
+
+
+def _octaves(values: Array) -> tuple[Array, Array]:
+    """Each value's octave, in rising order, and its place in that octave, from 0 to below 1."""
+    half = _OCTAVES // 2
+    magnitudes = np.abs(values.astype(np.float64)).clip(
+        2.0 ** (_LEAST_EXPONENT - 1), 2.0 ** (_LEAST_EXPONENT + half - 2)
+    )
+    mantissas, exponents = np.frexp(magnitudes)
+    steps = np.rint(np.ldexp(2 * mantissas - 1, _BITS)).astype(np.int64)
+    distances = ((exponents.astype(np.int64) - _LEAST_EXPONENT) << _BITS) + steps
+    octaves, places = np.divmod((half << _BITS) + np.where(values < 0, -distances, distances), 1 << _BITS)
+    return octaves, np.ldexp(places.astype(np.float64), -_BITS)

@@ -33,6 +33,7 @@ class Reader:
         recipe = Recipe(**setup.recipe or {})
         self.table = recipe.table(table) if setup.recipe else table
         self._types = Spelled({column.name: column.type for column in recipe.columns(setup.columns)})
+        self._shapes = Spelled({column.name: tuple(column.shape) for column in setup.columns})
         self.targets: dict[str, str] = {}
 
     def frame(self, rows: Array) -> "pd.DataFrame":
@@ -105,7 +106,7 @@ class Reader:
         return y
 
     def _require(self, names: list[str]) -> None:
-        """Raise unless the table has these columns.
+        """Raise unless the table has these columns, with the shapes that the cohort has.
 
         The error quotes a name only if the cohort has it or the plan's text spells it. A name that the plan computed
         could be a patient's value, given by mistake.
@@ -118,6 +119,13 @@ class Reader:
         if not all(map(may_quote, absent)):
             raise DataError("The plan asks for a column that the dataset does not have.", private=listed(absent))
         self.table.require(absent)
+        for name in names:
+            series, agreed = self.table.columns[name], self._shapes.get(name)
+            if agreed and series.type != TEXT and series.values.shape[1:] != agreed:
+                raise DataError(
+                    f"Each row of {name!r} has the shape {series.values.shape[1:]} here, and {agreed} on another node. "
+                    "Take it from source.frame(), and bring it to one shape there."
+                )
 
 
 UNKNOWN_LABEL = (

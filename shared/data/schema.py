@@ -15,6 +15,7 @@ from fedmq.shared.text import listed
 
 Names = str | Sequence[str]
 NUMERIC = (INTEGER, FLOAT, BOOLEAN)
+MOCK_IDENTIFIER = "fedmq identifier"  # in the `attrs` of a made-up DataFrame, so that `simulate` needs no `id`
 EMPTY = "The cohort is empty. Check the tags, and that the owners have opened their datasets to you."
 
 
@@ -43,13 +44,16 @@ class NodeDataset:
     descriptions: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     orientation: str = field(default="", repr=False, compare=False)
     revision: int = field(default=0, repr=False, compare=False)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict, repr=False, compare=False)
+    files: Sequence[str] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def of(cls, node: str, listing: Listing) -> Self:
         rest = {key: value for key, value in vars(listing).items() if key not in ("name", "columns")}
         types = {column.name: column.type for column in listing.columns}
         descriptions = {column.name: column.description for column in listing.columns if column.description}
-        return cls(node, listing.name, columns=types, descriptions=descriptions, **rest)
+        shapes = {column.name: column.shape for column in listing.columns if column.shape}
+        return cls(node, listing.name, columns=types, descriptions=descriptions, shapes=shapes, **rest)
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
@@ -146,12 +150,19 @@ class Schema:
             if dataset.columns[name] not in (INTEGER, BOOLEAN)
         }
         identifiers = {spelled.get(dataset.identifier) for dataset in self.datasets}
+        shapes = {
+            spelled[name]: one.shapes[name]
+            for one in reversed(self.datasets)
+            for name in one.shapes
+            if name in one.columns
+        }
         columns = []
         for name, count in Counter(name for site in sites for name in site if name not in identifiers).items():
             if name in sites[0] or 2 * count >= len(sites):
                 types = {site[name] for site in sites if name in site}
                 mixed = INTEGER if INTEGER in types and name not in inexact else FLOAT
-                columns.append(Column(name, types.pop() if len(types) == 1 else mixed))
+                kind = types.pop() if len(types) == 1 else mixed
+                columns.append(Column(name, kind, shape=tuple(shapes.get(name, ()))))
         return tuple(columns)
 
 

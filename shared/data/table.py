@@ -130,6 +130,12 @@ class Table:
         return next((len(series.values) for series in self.columns.values()), 0)
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of a row's value, in each column that has an array or an image there."""
+        arrays = {name: series.values.shape[1:] for name, series in self.columns.items() if series.values.ndim > 1}
+        return arrays | dict.fromkeys(self.paths if self.shape else (), tuple(self.shape))
+
+    @property
     def who(self) -> Series | None:
         """What is equal in the rows of one patient, if anything is known to be."""
         if self.identifier:

@@ -1,4 +1,4 @@
-"""Aux variables: what an optimizer exchanges between nodes and server, besides weights. Only Scaffold has any."""
+"""Aux variables: what an optimizer exchanges between nodes and server, besides weights."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,20 @@ if TYPE_CHECKING:
     from declearn.optimizer.modules import OptiModule
 
 SCAFFOLD = "scaffold"  # the key of Scaffold's aux variables, and the `aux_name` of declearn's two modules for it
+MODULES = "modules"  # the key of those of all other modules
+NOT_WITH_LOCAL = (
+    "A module's aux variables could carry local_parameters off the node. Share all layers, or drop that module."
+)
 
 
 def scaffold_modules(modules: Iterable["OptiModule"]) -> list["OptiModule"]:
-    """The Scaffold modules, client or server, among an optimizer's declearn modules."""
-    return [module for module in modules if module.aux_name == SCAFFOLD]
+    """declearn's Scaffold modules, client or server. A subclass that exchanges something else is not one."""
+    return [module for module in modules if module.aux_name == SCAFFOLD and _exchanges_as_built_in(module)]
+
+
+def _exchanges_as_built_in(module: "OptiModule") -> bool:
+    methods = (module.collect_aux_var, module.process_aux_var)
+    return all(method.__module__.startswith("declearn.") for method in methods)
 
 
 def scaffold_delta(aux: Mapping[str, object]) -> Any:

@@ -6,6 +6,7 @@ declearn's own `Optimizer` fetches each rate a step ahead, so a scheduler that m
 of every round, and on a server always. This one fetches the rate when it steps.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,13 +17,14 @@ import declearn.optimizer
 from declearn.model.api import Vector
 from declearn.optimizer.modules import OptiModule, ScaffoldClientModule, ScaffoldServerModule
 from declearn.optimizer.regularizers import Regularizer
-from declearn.optimizer.schedulers import Scheduler
+from declearn.optimizer.schedulers import Scheduler, WarmupRounds
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim import plugins
+from fedmq.shared.optim import plugin_values, plugins
 from fedmq.shared.optim.aux_variables import SCAFFOLD, scaffold_delta, scaffold_modules
 from fedmq.shared.optim.model import Value
-from fedmq.shared.optim.plugins import Native, Plugin
+from fedmq.shared.optim.plugin_values import Native, unchanged
+from fedmq.shared.optim.plugins import Plugin
 
 Rate: TypeAlias = float | Scheduler
 _V = TypeVar("_V", bound=Value)
@@ -33,10 +35,6 @@ class _Variate(NamedTuple):
 
     state: Vector | float
     weight: float
-
-
-def _unchanged(value: Value) -> Value:
-    return value
 
 
 class Optimizer:
@@ -66,13 +64,14 @@ class Optimizer:
         self.modules = _plugins(modules, OptiModule, "modules")
         self.regularizers = _plugins(regularizers, Regularizer, "regularizers")
         self._variates: dict[str, _Variate] = {}  # by node; empty unless this is a Scaffold server
+        self._built = [plugins.as_built(plugin) for plugin in _all_plugins(self)]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({configuration(self)})"
 
     def start_round(self) -> None:
         """Tell the plug-ins that a round begins. Schedulers count it, and FedProx will take a new anchor."""
-        for plugin in self._all():
+        for plugin in _all_plugins(self):
             plugins.start_round(plugin)
 
     def step(self, gradients: Mapping[str, _V], weights: Mapping[str, _V] | None = None) -> dict[str, _V]:
@@ -84,7 +83,7 @@ class Optimizer:
         if needs_weights(self) and weights is None:
             raise OptimizerError("An optimizer with regularizers or decay needs the weights to step.")
         with _refusing("step"):
-            vector, anchor = plugins.to_vector(gradients), plugins.to_vector(weights or {})
+            vector, anchor = plugin_values.to_vector(gradients), plugin_values.to_vector(weights or {})
             for regularizer in self.regularizers:
                 vector = regularizer.run(vector, anchor)
             for module in self.modules:
@@ -95,22 +94,26 @@ class Optimizer:
             return {name: updates.coefs[name].reshape(gradient.shape) for name, gradient in gradients.items()}
 
     def get_aux(self) -> dict[str, Any]:
-        """The aux variables to send to the other side. They are empty without a Scaffold module.
+        """Scaffold's aux variables for the other side. They are empty without a Scaffold module.
 
         A node gives `{"scaffold": {"state": s}}`, and the server `{"scaffold": {node: {"delta": d}}}`.
         """
         if client := self._scaffold_client():
             total, steps = client._grads, client._steps  # noqa: SLF001  declearn has no public way to its sums.
             mean_gradient = total / steps if steps else client.state
-            return {SCAFFOLD: {"state": plugins.to_aux(mean_gradient)}}
+            return {SCAFFOLD: {"state": plugin_values.to_aux(mean_gradient)}}
         if not self._variates:
             return {}
         variates = dict(sorted(self._variates.items()))
         total_weight = sum(variate.weight for variate in variates.values())
         mean = sum(variate.state * variate.weight for variate in variates.values()) / total_weight
-        return {SCAFFOLD: {node: {"delta": plugins.to_aux(variate.state - mean)} for node, variate in variates.items()}}
+        return {
+            SCAFFOLD: {
+                node: {"delta": plugin_values.to_aux(variate.state - mean)} for node, variate in variates.items()
+            }
+        }
 
-    def set_aux(self, aux: Mapping[str, Any], native: Native = _unchanged) -> None:
+    def set_aux(self, aux: Mapping[str, Any], native: Native = unchanged) -> None:
         """Take the aux variables that the other side sent.
 
         A node takes `{"scaffold": {"delta": d}}`, and the server `{"scaffold": {node: {"state": s}}}`. A node's
@@ -123,8 +126,8 @@ class Optimizer:
         if not isinstance(aux, Mapping) or set(aux) - accepted:
             raise OptimizerError("No module of this optimizer takes those aux variables.")
         if aux and client:
-            client.delta = plugins.from_aux(scaffold_delta(aux), native)
-            client.state = plugins.from_aux(self.get_aux()[SCAFFOLD]["state"], native)
+            client.delta = plugin_values.from_aux(scaffold_delta(aux), native)
+            client.state = plugin_values.from_aux(self.get_aux()[SCAFFOLD]["state"], native)
             client._grads, client._steps = 0.0, 0  # noqa: SLF001
         elif aux:
             self._update_variates(aux[SCAFFOLD], native)
@@ -132,7 +135,7 @@ class Optimizer:
     def _update_variates(self, entries: Mapping[str, Any], native: Native) -> None:
         with _refusing("read {node: {'state': ...}}"):
             reported = {
-                node: _Variate(plugins.from_aux(entry["state"], native), float(entry.get("weight", 1)))
+                node: _Variate(plugin_values.from_aux(entry["state"], native), float(entry.get("weight", 1)))
                 for node, entry in entries.items()
                 if entry
             }
@@ -148,34 +151,53 @@ class Optimizer:
 
     def save_state(self) -> dict[str, Any]:
         """The configuration and the state of every plug-in, as a tree that `fedmq.serialize` takes."""
-        variates = {node: (plugins.to_aux(state), weight) for node, (state, weight) in sorted(self._variates.items())}
-        return {"config": configuration(self), "states": [plugins.save(p) for p in self._all()], "variates": variates}
+        variates = {
+            node: (plugin_values.to_aux(state), weight) for node, (state, weight) in sorted(self._variates.items())
+        }
+        states = [plugins.save(plugin, built) for plugin, built in zip(_all_plugins(self), self._built, strict=True)]
+        return {"config": configuration(self), "states": states, "variates": variates}
 
-    def set_state(self, state: Mapping[str, Any], native: Native = _unchanged) -> None:
+    def set_state(self, state: Mapping[str, Any], native: Native = unchanged) -> None:
         """Continue from the `save_state` of an optimizer with the same plug-ins.
 
-        A scheduler's position is restored, but not the base value of `lr` or `decay`. `native` converts each array to
-        what the model computes with.
+        Its settings stay as they were given, such as a scheduler's base rate or a module's `beta`. `native` converts
+        each array to what the model computes with.
         """
         with _refusing("restore its state"):
             saved = [name for name, _ in (*state["config"]["modules"], *state["config"]["regularizers"])]
-            if saved != [plugin.name for plugin in (*self.modules, *self.regularizers)]:
+            if saved != [plugins.name_of(plugin) for plugin in (*self.modules, *self.regularizers)]:
                 raise OptimizerError(f"This state was saved by an optimizer with other plug-ins: {saved}.")
-            for plugin, own in zip(self._all(), state["states"], strict=True):
+            for plugin, own in zip(_all_plugins(self), state["states"], strict=True):
                 plugins.restore(plugin, own, native)
             self._variates = {
-                node: _Variate(plugins.from_aux(variate, native), weight)
+                node: _Variate(plugin_values.from_aux(variate, native), weight)
                 for node, (variate, weight) in state["variates"].items()
             }
-
-    def _all(self) -> list[Plugin]:
-        schedulers = [rate for rate in (self.lr, self.decay) if isinstance(rate, Scheduler)]
-        return [*schedulers, *self.modules, *self.regularizers]
 
     def _scaffold_client(self) -> ScaffoldClientModule | None:
         if len(scaffold_modules(self.modules)) > 1:
             raise OptimizerError("An optimizer with several Scaffold modules can step, but has no aux variables.")
-        return next((module for module in self.modules if isinstance(module, ScaffoldClientModule)), None)
+        return next((one for one in scaffold_modules(self.modules) if isinstance(one, ScaffoldClientModule)), None)
+
+
+def schedulers_of(optimizer: Optimizer) -> list[Scheduler]:
+    return [rate for rate in (optimizer.lr, optimizer.decay) if isinstance(rate, Scheduler)]
+
+
+def _all_plugins(optimizer: Optimizer) -> list[Plugin]:
+    return [*schedulers_of(optimizer), *optimizer.modules, *optimizer.regularizers]
+
+
+def copied(optimizer: Optimizer) -> Optimizer:
+    """One that shares nothing with it."""
+    memo = {key: kept for plugin in _all_plugins(optimizer) for key, kept in plugins.uncopied(plugin).items()}
+    with _refusing("be copied"):
+        return copy.deepcopy(optimizer, memo)
+
+
+def own_settings(optimizer: Optimizer) -> list[dict[str, object]]:
+    """What its `configuration` may lack."""
+    return list(filter(None, map(plugins.own_settings, _all_plugins(optimizer))))
 
 
 def needs_weights(optimizer: Optimizer) -> bool:
@@ -199,8 +221,8 @@ def from_state(state: Mapping[str, Any]) -> Optimizer:
         return Optimizer(
             lr=_rate_from_spec(config["lrate"]),
             decay=_rate_from_spec(config["w_decay"]),
-            modules=[plugins.from_spec(*spec) for spec in config["modules"]],
-            regularizers=[plugins.from_spec(*spec) for spec in config["regularizers"]],
+            modules=[plugins.from_spec(name, own, OptiModule) for name, own in config["modules"]],
+            regularizers=[plugins.from_spec(name, own, Regularizer) for name, own in config["regularizers"]],
         )
 
 
@@ -208,21 +230,24 @@ def as_optimizer(optimizer: Optimizer | declearn.optimizer.Optimizer) -> Optimiz
     """Return an `Optimizer` as it is. Convert declearn's own to one, with the same plug-ins and their state."""
     if isinstance(optimizer, Optimizer):
         return optimizer
-    config, state = optimizer.get_config(), optimizer.get_state()
+    rates = optimizer._lrate_scheduler, optimizer._wrate_scheduler  # noqa: SLF001  It has no public way to them.
+    lr, decay = map(_before_fetching, rates)
+    return Optimizer(lr, decay, optimizer.modules, optimizer.regularizers)
 
-    def rate(key: str) -> Rate:
-        if isinstance(config[key], float):
-            return config[key]
-        scheduler = Scheduler.from_specs(*config[key])
-        if state[key]["steps"] > 1:
-            scheduler.set_state(state[key] | {"steps": state[key]["steps"] - 1})  # It has fetched one rate ahead.
-        return scheduler
 
-    return Optimizer(rate("lrate"), rate("w_decay"), optimizer.modules, optimizer.regularizers)
+def _before_fetching(scheduler: Scheduler) -> Rate:
+    """declearn's optimizer has fetched one rate ahead, and has made a scheduler of a plain number too."""
+    if type(scheduler).__module__ == declearn.optimizer.Optimizer.__module__:
+        return scheduler.base
+    earlier = copy.deepcopy(scheduler)
+    earlier.steps -= 1
+    if isinstance(earlier, WarmupRounds) and earlier.rounds < earlier.warmup:
+        earlier.warmup_steps -= 1
+    return earlier
 
 
 def _rate_from_spec(spec: Any) -> Rate:
-    return spec if isinstance(spec, Real) else plugins.from_spec(*spec)
+    return spec if isinstance(spec, Real) else plugins.from_spec(spec[0], spec[1], Scheduler)
 
 
 def _rate(value: object, name: str) -> Rate:
@@ -244,7 +269,7 @@ def _plugins(given: Sequence[Plugin] | None, kind: type, name: str) -> list[Plug
     given = () if given is None else given
     if not isinstance(given, list | tuple) or not all(isinstance(plugin, kind) for plugin in given):
         raise OptimizerError(f"{name} must be a list of declearn {kind.__name__} objects, not {given!r}.")
-    if any(plugin.name == "torch-optim" for plugin in given):
+    if any(plugins.name_of(plugin) == plugins.IMPORTING for plugin in given):
         raise OptimizerError("declearn's torch-optim module is not supported. Use the torch optimizer itself.")
     return list(given)
 

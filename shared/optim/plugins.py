@@ -1,28 +1,36 @@
 """declearn's modules, regularizers and schedulers: making them from plain trees, and saving all of their state.
 
 declearn's own `get_config` and `get_state` each forget something that a restart would show: `round_reset`, FedProx's
-anchor, Scaffold's sums, the position of a seeded noise generator. For the built-in plug-ins, the state here is
-therefore every attribute. Nothing goes through declearn's decoder, which can unpickle, or its registry, which holds
-a module that imports by name.
+anchor, Scaffold's sums, the position of a seeded noise generator. And its regularizers have no `get_state` at all. So
+the state here is every attribute that running changes. The others are settings, and are left to whoever builds it.
 """
 
+import copy
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from declearn.model.api import Vector
-from declearn.model.sklearn import NumpyVector
 from declearn.optimizer import modules, regularizers, schedulers
+from declearn.utils import access_types_mapping
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim.model import Value, Values, is_a
+from fedmq.shared.optim.plugin_values import Native, Unstorable, plain, revived
 
-Native = Callable[[Value], Value]  # converts an array or a tensor to what the model computes with
 Plugin: TypeAlias = modules.OptiModule | regularizers.Regularizer | schedulers.Scheduler
+Module: TypeAlias = modules.OptiModule
+Attributes = dict[str, Any]
 _KINDS = (modules.OptiModule, regularizers.Regularizer, schedulers.Scheduler)
-_VECTOR = "declearn vector"
+_CHANGED, _INNER = "changed attributes", "inner plug-ins"  # keys beside those of an own plug-in's `get_state`
+# The attributes of the built-in plug-ins that running changes.
+_STATE = {
+    *("steps", "rounds", "full_warmup_rounds", "warmup_steps", "state", "velocity", "vmax", "first", "second"),
+    *("ref_wgt", "uuid", "delta", "sglob", "_grads", "_steps", "s_state", "clients", "_rng"),
+}
+IMPORTING = "torch-optim"  # declearn's module that imports whatever its configuration names
 
 
 class AdaptiveModule(modules.OptiModule, register=False):  # type: ignore[misc, call-arg]
@@ -60,28 +68,10 @@ _BUILT_IN: dict[str, type[Plugin]] = {
 }
 
 
-def to_vector(values: Values) -> Vector:
-    """Arrays or tensors as a declearn vector. Scalars get an axis, since some of its operations fail without one."""
-    shaped = {name: value.reshape(value.shape or 1) for name, value in values.items()}
-    if any(is_a(value, "torch", "Tensor") for value in shaped.values()):
-        from declearn.model.torch import TorchVector
-
-        return TorchVector(shaped)
-    return NumpyVector(shaped)
-
-
-def from_aux(value: object, native: Native) -> Vector | float:
-    """An aux variable as declearn computes with it. It is given as a number, a dict of arrays or a declearn vector."""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return float(value)
-    values = value.coefs if isinstance(value, Vector) else value
-    if not isinstance(values, Mapping) or not values or not all(hasattr(item, "shape") for item in values.values()):
-        raise OptimizerError(f"An aux variable must be a number or a dict of arrays, not {type(value).__name__}.")
-    return to_vector({name: native(item) for name, item in values.items()})
-
-
-def to_aux(value: Vector | float) -> Values | float:
-    return dict(value.coefs) if isinstance(value, Vector) else value
+def name_of(plugin: Plugin) -> str:
+    """One that is not registered need not have a name."""
+    name = getattr(plugin, "name", None)
+    return name if isinstance(name, str) else type(plugin).__name__
 
 
 def spec(plugin: Plugin) -> tuple[str, dict[str, object]]:
@@ -89,15 +79,29 @@ def spec(plugin: Plugin) -> tuple[str, dict[str, object]]:
     config = dict(plugin.get_config())
     if getattr(getattr(plugin, "ewma", plugin), "round_reset", False):
         config["round_reset"] = True
-    return plugin.name, config
+    return name_of(plugin), config
 
 
-def from_spec(name: str, config: Mapping[str, object]) -> Plugin:
-    if name not in _BUILT_IN:
-        raise OptimizerError(
-            f"{name!r} is not one of declearn's built-in plug-ins, so it cannot be made from its name."
-        )
-    return _BUILT_IN[name].from_config(dict(config))
+def from_spec(name: str, config: Mapping[str, object], kind: type[Plugin]) -> Plugin:
+    known = access_types_mapping(kind.__name__) | {AdaptiveModule.name: AdaptiveModule}
+    if name not in known or name == IMPORTING:
+        raise OptimizerError(f"No {kind.__name__} is registered as {name!r}, so it cannot be made from its name.")
+    return known[name].from_config(dict(config))
+
+
+def own_settings(plugin: Plugin) -> Attributes:
+    """The plain attributes of a plug-in of the researcher's, whose `get_config` may leave some out."""
+    if _is_built_in(plugin):
+        return {}
+    return {name: value for name, value in vars(plugin).items() if isinstance(value, bool | int | float | str)}
+
+
+def uncopied(plugin: Plugin) -> dict[int, object]:
+    """A memo for `deepcopy`, which fails on the system's generator."""
+    memo: dict[int, object] = {id(one): one for one in vars(plugin).values() if isinstance(one, random.SystemRandom)}
+    for inner in _inner(plugin).values():
+        memo |= uncopied(inner)
+    return memo
 
 
 def start_round(plugin: Plugin) -> None:
@@ -106,46 +110,74 @@ def start_round(plugin: Plugin) -> None:
         plugin.vmax = vars(plugin).pop("v_max", None)  # declearn resets a misspelt attribute instead.
 
 
-def save(plugin: Plugin) -> object:
+def as_built(plugin: Plugin) -> Attributes:
+    """What `save` compares a plug-in with, to tell its state from its settings."""
+    if _is_built_in(plugin):
+        return {name: as_built(inner) for name, inner in _inner(plugin).items()}
+    built = dict(vars(plugin))
+    for name, value in vars(plugin).items():
+        with suppress(Unstorable):
+            built[name] = copy.deepcopy(plain(value))
+    return {_CHANGED: built} | {name: as_built(inner) for name, inner in _inner(plugin).items()}
+
+
+def save(plugin: Plugin, built: Attributes) -> Attributes:
     """A plug-in's state, as a tree that `serialize` takes."""
-    if type(plugin) in _BUILT_IN.values():
-        # A scheduler's base rate is left to whoever builds it, like a torch optimizer's rate.
-        state = {name: value for name, value in vars(plugin).items() if name != "base"}
-    else:
-        state = plugin.get_state() if hasattr(plugin, "get_state") else {}
-    return _plain(state)
+    inner = {name: save(one, built.get(name, {})) for name, one in _inner(plugin).items()}
+    if _is_built_in(plugin):
+        kept = {name: value for name, value in vars(plugin).items() if name in _STATE}
+        return inner | plain({name: one for name, one in kept.items() if not isinstance(one, random.SystemRandom)})
+    declared = plain(plugin.get_state()) if hasattr(plugin, "get_state") else {}
+    return declared | {_CHANGED: _changed(plugin, built.get(_CHANGED, {}), bool(declared)), _INNER: inner}
 
 
 def restore(plugin: Plugin, state: Mapping[str, Any], native: Native) -> None:
     """Give a plug-in the state that `save` returned."""
-    if type(plugin) not in _BUILT_IN.values():
-        if state:
-            plugin.set_state(_revived(state, native))
-        return
-    for name, current in vars(plugin).items():
-        if isinstance(current, _KINDS):
-            restore(current, state[name], native)
-        elif isinstance(current, np.random.Generator):
-            current.bit_generator.state = state[name]
-        elif name in state and not isinstance(current, random.SystemRandom):
-            setattr(plugin, name, _revived(state[name], native))
+    if _is_built_in(plugin):
+        inner, attributes = state, {name: state[name] for name in state.keys() & _STATE}
+    else:
+        inner, attributes = state.get(_INNER, {}), state.get(_CHANGED, {})
+        if declared := {name: value for name, value in state.items() if name not in (_CHANGED, _INNER)}:
+            plugin.set_state(revived(declared, native, plugin))
+    for name, one in _inner(plugin).items():
+        if name in inner:
+            restore(one, inner[name], native)
+    for name, tree in attributes.items():
+        if not isinstance(current := vars(plugin).get(name), random.SystemRandom):
+            setattr(plugin, name, revived(tree, native, plugin, current))
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, Vector):
-        return {_VECTOR: dict(value.coefs)}
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, _KINDS):
-        return save(value)
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    return None if isinstance(value, random.SystemRandom) else value
+def _is_built_in(plugin: Plugin) -> bool:
+    return type(plugin) in _BUILT_IN.values()
 
 
-def _revived(value: object, native: Native) -> object:
-    if not isinstance(value, Mapping):
-        return value
-    if _VECTOR in value:
-        return from_aux(value[_VECTOR], native)
-    return {name: _revived(item, native) for name, item in value.items()}
+def _inner(plugin: Plugin) -> dict[str, Plugin]:
+    """The plug-ins among its attributes, alone or in a list."""
+    found: dict[str, Plugin] = {}
+    for name, value in vars(plugin).items():
+        members = {f"{name}[{at}]": one for at, one in enumerate(value)} if type(value) in (list, tuple) else {}
+        found |= {key: one for key, one in (members | {name: value}).items() if isinstance(one, _KINDS)}
+    return found
+
+
+def _changed(plugin: Plugin, built: Attributes, has_get_state: bool) -> Attributes:
+    changed = {}
+    for name, value in vars(plugin).items():
+        try:
+            if name not in built or not _same(plain(value), built[name]):
+                changed[name] = plain(value)
+        except Unstorable as error:
+            if built.get(name) is not value and not (has_get_state or isinstance(value, _KINDS)):
+                raise OptimizerError(
+                    f"{type(plugin).__name__}.{name} cannot be kept from round to round. {error} Give the plug-in a "
+                    "`get_state` and a `set_state`."
+                ) from None
+    return changed
+
+
+def _same(first: object, second: object) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return type(first) is type(second) and np.array_equal(first, second)  # type: ignore[arg-type]

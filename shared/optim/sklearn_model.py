@@ -46,7 +46,7 @@ class SklearnModel(Model):
         self.model = model() if isinstance(model, type) else model
         self.is_classifier = isinstance(self.model, SGDClassifier)
         self._gradients: Weights | None = None
-        self.batch_rows = 1  # of the batch behind the gradients
+        self.batch = sklearn_sgd.LastBatch(1)
         self._validate()
 
     def get_params(self) -> dict[str, Any]:
@@ -138,7 +138,7 @@ class SklearnModel(Model):
         sums = {"coef_": np.ascontiguousarray((matrix.T @ slopes).T).reshape(self.model.coef_.shape)}
         if self.model.fit_intercept:
             sums["intercept_"] = slopes.sum(axis=0)
-        self.batch_rows = rows = len(targets)
+        self.batch = sklearn_sgd.LastBatch(rows := len(targets), matrix)
         self._gradients = sklearn_sgd.with_l2(self.model, {name: total / rows for name, total in sums.items()})
         return float(losses.sum() / rows)
 

@@ -3,6 +3,7 @@
 Several classes are one against the rest, as in scikit-learn.
 """
 
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,18 @@ from fedmq.shared.weights import Weights
 
 Estimator: TypeAlias = SGDClassifier | SGDRegressor
 Matrix: TypeAlias = Array | sparse.sparray | sparse.spmatrix
+# The losses whose slope has no bound, so that a step which is too long makes the next one longer.
+_UNBOUNDED = ("squared_error", "squared_hinge", "squared_epsilon_insensitive")
+_STEEPEST = 1e12  # scikit-learn cuts a slope to this.
+_SMALL_SIDE = 256  # the most rows or features for which a batch's curvature is worked out, and not bounded
+
+
+@dataclass(frozen=True)
+class LastBatch:
+    """The one behind a model's gradients. With differential privacy its `X` must not set the rate."""
+
+    rows: int
+    X: Matrix | None = None
 
 
 def require_weights(model: Estimator) -> None:
@@ -38,7 +51,7 @@ def losses_and_slopes(model: Estimator, X: Matrix, y: Array) -> tuple[Array, Arr
         raise OptimizerError(f"A batch needs rows, and one target for each: there are {len(y)} for {len(predicted)}.")
     targets, weights = _one_against_rest(model, y) if isinstance(model, SGDClassifier) else (y[:, None], 1.0)
     losses, slopes = sklearn_losses.ALL[model.loss](predicted, targets, model.epsilon)
-    return losses * weights, slopes * weights
+    return losses * weights, slopes.clip(-_STEEPEST, _STEEPEST) * weights
 
 
 def with_l2(model: Estimator, gradients: Weights) -> Weights:
@@ -55,7 +68,28 @@ def penalties(model: Estimator) -> tuple[float, float]:
     return model.alpha * share, model.alpha * (1 - share)
 
 
-def rate(model: Estimator) -> float:
+def rate(model: Estimator, batch: LastBatch) -> float:
+    """A rate that decays counts rows, so a batch goes as far as its rows would one by one, if that is stable."""
+    single = _rate_of_row(model)
+    if batch.X is None or batch.rows == 1 or model.learning_rate not in ("optimal", "invscaling"):
+        return single
+    together = min(batch.rows * single, 1 / _curvature(model, batch.X))
+    return together if model.loss in _UNBOUNDED else max(single, together)
+
+
+def _curvature(model: Estimator, X: Matrix) -> float:
+    """A bound on that of a batch's mean loss, in any direction."""
+    if min(X.shape) <= _SMALL_SIDE:
+        gram = X @ X.T if X.shape[0] < X.shape[1] else X.T @ X
+        largest = np.linalg.eigvalsh(gram if isinstance(gram, np.ndarray) else gram.toarray())[-1]
+    else:
+        largest = np.square(X if isinstance(X, np.ndarray) else X.data).sum()
+    of_loss = 2 if model.loss in ("squared_hinge", "squared_epsilon_insensitive", "modified_huber") else 1
+    heaviest = max([1.0, *(getattr(model, "class_weight", None) or {}).values()])
+    return float(of_loss * heaviest * (largest / X.shape[0] + 1) + penalties(model)[1])
+
+
+def _rate_of_row(model: Estimator) -> float:
     """The estimator's own learning rate, after the `t_` samples that it has seen."""
     if model.learning_rate == "invscaling":
         return model.eta0 / model.t_**model.power_t

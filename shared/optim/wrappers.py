@@ -1,15 +1,15 @@
 """A model and its optimizer, of whichever kind, behind one interface."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
-import numpy as np
-
 from fedmq.shared.errors import OptimizerError
 from fedmq.shared.optim.model import Model, Values, is_a, native
+from fedmq.shared.optim.sklearn_l1 import Account
 
 if TYPE_CHECKING:
     import declearn.optimizer
@@ -124,7 +124,7 @@ class DeclearnOptimizer(BaseOptimizer):
 
     @classmethod
     def load_state(cls, model: Model, state: Mapping[str, Any]) -> Self:
-        """Make an optimizer for `model` from a `save_state`. All its plug-ins must be built into declearn or fedmq."""
+        """Make an optimizer for `model` from a `save_state`. All its plug-ins must be registered with declearn."""
         from fedmq.shared.optim.pipeline import from_state
 
         loaded = cls(model, from_state(state))
@@ -231,8 +231,9 @@ class NativeTorchOptimizer(BaseOptimizer):
                         "The learning rate is set both by a scheduler and by a new `lr` in this round. Use one of them."
                     )
                 group.update(changed)
-                if not self.scheduler and "lr" in now:
+                if not self.scheduler and "lr" in now:  # A plan's own loop may have had a scheduler for the round.
                     group["lr"] = now["lr"]
+                    group.pop("initial_lr", None)
         except (KeyError, ValueError, TypeError, AttributeError):
             raise OptimizerError(
                 "The saved state does not fit this optimizer. Its kind, its scheduler and the parameters in its groups "
@@ -243,7 +244,7 @@ class NativeTorchOptimizer(BaseOptimizer):
 class NativeSklearnOptimizer(BaseOptimizer):
     """Steps a `SklearnModel` at the estimator's own learning rate and penalty. `optimizer` must be None.
 
-    With batches of one row, it steps as `partial_fit` does.
+    With batches of one row, it steps as `fit` does. `account` is that of an L1 penalty, if one is under way.
 
     Example:
         model = SklearnModel(SGDRegressor(learning_rate="constant", eta0=0.1))
@@ -255,23 +256,23 @@ class NativeSklearnOptimizer(BaseOptimizer):
 
     model: "SklearnModel"
 
-    def __init__(self, model: "SklearnModel", optimizer: None = None) -> None:
+    def __init__(self, model: "SklearnModel", optimizer: None = None, *, account: Account | None = None) -> None:
         _require(_is_sklearn(model), self, "a SklearnModel", model)
         _require(optimizer is None, self, "None for its optimizer", optimizer)
-        self.model, self.optimizer = model, None
+        self.model, self.optimizer, self._account = model, None, account
 
     def step(self) -> None:
         from fedmq.shared.optim import sklearn_sgd
 
         estimator = self.model.model
         gradients = self.model.get_gradients()
-        rate = sklearn_sgd.rate(estimator)
+        rate = sklearn_sgd.rate(estimator, self.model.batch)
         self.model.apply_updates({name: -rate * gradient for name, gradient in gradients.items()})
         l1, _ = sklearn_sgd.penalties(estimator)
-        if shrinkage := rate * l1:  # L1 stops at zero, so it is no part of the gradient.
-            coef = estimator.coef_
-            self.model.set_weights({"coef_": np.sign(coef) * np.maximum(0, np.abs(coef) - shrinkage)})
-        estimator.t_ += self.model.batch_rows
+        if l1:  # It stops at zero, so it is no part of the gradient.
+            self._account = self._account or Account.new(estimator.coef_)
+            self.model.set_weights({"coef_": self._account.charged(estimator.coef_, rate * l1)})
+        estimator.t_ += self.model.batch.rows
 
     def save_state(self) -> dict[str, Any]:
         return {"samples": getattr(self.model.model, "t_", 1.0)}
@@ -279,6 +280,20 @@ class NativeSklearnOptimizer(BaseOptimizer):
     def set_state(self, state: Mapping[str, Any]) -> None:
         _require(isinstance(state, Mapping) and "samples" in state, self, "the result of its own save_state", state)
         self.model.model.t_ = state["samples"]
+
+
+def sit_out(optimizer: BaseOptimizer, rounds: int) -> None:
+    """Move an optimizer's schedulers past the rounds that its node took no part in. One that follows the loss stays."""
+    if isinstance(optimizer, DeclearnOptimizer):
+        from fedmq.shared.optim.pipeline import schedulers_of
+
+        for scheduler in schedulers_of(optimizer.optimizer) * rounds:
+            scheduler.on_round_start()
+    elif isinstance(optimizer, NativeTorchOptimizer) and optimizer.scheduler:
+        follows_loss = is_a(optimizer.scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau")
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler that steps before its optimizer.
+            for _ in range(0 if follows_loss else rounds):
+                optimizer.scheduler.step()
 
 
 def build_optimizer(model: Model, optimizer: Any = None) -> BaseOptimizer:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from fedmq.shared.errors import PlanError
 
-RESERVED = ("round", "assets", "local_parameters")
+RESERVED = ("round", "assets", "local_parameters", "predicts")
 _CHECKED = (bool, int, float, str, tuple, type(None))
 
 

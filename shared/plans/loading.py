@@ -12,6 +12,7 @@ import types
 from collections.abc import Mapping
 
 from fedmq.shared.errors import PlanError
+from fedmq.shared.optim import registry
 from fedmq.shared.plans.plan import Plan, variable_values
 from fedmq.shared.serde.messages import plan_hash
 
@@ -29,7 +30,8 @@ def load(source: str, fields: Mapping[str, object]) -> Plan:
     # So that a traceback shows the plan's lines.
     linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
     sys.modules[module.__name__] = module  # Dataclasses and type hints look their module up by name.
-    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    with registry.keeping_first():
+        exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
     if not fields.keys() <= set(module.VARIABLE):
         raise PlanError("The request sets a field whose value is part of the plan's text.")
     plan = module.PLAN(**module.FIXED, **fields)
@@ -39,7 +41,7 @@ def load(source: str, fields: Mapping[str, object]) -> Plan:
 
 
 def module_name(source: str) -> str:
-    return f"fedmq_plan_{plan_hash(source)[:12]}"
+    return f"{registry.PLAN_MODULES}{plan_hash(source)[:12]}"
 
 
 def summary(source: str) -> dict[str, str]:

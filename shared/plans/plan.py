@@ -1,13 +1,16 @@
 """What plans of every framework share: fields, and a text that stands alone."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, ClassVar, TypeVar, dataclass_transform
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans import fields
 from fedmq.shared.text import listed
+
+_P = TypeVar("_P", bound="Plan")
 
 
 @dataclass_transform(kw_only_default=True)
@@ -103,6 +106,19 @@ def overrides(plan: Plan, hook: str) -> bool:
     """Whether the researcher has defined this hook, in place of fedmq's default."""
     owner = next(cls for cls in type(plan).__mro__ if hook in vars(cls))
     return not _is_library_class(owner)
+
+
+def own_loop(plan: Plan) -> str | None:
+    """The hook by which the plan takes its own steps, if it has one."""
+    hooks = ("train_round", "step") if plan.framework == "torch" else ()
+    return next((hook for hook in hooks if overrides(plan, hook)), None)
+
+
+def copied(plan: _P) -> _P:
+    """One whose hooks can change neither the plan nor the lists and dicts in its fields."""
+    other = copy.copy(plan)
+    vars(other).update(copy.deepcopy(values_of(plan)))
+    return other
 
 
 def set_context(plan: Plan, **context: object) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 
 from fedmq.shared import weights
 from fedmq.shared.errors import ConfigError, DataError, OptimizerError, PlanError
+from fedmq.shared.optim import sklearn_sgd
+from fedmq.shared.optim.sklearn_l1 import DUE, Account
 from fedmq.shared.optim.sklearn_model import SklearnModel
 from fedmq.shared.optim.sklearn_sgd import Estimator
 from fedmq.shared.plans.sklearn_plan import SklearnPlan
@@ -58,13 +60,26 @@ def initial(plan: SklearnPlan, seed: int, labels: Labels, start: Weights | None)
         if problem := weights.mismatch(start, model.get_weights()):
             raise ConfigError(f"`weights` do not fit the cohort's features and classes: {problem}.")
         model.set_weights(start)
-    return Parts(model.get_weights(), {}, tuple(model.get_weights(trainable=True)))
+    l1, _ = sklearn_sgd.penalties(model.model)
+    account = Account.new(model.model.coef_).arrays() if l1 else {}
+    return Parts(model.get_weights() | account, {}, tuple(model.get_weights(trainable=True)))
+
+
+def assign(model: SklearnModel, arrays: Weights) -> Account:
+    """Give the model a run's shared weights. Returns the account of its L1 penalty."""
+    own = model.get_weights()
+    if problem := weights.mismatch(arrays, own | (Account.among(own).arrays() if DUE in arrays else {})):
+        raise PlanError(f"The run's weights do not fit the model that the plan builds here: {problem}.")
+    account = Account.among(arrays)
+    coef = account.settled(arrays["coef_"]) if account.due else arrays["coef_"]
+    model.set_weights({"coef_": coef, "intercept_": arrays["intercept_"]})
+    return account
 
 
 def assemble(plan: SklearnPlan, seed: int, labels: Labels, arrays: Weights) -> Estimator:
     """A fitted estimator with these weights."""
     model = sized(plan, labels)
-    model.set_weights(arrays)
+    assign(model, arrays)
     return model.model
 
 

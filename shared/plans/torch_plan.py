@@ -1,7 +1,7 @@
 """The plan of a PyTorch model."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import PlanError
@@ -23,6 +23,7 @@ class TorchPlan(Plan):
     Attributes:
         lr: A field: the learning rate of the default optimizer.
         local_parameters: Glob patterns of the parameters and buffers that never leave the node, such as `["*norm*"]`.
+        predicts: What `predict` gives: "logits", "probabilities" or "values". By default it follows from the loss.
         round: The number of the current round, for hooks to read.
         assets: The path of each of the experiment's assets, for hooks to read.
 
@@ -46,6 +47,8 @@ class TorchPlan(Plan):
     framework: ClassVar[str] = "torch"
     local_parameters: ClassVar[Sequence[str]] = ()
     """Glob patterns of parameters and buffers that never leave the node."""
+    predicts: ClassVar[Literal["logits", "probabilities", "values"] | None] = None
+    """What the scores of `predict` are. With None, it follows from the loss."""
 
     lr: float = 0.01
 
@@ -73,14 +76,14 @@ class TorchPlan(Plan):
         - a torch optimizer;
         - a pair of a torch optimizer and its scheduler, which steps once a round;
         - a `fedmq.optim.Optimizer`;
-        - a dict of those, if the plan defines its own `step`.
+        - a dict of those, if the plan defines its own `step` or `train_round`.
         """
         return torch.optim.SGD(model.parameters(), lr=self.lr)
 
     def predict(self, model: torch.nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Return `(scores, targets)` of a batch, for the built-in metrics.
 
-        One score for each row is a logit or a regression's value, and several are the logits of the classes. The
+        A row has one score, or one for each class, and for Dice a map of those. `predicts` says what they are. The
         default takes the batch for `(inputs, targets)`, and gives the inputs to the model.
         """
         if not isinstance(batch, list | tuple) or len(batch) < 2:
@@ -110,8 +113,9 @@ class TorchPlan(Plan):
     def step(self, model: torch.nn.Module, batch: Any, optimizer: Any) -> torch.Tensor | float:
         """Train on one batch, and return its loss. The default is `zero_grad`, `loss`, `backward` and `step`.
 
-        `optimizer` has `zero_grad` and `step`, and is a dict of several if the `optimizer` hook returned a dict. A
-        plan that defines `step` cannot be used with `dp` or Scaffold.
+        `optimizer` has `zero_grad` and `step`, and is a dict of several if the `optimizer` hook returned a dict.
+        Gradients that are still accumulated at the end of a round are applied. A plan that defines `step` cannot be
+        used with `dp`, Scaffold, `accumulate`, `clip_norm` or `precision`.
         """
         optimizer.zero_grad()
         loss = self.loss(model, batch)
@@ -120,6 +124,22 @@ class TorchPlan(Plan):
         loss.backward()
         optimizer.step()
         return loss
+
+    def train_round(self, model: torch.nn.Module, loader: Any, optimizer: Any) -> torch.Tensor | float:
+        """Train `model` for a whole round with a loop of your own, or a library's, and return the round's mean loss.
+
+        `loader` gives the round's batches, on the model's device: as many as the experiment's `epochs` or `steps` say.
+        A trainer that draws its own takes `loader.dataset` and `loader.batch_size`. `optimizer` is that of the
+        `optimizer` hook, with its state from the round before. What cannot be used with `step` cannot be with this.
+
+        Example:
+            def train_round(self, model, loader, optimizer):
+                trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+                trainer.fit(Wrapped(model, optimizer), loader)
+                return trainer.callback_metrics["loss"]
+        """
+        losses = [torch.as_tensor(self.step(model, batch, optimizer)).item() for batch in loader]
+        return sum(losses) / len(losses)
 
     def source(self) -> str:
         return capture(self)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import random
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from fedmq.shared.weights import Parts, Weights
 Tensors = dict[str, torch.Tensor]
 # The floats that NumPy itself lacks cross as integers of their size.
 _CARRIERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
+_global_generators = threading.RLock()  # Experiments in several threads would draw from each other's seeds.
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def build(plan: TorchPlan, seed: int) -> torch.nn.Module:
-    with _seeded(seed):
+    with _global_generators, _seeded(seed):
         model = plan.model()
     if not isinstance(model, torch.nn.Module):
         raise PlanError(f"`model` must return a torch.nn.Module, not {type(model).__name__}.")
@@ -179,7 +181,8 @@ def starting_weights(start: object) -> Weights:
             "`weights` must be a module, a state dict, or the path of one from torch.save or safetensors."
         )
     return {
-        name: np.array(value) if isinstance(value, np.ndarray) else to_array(value) for name, value in state.items()
+        name: np.array(value) if isinstance(value, np.ndarray) else to_array(value).copy()
+        for name, value in state.items()
     }
 
 

@@ -644,14 +644,16 @@ class Setup(_message.Message):
     def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ..., private: bool = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ("name", "type", "description")
+    __slots__ = ("name", "type", "description", "shape")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
     description: str
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., description: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Labels(_message.Message):
     __slots__ = ("categories", "classes", "features")
@@ -692,16 +694,22 @@ class Propose(_message.Message):
     def __init__(self) -> None: ...
 
 class Train(_message.Message):
-    __slots__ = ("epochs", "steps", "privacy", "compression")
+    __slots__ = ("epochs", "steps", "privacy", "compression", "accumulate", "clip_norm", "precision")
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     PRIVACY_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    ACCUMULATE_FIELD_NUMBER: _ClassVar[int]
+    CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
     epochs: int
     steps: int
     privacy: Privacy
     compression: Compression
-    def __init__(self, epochs: _Optional[int] = ..., steps: _Optional[int] = ..., privacy: _Optional[_Union[Privacy, _Mapping]] = ..., compression: _Optional[_Union[Compression, _Mapping]] = ...) -> None: ...
+    accumulate: int
+    clip_norm: float
+    precision: str
+    def __init__(self, epochs: _Optional[int] = ..., steps: _Optional[int] = ..., privacy: _Optional[_Union[Privacy, _Mapping]] = ..., compression: _Optional[_Union[Compression, _Mapping]] = ..., accumulate: _Optional[int] = ..., clip_norm: _Optional[float] = ..., precision: _Optional[str] = ...) -> None: ...
 
 class Privacy(_message.Message):
     __slots__ = ("noise", "epsilon", "delta", "clip", "rounds")
@@ -888,7 +896,7 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation", "revision")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation", "revision", "files")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -902,6 +910,7 @@ class Listing(_message.Message):
     REQUIRE_SECURE_FIELD_NUMBER: _ClassVar[int]
     ORIENTATION_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -915,7 +924,8 @@ class Listing(_message.Message):
     require_secure: bool
     orientation: str
     revision: int
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ..., revision: _Optional[int] = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")

@@ -212,8 +212,8 @@ def test_what_cannot_be_evaluated_says_why(cohort):
         Experiment(Linear(), cohort).evaluate("mse")
     with pytest.raises(ConfigError, match="acuracy is not a metric"):
         Experiment(Linear(), cohort).evaluate("acuracy", on=cohort)
-    with pytest.raises(PlanError, match="'dice' is neither"):
-        Experiment(Fingerprints(), cohort).evaluate("dice", on=cohort)
+    with pytest.raises(PlanError, match="'jaccard' is neither"):
+        Experiment(Fingerprints(), cohort).evaluate("jaccard", on=cohort)
     with pytest.raises(fedmq.DataError, match="at most two labels"):
         Experiment(Linear(), cohort).evaluate("accuracy", on=cohort)
     with pytest.raises(ConfigError, match="needs `keep_best`"):

@@ -9,7 +9,7 @@ from fedmq.shared.plans.torch_plan import TorchPlan
 
 def require_suitable(plan: TorchPlan, model: torch.nn.Module) -> None:
     """Refuse the hooks and layers that cannot work when each row is alone in its batch and leaves only a gradient."""
-    if own := [hook for hook in ("step", "loader") if overrides(plan, hook)]:
+    if own := [hook for hook in ("train_round", "step", "loader") if overrides(plan, hook)]:
         raise PlanError(
             f"With `dp`, the node draws the batches and takes the steps, so a plan cannot define `{own[0]}`."
         )

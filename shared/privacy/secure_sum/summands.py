@@ -22,19 +22,20 @@ _LEAST, _LEVELS = -255, 512  # of the exponents
 
 @dataclass(frozen=True)
 class Summand:
-    """Flat tensors, and for each the exponent of its largest value."""
+    """Flat tensors, and for each the exponent of its largest value. `trees` go to the researcher beside the sum."""
 
     values: Mapping[str, Array]
     exponents: Sequence[int]
+    trees: Mapping[str, object]
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Array]) -> Self:
+    def of(cls, tensors: Mapping[str, Array], trees: Mapping[str, object] | None = None) -> Self:
         flats = {name: weights.flat(tensor) for name, tensor in tensors.items()}
         peaks = [max(float(flat.max(initial=0)), -float(flat.min(initial=0))) for flat in flats.values()]
         exponents = [max(_LEAST, math.frexp(peak)[1]) if peak else _LEAST for peak in peaks]
         if not all(map(math.isfinite, peaks)) or max(exponents) >= _LEAST + _LEVELS:
             raise RoundError("The update is too large for secure aggregation, above 1e77. Lower the rate.")
-        return cls(flats, exponents)
+        return cls(flats, exponents, dict(trees or {}))
 
     @property
     def layout(self) -> dict[str, int]:

@@ -15,6 +15,7 @@ from fedmq.shared.serde.messages.values import ObjectRequestMessage
 from fedmq.shared.text import is_name
 
 TRAIN_STEP = "train"  # the one ticket under which a round may be trained into a secure sum
+PRECISIONS = ("bf16", "fp16")
 LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
 
 
@@ -155,9 +156,12 @@ def plan_hash(source: str) -> str:
 
 @dataclass(frozen=True)
 class Column:
+    """`shape` is that of each row's array or image. Of images that differ in size, it has only the channels."""
+
     name: str
     type: str
     description: str = ""
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -213,13 +217,20 @@ class Propose:
 
 @dataclass(frozen=True)
 class Train:
+    """A step is taken on `accumulate` batches together, and `steps` counts those."""
+
     epochs: int | None = None
     steps: int | None = None
     privacy: Privacy | None = None
     compression: Compression | None = None
+    accumulate: int | None = None
+    clip_norm: float | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         require(bool(self.epochs) != bool(self.steps), "Training needs either epochs or steps.")
+        sound = self.accumulate != 0 and (self.clip_norm is None or self.clip_norm > 0)
+        require(sound and self.precision in (None, *PRECISIONS), "A request has impossible settings.")
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Listing:
 
     The three fields after `budgeted` tell whether a secure sum is allowed, would pool the counts, and is required.
     `orientation` is that of all its scans, such as RAS. `revision` changes whenever the owner updates the dataset.
+    `files` are the columns that name an image or a scan.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Listing:
     require_secure: bool = False
     orientation: str = ""
     revision: int = 0
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

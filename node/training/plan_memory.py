@@ -1,0 +1,174 @@
+"""What a plan keeps in its variables. It lasts from round to round with the node's state, and in no other way.
+
+A worker may serve many jobs or one, and a round may be trained twice. So each job begins by putting the variables back
+as `model` and `data` left them, and then as the last accepted round did. The pickles are written and read by workers of
+one plan alone, and never leave the node.
+"""
+
+import io
+import pickle
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from fedmq.node.training import randomness
+from fedmq.node.training.trainer import Trainer
+from fedmq.shared import generators
+from fedmq.shared.errors import PlanError
+from fedmq.shared.optim.model import is_a
+from fedmq.shared.plans.loading import TRAILER
+from fedmq.shared.plans.plan import Plan
+
+_Key = tuple[str, str]  # the name of a variable's owner, and its own
+_SELF, _GLOBAL = "self", ""
+_NOT_VARIABLES = {(_SELF, "round"), (_SELF, "assets"), *((_GLOBAL, name) for name in TRAILER)}
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, type, ModuleType, FunctionType, BuiltinFunctionType)
+_ASSIGNED, _CHANGED, _DELETED = "assigned", "changed in place", "deleted"
+
+
+@dataclass
+class _Variable:
+    """As it was at first. It has no `content` if it cannot change, or cannot be pickled."""
+
+    value: object
+    content: bytes | None
+
+
+class Memory:
+    """The plan's variables as they are now: on `self`, in its classes, and global.
+
+    `fixtures` are the same in every worker, so a variable that refers to one is stored without it. `seed` is for the
+    generators that a library's classes share.
+    """
+
+    def __init__(self, plan: Plan, trainer: Trainer, fixtures: Sequence[object], seed: int) -> None:
+        module = sys.modules[type(plan).__module__]
+        classes = {
+            name: kind
+            for name, kind in vars(module).items()
+            if isinstance(kind, type) and kind.__module__ == module.__name__
+        }
+        self._owners: dict[str, object] = {**classes, _SELF: plan, _GLOBAL: module}
+        self._reset_model, parts = trainer.checkpoint()
+        current = dict(self._variables())
+        held, shared = randomness.reachable([*current.values(), *parts, *fixtures])
+        randomness.reseed(shared, seed)
+        self._generators = [*held, *shared]
+        self._states = list(map(generators.state_of, self._generators))
+        self._fixtures = [plan, *parts, *fixtures, *self._generators]
+        self._numbers = {id(fixture): number for number, fixture in enumerate(self._fixtures)}
+        self._first = {key: _Variable(value, self._content(value)) for key, value in current.items()}
+
+    def reset(self) -> None:
+        """Undo all that has happened since."""
+        self._reset_model()
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generators.restore(generator, state)
+        for key, how in list(self._differences()):
+            if key not in self._first:
+                delattr(self._owners[key[0]], key[1])
+            elif how != _CHANGED:
+                setattr(self._owners[key[0]], key[1], self._first[key].value)
+        for key, first in self._first.items():
+            if first.content and self._content(first.value) != first.content:
+                first.value = self._change(key, self._loaded(first.content))
+                first.content = self._content(first.value)
+
+    def recall(self, kept: Mapping[str, Any]) -> None:
+        """Redo what `kept` has stored."""
+        if len(states := kept.get("generators", ())) == len(self._generators):  # An updated dataset may have others.
+            for generator, state in zip(self._generators, states, strict=True):
+                generators.restore(generator, state)
+        if "variables" not in kept:
+            return
+        for key, (how, value) in self._loaded(kept["variables"]).items():
+            if how == _DELETED:
+                with suppress(AttributeError):
+                    delattr(self._owners[key[0]], key[1])
+            elif how == _CHANGED and key in self._first:
+                self._change(key, value)
+            else:
+                setattr(self._owners[key[0]], key[1], value)
+
+    def kept(self) -> dict[str, object]:
+        """All that has happened since, as a tree."""
+        current = dict(self._variables())
+        variables = {key: (how, current.get(key)) for key, how in self._differences()}
+        kept: dict[str, object] = {"generators": list(map(generators.state_of, self._generators))}
+        if not variables:
+            return kept
+        try:
+            return kept | {"variables": np.frombuffer(self._pickled(variables), np.uint8)}
+        except (pickle.PickleError, TypeError, ValueError, RuntimeError, AttributeError, NotImplementedError):
+            culprit = next((key for key, pair in variables.items() if self._content(pair) is None), min(variables))
+        raise PlanError(
+            f"{'.'.join(filter(None, culprit))} must last until the next round, and cannot be pickled. Make it a local "
+            "variable, or set it in `model` or `data`."
+        )
+
+    def _variables(self) -> Iterator[tuple[_Key, object]]:
+        for owner_name, owner in self._owners.items():
+            for name, value in vars(owner).items():
+                is_member = isinstance(owner, type) and (hasattr(value, "__get__") or name == "_abc_impl")
+                if not (name.startswith("__") or is_member or (owner_name, name) in _NOT_VARIABLES):
+                    yield (owner_name, name), value
+
+    def _differences(self) -> Iterator[tuple[_Key, str]]:
+        current = dict(self._variables())
+        yield from ((key, _DELETED) for key in self._first if key not in current)
+        for key, value in current.items():
+            if key not in self._first or self._first[key].value is not value:
+                yield key, _ASSIGNED
+            elif self._first[key].content and self._content(value) != self._first[key].content:
+                yield key, _CHANGED
+
+    def _change(self, key: _Key, content: Any) -> object:
+        """Give a variable's first object this content, since a dataset or the model may hold that object too."""
+        value: Any = self._first[key].value
+        if isinstance(value, list | deque):
+            value.clear()
+            value.extend(content)
+        elif isinstance(value, dict | set):
+            value.clear()
+            value.update(content)
+        elif isinstance(value, np.ndarray) and value.shape == content.shape:
+            value[...] = content
+        elif is_a(value, "torch", "Tensor"):
+            value.data = content.data
+        elif hasattr(value, "__dict__"):
+            vars(value).clear()
+            vars(value).update(vars(content))
+        else:
+            value = content
+        setattr(self._owners[key[0]], key[1], value)
+        return value
+
+    def _content(self, value: object) -> bytes | None:
+        if isinstance(value, _IMMUTABLE) or id(value) in self._numbers:
+            return None
+        try:
+            return self._pickled(value)
+        except Exception:
+            return None
+
+    def _pickled(self, value: object) -> bytes:
+        pickler = cloudpickle.Pickler(file := io.BytesIO())
+        pickler.persistent_id = lambda inner: self._numbers.get(id(inner))
+        pickler.dump(value)
+        return file.getvalue()
+
+    def _loaded(self, content: Any) -> Any:
+        fixtures = self._fixtures
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> object:
+                return fixtures[number]
+
+        return Unpickler(io.BytesIO(content)).load()

@@ -1,0 +1,25 @@
+"""What a node remembers of a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedmq.shared.weights import Weights
+
+
+@dataclass
+class State:
+    """`passes` and `position` say where its loader stands. `landmarks` are those of the split that it has trained on.
+
+    `memory` has the plan's own variables, and `scaler` the scale of the loss in fp16.
+    """
+
+    plan: str
+    optimizers: dict[str, dict[str, object]] = field(default_factory=dict)
+    passes: int = 0
+    position: int = 0
+    local: Weights = field(default_factory=dict)
+    variate: Weights = field(default_factory=dict)
+    residual: Weights = field(default_factory=dict)
+    landmarks: list[int] = field(default_factory=list)
+    memory: dict[str, Any] = field(default_factory=dict)
+    scaler: dict[str, Any] = field(default_factory=dict)

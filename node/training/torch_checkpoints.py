@@ -1,0 +1,35 @@
+"""Putting a torch module back as it was, in all that its state dict does not hold.
+
+A layer may count its calls, a plan may add a hook in each round, and a library's trainer leaves itself on the model.
+None of that would outlast a restart, so none of it outlasts a job.
+"""
+
+import copy
+
+import torch
+
+_CONTAINERS = (dict, list, set)
+
+
+class Checkpoint:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._attributes = [(layer, dict(vars(layer))) for layer in model.modules()]
+        values = [value for _, attributes in self._attributes for value in attributes.values()]
+        self._containers = [(value, copy.copy(value)) for value in values if isinstance(value, _CONTAINERS)]
+        stored = set(map(id, model.state_dict(keep_vars=True).values()))
+        loose = (one for one in (*model.buffers(), *values) if isinstance(one, torch.Tensor) and id(one) not in stored)
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in loose]
+        self._trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+
+    def restore(self) -> None:
+        for layer, attributes in self._attributes:
+            vars(layer).clear()
+            vars(layer).update(attributes)
+        for container, content in self._containers:
+            if container or content:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(content)
+        for tensor, values in self._tensors:
+            tensor.data = values.clone()
+        for parameter, is_trainable in self._trainable:
+            parameter.requires_grad_(is_trainable).grad = None

@@ -1,0 +1,78 @@
+"""A run's server optimizer. Each use works on a copy of the researcher's object, with its state from a file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmq.researcher.training.run import Run
+from fedmq.researcher.training.secure_rounds import Total
+from fedmq.shared import weights
+from fedmq.shared.errors import RoundError
+from fedmq.shared.optim.aux_variables import MODULES
+from fedmq.shared.optim.exchange import Exchange, Trees, require_sound
+from fedmq.shared.optim.pipeline import Optimizer, copied
+from fedmq.shared.serde import bundle
+from fedmq.shared.weights import Weights
+
+
+class Server:
+    """It is the `AuxServer` of its own modules. As in declearn, those give their variables, take the sum, and step."""
+
+    def __init__(self, run: Run, given: Optimizer) -> None:
+        self._run, self._given = run, given
+        self._informed: Optimizer | None = None  # the copy that has this round's aux variables
+
+    def outgoing(self) -> Trees:
+        """Collecting may change a module, so it happens once in a round, and the state after it is stored."""
+        if not self._collected.exists():
+            optimizer = self._after_last_round()
+            bundle.save(self._collected, (Exchange(optimizer.modules).collect(), optimizer.save_state()))
+        return bundle.load(self._collected)[0]
+
+    def accept(self, round: int, sent: Mapping[str, Any]) -> None:
+        self._exchange().process([require_sound(trees, node) for node, trees in sent.items()])
+
+    def accept_total(self, round: int, total: Total) -> None:
+        trees: Sequence[Any] = [total.trees[node][MODULES] for node in total.rows]
+        if any(tree["outline"] != trees[0]["outline"] for tree in trees):
+            raise RoundError("The nodes' aux variables differ in their fields or types, so they have no secure sum.")
+        self._exchange().process_total(trees[0]["outline"], total.added(MODULES), [tree["clear"] for tree in trees])
+
+    def files(self) -> set[Path]:
+        return {self._collected}
+
+    def step(self, current: Weights, gradients: Weights) -> Weights:
+        """The new trainable weights. Statistics and counters are the plain aggregate."""
+        optimizer, self._informed = self._informed, None
+        if optimizer is None:
+            optimizer = self._after_last_round()
+            optimizer.start_round()
+        wide = {name: current[name].astype(gradient.dtype, copy=False) for name, gradient in gradients.items()}
+        with np.errstate(all="ignore"):
+            updates = optimizer.step(gradients, wide)
+            new = {
+                name: np.asarray(wide[name] + update).astype(current[name].dtype) for name, update in updates.items()
+            }
+        if name := weights.poisoned(new, current):
+            raise RoundError(f"The server optimizer made {name} NaN or infinite. Lower its rate.")
+        bundle.save(self._run.directory.file(self._run.done + 1, "server"), optimizer.save_state())
+        return new
+
+    @property
+    def _collected(self) -> Path:
+        return self._run.directory.file(self._run.done + 1, "collected")
+
+    def _after_last_round(self) -> Optimizer:
+        optimizer = copied(self._given)
+        if self._run.done:
+            optimizer.set_state(bundle.load(self._run.directory.file(self._run.done, "server")))
+        return optimizer
+
+    def _exchange(self) -> Exchange:
+        self.outgoing()  # With `Buffered`, a round may have asked nobody anew.
+        self._informed = copied(self._given)
+        self._informed.set_state(bundle.load(self._collected)[1])
+        self._informed.start_round()
+        return Exchange(self._informed.modules)
