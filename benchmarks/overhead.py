@@ -1,6 +1,6 @@
 """What fedmq adds to a small job: local training against a hand-written loop, and the time to start.
 
-python benchmarks/overhead.py
+python benchmarks/overhead.py [DEVICE]    # "cpu", or a GPU such as "cuda"
 """
 
 import statistics
@@ -44,13 +44,16 @@ class Small(fedmq.TorchPlan):
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def by_hand(plan, x, y):
+def by_hand(plan, x, y, device):
     """As tight as such a loop gets: no DataLoader, and one gather for each batch."""
-    model, total = plan.model(), 0.0
+    model, total = plan.model().to(device), 0.0
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for indices in torch.randperm(len(x)).split(32):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(x[indices]), y[indices])
+        inputs, targets = x[indices], y[indices]
+        if device != "cpu":
+            inputs, targets = inputs.to(device), targets.to(device)
+        loss = nn.functional.cross_entropy(model(inputs), targets)
         loss.backward()
         optimizer.step()
         total += loss.item()
@@ -62,14 +65,14 @@ def timed(action, *arguments, **options):
     return time.perf_counter() - started
 
 
-def training(folder):
+def training(folder, device):
     torch.set_num_threads(1)
     x, y = torch.randn(128_000, 1, 8, 8), torch.randint(2, (128_000,))
     np.savez(folder / "rows.npz", x=x, y=y)
-    with fedmq.simulate({"node": folder / "rows.npz"}) as federation:
+    with fedmq.simulate({"node": folder / "rows.npz"}, policy=fedmq.Policy(device=device)) as federation:
         for name, plan in (("MLP", Small()), ("CNN", Small(convolutional=True))):
             reports = fedmq.Experiment(plan, federation.search("data")).rounds(6)
-            ratios = [report.seconds / timed(by_hand, plan, x, y) for report in reports]
+            ratios = [report.seconds / timed(by_hand, plan, x, y, device) for report in reports]
             print(f"A round of 4,000 steps of a small {name}: {statistics.median(ratios[1:]):.2f} of the loop's time")
 
 
@@ -89,4 +92,4 @@ def starting(folder):
 if __name__ == "__main__":
     with scratch_folder() as scratch:
         starting(scratch)
-        training(scratch)
+        training(scratch, sys.argv[1] if sys.argv[1:] else "cpu")

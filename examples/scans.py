@@ -50,13 +50,6 @@ class Segmentation(fedmq.TorchPlan):
         lesions_count_more = torch.tensor(3.0)
         return nn.functional.binary_cross_entropy_with_logits(model(batch[0]), batch[1], pos_weight=lesions_count_more)
 
-    def metrics(self, model, batches):
-        scores = []
-        for scans, masks in batches:
-            found, true = (model(scans) > 0).flatten(1), masks.bool().flatten(1)
-            scores += (2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))).tolist()
-        return {"dice": (sum(scores), len(scores))}
-
 
 def make_site(folder, noise, seed):
     rng, grid = np.random.default_rng(seed), np.indices((16, 16, 16)).T

@@ -9,6 +9,7 @@ from datetime import date, datetime
 from fedmq.node.site import Site, operator
 from fedmq.node.state.approvals import APPROVED, EXPIRED, PENDING, REJECTED, REVOKED, SHORT, Approval
 from fedmq.shared.errors import ConfigError
+from fedmq.shared.optim.aux_variables import may_use_declearn
 from fedmq.shared.plans.loading import summary
 from fedmq.shared.text import is_hidden, listed, visible
 
@@ -68,7 +69,7 @@ def _leaves(source: str) -> str:
     always = "the model's new weights, its loss and the numbers of rows and steps; with Scaffold, its mean gradient"
     if "collect_aux_var" in source:
         return f"{always}; and the aux variables that the text's `collect_aux_var` returns"
-    if "declearn" in source or "Optimizer" in source:
+    if may_use_declearn(source):
         return f"{always}; and the aux variables of its optimizer's modules, if those have any"
     return always
 

@@ -30,10 +30,10 @@ class Watched(Dataset[object]):
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> object:
-        indices = range(len(self))[index] if isinstance(index, slice) else np.ravel(index).tolist()
+        indices = np.asarray(range(len(self))[index] if isinstance(index, slice) else index)
         self._seed_a_new_worker()
         item = self._dataset[index]
-        self.fetches.note(indices, as_batch=isinstance(index, slice) or np.ndim(index) > 0)
+        self.fetches.note(indices.ravel().tolist(), as_batch=indices.ndim > 0)
         return item
 
     def __getitems__(self, indices: list[int]) -> list[object]:
@@ -87,7 +87,7 @@ def for_measuring(plan: TorchPlan, dataset: MapStyle, batch_size: int) -> Pass:
         yield from through(watched, batch_size)
         if not unknown and 0 < len(dropped := np.flatnonzero(times == 0)) < batch_size:
             watched.fetches.forget()
-            yield from through(Subset(watched, dropped.tolist()), len(dropped))
+            yield from through(Subset(watched, dropped), len(dropped))  # type: ignore[arg-type]
     if times.max() > 1 or times.sum() + unknown != len(dataset):
         raise PlanError(
             "Where `training` is False, `loader` must give each row once, or a metric would be of other rows. Use a "

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from fedmq.researcher.training.aux import Aux, AuxServer
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.scaffold import Scaffold
-from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim.aux_variables import MODULES, NOT_WITH_LOCAL, SCAFFOLD, scaffold_modules
+from fedmq.shared.errors import OptimizerError, PlanError
+from fedmq.shared.optim.aux_variables import MODULES, NOT_WITH_LOCAL, SCAFFOLD, may_use_declearn, scaffold_modules
 from fedmq.shared.optim.wrappers import is_pipeline
 from fedmq.shared.plans.plan import overrides, own_loop, set_context
 from fedmq.shared.text import listed
@@ -39,7 +39,16 @@ def _plans_modules(run: Run) -> "list[Module]":
     if overrides(plan, "optimizer"):
         model = run.framework.build(plan, run.settings.seed)
         set_context(plan, round=1)
-        made = plan.optimizer(model)  # type: ignore[attr-defined]
+        try:
+            made = plan.optimizer(model)  # type: ignore[attr-defined]
+        except AttributeError as error:  # It may use what `data` sets, which runs on the nodes only.
+            if error.obj is not plan:
+                raise
+            if may_use_declearn(run.setup.source):
+                raise PlanError(
+                    f"`optimizer` is called here too, to find its modules, and `data` has not set self.{error.name} "
+                    f"here. Give it a default in the class, as in `{error.name} = 1`."
+                ) from None
     if isinstance(made, dict) and not own_loop(plan):
         raise OptimizerError("`optimizer` may return a dict of several only in a plan with its own `step`.")
     optimizers = made.values() if isinstance(made, dict) else [made]

@@ -15,6 +15,11 @@ NOT_WITH_LOCAL = (
 )
 
 
+def may_use_declearn(source: str) -> bool:
+    """Whether a plan's text could make an optimizer of declearn's modules."""
+    return "declearn" in source or "Optimizer" in source
+
+
 def scaffold_modules(modules: Iterable["OptiModule"]) -> list["OptiModule"]:
     """declearn's Scaffold modules, client or server. A subclass that exchanges something else is not one."""
     return [module for module in modules if module.aux_name == SCAFFOLD and _exchanges_as_built_in(module)]

@@ -19,6 +19,7 @@ Estimator: TypeAlias = SGDClassifier | SGDRegressor
 Matrix: TypeAlias = Array | sparse.sparray | sparse.spmatrix
 # The losses whose slope has no bound, so that a step which is too long makes the next one longer.
 _UNBOUNDED = ("squared_error", "squared_hinge", "squared_epsilon_insensitive")
+_CALM = 0.2  # A step is lengthened to at most this share of a stable one, since a longer one is noisier.
 _STEEPEST = 1e12  # scikit-learn cuts a slope to this.
 _SMALL_SIDE = 256  # the most rows or features for which a batch's curvature is worked out, and not bounded
 
@@ -73,18 +74,21 @@ def rate(model: Estimator, batch: LastBatch) -> float:
     single = _rate_of_row(model)
     if batch.X is None or batch.rows == 1 or model.learning_rate not in ("optimal", "invscaling"):
         return single
-    together = min(batch.rows * single, 1 / _curvature(model, batch.X))
-    return together if model.loss in _UNBOUNDED else max(single, together)
+    stable = 1 / _curvature(model, batch.X)
+    least = min(single, stable) if model.loss in _UNBOUNDED else single
+    return max(least, min(batch.rows * single, _CALM * stable))
 
 
 def _curvature(model: Estimator, X: Matrix) -> float:
-    """A bound on that of a batch's mean loss, in any direction."""
+    """Of a batch's mean loss, in the direction in which it is largest."""
     if min(X.shape) <= _SMALL_SIDE:
         gram = X @ X.T if X.shape[0] < X.shape[1] else X.T @ X
         largest = np.linalg.eigvalsh(gram if isinstance(gram, np.ndarray) else gram.toarray())[-1]
     else:
         largest = np.square(X if isinstance(X, np.ndarray) else X.data).sum()
-    of_loss = 2 if model.loss in ("squared_hinge", "squared_epsilon_insensitive", "modified_huber") else 1
+    of_loss = 2 if model.loss in ("squared_hinge", "squared_epsilon_insensitive", "modified_huber") else 1.0
+    if model.loss == "huber":  # It is curved only within epsilon of the target.
+        of_loss = float(np.clip(model.epsilon, 1e-3, 1))
     heaviest = max([1.0, *(getattr(model, "class_weight", None) or {}).values()])
     return float(of_loss * heaviest * (largest / X.shape[0] + 1) + penalties(model)[1])
 

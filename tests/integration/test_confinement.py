@@ -4,14 +4,17 @@ import os
 import socket
 import subprocess
 import sys
+import sysconfig
+import venv
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from fedmq import DataError, Experiment, PlanError, PolicyError
+from fedmq import DataError, Experiment, PlanError, PolicyError, doctor
 from fedmq.node.sandbox import confinement
 from fedmq.node.sandbox.forking import ForkServer
+from fedmq.node.site import Site
 from support import until
 from support.plans import Logistic
 
@@ -164,3 +167,137 @@ def test_under_every_landlock_no_file_can_be_emptied_and_no_process_signalled(ab
     assert succeeded == ""
     assert bystander.returncode == 0
     assert [(tmp_path / name).read_text() for name in ("secret", "readable", "scratch/note")] == ["rows"] * 3
+
+
+AS_FOR_A_GPU = """
+import socket, sys, threading
+from pathlib import Path
+from fedmq.node.sandbox import confinement
+
+folder, gpu = Path(sys.argv[1]), sys.argv[2] == "gpu"
+confinement.confine([], folder / "scratch", gpu=gpu)
+
+def listen():
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind("")
+    listener.listen()
+    listener.setblocking(False)
+    return listener
+
+def accept():
+    try:
+        listen().accept()
+    except BlockingIOError:
+        pass
+
+attempts = {
+    "name a thread": lambda: Path(f"/proc/self/task/{threading.get_native_id()}/comm").write_text("cuda"),
+    "listen": listen,
+    "accept": accept,
+    "connect": lambda: socket.socket(socket.AF_UNIX).connect(str(folder / "socket")),
+    "send": lambda: socket.socket(socket.AF_UNIX).sendto(b"x", str(folder / "socket")),
+    "datagram": lambda: socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM),
+    "network": socket.socket,
+}
+
+def attempt_all():
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except OSError:
+            continue
+        print(name)
+
+threading.Thread(target=attempt_all).start()
+"""
+
+
+@pytest.mark.parametrize(("device", "allowed"), [("cpu", []), ("gpu", ["name a thread", "listen"])])
+def test_a_gpus_worker_gets_what_its_driver_needs_and_reaches_nobody(tmp_path, device, allowed):
+    with socket.create_server(str(tmp_path / "socket"), family=socket.AF_UNIX):
+        command = [sys.executable, "-c", AS_FOR_A_GPU, tmp_path, device]
+        assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines() == allowed
+
+
+def test_doctor_tries_the_policys_gpu(lab):
+    lab.set_rules("lyon", device='"cuda:7"')
+    with closing(Site(lab.homes["lyon"])) as site:
+        findings = {finding.check: finding for finding in doctor._node(site)}
+    assert (findings["sandbox"].status, findings["gpu"].status) == ("ok", "failed")
+    assert "could not train on cuda:7" in findings["gpu"].detail
+
+
+IMPORTING = """
+import sys
+from pathlib import Path
+from fedmq.node.sandbox import confinement
+
+confinement.confine([], Path("/nonexistent"), gpu=False)
+import by_hook, by_path.inner, mimetypes, openpyxl
+mimetypes.init()
+for name in ("by_path", "by_hook"):
+    try:
+        print(Path(sys.argv[1], name, "patients.csv").read_text())
+    except PermissionError:
+        pass
+"""
+HOOK = """
+import importlib.machinery, sys
+
+class Finder:
+    def find_spec(name, path=None, target=None):
+        return importlib.util.spec_from_file_location(name, {!r}) if name == "by_hook" else None
+
+import importlib.util
+sys.meta_path.append(Finder)
+"""
+
+
+def test_libraries_load_through_pth_files_and_editable_installs_without_the_data_beside_them(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
+    contents = {
+        packages / "all.pth": f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n",
+        packages / "projects.pth": f"{tmp_path / 'by_path'}\nimport hook\n",
+        packages / "hook.py": HOOK.format(str(tmp_path / "by_hook/by_hook/__init__.py")),
+        packages / "by_hook-1.dist-info/top_level.txt": "by_hook\n",
+        packages / "by_hook-1.dist-info/direct_url.json": '{"dir_info": {"editable": true}}',
+        tmp_path / "by_path/by_path/inner.py": "",
+    }
+    for name in ("by_path", "by_hook"):
+        contents |= {tmp_path / name / name / "__init__.py": "", tmp_path / name / "patients.csv": "rows"}
+    for path, text in contents.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    command = [tmp_path / "env/bin/python", "-P", "-c", IMPORTING, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
+MANY_ASSETS = """
+import resource, pandas as pd, fedmq
+from pathlib import Path
+from sklearn.linear_model import SGDRegressor
+
+class Reading(fedmq.SklearnPlan):
+    def model(self):
+        return SGDRegressor()
+
+    def data(self, source):
+        assert sorted(int(path.read_text()) for path in self.assets["words"].iterdir()) == list(range(10_000))
+        return source.arrays("y")
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+Path("words").mkdir()
+for number in range(10_000):
+    Path("words", f"{number}.txt").write_text(str(number))
+with fedmq.simulate({"lyon": pd.DataFrame({"x": [0.5, 1.5] * 10, "y": range(20)})}) as federation:
+    fedmq.Experiment(Reading(), federation.search(), assets={"words": "words"}).run(2)
+"""
+
+
+@pytest.mark.slow
+def test_the_most_assets_need_few_open_files(tmp_path):
+    (tmp_path / "study.py").write_text(MANY_ASSETS)
+    done = subprocess.run([sys.executable, "study.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

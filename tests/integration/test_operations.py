@@ -96,6 +96,42 @@ def test_trackers_get_each_round_once_across_runs_of_a_script(cohort, tmp_path, 
     assert [len(ax.lines) for ax in experiment.plot().axes] == [4, 1]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:mlflow")
+def test_a_tracker_that_is_down_stops_no_run_and_catches_up(cohort, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    (tmp_path / "blocked").write_text("a file in the place of its folder")
+    [port], experiment = free_ports(1), Experiment(Logistic(), cohort)
+    trackers = [fedmq.TensorBoard(tmp_path / "blocked"), fedmq.MLflow("study", tracking_uri=f"http://127.0.0.1:{port}")]
+    with pytest.warns(UserWarning, match="lacks round 1") as warned:
+        experiment.run(3, log=trackers)
+    assert sum("lacks round" in str(one.message) for one in warned) == 2
+    (tmp_path / "blocked").unlink()
+    experiment.run(4, log=trackers[0])
+    events = EventAccumulator(str(tmp_path / "blocked"), {"tensors": 0}).Reload().Tensors("loss")
+    assert [event.step for event in events] == [1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:mlflow")
+def test_no_metric_is_lost_or_merged_for_its_name(cohort, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    names = ["f@1", "f%1", "f_1", "a/../b", "a//b", "a/", "x" * 300, "x" * 301, "round", "validation_round"]
+
+    class Odd(Net):
+        def metrics(self, model, batches):
+            return {name: (number, 1) for number, name in enumerate(names)}
+
+    experiment = Experiment(Odd(), cohort, holdout=0.3, validate=names)
+    experiment.run(1, log=fedmq.MLflow("odd", tracking_uri=(uri := f"sqlite:///{tmp_path}/odd.db")))
+    client = MlflowClient(uri)
+    [run] = client.search_runs([client.get_experiment_by_name("fedmq").experiment_id])
+    assert sorted(value for name, value in run.data.metrics.items() if name.startswith("validation")) == [*range(10)]
+    assert experiment.history.iloc[0, 2:12].tolist() == [*range(10)]
+
+
 def test_saved_models_load_without_fedmq(cohort, tmp_path):
     experiments = {"net.safetensors": Experiment(Net(), cohort), "linear.joblib": Experiment(Logistic(), cohort)}
     for name, experiment in experiments.items():

@@ -109,6 +109,12 @@ def test_robust_rules_survive_a_node_that_sends_garbage(simulate, aggregator):
     assert error > 1000 if aggregator == fedmq.Mean() else error < 0.2
 
 
+def test_the_default_trimmed_mean_leaves_out_a_node_at_each_end_or_refuses(cohort):
+    assert fedmq.TrimmedMean().combine(np.array([[1.0], [2], [3], [4], [1e9]]), None) == [3]
+    with pytest.raises(fedmq.RoundError, match="at least 3 updates"):
+        Experiment(Linear(), cohort.without("oslo"), aggregator=fedmq.TrimmedMean()).run(1)
+
+
 def test_an_aggregator_of_ones_own(cohort, tmp_path):
     class Largest(fedmq.Aggregator):
         def weigh(self, updates):
@@ -205,11 +211,27 @@ def test_fedbn_keeps_each_nodes_own_statistics(simulate):
         Experiment(Misnamed(), simulate({"a": table(20, 0)}).search())
 
 
-@pytest.mark.parametrize(("example", "least"), [("images", 0.95), ("linear", 0.9), ("survival", 0.75)])
-def test_the_examples_learn(example, least):
-    done = subprocess.run([sys.executable, ROOT / "examples" / f"{example}.py"], capture_output=True, text=True)
+def example(name):
+    done = subprocess.run([sys.executable, ROOT / "examples" / f"{name}.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert float(done.stdout.split()[-1]) > least
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize(("name", "least"), [("images", 0.95), ("linear", 0.9), ("survival", 0.75)])
+def test_the_examples_learn(name, least):
+    assert float(example(name)[-1].split()[-1]) > least
+
+
+def test_monais_unet_learns_to_the_same_bits_twice():
+    first, second = example("unet"), example("unet")
+    assert first[-8:] == second[-8:] and first[-1].startswith("SHA-256")
+    assert min(map(float, next(line for line in first if line.startswith("overall")).split()[2:])) > 0.8
+
+
+def test_local_federated_and_left_out_models_stand_in_one_table():
+    *_, heading, lyon, nice, oslo, bern = example("sites")
+    assert heading.split() == ["local", "federated", "site", "left", "out"]
+    assert all(float(value) > 0.7 for line in (lyon, nice, oslo, bern) for value in line.split()[1::4])
 
 
 @pytest.mark.timeout(900)

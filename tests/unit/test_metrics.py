@@ -194,3 +194,13 @@ def test_the_intervals_of_a_share_and_of_an_average_loss():
     losses = (expit(logits) - y) ** 2
     assert found.interval("brier") == pytest.approx(stats.norm.interval(0.95, losses.mean(), stats.sem(losses)))
     pytest.raises(fedmq.ConfigError, found.interval, "f1").match("recall, brier")
+
+
+@pytest.mark.parametrize("secure", [True, False])
+@pytest.mark.parametrize(("centre", "spread"), [(5, 1e-3), (-30, 1e-6), (0.3, 1e-10), (0, 1e-20), (1e6, 1e-3)])
+def test_the_auc_holds_when_the_logits_lie_close_together(centre, spread, secure):
+    rng = np.random.default_rng(0)
+    positive = rng.random(2000) < 0.3
+    scores = centre + spread * (rng.normal(size=2000) + positive)
+    found = federated(["auc"], scores, positive, secure)["auc"]
+    assert found == pytest.approx(oracle.roc_auc_score(positive, scores), abs=3e-4)
