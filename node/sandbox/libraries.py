@@ -57,9 +57,9 @@ def searched() -> list[Path]:
 
 
 def can_read(path: str | Path) -> bool:
-    """Whether `path` lies in one of the folders that every worker may read."""
+    """Whether `path` lies where every worker may read it, or for a folder list the names in it."""
     real = Path(path).resolve()
-    return any(real.is_relative_to(folder) for folder in readable())
+    return any(real.is_relative_to(folder) for folder in (*readable(), *(searched() if real.is_dir() else ())))
 
 
 def _importable(entry: Path) -> list[Path]:

@@ -70,7 +70,7 @@ class RoundBatches:
         assert isinstance(job.request.command, Train) and job.request.setup
         self.command, self.state = job.request.command, state
         self._rest_of_pass, self._patients, self._seed = rest_of_pass, patients, seed
-        self._used, self._unattributed = np.zeros(len(patients.numbers), bool), 0
+        self._used, self._unattributed = np.zeros(len(patients.numbers), np.int64), 0
         self._least = job.thresholds.min_update_rows
         self._step_rows = (job.request.setup.batch_size or len(self._used)) * (self.command.accumulate or 1)
         expected = self.command.steps or math.ceil(len(self._used) / self._step_rows) * (self.command.epochs or 0)
@@ -103,13 +103,19 @@ class RoundBatches:
 
     def note_rows(self, indices: Array) -> None:
         """A plan's own loop has trained on these."""
-        self._used[indices] = True
+        self._used[indices] += 1
+
+    def leave_out(self, groups: list[list[Batch]]) -> None:
+        """These steps were not applied, so their rows hide nobody in the update."""
+        self.steps -= len(groups)
+        for group in groups:
+            self._add(group, -1)
 
     def update_patients(self) -> int:
         """Rows that a plan's own loader does not show are taken to be as many patients' as the rows are on average."""
         everyone = self._patients.count()
         unseen = self._unattributed * everyone // len(self._used)
-        return min(self._patients[self._used].count() + unseen, everyone)
+        return min(self._patients[self._used > 0].count() + unseen, everyone)
 
     def _needs_topping_up(self, steps: int) -> bool:
         """A round that meets the short end of a pass takes one step more, rather than fail the policy by chance."""
@@ -119,11 +125,14 @@ class RoundBatches:
         self.steps += 1
         self.progress.at(self.steps)
         self.state.position += len(group)
+        self._add(group, 1)
+
+    def _add(self, group: list[Batch], times: int) -> None:
         for batch in group:
             if batch.indices is None:
-                self._unattributed += batch.rows
+                self._unattributed += times * batch.rows
             else:
-                self._used[batch.indices] = True
+                self._used[batch.indices] += times
 
 
 def require_finite(loss: float) -> float:

@@ -21,7 +21,8 @@ def of(error: BaseException) -> Failure:
     """Public are the words that fedmq itself wrote, and else the error's type and the plan's lines that led to it."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, FedmqError) and _is_ours(frames[-1]):
-        return Failure.of(error)
+        cause = error.__cause__  # such as the error of a plan's own optimizer module
+        return of(cause) if cause and _in_plan(cause) else Failure.of(error)
     in_plan = _in_plan(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not in_plan:
         return Failure("OSError", os.strerror(error.errno))

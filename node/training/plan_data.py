@@ -58,7 +58,7 @@ class PlanData:
         self._patients = Patients.of(split.patients(table))
         self._private: PrivateRows | None = None
         self._made: dict[Side, _Made] = {}
-        self._built = Memory(plan, trainer, [], seeds.derive(seed, "model"))
+        self._built = Memory(plan, trainer, None if setup.private else seeds.derive(seed, "model"))
         self._has_trained = False
 
     def agree_on(self, setup: Setup, has_trained: bool) -> None:
@@ -152,7 +152,8 @@ class PlanData:
         set_context(self._plan, round=0)
         self._trainer.seed(seed := seeds.derive(self._seed, _SEED_NAMES[side]))
         dataset = self._trainer.dataset(source, self._setup.labels)
-        return _Made(reader, dataset, Memory(self._plan, self._trainer, [source, dataset], seed))
+        memory = Memory(self._plan, self._trainer, None if self._setup.private else seed, source, dataset)
+        return _Made(reader, dataset, memory)
 
     def _training_memory(self) -> Memory:
         if self._setup.private or not len(self._rows[Side.TRAINING]):  # There, `data` cannot keep anything.

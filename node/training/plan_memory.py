@@ -9,7 +9,7 @@ import io
 import pickle
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -19,15 +19,15 @@ import cloudpickle
 import numpy as np
 
 from fedmq.node.training import randomness
+from fedmq.node.training.held_arrays import HeldArrays, is_array
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared import generators
 from fedmq.shared.errors import PlanError
-from fedmq.shared.optim.model import is_a
 from fedmq.shared.plans.loading import TRAILER
 from fedmq.shared.plans.plan import Plan
 
 _Key = tuple[str, str]  # the name of a variable's owner, and its own
-_SELF, _GLOBAL = "self", ""
+_SELF, _GLOBAL, _DATASET = "self", "", "the dataset"
 _NOT_VARIABLES = {(_SELF, "round"), (_SELF, "assets"), *((_GLOBAL, name) for name in TRAILER)}
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, type, ModuleType, FunctionType, BuiltinFunctionType)
 _ASSIGNED, _CHANGED, _DELETED = "assigned", "changed in place", "deleted"
@@ -42,13 +42,15 @@ class _Variable:
 
 
 class Memory:
-    """The plan's variables as they are now: on `self`, in its classes, and global.
+    """The plan's variables as they are now: on `self`, in its classes, global, and the numbers on its `dataset`.
 
-    `fixtures` are the same in every worker, so a variable that refers to one is stored without it. `seed` is for the
-    generators that a library's classes share.
+    The model, the `source` and the `dataset` are the same in every worker, so a variable is stored without them. `seed`
+    is for the generators that a library's classes share. Without one, as in a private run, no generator is touched.
     """
 
-    def __init__(self, plan: Plan, trainer: Trainer, fixtures: Sequence[object], seed: int) -> None:
+    def __init__(
+        self, plan: Plan, trainer: Trainer, seed: int | None, source: object = None, dataset: object = None
+    ) -> None:
         module = sys.modules[type(plan).__module__]
         classes = {
             name: kind
@@ -56,30 +58,34 @@ class Memory:
             if isinstance(kind, type) and kind.__module__ == module.__name__
         }
         self._owners: dict[str, object] = {**classes, _SELF: plan, _GLOBAL: module}
+        if hasattr(dataset, "__dict__"):
+            self._owners[_DATASET] = dataset
         self._reset_model, parts = trainer.checkpoint()
-        current = dict(self._variables())
-        held, shared = randomness.reachable([*current.values(), *parts, *fixtures])
-        randomness.reseed(shared, seed)
-        self._generators = [*held, *shared]
+        current, self._generators = dict(self._variables()), []
+        if seed is not None:
+            held, shared = randomness.reachable([*current.values(), *parts, dataset])
+            randomness.reseed(shared, seed)
+            self._generators = [*held, *shared]
         self._states = list(map(generators.state_of, self._generators))
-        self._fixtures = [plan, *parts, *fixtures, *self._generators]
+        self._fixtures = [one for one in (plan, *parts, source, dataset, *self._generators) if one is not None]
         self._numbers = {id(fixture): number for number, fixture in enumerate(self._fixtures)}
-        self._first = {key: _Variable(value, self._content(value)) for key, value in current.items()}
+        self._arrays = HeldArrays()
+        self._first = {key: _Variable(value, self._content(value, holding=True)) for key, value in current.items()}
 
     def reset(self) -> None:
         """Undo all that has happened since."""
         self._reset_model()
+        self._arrays.reset()
         for generator, state in zip(self._generators, self._states, strict=True):
             generators.restore(generator, state)
         for key, how in list(self._differences()):
-            if key not in self._first:
+            if not (first := self._first.get(key)):
                 delattr(self._owners[key[0]], key[1])
-            elif how != _CHANGED:
-                setattr(self._owners[key[0]], key[1], self._first[key].value)
-        for key, first in self._first.items():
-            if first.content and self._content(first.value) != first.content:
+            elif first.content and (how == _CHANGED or self._content(first.value) != first.content):
                 first.value = self._change(key, self._loaded(first.content))
                 first.content = self._content(first.value)
+            else:
+                setattr(self._owners[key[0]], key[1], first.value)
 
     def recall(self, kept: Mapping[str, Any]) -> None:
         """Redo what `kept` has stored."""
@@ -88,7 +94,9 @@ class Memory:
                 generators.restore(generator, state)
         if "variables" not in kept:
             return
-        for key, (how, value) in self._loaded(kept["variables"]).items():
+        variables, arrays = self._loaded(kept["variables"])
+        self._arrays.recall(arrays)
+        for key, (how, value) in variables.items():
             if how == _DELETED:
                 with suppress(AttributeError):
                     delattr(self._owners[key[0]], key[1])
@@ -102,28 +110,30 @@ class Memory:
         current = dict(self._variables())
         variables = {key: (how, current.get(key)) for key, how in self._differences()}
         kept: dict[str, object] = {"generators": list(map(generators.state_of, self._generators))}
-        if not variables:
+        for key, first in self._first.items():
+            if isinstance(first.value, Iterator) and not (first.content or isinstance(first.value, io.IOBase)):
+                raise _unkeepable(key)
+        if not (arrays := self._arrays.changed()) and not variables:
             return kept
         try:
-            return kept | {"variables": np.frombuffer(self._pickled(variables), np.uint8)}
-        except (pickle.PickleError, TypeError, ValueError, RuntimeError, AttributeError, NotImplementedError):
-            culprit = next((key for key, pair in variables.items() if self._content(pair) is None), min(variables))
-        raise PlanError(
-            f"{'.'.join(filter(None, culprit))} must last until the next round, and cannot be pickled. Make it a local "
-            "variable, or set it in `model` or `data`."
-        )
+            return kept | {"variables": np.frombuffer(self._pickled((variables, arrays)), np.uint8)}
+        except (pickle.PickleError, TypeError, ValueError, RuntimeError, AttributeError):
+            raise _unkeepable(next(key for key, pair in variables.items() if self._content(pair) is None)) from None
 
     def _variables(self) -> Iterator[tuple[_Key, object]]:
         for owner_name, owner in self._owners.items():
             for name, value in vars(owner).items():
                 is_member = isinstance(owner, type) and (hasattr(value, "__get__") or name == "_abc_impl")
-                if not (name.startswith("__") or is_member or (owner_name, name) in _NOT_VARIABLES):
+                is_data = owner_name == _DATASET and not isinstance(value, int | float)
+                if not (name.startswith("__") or is_member or is_data or (owner_name, name) in _NOT_VARIABLES):
                     yield (owner_name, name), value
 
     def _differences(self) -> Iterator[tuple[_Key, str]]:
         current = dict(self._variables())
-        yield from ((key, _DELETED) for key in self._first if key not in current)
+        yield from ((key, _DELETED) for key in self._first if key[1] not in vars(self._owners[key[0]]))
         for key, value in current.items():
+            if key[0] == _DATASET and key not in self._first:  # It may have been None, and belong to a cache.
+                continue
             if key not in self._first or self._first[key].value is not value:
                 yield key, _ASSIGNED
             elif self._first[key].content and self._content(value) != self._first[key].content:
@@ -138,10 +148,6 @@ class Memory:
         elif isinstance(value, dict | set):
             value.clear()
             value.update(content)
-        elif isinstance(value, np.ndarray) and value.shape == content.shape:
-            value[...] = content
-        elif is_a(value, "torch", "Tensor"):
-            value.data = content.data
         elif hasattr(value, "__dict__"):
             vars(value).clear()
             vars(value).update(vars(content))
@@ -150,17 +156,26 @@ class Memory:
         setattr(self._owners[key[0]], key[1], value)
         return value
 
-    def _content(self, value: object) -> bytes | None:
+    def _content(self, value: object, holding: bool = False) -> bytes | None:
         if isinstance(value, _IMMUTABLE) or id(value) in self._numbers:
             return None
         try:
-            return self._pickled(value)
+            return self._pickled(value, holding)
         except Exception:
             return None
 
-    def _pickled(self, value: object) -> bytes:
+    def _pickled(self, value: object, holding: bool = False) -> bytes:
+        """With `holding`, the arrays in it become fixtures."""
+
+        def number(inner: object) -> int | None:
+            if holding and is_array(inner) and id(inner) not in self._numbers:
+                self._numbers[id(inner)] = len(self._fixtures)
+                self._fixtures.append(inner)
+                self._arrays.add(inner)
+            return self._numbers.get(id(inner))
+
         pickler = cloudpickle.Pickler(file := io.BytesIO())
-        pickler.persistent_id = lambda inner: self._numbers.get(id(inner))
+        pickler.persistent_id = number
         pickler.dump(value)
         return file.getvalue()
 
@@ -172,3 +187,8 @@ class Memory:
                 return fixtures[number]
 
         return Unpickler(io.BytesIO(content)).load()
+
+
+def _unkeepable(key: _Key) -> PlanError:
+    name = ".".join(filter(None, key))
+    return PlanError(f"{name} must last until the next round, and cannot be pickled. Make it a local variable.")

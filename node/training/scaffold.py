@@ -6,6 +6,7 @@ import numpy as np
 
 from fedmq.node.training.aux import AuxModule, AuxReply, Optimizers
 from fedmq.node.training.trainer import Trainer
+from fedmq.shared.errors import require
 from fedmq.shared.optim import scaffold
 from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.optim.model import native
@@ -22,6 +23,7 @@ class Scaffold(AuxModule):
 
     def before(self, optimizers: Optimizers) -> Optimizers:
         [(key, optimizer)] = optimizers.items()
+        require(self.received.keys() == self.trainer.trainable(), "Scaffold's variate is not of the shared parameters.")
         corrected = scaffold.with_scaffold(optimizer)
         # Local layers are not averaged, so they do not drift from anything.
         trainable = corrected.model.get_weights(trainable=True) if self.trainer.weights()[1] else {}

@@ -77,8 +77,15 @@ class OwnLoop:
                 "`epochs` and `steps` set how many batches `loader` gives, and `train_round` has taken none from it. "
                 "Leave them out of the Experiment, and set the length of a round in the plan."
             )
-        # A loop that has neither taken a batch nor fetched a row works on the dataset as a whole.
-        batches.note_rows(fetched if batches.steps or len(fetched) else np.arange(len(loader.dataset)))
+        if not (batches.steps or len(fetched)):  # It works on the dataset as a whole.
+            batches.note_rows(np.arange(len(loader.dataset)))
+        elif (
+            self._steps
+        ):  # Rows may have been fetched for a statistic, so they count only as far as steps can use them.
+            own_steps = max(self._steps.values()) - batches.steps
+            batches.note_rows(fetched[::-1][: max(0, own_steps) * loader.batch_size])
+        elif not batches.steps:
+            batches.note_rows(fetched)
         return loss
 
     @contextmanager

@@ -1,70 +1,76 @@
-"""What a `TorchPlan`'s scores mean, found by watching which of torch's functions make them or take them."""
+"""A `TorchPlan`'s scores, gathered batch by batch for the built-in metrics."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from fedmq.shared.algorithms.metrics import Predicts
-from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.algorithms import metrics, overlap
+from fedmq.shared.algorithms.metrics import Family, Predicts
+from fedmq.shared.errors import PlanError
+from fedmq.shared.serde.tensors import Array
 
-_SQUASHING = {"sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax"}
-_OF_LOGITS = {"log_softmax", "special_log_softmax", "log_sigmoid", *_SQUASHING}
-_LOSSES: dict[Callable[..., object], Predicts] = {
-    functional.cross_entropy: "logits",
-    functional.nll_loss: "logits",
-    functional.binary_cross_entropy_with_logits: "logits",
-    functional.multilabel_soft_margin_loss: "logits",
-    functional.soft_margin_loss: "logits",
-    functional.binary_cross_entropy: "probabilities",
-    functional.mse_loss: "values",
-    functional.l1_loss: "values",
-    functional.huber_loss: "values",
-    functional.smooth_l1_loss: "values",
-}
+_DECLARE = 'Say what they are in the plan, with `predicts = "probabilities"` or `predicts = "logits"`.'
 
 
-def meaning(plan: TorchPlan, model: torch.nn.Module, batch: object, scores: torch.Tensor) -> Predicts | None:
-    """Of the `scores` that `predict` has given for this batch. None if nothing shows it."""
-    with _Watcher(scores) as watcher:
-        plan.predict(model, batch)
-        if "probabilities" not in watcher.found:
-            with suppress(Exception):  # A plan with its own step need not have a loss.
-                plan.loss(model, batch)
-    order: tuple[Predicts, ...] = ("probabilities", "logits", "values")
-    return next((kind for kind in order if kind in watcher.found), None)
+class Scores:
+    """What the metrics `names` need of each batch's scores. An image's are reduced at once to its Dice."""
+
+    def __init__(self, names: Sequence[str], kind: Predicts | None) -> None:
+        self.kind, self._names = kind, names
+        self._of_rows, self._of_images = metrics.among(names, *metrics.OF_SCORES), metrics.among(names, Family.OVERLAP)
+        self.are_wanted = bool(self._of_rows or self._of_images)
+        self._scores, self._targets, self._overlaps = list[Array](), list[Array](), list[Array]()
+        self._rows: list[Array] | None = []
+        self._in_unit_range = self._is_one_hot = True
+
+    def add(self, scores: torch.Tensor, targets: torch.Tensor, indices: Array | None) -> None:
+        self._in_unit_range &= not bool(((scores < 0) | (scores > 1)).any())
+        if self._of_rows:
+            self._scores.append(_array(scores, torch.float64))
+            self._targets.append(_array(targets, torch.float64))
+        if self._of_images:
+            maps = _array(scores), _array(targets)
+            self._overlaps.append(overlap.of_images(*maps, threshold=0.5 if self.kind == "probabilities" else 0.0))
+            self._is_one_hot &= overlap.is_one_hot(*maps)
+        if indices is None or self._rows is None:
+            self._rows = None
+        else:  # A row may have several scores.
+            count = len(scores) if scores.ndim else 1
+            self._rows.append(indices[np.arange(count) * len(indices) // max(count, 1)])
+
+    def in_order(self) -> tuple[metrics.Predictions | None, Array | None]:
+        """That of the dataset, in which the gate knows whose each row is, however the loader has shuffled them."""
+        order = np.argsort(np.concatenate(self._rows), kind="stable") if self._rows else slice(None)
+        predictions = None
+        if self._scores:
+            scores, targets = np.concatenate(self._scores), np.concatenate(self._targets)
+            fits = len(scores) == len(targets)
+            predictions = metrics.Predictions(scores[order], targets[order] if fits else targets, self.kind or "logits")
+        _require_meaning(self._names, self.kind, self._in_unit_range, predictions)
+        if self._overlaps and self._is_one_hot:
+            raise PlanError(
+                "Each pixel is in exactly one of the masks. Have `predict` give its number, as argmax does."
+            )
+        return predictions, np.concatenate(self._overlaps)[order] if self._overlaps else None
 
 
-class _Watcher(TorchFunctionMode):
-    def __init__(self, scores: torch.Tensor) -> None:
-        super().__init__()
-        self._scores, self.found = _flat(scores), set[Predicts]()
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> object:
-        name, given = getattr(function, "__name__", ""), args[0] if args else (kwargs or {}).get("input")
-        if (kind := _LOSSES.get(function, "logits" if name in _OF_LOGITS else None)) and self._are_scores(given):
-            self.found.add(kind)
-        result = function(*args, **kwargs or {})
-        if name in _SQUASHING and isinstance(result, torch.Tensor):
-            second_of_two = result[:, 1] if result.ndim > 1 and result.shape[1] == 2 else None
-            if self._are_scores(result) or self._are_scores(second_of_two):
-                self.found.add("probabilities")
-        return result
-
-    def _are_scores(self, tensor: object) -> bool:
-        if not isinstance(tensor, torch.Tensor) or tensor.numel() != self._scores.numel():
-            return False
-        return torch.allclose(_flat(tensor), self._scores, rtol=1e-4, atol=1e-5)
+def _require_meaning(
+    names: Sequence[str], kind: Predicts | None, in_unit_range: bool, found: metrics.Predictions | None
+) -> None:
+    """Only the order of a row's single score is the same whatever it means, and of several the largest."""
+    needing = metrics.among(names, Family.OVERLAP, *metrics.OF_CLASSES)
+    if found and found.outputs == 1:
+        needing = [name for name in needing if not metrics.among([name], Family.RANKS)]
+    if needing and kind is None and in_unit_range:
+        raise PlanError(f"The scores all lie from 0 to 1, and the loss does not show what they mean. {_DECLARE}")
+    if found and found.outputs > 1 and not found.is_multilabel:
+        needing = metrics.among(needing, *metrics.OF_CHANCES)
+    if needing and kind == "values":
+        raise PlanError(f"{needing[0]} is of classes, and the scores are a regression's values. {_DECLARE}")
+    if kind == "probabilities" and not in_unit_range:
+        raise PlanError("The scores are taken for probabilities, and some lie below 0 or above 1. Correct `predicts`.")
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_subclass(torch.Tensor).detach().to_dense().cpu().double().flatten()
+def _array(tensor: torch.Tensor, least: torch.dtype = torch.float32) -> Array:
+    return np.atleast_1d(tensor.cpu().to(torch.promote_types(tensor.dtype, least)).numpy())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,13 +26,17 @@ def clip(model: torch.nn.Module, norm: float | None) -> None:
 
 
 class Steps:
-    """`scale` is the state of the scale that keeps small gradients from vanishing in fp16. It is changed in place."""
+    """`scale` is the state of the scale that keeps small gradients from vanishing in fp16. It is changed in place.
+
+    `skipped` has the steps whose gradients overflowed, without their content.
+    """
 
     def __init__(
         self, plan: TorchPlan, model: torch.nn.Module, optimizer: BaseOptimizer, command: Train, scale: dict[str, Any]
     ) -> None:
         self._plan, self._model, self._optimizer, self._command, self._scale = plan, model, optimizer, command, scale
         self._scaler = torch.amp.GradScaler(_device_type(model)) if command.precision == "fp16" else None
+        self.skipped: list[list[Batch]] = []
         if self._scaler and scale:
             self._scaler.load_state_dict(scale)
 
@@ -53,6 +58,8 @@ class Steps:
         if not self._scaler or self._unscaled(self._scaler):
             clip(self._model, self._command.clip_norm)
             self._optimizer.step()
+        else:
+            self.skipped.append([replace(batch, content=None) for batch in group])
         return mean
 
     def _unscaled(self, scaler: torch.amp.GradScaler) -> bool:

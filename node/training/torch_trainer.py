@@ -149,7 +149,10 @@ class TorchTrainer(Trainer):
         command, size = batches.command, self._batch_size or len(dataset)
         if not own_loop(self._plan):
             steps = torch_steps.Steps(self._plan, self._model, optimizers[SOLE], command, batches.state.scaler)
-            return batches.mean_loss(steps.take), batches.steps
+            loss = batches.mean_loss(steps.take)
+            if len(steps.skipped) < batches.steps:  # Otherwise only statistics have moved, and by every row.
+                batches.leave_out(steps.skipped)
+            return loss, batches.steps
         require(not (command.accumulate or command.clip_norm or command.precision), "This plan takes its own steps.")
         loop = OwnLoop(self._plan, self._model, optimizers, self._has_moved)
         return loop.train(dataset, batches, size, partial(self._pass_length, dataset, size))

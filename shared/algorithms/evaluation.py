@@ -86,6 +86,8 @@ class Evaluation(Tabular):
         if "c_index" in self.estimated:
             remarks.append("The overall c_index compares only patients of one site, since the sites cannot pool them.")
         remarks += [f"The {name} comes from bins, and is within {error:.1g}." for name, error in self.errors.items()]
+        if np.isnan(self.overall.get(overlap.DICE, 0)):
+            remarks.append("A Dice is NaN if no image has its class, or if it is the same in all but a few patients.")
         if self.dropped:
             remarks.append(
                 f"Left out for a missing value, or a label new to the model: {counted(self.dropped, 'row')}."
@@ -111,10 +113,10 @@ class Outline(PlanStep):
         multilabel = bool(found and found.is_multilabel)
         try:
             between = float(labels.mean()) if len(labels) > 1 else 0.0
-            Scoring(self.metrics, outputs, between, False).predictions(rows, Gate(gate.thresholds))
+            Scoring(self.metrics, outputs, between, False).predictions(rows, alone := Gate(gate.thresholds))
             if channels:
-                overlap.checked(rows, list(self.metrics), channels, Gate(gate.thresholds))
-            small = not gate.passes_alone
+                overlap.checked(rows, list(self.metrics), channels, alone)
+            small = not (gate.passes_alone and alone.passes_alone)
         except PolicyError:
             small = True
         return {

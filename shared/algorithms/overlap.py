@@ -44,11 +44,14 @@ def of_images(scores: Array, targets: Array, threshold: float) -> Array:
     return found
 
 
+def is_one_hot(scores: Array, targets: Array) -> bool:
+    """Whether there are several masks, and each pixel is in exactly one."""
+    return targets.shape == scores.shape and targets.shape[1] > 1 and bool((targets.sum(axis=1) == 1).all())
+
+
 def _of_masks(called: Array, targets: Array) -> Array:
     if not np.isin(targets, (0, 1)).all():
         raise DataError("The model has a channel for each mask, so each mask must be 0 or 1.")
-    if targets.shape[1] > 1 and (targets.sum(axis=1) == 1).all():
-        raise PlanError("Each pixel is in exactly one of the masks. Have `predict` give its number, as argmax does.")
     true, space = targets == 1, tuple(range(2, called.ndim))
     return _dice(*(part.sum(axis=space) for part in (true & called, true, called)))
 
@@ -57,17 +60,19 @@ def _dice(both: Array, true: Array, called: Array) -> Array:
     return np.where(true > 0, 2 * both / np.maximum(true + called, 1), np.nan)
 
 
-def checked(rows: PlanRows, metrics: list[str], channels: int, gate: Gate) -> Array:
-    """Each image's Dice, once the gate has passed the patients who have each class."""
+def checked(rows: PlanRows, metrics: list[str], channels: int, gate: Gate) -> tuple[Array, Array]:
+    """Each image's Dice, and for each channel whether enough patients differ in it for its mean to show nobody."""
     found = rows.measured(metrics).overlaps
     found = np.zeros((0, channels)) if found is None else found
     if found.shape[1] != channels:
         raise PlanError(f"The model gives {found.shape[1]} channels here, and not {channels}.")
     gate.require_patients(rows.patients.count(), rows.side)
-    images, classes = np.nonzero(~np.isnan(found))
-    patients = rows.patients.spread_over(len(found))[images].by_cell(classes, channels)
-    gate.require_cells(patients, "A class", "Evaluate on more rows, or merge that class with another in `predict`")
-    return found
+    patients, counted = rows.patients.spread_over(len(found)), ~np.isnan(found)
+    images, classes = np.nonzero(counted)
+    remedy = "Evaluate on more rows, or merge that class with another in `predict`"
+    gate.require_cells(patients[images].by_cell(classes, channels), "A class", remedy)
+    sides = [patients[has].rarer_side(values[has], gate) for values, has in zip(found.T, counted.T, strict=True)]
+    return found, gate.passes(np.reshape(sides, (channels, 2)).T, gate.fit_for_means)
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,15 @@ class Overlap(PlanStep):
 
     def sums(self, rows: PlanRows, gate: Gate) -> Sums:
         """For each channel, and then for each image's mean over its classes: images, their Dice, and its squares."""
-        found = checked(rows, self.metrics, self.channels, gate)
+        found, is_shown = checked(rows, self.metrics, self.channels, gate)
         counted, values = ~np.isnan(found), np.nan_to_num(found)
         means = values.sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
-        counted, values = np.column_stack([counted, counted.any(axis=1)]), np.column_stack([values, means])
-        return {DICE: np.array([counted.sum(axis=0), values.sum(axis=0), (values**2).sum(axis=0)])}
+        is_shown = np.append(is_shown, is_shown.all())
+        counted, values = np.column_stack([counted, counted.any(axis=1)]), np.column_stack([values, means]) * is_shown
+        return {
+            DICE: np.array([counted.sum(axis=0), values.sum(axis=0), (values**2).sum(axis=0)]),
+            "withheld": ~is_shown,
+        }
 
 
 def classes(total: Sums) -> list[int]:
@@ -95,6 +104,7 @@ def figures(sums: Sums, channels: list[int]) -> Figures:
     found = Figures()
     for name, column in {DICE: -1, **{f"{DICE}_{channel}": channel for channel in channels}}.items():
         images, total, squares = sums[DICE][:, column]
+        total = np.nan if sums["withheld"][column] else total
         with np.errstate(all="ignore"):
             variance = np.maximum(squares - total**2 / images, 0) / (images - 1) / images
             found.add_share(name, float(total / images), variance, error=0.0)

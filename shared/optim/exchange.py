@@ -23,6 +23,10 @@ from fedmq.shared.weights import Weights
 
 Trees = dict[str, Any]
 _SUMMED = "summed array"  # in an outline, the key of what stands for one
+_NOT_SUMMABLE = (
+    "A secure sum adds numbers, arrays and vectors, and an aux variable has something else. Have its "
+    "`prepare_for_secagg` return that among the fields for the clear."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +84,8 @@ class Exchange:
                     f"A secure sum can only add, and {type(variable).__name__} combines {listed(unsummable)} by a rule "
                     "of its own. Have its `prepare_for_secagg` return those among the fields for the clear."
                 )
+            if any(isinstance(value, Mapping) for value in summed.values()):  # Its keys would show.
+                raise OptimizerError(_NOT_SUMMABLE)
             split.outline[name] = type(variable).__name__, _outlined(_storable(name, summed), name, split.arrays)
             if clear:
                 split.clear[name] = _storable(name, clear)
@@ -146,10 +152,7 @@ def _outlined(tree: object, path: str, arrays: Weights) -> object:
     if tree is None:
         return None
     if not isinstance(tree, int | float | np.ndarray | np.generic) or np.asarray(tree).dtype.kind not in "iuf":
-        raise OptimizerError(
-            "A secure sum adds numbers, arrays and vectors, and an aux variable has something else. Have its "
-            "`prepare_for_secagg` return that among the fields that are sent in the clear."
-        )
+        raise OptimizerError(_NOT_SUMMABLE)
     array = np.asarray(tree)
     arrays[path] = array.astype(np.float64).ravel()
     return {_SUMMED: (path, array.dtype.name, array.shape, isinstance(tree, np.ndarray))}

@@ -276,8 +276,8 @@ def _plugins(given: Sequence[Plugin] | None, kind: type, name: str) -> list[Plug
 
 @contextmanager
 def _refusing(action: str) -> Iterator[None]:
-    """Report a failure inside declearn, or on a malformed tree, as an `OptimizerError`."""
+    """Report a failure inside declearn, or on a malformed tree, as an `OptimizerError`. Its words may quote rows."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise OptimizerError(f"The optimizer cannot {action}: {type(error).__name__}: {error}") from error
+        raise OptimizerError(f"The optimizer cannot {action}: {type(error).__name__}.", private=str(error)) from error

@@ -3,7 +3,7 @@
 A value that trees have no kind for becomes a dict with a single key, which names its kind.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from types import SimpleNamespace
@@ -71,6 +71,8 @@ def plain(value: Any) -> Any:
         return {_AUX_VAR: (type(value).__name__, plain(value.to_dict()))}
     if isinstance(value, deque):
         return {_DEQUE: (plain(list(value)), value.maxlen)}
+    if isinstance(value, Counter):
+        return Counter(value)
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):
@@ -88,7 +90,7 @@ def revived(tree: Any, native: Native, plugin: object, current: Any = None) -> A
 
     if isinstance(tree, list | tuple | set):
         return type(tree)(map(inner, tree))
-    if not isinstance(tree, dict):
+    if not isinstance(tree, dict) or isinstance(tree, Counter):
         return tree
     if _VECTOR in tree:
         return to_vector({name: native(item) for name, item in tree[_VECTOR].items()})

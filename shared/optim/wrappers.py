@@ -287,8 +287,9 @@ def sit_out(optimizer: BaseOptimizer, rounds: int) -> None:
     if isinstance(optimizer, DeclearnOptimizer):
         from fedmq.shared.optim.pipeline import schedulers_of
 
-        for scheduler in schedulers_of(optimizer.optimizer) * rounds:
-            scheduler.on_round_start()
+        for scheduler in schedulers_of(optimizer.optimizer):
+            for _ in range(rounds):
+                scheduler.on_round_start()
     elif isinstance(optimizer, NativeTorchOptimizer) and optimizer.scheduler:
         follows_loss = is_a(optimizer.scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau")
         with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler that steps before its optimizer.

@@ -159,13 +159,13 @@ class Ticking(nn.Linear):
 
 class Scaled:
     def __init__(self, rows, settings):
-        self.rows, self.settings = rows, settings
+        self.rows, self.settings, self.shift, self.epoch = rows, settings, settings.get("shift"), 0
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, index):
-        return self.rows[index][0] * self.settings["scale"], self.rows[index][1]
+        return self.rows[index][0] * self.settings["scale"] + self.shift + self.epoch / 9, self.rows[index][1]
 
 
 class Remembering(Linear):
@@ -175,11 +175,14 @@ class Remembering(Linear):
         return Ticking()
 
     def data(self, source):
-        self.settings, self.centre = {"scale": 1.0}, torch.zeros(())
-        return Scaled(super().data(source), self.settings)
+        self.settings, self.centre = {"scale": 1.0, "shift": torch.zeros(())}, torch.zeros(())
+        self.rows = Scaled(super().data(source), self.settings)
+        return self.rows
 
     def optimizer(self, model):
         self.settings["scale"] *= 0.9
+        self.settings["shift"].add_(0.1)
+        self.rows.epoch += 1
         self.before_last, self.last = getattr(self, "last", None), copy.deepcopy(model)
         model.register_forward_hook(lambda layer, inputs, output: output * 0.9)
         return super().optimizer(model)

@@ -192,6 +192,21 @@ def test_a_pasted_loop_trains_as_by_hand_and_tells_its_steps(alone, plan, epochs
     assert steps == [20] * 3
 
 
+def test_rows_that_were_only_read_or_whose_step_overflowed_hide_nobody(alone):
+    class Reading(PlainLoop):
+        def train_round(self, model, loader, optimizer):
+            print(sum(loader.dataset[row][1] for row in range(len(loader.dataset))), "are positive")
+            return super().train_round(model, loader, optimizer)
+
+    class Steep(InOrder):
+        def loss(self, model, batch):  # Nine steps halve the scale far enough.
+            return 300 * model(batch[0])[0, 0].float()
+
+    for plan, options in ((Reading(), {"steps": 1}), (Steep(), {"steps": 14, "precision": "fp16"})):
+        with pytest.raises(fedmq.PolicyError, match="min_update_rows"):
+            Experiment(plan, alone, batch_size=1, **options).run(1)
+
+
 def test_an_own_loop_is_held_to_the_policy(simulate):
     class Picky(InOrder):
         rows: int = 1

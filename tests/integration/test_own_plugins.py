@@ -17,6 +17,8 @@ from declearn.optimizer.regularizers import Regularizer
 import fedmq
 from fedmq import ConfigError, Experiment, OptimizerError, Sync
 from fedmq.optim import FedAdam, Optimizer
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.messages import AuxVariable
 from support import bits, hospitals
 from support.plans import Linear, Net, flat, gradient
 
@@ -181,6 +183,31 @@ def test_what_cannot_be_exchanged_is_refused(simulate):
         Experiment(Reporting(), cohort, server_optimizer=server, secure=True).run(1)
     with pytest.raises(fedmq.PolicyError, match="in the clear.*require_secure"):
         following(simulate(hospitals(), fedmq.Policy(require_secure=True)).search(), secure=True).run(1)
+
+
+def test_the_words_of_a_modules_error_stay_on_the_node(open_lab):
+    class Telling(OptiModule, register=False):
+        def run(self, gradients):
+            raise ValueError(gradients.coefs)
+
+    class Failing(Linear):
+        def optimizer(self, model):
+            return Optimizer(0.1, modules=[Telling()])
+
+    with pytest.raises(fedmq.PlanError, match=r"ValueError at its line \d+, in run") as raised:
+        Experiment(Failing(), open_lab(approval=False).cohort()).run(1)
+    assert "tensor" not in str(raised.value)
+
+
+def test_a_changed_client_cannot_ask_scaffold_for_local_layers(cohort):
+    class Personal(Linear):
+        local_parameters = ["bias"]
+
+    experiment = Experiment(Personal(), cohort, scaffold=True)
+    variate = {"weight": np.zeros((1, 3)), "bias": np.zeros(1)}
+    bundle.save(experiment.directory / "rounds/1.aux", [AuxVariable("scaffold", "state", variate)])
+    with pytest.raises(fedmq.ProtocolError, match="not of the shared parameters"):
+        experiment.run(1)
 
 
 class Window(OptiModule):

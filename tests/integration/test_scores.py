@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import fedmq
 from fedmq import ConfigError, DataError, Experiment, PlanError
+from fedmq.node.training.torch_meaning import meaning
 from support import FEATURES, hospitals
 from support.plans import Linear
 
@@ -180,6 +181,37 @@ def test_a_class_of_few_patients_has_no_dice_by_site_and_if_rare_everywhere_none
     assert found.overall == in_monai(parts.values(), "labels") and not found.by_node
     with pytest.raises(fedmq.PolicyError, match="A class has fewer"):
         Experiment(Segmenting(), cohort).evaluate("dice", on=cohort.only("a"))
+
+
+def test_dice_counts_patients_in_any_order_and_is_withheld_where_few_differ(simulate, tmp_path):
+    class Shuffling(Segmenting):
+        def loader(self, dataset, batch_size, training):
+            return torch.utils.data.DataLoader(dataset, batch_size, shuffle=True)
+
+    part = scans(200, 0, "labels") | {"who": np.arange(200) // 10}
+    part["x"][1:, 1] = -99
+    np.savez(tmp_path / "found once", **part)
+    part["y"][10:][part["y"][10:] == 3] = 0
+    np.savez(tmp_path / "one patient", **part)
+    cohort = simulate({"a": tmp_path / "found once.npz", "b": tmp_path / "one patient.npz"}, id="who").search()
+    found = Experiment(Shuffling(), cohort).evaluate("dice", on=cohort.only("a"))
+    assert np.isnan([found.overall["dice"], found.overall["dice_1"]]).all() and found.overall["dice_2"] > 0.3
+    with pytest.raises(fedmq.PolicyError, match="A class has fewer"):
+        Experiment(Shuffling(), cohort).evaluate("dice", on=cohort.only("b"))
+
+
+def test_what_scores_mean_does_not_depend_on_their_values():
+    class Squashing(Scoring):
+        def predict(self, model, batch):
+            return model(batch[0].double().float()), batch[1]
+
+        def loss(self, model, batch):
+            return functional.binary_cross_entropy(model(batch[0])[:, 0].sigmoid(), batch[1])
+
+    model = nn.Linear(1, 1)
+    model.weight.data[:], model.bias.data[:] = 1, 0
+    for logit in (-3.0, 0.659046):  # The second equals its own sigmoid.
+        assert meaning(Squashing(), model, (torch.tensor([[logit]]), torch.ones(1))) == "logits"
 
 
 def test_arrays_of_another_shape_on_one_node_are_named(simulate, tmp_path):
