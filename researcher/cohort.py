@@ -232,14 +232,21 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
         )
         return functools.reduce(Cohort._then, self._preparation.changes, cohort)
 
-    def mock(self, rows: int = 200, seed: int = 0, use_statistics: bool = False) -> "dict[str, pd.DataFrame | Path]":
+    def mock(
+        self,
+        rows: int = 200,
+        seed: int = 0,
+        use_statistics: bool = False,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> "dict[str, pd.DataFrame | Path]":
         """Made-up data for `simulate`: so many `rows` for each node, with its columns and their types.
 
             with fedmq.simulate(cohort.mock()) as simulation:
                 fedmq.Experiment(plan, simulation.search()).run(1)
 
         No node is asked. Whole numbers are 0 or 1, other numbers positive, and text "no" or "yes". With
-        `use_statistics`, the nodes are asked for the means, deviations and labels that their thresholds allow.
+        `use_statistics`, the nodes are asked for the means, deviations and labels that their thresholds allow. The
+        schema does not have the size of a scan, which is 32³ unless `shapes` gives it, as in `{"T1": (96, 96, 64, 4)}`.
         """
         from fedmq.researcher import mocking
 
@@ -248,7 +255,10 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
         if not self._datasets:
             raise DataError(EMPTY)
         known = mocking.profiles(self, self._datasets) if use_statistics else {}
-        return {dataset.node: mocking.made_up(dataset, rows, seed, known) for dataset in self}
+        if unknown := [name for name in shapes or () if not any(name in one.files for one in self)]:
+            raise ConfigError(f"`shapes` is for the columns of scans and images, and not for {listed(unknown)}.")
+        shaped = (replace(one, shapes={**one.shapes, **(shapes or {})}) for one in self)
+        return {dataset.node: mocking.made_up(dataset, rows, seed, known) for dataset in shaped}
 
     def submit(
         self, plan: Plan, timeout: float = 10, assets: Mapping[str, PathLike] | None = None

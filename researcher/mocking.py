@@ -66,7 +66,7 @@ def made_up(dataset: NodeDataset, rows: int, seed: int, known: Mapping[str, Prof
         return _images(columns[images.LABEL], dataset.shapes[images.COLUMN], rng)
     if dataset.data_type == SCANS:
         return _scans(pd.DataFrame(columns), dataset, rng)
-    if dataset.shapes:
+    if any(name in dataset.shapes for name in columns):
         arrays = {name: _storable(values) for name, values in columns.items() if name != dataset.identifier}
         np.savez(path := _new_folder() / "data.npz", **arrays)  # type: ignore[arg-type]
         return path
@@ -132,13 +132,18 @@ def _images(labels: Array, shape: Sequence[int], rng: np.random.Generator) -> Pa
 def _scans(participants: pd.DataFrame, dataset: NodeDataset, rng: np.random.Generator) -> Path:
     """Each is a ball of ones among zeros, which can serve as an image and as a mask."""
     nibabel = require_extra("nibabel", "scans", "A mock of scans")
-    folder, grid = _new_folder(), np.indices((_SIDE,) * 3).T
+    folder = _new_folder()
     for subject in participants[dataset.identifier]:
-        ball = np.linalg.norm(grid - rng.uniform(8, _SIDE - 8, 3), axis=-1) < rng.uniform(4, 8)
         (folder / str(subject)).mkdir()
+        centre, radius = rng.uniform(0.3, 0.7, 3), rng.uniform(0.15, 0.25)
         for name in dataset.files:
-            file = folder / str(subject) / f"{name.replace('/', '_')}.nii.gz"
-            nibabel.save(nibabel.Nifti1Image(ball.astype(np.uint8), np.eye(4)), file)
+            shape = dataset.shapes.get(name, (_SIDE,) * 3)
+            axes = np.indices(shape, sparse=True)
+            distances = sum((axis / size - at) ** 2 for axis, size, at in zip(axes, shape, centre, strict=False))
+            ball = np.broadcast_to(distances < radius**2, shape).astype(np.uint8)
+            nibabel.save(
+                nibabel.Nifti1Image(ball, np.eye(4)), folder / str(subject) / f"{name.replace('/', '_')}.nii.gz"
+            )
     participants.to_csv(folder / "participants.tsv", sep="\t", index=False)
     return folder
 

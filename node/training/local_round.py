@@ -37,10 +37,10 @@ class LocalRound:
     state: State
     send_progress: Callable[[int, int], None]
 
-    def run(self, aux: Mapping[str, Any]) -> tuple[Finished, dict[str, AuxReply]]:
-        """Train, and move the state on. Aux variables come down and go back up by the name of their module."""
+    def run(self, aux: Mapping[str, Any], optimizers: Optimizers) -> tuple[Finished, dict[str, AuxReply]]:
+        """Train with new `optimizers`, and move the state on. Aux variables come and go by their module."""
         modules = {name: self._aux_module(name, received) for name, received in aux.items()}
-        optimizers, mechanism = self._optimizers(modules.values()), self.job.mechanism
+        optimizers, mechanism = self._begun(optimizers, modules.values()), self.job.mechanism
         with self.trainer.training(optimizers):
             finished = self._privately(optimizers, mechanism) if mechanism else self._plainly(optimizers)
         assert isinstance(finished.result, Computed)
@@ -84,8 +84,7 @@ class LocalRound:
             return OwnModules(received, self.trainer, self.job)
         raise ProtocolError("The request has aux variables that this node does not know. Upgrade fedmq.")
 
-    def _optimizers(self, modules: Iterable[AuxModule]) -> Optimizers:
-        optimizers = self.trainer.optimizers()
+    def _begun(self, optimizers: Optimizers, modules: Iterable[AuxModule]) -> Optimizers:
         for name, optimizer in optimizers.items():
             if name in self.state.optimizers:
                 optimizer.set_state(self.state.optimizers[name])

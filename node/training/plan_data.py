@@ -20,6 +20,7 @@ from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.data.table import TEXT, Table
 from fedmq.shared.errors import DataError, ProtocolError
+from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer
 from fedmq.shared.plans.plan import Plan, set_context
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Setup, Side
@@ -81,6 +82,10 @@ class PlanData:
         (self._made[side].memory if side in self._made else self._built).reset()
         if kept:
             self._training_memory().recall(kept if side == Side.TRAINING else {**kept, "generators": ()})
+
+    def connect(self, optimizers: Mapping[str, BaseOptimizer]) -> None:
+        native = {name: one.optimizer for name, one in optimizers.items() if isinstance(one, NativeTorchOptimizer)}
+        self._training_memory().connect(native)
 
     def kept(self) -> dict[str, object]:
         """What the round has done to the plan's variables."""

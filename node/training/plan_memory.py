@@ -1,35 +1,34 @@
 """What a plan keeps in its variables. It lasts from round to round with the node's state, and in no other way.
 
 A worker may serve many jobs or one, and a round may be trained twice. So each job begins by putting the variables back
-as `model` and `data` left them, and then as the last accepted round did. The pickles are written and read by workers of
-one plan alone, and never leave the node.
+as `model` and `data` left them, and then as the last accepted round did.
 """
 
 import io
 import pickle
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from fedmq.node.training import randomness
-from fedmq.node.training.held_arrays import HeldArrays, is_array
+from fedmq.node.training.plan_pickles import Pickles
 from fedmq.node.training.trainer import Trainer
 from fedmq.shared import generators
 from fedmq.shared.errors import PlanError
+from fedmq.shared.optim.model import is_a
 from fedmq.shared.plans.loading import TRAILER
 from fedmq.shared.plans.plan import Plan
 
 _Key = tuple[str, str]  # the name of a variable's owner, and its own
 _SELF, _GLOBAL, _DATASET = "self", "", "the dataset"
 _NOT_VARIABLES = {(_SELF, "round"), (_SELF, "assets"), *((_GLOBAL, name) for name in TRAILER)}
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, type, ModuleType, FunctionType, BuiltinFunctionType)
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, type, ModuleType, BuiltinFunctionType)
 _ASSIGNED, _CHANGED, _DELETED = "assigned", "changed in place", "deleted"
 
 
@@ -42,7 +41,7 @@ class _Variable:
 
 
 class Memory:
-    """The plan's variables as they are now: on `self`, in its classes, global, and the numbers on its `dataset`.
+    """The plan's variables as they are now: on `self`, in its classes, global, and what is assigned to its `dataset`.
 
     The model, the `source` and the `dataset` are the same in every worker, so a variable is stored without them. `seed`
     is for the generators that a library's classes share. Without one, as in a private run, no generator is touched.
@@ -67,22 +66,25 @@ class Memory:
             randomness.reseed(shared, seed)
             self._generators = [*held, *shared]
         self._states = list(map(generators.state_of, self._generators))
-        self._fixtures = [one for one in (plan, *parts, source, dataset, *self._generators) if one is not None]
-        self._numbers = {id(fixture): number for number, fixture in enumerate(self._fixtures)}
-        self._arrays = HeldArrays()
-        self._first = {key: _Variable(value, self._content(value, holding=True)) for key, value in current.items()}
+        self._pickles = Pickles([plan, *parts, source, dataset, *self._generators])
+        self._optimizers: dict[str, object] = {}
+        self._first = {key: _Variable(value, None) for key, value in current.items()}
+        for (owner, _), first in self._first.items():
+            if owner != _DATASET:  # Its attributes hold the data, which is too much to compare.
+                first.content = self._content(first.value, visit=self._pickles.hold)
 
     def reset(self) -> None:
         """Undo all that has happened since."""
         self._reset_model()
-        self._arrays.reset()
+        self._pickles.arrays.reset()
+        self._optimizers = {}
         for generator, state in zip(self._generators, self._states, strict=True):
             generators.restore(generator, state)
         for key, how in list(self._differences()):
             if not (first := self._first.get(key)):
                 delattr(self._owners[key[0]], key[1])
             elif first.content and (how == _CHANGED or self._content(first.value) != first.content):
-                first.value = self._change(key, self._loaded(first.content))
+                first.value = self._change(key, self._pickles.loads(first.content))
                 first.content = self._content(first.value)
             else:
                 setattr(self._owners[key[0]], key[1], first.value)
@@ -94,8 +96,8 @@ class Memory:
                 generators.restore(generator, state)
         if "variables" not in kept:
             return
-        variables, arrays = self._loaded(kept["variables"])
-        self._arrays.recall(arrays)
+        variables, arrays, self._optimizers = self._pickles.loads(kept["variables"])
+        self._pickles.arrays.recall(arrays)
         for key, (how, value) in variables.items():
             if how == _DELETED:
                 with suppress(AttributeError):
@@ -105,6 +107,13 @@ class Memory:
             else:
                 setattr(self._owners[key[0]], key[1], value)
 
+    def connect(self, optimizers: Mapping[str, object]) -> None:
+        """What holds the last round's optimizer, as a scheduler on `self` does, now holds this round's."""
+        for name, last in self._optimizers.items():
+            if type(last) is type(optimizers.get(name)):
+                last.__dict__ = vars(optimizers[name])
+        self._optimizers = dict(optimizers)
+
     def kept(self) -> dict[str, object]:
         """All that has happened since, as a tree."""
         current = dict(self._variables())
@@ -113,10 +122,18 @@ class Memory:
         for key, first in self._first.items():
             if isinstance(first.value, Iterator) and not (first.content or isinstance(first.value, io.IOBase)):
                 raise _unkeepable(key)
-        if not (arrays := self._arrays.changed()) and not variables:
+        if not (arrays := self._pickles.arrays.changed()) and not variables:
             return kept
+        names = {id(vars(optimizer)): name for name, optimizer in self._optimizers.items()}
+        held: dict[str, object] = {}  # the round's optimizers among the variables, which are pickled before it
+
+        def note_optimizer(inner: object) -> None:
+            if is_a(inner, "torch.optim", "Optimizer") and id(vars(inner)) in names:
+                held.setdefault(names[id(vars(inner))], inner)
+
         try:
-            return kept | {"variables": np.frombuffer(self._pickled((variables, arrays)), np.uint8)}
+            content = self._pickles.dumps((variables, arrays, held), note_optimizer)
+            return kept | {"variables": np.frombuffer(content, np.uint8)}
         except (pickle.PickleError, TypeError, ValueError, RuntimeError, AttributeError):
             raise _unkeepable(next(key for key, pair in variables.items() if self._content(pair) is None)) from None
 
@@ -124,16 +141,21 @@ class Memory:
         for owner_name, owner in self._owners.items():
             for name, value in vars(owner).items():
                 is_member = isinstance(owner, type) and (hasattr(value, "__get__") or name == "_abc_impl")
-                is_data = owner_name == _DATASET and not isinstance(value, int | float)
-                if not (name.startswith("__") or is_member or is_data or (owner_name, name) in _NOT_VARIABLES):
+                is_internal = name.startswith("_" if self._is_of_a_library(owner) else "__")
+                if not (is_internal or is_member or (owner_name, name) in _NOT_VARIABLES):
                     yield (owner_name, name), value
+
+    def _is_of_a_library(self, owner: object) -> bool:
+        """A library's dataset may have threads at work on its private attributes."""
+        return owner is self._owners.get(_DATASET) and type(owner).__name__ not in self._owners
 
     def _differences(self) -> Iterator[tuple[_Key, str]]:
         current = dict(self._variables())
         yield from ((key, _DELETED) for key in self._first if key[1] not in vars(self._owners[key[0]]))
         for key, value in current.items():
-            if key[0] == _DATASET and key not in self._first:  # It may have been None, and belong to a cache.
-                continue
+            was_unset = key not in self._first or self._first[key].value is None
+            if key[0] == _DATASET and was_unset and not (isinstance(value, int | float | str) or callable(value)):
+                continue  # It is a cache, or a file that was opened on first use.
             if key not in self._first or self._first[key].value is not value:
                 yield key, _ASSIGNED
             elif self._first[key].content and self._content(value) != self._first[key].content:
@@ -148,7 +170,7 @@ class Memory:
         elif isinstance(value, dict | set):
             value.clear()
             value.update(content)
-        elif hasattr(value, "__dict__"):
+        elif hasattr(value, "__dict__") and not isinstance(value, FunctionType):
             vars(value).clear()
             vars(value).update(vars(content))
         else:
@@ -156,37 +178,14 @@ class Memory:
         setattr(self._owners[key[0]], key[1], value)
         return value
 
-    def _content(self, value: object, holding: bool = False) -> bytes | None:
-        if isinstance(value, _IMMUTABLE) or id(value) in self._numbers:
+    def _content(self, value: object, visit: Callable[[object], None] = lambda inner: None) -> bytes | None:
+        is_plain_function = isinstance(value, FunctionType) and not value.__closure__
+        if isinstance(value, _IMMUTABLE) or is_plain_function or self._pickles.is_fixture(value):
             return None
         try:
-            return self._pickled(value, holding)
+            return self._pickles.dumps(value, visit)
         except Exception:
             return None
-
-    def _pickled(self, value: object, holding: bool = False) -> bytes:
-        """With `holding`, the arrays in it become fixtures."""
-
-        def number(inner: object) -> int | None:
-            if holding and is_array(inner) and id(inner) not in self._numbers:
-                self._numbers[id(inner)] = len(self._fixtures)
-                self._fixtures.append(inner)
-                self._arrays.add(inner)
-            return self._numbers.get(id(inner))
-
-        pickler = cloudpickle.Pickler(file := io.BytesIO())
-        pickler.persistent_id = number
-        pickler.dump(value)
-        return file.getvalue()
-
-    def _loaded(self, content: Any) -> Any:
-        fixtures = self._fixtures
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, number: int) -> object:
-                return fixtures[number]
-
-        return Unpickler(io.BytesIO(content)).load()
 
 
 def _unkeepable(key: _Key) -> PlanError:

@@ -118,7 +118,8 @@ class PlanWorker:
             dataset, patients = self._data.training(Gate(job.thresholds)), self._data.patients(Side.TRAINING)
         state, old = self._load(files, job.request.ticket.round, Side.TRAINING)
         local = LocalRound(self._trainer, dataset, patients, job, seed=self._seed, state=state, send_progress=progress)
-        finished, aux = local.run(_aux(files))
+        self._data.connect(optimizers := self._trainer.optimizers())
+        finished, aux = local.run(_aux(files), optimizers)
         state.memory = self._data.kept()
         computed = finished.result
         assert isinstance(computed, Computed) and self._layout

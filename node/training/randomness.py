@@ -10,7 +10,8 @@ import logging
 import random
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -53,6 +54,17 @@ def replace_entropy() -> None:
 
 def seed(value: int) -> None:
     _entropy.seed, _entropy.made = value, Counter()
+
+
+@contextmanager
+def seeded(value: int) -> Iterator[None]:
+    """Like `seed`, for the length of the block."""
+    before = _entropy.seed, _entropy.made
+    seed(value)
+    try:
+        yield
+    finally:
+        _entropy.seed, _entropy.made = before
 
 
 def reseed(found: Sequence[object], value: int) -> None:

@@ -33,3 +33,8 @@ class Checkpoint:
             tensor.data = values.clone()
         for parameter, is_trainable in self._trainable:
             parameter.requires_grad_(is_trainable).grad = None
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor."""
+    return tensor._version  # noqa: SLF001  torch has no public way to it.

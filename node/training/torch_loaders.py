@@ -10,21 +10,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, Dataset, Subset, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, get_worker_info
 
 from fedmq.node.training import randomness
 from fedmq.node.training.batches import Batch, Pass
 from fedmq.node.training.torch_datasets import MapStyle
 from fedmq.node.training.torch_fetches import Fetches
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans import torch_weights
 from fedmq.shared.plans.torch_plan import TorchPlan
 
 
 class Watched(Dataset[object]):
     """A dataset that notes which rows are fetched, so that the node can count those behind a loss and an update."""
 
+    _dataset: MapStyle
+    _process: int
+    fetches: Fetches
+
     def __init__(self, dataset: MapStyle) -> None:
-        self._dataset, self.fetches, self._process = dataset, Fetches(), os.getpid()
+        vars(self).update(_dataset=dataset, fetches=Fetches(), _process=os.getpid())
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -46,13 +51,16 @@ class Watched(Dataset[object]):
             raise AttributeError(name)
         return getattr(self._dataset, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._dataset, name, value)
+
     def close(self) -> None:
         self.fetches.close()
 
     def _seed_a_new_worker(self) -> None:
         """torch seeds a worker's global generators. The dataset's own would repeat in every worker and every pass."""
         if self._process != os.getpid() and (worker := get_worker_info()):
-            self._process = os.getpid()
+            vars(self)["_process"] = os.getpid()
             randomness.seed(worker.seed)
             randomness.reseed([*itertools.chain(*randomness.reachable([self._dataset]))], worker.seed)
 
@@ -60,8 +68,7 @@ class Watched(Dataset[object]):
 def for_training(plan: TorchPlan, dataset: MapStyle, batch_size: int, seed: int, skip: int) -> Pass:
     with closing(Watched(dataset)) as watched:
         # Samplers draw their order with the first batch. With a seed of its own, a pass can be taken up again.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with torch_weights.seeded(seed), randomness.seeded(seed):
             rest = _counted(plan.loader(watched, batch_size, True), watched, batch_size)
             head = list(itertools.islice(rest, skip, skip + 1))
         yield from itertools.chain(head, rest)
@@ -120,5 +127,7 @@ def _storage(array: np.ndarray) -> torch.UntypedStorage:
 
 
 def _counted(loader: Iterable[object], watched: Watched, batch_size: int) -> Iterator[Batch]:
+    if isinstance(loader, DataLoader):  # It has yet to begin, so whatever the plan has fetched was for a look.
+        watched.fetches.forget()
     for content in loader:
         yield Batch(content, *watched.fetches.take(content, batch_size))

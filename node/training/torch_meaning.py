@@ -6,23 +6,28 @@ It goes by how a tensor was computed, and never by its values. Weights can make 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from fedmq.shared.algorithms.metrics import Predicts
+from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.torch_plan import TorchPlan
 
 _SQUASHING = {"sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax"}
+_LOGARITHMS = {"log_softmax", "special_log_softmax", "log_sigmoid"}
 _TAKING: dict[str, Predicts] = {
-    **dict.fromkeys([*_SQUASHING, "log_softmax", "special_log_softmax", "log_sigmoid"], "logits"),
+    **dict.fromkeys([*_SQUASHING, *_LOGARITHMS], "logits"),
     **dict.fromkeys(["cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"], "logits"),
     **dict.fromkeys(["multilabel_soft_margin_loss", "soft_margin_loss"], "logits"),
     **dict.fromkeys(["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"], "values"),
     "binary_cross_entropy": "probabilities",
 }
+_OF_ONE_CLASS = {"softmax", "special_softmax", "log_softmax", "special_log_softmax", "cross_entropy", "nll_loss"}
 # These may copy a tensor, and leave its meaning as it is. A view shares its storage, and needs no name here.
 _COPYING = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "clone", "contiguous"),
@@ -30,16 +35,47 @@ _COPYING = {
 }
 
 
-def meaning(plan: TorchPlan, model: torch.nn.Module, batch: object) -> Predicts | None:
-    """None if nothing shows it."""
+@dataclass(frozen=True)
+class Meaning:
+    """`kind` is None if nothing shows it. With `logarithms`, the scores are those of probabilities.
+
+    Of `exclusive` classes each row has one, as a softmax makes them.
+    """
+
+    kind: Predicts | None = None
+    logarithms: bool = False
+    exclusive: bool = False
+
+
+@dataclass
+class _Uses:
+    """Of one tensor: the functions that have `taken` it, the one that `made` it, and the classes of a softmax."""
+
+    taken: set[str] = field(default_factory=set)
+    made: str = ""
+    classes: int = 0
+
+
+def meaning(plan: TorchPlan, model: torch.nn.Module, batch: object) -> Meaning:
+    """The plan's `predicts` goes before whatever is seen."""
     with _Watcher() as watcher:
         scores, _ = plan.predict(model, batch)
-        kinds = watcher.kinds[watcher.origin(scores)]
-        if "probabilities" not in kinds:
-            with suppress(Exception):  # A plan with its own step need not have a loss.
-                plan.loss(model, batch)
+        uses = watcher.uses[watcher.origin(scores)]
+        with suppress(Exception):  # A plan with its own step need not have a loss.
+            plan.loss(model, batch)
+    has_all_classes = uses.classes in np.shape(scores)[1:]
+    exclusive = bool(uses.classes) and has_all_classes and uses.taken <= _OF_ONE_CLASS
+    if plan.predicts or uses.made in _SQUASHING:
+        return Meaning(plan.predicts or "probabilities", exclusive=exclusive)
+    if uses.made in _LOGARITHMS:
+        return Meaning("logits", exclusive=True) if exclusive else Meaning("probabilities", logarithms=True)
+    if uses.classes and not has_all_classes and uses.taken <= _OF_ONE_CLASS:
+        raise PlanError(
+            f"`predict` gives only some of the {uses.classes} logits that the loss compares with each other, and those "
+            "mean nothing alone. Give them all, or take them after the softmax."
+        )
     order: tuple[Predicts, ...] = ("probabilities", "logits", "values")
-    return next((kind for kind in order if kind in kinds), None)
+    return Meaning(next((kind for kind in order if kind in map(_TAKING.get, uses.taken)), None), exclusive=exclusive)
 
 
 class _Watcher(TorchFunctionMode):
@@ -47,7 +83,7 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.kinds = defaultdict[int, set[Predicts]](set)  # by origin
+        self.uses = defaultdict[int, _Uses](_Uses)  # by origin
         self._origins: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by storage
         self._numbers: dict[object, int] = {}
 
@@ -67,8 +103,11 @@ class _Watcher(TorchFunctionMode):
     ) -> object:
         name, given = getattr(function, "__name__", ""), list(_tensors((args, kwargs)))
         origins, storages = tuple(map(self.origin, given)), list(map(_storage, given))
+        classes = _classes(name, args, kwargs or {}) if given and name in _OF_ONE_CLASS else 0
         if origins and name in _TAKING:
-            self.kinds[origins[0]].add(_TAKING[name])
+            uses = self.uses[origins[0]]
+            uses.taken.add(name)
+            uses.classes = classes or uses.classes
         result = function(*args, **kwargs or {})
         is_in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
         for position, tensor in enumerate(_tensors(result)):
@@ -76,12 +115,19 @@ class _Watcher(TorchFunctionMode):
             if storage is not None and (is_in_place or not any(storage is other for other in storages)):
                 is_copy = origins and name in _COPYING
                 self._origins[storage] = origins[0] if is_copy else self._number((name, origins, position))
-                if name in _SQUASHING:
-                    self.kinds[self._origins[storage]].add("probabilities")
+                if name in _SQUASHING | _LOGARITHMS:
+                    uses = self.uses[self._origins[storage]]
+                    uses.made, uses.classes = name, classes or uses.classes
         return result
 
     def _number(self, recipe: object) -> int:
         return self._numbers.setdefault(recipe, len(self._numbers))
+
+
+def _classes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    logits = args[0] if args else kwargs["input"]
+    axis = (args[1] if len(args) > 1 else kwargs.get("dim")) if "softmax" in name else None
+    return logits.shape[min(1, logits.ndim - 1) if axis is None else axis] if logits.ndim else 0
 
 
 def _tensors(tree: object) -> Iterator[torch.Tensor]:

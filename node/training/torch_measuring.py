@@ -26,15 +26,15 @@ class Measuring:
 
     @torch.no_grad()
     def measure(self, names: Sequence[str]) -> Measured:
-        scores = Scores(names, self.plan.predicts)
+        scores = Scores(names)
         total, rows = 0.0, 0
         for batch in self.batches() if scores.are_wanted or "loss" in names else ():
             if "loss" in names:
                 total += number(self.plan.loss(self.model, batch.content), "loss") * batch.rows
             if scores.are_wanted:
                 predicted = self._predicted(batch)
-                if not (rows or scores.kind) and metrics.among(names, Family.OVERLAP, *metrics.OF_CLASSES):
-                    scores.kind = torch_meaning.meaning(self.plan, self.model, batch.content)
+                if not rows and metrics.among(names, Family.OVERLAP, *metrics.OF_CLASSES):
+                    scores.meaning = torch_meaning.meaning(self.plan, self.model, batch.content)
                 scores.add(*predicted, batch.indices)
             rows += batch.rows
         predictions, overlaps = scores.in_order()

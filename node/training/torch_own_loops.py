@@ -1,25 +1,26 @@
 """A round of a `TorchPlan` that takes its own steps, in `step` or in `train_round`."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fedmq.node.training.aux import Optimizers
-from fedmq.node.training.batches import Progress, RoundBatches, require_finite
+from fedmq.node.training.batches import Batch, RoundBatches, require_finite
 from fedmq.node.training.torch_datasets import MapStyle
+from fedmq.node.training.torch_leftovers import Leftovers, unfinished
 from fedmq.node.training.torch_loaders import Watched
 from fedmq.node.training.torch_measuring import number
+from fedmq.shared.data import literals
 from fedmq.shared.errors import PlanError
-from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer
+from fedmq.shared.optim.wrappers import NativeTorchOptimizer
 from fedmq.shared.plans.plan import overrides
 from fedmq.shared.plans.torch_plan import TorchPlan
 
 SOLE = ""  # the name of a plan's only optimizer
+_CLIPPING = {"clip_grad_norm_", "clip_grad_value_"}
 
 
 class RoundLoader:
@@ -40,33 +41,40 @@ class RoundLoader:
 
 
 class OwnLoop:
-    """`has_moved` says whether any weight has changed in this round."""
+    """`source` is the plan's text. `has_moved` says whether any weight has changed in this round."""
 
     def __init__(
-        self, plan: TorchPlan, model: torch.nn.Module, optimizers: Optimizers, has_moved: Callable[[], bool]
+        self,
+        plan: TorchPlan,
+        source: str,
+        model: torch.nn.Module,
+        optimizers: Optimizers,
+        has_moved: Callable[[], bool],
     ) -> None:
-        self._plan, self._model, self._has_moved = plan, model, has_moved
+        self._plan, self._source, self._model, self._has_moved = plan, source, model, has_moved
+        self._optimizers, self._is_whole_round = optimizers, overrides(plan, "train_round")
         # The plan gets its torch optimizers as it made them.
         self._named: dict[str, Any] = {
             name: one.optimizer if isinstance(one, NativeTorchOptimizer) else one for name, one in optimizers.items()
         }
-        self._steps = Counter[Any]()  # by optimizer, also of those that the plan has made elsewhere
-        self._unapplied: set[int] = set()  # the parameters whose gradients have grown since any optimizer's last step
 
     def train(
         self, dataset: MapStyle, batches: RoundBatches, batch_size: int, pass_length: Callable[[], int]
     ) -> tuple[float, int]:
         """The round's mean loss, and its number of steps."""
-        given = self._named.get(SOLE, self._named)
-        with self._watching(batches.progress):
-            if overrides(self._plan, "train_round"):
+        given, leftovers = self._named.get(SOLE, self._named), Leftovers(self._model, self._named.values(), batches)
+        self._steps = leftovers.steps
+
+        def step(group: list[Batch]) -> float:
+            return number(self._plan.step(self._model, group[0].content, given), "step")
+
+        with leftovers.watching(), _from_the_rounds_rates(self._optimizers):
+            if self._is_whole_round:
                 with closing(Watched(dataset)) as watched:
                     loss = self._whole_round(RoundLoader(batches, watched, batch_size, pass_length), batches, given)
             else:
-                loss = batches.mean_loss(
-                    lambda group: number(self._plan.step(self._model, group[0].content, given), "step")
-                )
-            self._apply_the_rest()
+                loss = batches.mean_loss(step)
+            self._apply(leftovers)
         return loss, max(self._steps.values(), default=batches.steps or 1)
 
     def _whole_round(self, loader: RoundLoader, batches: RoundBatches, optimizer: object) -> float:
@@ -88,60 +96,30 @@ class OwnLoop:
             batches.note_rows(fetched)
         return loss
 
-    @contextmanager
-    def _watching(self, progress: Progress) -> Iterator[None]:
-        def stepped(optimizer: object, *_: object) -> None:
-            self._steps[optimizer] += 1
-            self._unapplied.clear()
-            progress.at(self._steps[optimizer])
-
-        with ExitStack() as hooks:
-            hooks.enter_context(register_optimizer_step_post_hook(stepped))
-            for parameter in self._model.parameters():
-                if parameter.requires_grad:
-                    hook = parameter.register_post_accumulate_grad_hook(lambda one: self._unapplied.add(id(one)))
-                    hooks.enter_context(hook)
-            for optimizer in self._named.values():
-                if isinstance(optimizer, BaseOptimizer):
-                    hooks.enter_context(_reporting_steps(optimizer, stepped))
-            yield
-
-    def _apply_the_rest(self) -> None:
-        """Step on what is still accumulated, unless the plan moves its weights without any optimizer."""
-        left = [one for one in self._model.parameters() if id(one) in self._unapplied and one.grad is not None]
-        gradients = [one.grad.to_dense() for one in left if one.grad is not None]
-        if not any(one.any() for one in gradients) or not all(one.isfinite().all() for one in gradients):
+    def _apply(self, leftovers: Leftovers) -> None:
+        """Not if the plan moves its weights by hand, or steps on each gradient and has left one for another purpose."""
+        if not (waiting := leftovers.waiting()) or (not self._steps and self._has_moved()):
             return
-        if not self._steps and self._has_moved():
+        if self._is_whole_round and not leftovers.has_accumulated and self._steps.total() > 1:
             return
         scaler = next((one for one in vars(self._plan).values() if isinstance(one, torch.amp.GradScaler)), None)
-        for optimizer in self._owners(set(map(id, left))):
-            if scaler and not isinstance(optimizer, BaseOptimizer):
-                scaler.step(optimizer)
-            else:
-                optimizer.step()
-        if scaler and self._steps:
+        names = literals.names(self._source)  # A round may end before the plan's first step has shown these.
+        if names & _CLIPPING or (not scaler and ("GradScaler" in names or leftovers.has_altered)):
+            raise unfinished()
+        for optimizer in waiting:
+            scaler.step(optimizer) if scaler else optimizer.step()
+        if scaler:
             scaler.update()
-
-    def _owners(self, parameters: set[int]) -> Iterator[Any]:
-        """An optimizer for each of these parameters. One that has stepped goes before one that the plan never used."""
-        for optimizer in dict.fromkeys([*self._steps, *self._named.values()]):
-            groups: list[Mapping[str, Any]] = getattr(optimizer, "param_groups", [{"params": self._model.parameters()}])
-            if own := parameters & {id(parameter) for group in groups for parameter in group["params"]}:
-                parameters -= own
-                yield optimizer
 
 
 @contextmanager
-def _reporting_steps(optimizer: BaseOptimizer, stepped: Callable[[object], None]) -> Iterator[None]:
-    step = optimizer.step
-
-    def reporting() -> None:
-        step()
-        stepped(optimizer)
-
-    vars(optimizer)["step"] = reporting
-    try:
-        yield
-    finally:
-        del vars(optimizer)["step"]
+def _from_the_rounds_rates(optimizers: Optimizers) -> Iterator[None]:
+    """A trainer's own scheduler starts from `initial_lr`. It must not undo the one that moves once a round."""
+    scheduled = (one for one in optimizers.values() if isinstance(one, NativeTorchOptimizer) and one.scheduler)
+    groups = [(group, dict(group)) for one in scheduled for group in one.optimizer.param_groups]
+    for group, _ in groups:
+        group["initial_lr"] = group["lr"]
+    yield
+    for group, before in groups:
+        del group["initial_lr"]
+        group.update({key: before[key] for key in ("lr", "initial_lr") if key in before})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from fedmq.node.training.torch_meaning import Meaning
 from fedmq.shared.algorithms import metrics, overlap
 from fedmq.shared.algorithms.metrics import Family, Predicts
 from fedmq.shared.errors import PlanError
@@ -16,8 +17,8 @@ _DECLARE = 'Say what they are in the plan, with `predicts = "probabilities"` or 
 class Scores:
     """What the metrics `names` need of each batch's scores. An image's are reduced at once to its Dice."""
 
-    def __init__(self, names: Sequence[str], kind: Predicts | None) -> None:
-        self.kind, self._names = kind, names
+    def __init__(self, names: Sequence[str]) -> None:
+        self.meaning, self._names = Meaning(), names
         self._of_rows, self._of_images = metrics.among(names, *metrics.OF_SCORES), metrics.among(names, Family.OVERLAP)
         self.are_wanted = bool(self._of_rows or self._of_images)
         self._scores, self._targets, self._overlaps = list[Array](), list[Array](), list[Array]()
@@ -25,14 +26,20 @@ class Scores:
         self._in_unit_range = self._is_one_hot = True
 
     def add(self, scores: torch.Tensor, targets: torch.Tensor, indices: Array | None) -> None:
+        if self.meaning.logarithms:
+            scores = scores.cpu().double().exp()
+        if self.meaning.exclusive and targets.shape == scores.shape and _is_one_hot(targets):
+            targets = targets.float().argmax(dim=1)
         self._in_unit_range &= not bool(((scores < 0) | (scores > 1)).any())
         if self._of_rows:
             self._scores.append(_array(scores, torch.float64))
             self._targets.append(_array(targets, torch.float64))
         if self._of_images:
             maps = _array(scores), _array(targets)
-            self._overlaps.append(overlap.of_images(*maps, threshold=0.5 if self.kind == "probabilities" else 0.0))
-            self._is_one_hot &= overlap.is_one_hot(*maps)
+            self._overlaps.append(
+                overlap.of_images(*maps, threshold=0.5 if self.meaning.kind == "probabilities" else 0.0)
+            )
+            self._is_one_hot &= targets.shape == scores.shape and _is_one_hot(targets)
         if indices is None or self._rows is None:
             self._rows = None
         else:  # A row may have several scores.
@@ -46,12 +53,12 @@ class Scores:
         if self._scores:
             scores, targets = np.concatenate(self._scores), np.concatenate(self._targets)
             fits = len(scores) == len(targets)
-            predictions = metrics.Predictions(scores[order], targets[order] if fits else targets, self.kind or "logits")
-        _require_meaning(self._names, self.kind, self._in_unit_range, predictions)
-        if self._overlaps and self._is_one_hot:
-            raise PlanError(
-                "Each pixel is in exactly one of the masks. Have `predict` give its number, as argmax does."
+            predictions = metrics.Predictions(
+                scores[order], targets[order] if fits else targets, self.meaning.kind or "logits"
             )
+        _require_meaning(self._names, self.meaning.kind, self._in_unit_range, predictions)
+        if self._overlaps and self._is_one_hot:
+            raise PlanError("Each pixel is in exactly one of the masks. Have `predict` give `targets.argmax(1)`.")
         return predictions, np.concatenate(self._overlaps)[order] if self._overlaps else None
 
 
@@ -70,6 +77,12 @@ def _require_meaning(
         raise PlanError(f"{needing[0]} is of classes, and the scores are a regression's values. {_DECLARE}")
     if kind == "probabilities" and not in_unit_range:
         raise PlanError("The scores are taken for probabilities, and some lie below 0 or above 1. Correct `predicts`.")
+
+
+def _is_one_hot(targets: torch.Tensor) -> bool:
+    if targets.ndim < 2 or targets.shape[1] < 2:
+        return False
+    return bool(((targets == 0) | (targets == 1)).all() and (targets.sum(dim=1) == 1).all())
 
 
 def _array(tensor: torch.Tensor, least: torch.dtype = torch.float32) -> Array:

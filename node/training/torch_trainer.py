@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from fedmq.node.training import torch_datasets, torch_loaders, torch_steps
 from fedmq.node.training.batches import Batch, Pass, RoundBatches, index_batches
-from fedmq.node.training.torch_checkpoints import Checkpoint
+from fedmq.node.training.torch_checkpoints import Checkpoint, version
 from fedmq.node.training.torch_datasets import MapStyle
 from fedmq.node.training.torch_examining import require_learning
 from fedmq.node.training.torch_measuring import Measuring, number
@@ -42,6 +42,7 @@ _STATE_OFFSET = 24  # bytes in the state of torch's generator before its words, 
 class TorchTrainer(Trainer):
     def __init__(self, plan: TorchPlan, setup: Setup, config: WorkerConfig) -> None:
         self._plan, self._batch_size, self._device = plan, setup.batch_size, _available(config.device)
+        self._source = setup.source
         torch_loaders.share_by_copying()
         torch.set_num_threads(config.threads)
         self._model = torch_weights.build(plan, setup.seed).to(self._device)
@@ -92,14 +93,14 @@ class TorchTrainer(Trainer):
             raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
         if self._frozen_versions is None:
             torch_weights.assign(parts.all, fixed)
-            self._frozen_versions = {name: _version(tensor) for name, tensor in parts.frozen.items()}
+            self._frozen_versions = {name: version(tensor) for name, tensor in parts.frozen.items()}
         torch_weights.assign(parts.all, shared | {name: fixed[name] for name in parts.local} | local)
         self._parts, self._loaded = parts, shared
 
     def weights(self) -> tuple[Weights, Weights]:
         # A plan may have put new tensors in the place of buffers, so they are looked up again.
         now, versions = self._model.state_dict(keep_vars=True), self._frozen_versions or {}
-        if thawed := [name for name, version in versions.items() if _version(now[name]) != version]:
+        if thawed := [name for name, first in versions.items() if version(now[name]) != first]:
             raise PlanError(f"{listed(thawed, 3)} changed in training, but was frozen when `model` built it.")
         shared, local = ({name: now[name] for name in part} for part in (self._parts.shared, self._parts.local))
         return torch_weights.to_arrays(shared), torch_weights.to_arrays(local)
@@ -154,7 +155,7 @@ class TorchTrainer(Trainer):
                 batches.leave_out(steps.skipped)
             return loss, batches.steps
         require(not (command.accumulate or command.clip_norm or command.precision), "This plan takes its own steps.")
-        loop = OwnLoop(self._plan, self._model, optimizers, self._has_moved)
+        loop = OwnLoop(self._plan, self._source, self._model, optimizers, self._has_moved)
         return loop.train(dataset, batches, size, partial(self._pass_length, dataset, size))
 
     def _pass_length(self, dataset: MapStyle, size: int) -> int:
@@ -224,11 +225,6 @@ class TorchTrainer(Trainer):
 
 def moved(content: object, device: torch.device) -> object:
     return torch_batches.mapped(lambda part: part.to(device) if hasattr(part, "to") else part, content)
-
-
-def _version(tensor: torch.Tensor) -> int:
-    """A count of the writes to a tensor."""
-    return tensor._version  # noqa: SLF001  torch has no public way to it.
 
 
 def _available(name: str) -> torch.device:

@@ -241,7 +241,7 @@ def _scoring(names: Sequence[str], outline: Sums, labels: Labels, positive: Labe
     outputs = total // sites if sites else 0
     multilabel, overlapping = outline["multilabel"].tolist()
     if multilabel and not overlapping and metrics.among(names, *metrics.OF_CLASSES):
-        raise PlanError("Each row has exactly one of the labels. Have `predict` give its number, as argmax does.")
+        raise PlanError("Each row has exactly one of the labels. Have `predict` give `targets.argmax(1)`.")
     if (outputs > 2 or multilabel) and (of_one := metrics.among(names, Family.CALIBRATION)):
         raise ConfigError(f"{of_one[0]} is of one outcome with two labels, and this model has {outputs} scores.")
     if outputs > 2 or multilabel or not metrics.among(names, *metrics.OF_CLASSES):

@@ -44,11 +44,6 @@ def of_images(scores: Array, targets: Array, threshold: float) -> Array:
     return found
 
 
-def is_one_hot(scores: Array, targets: Array) -> bool:
-    """Whether there are several masks, and each pixel is in exactly one."""
-    return targets.shape == scores.shape and targets.shape[1] > 1 and bool((targets.sum(axis=1) == 1).all())
-
-
 def _of_masks(called: Array, targets: Array) -> Array:
     if not np.isin(targets, (0, 1)).all():
         raise DataError("The model has a channel for each mask, so each mask must be 0 or 1.")

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 
 _MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that compare values with their argument
 
@@ -9,6 +10,14 @@ _MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that com
 def quoted(source: str) -> set[object]:
     """Every literal string and number in the text."""
     return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+
+
+@lru_cache(32)
+def names(source: str) -> frozenset[str]:
+    """Every variable and attribute that the text names."""
+    nodes = list(ast.walk(ast.parse(source)))
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return frozenset(attributes | {node.id for node in nodes if isinstance(node, ast.Name)})
 
 
 def quoted_in(source: str, function: str) -> set[object]:

@@ -3,6 +3,7 @@
 A value that trees have no kind for becomes a dict with a single key, which names its kind.
 """
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
@@ -23,6 +24,7 @@ from fedmq.shared.serde.tensors import Array
 Native = Callable[[Value], Value]  # converts an array or a tensor to what the model computes with
 _VECTOR, _TENSOR, _DEQUE, _AUX_VAR = "declearn vector", "torch tensor", "bounded queue", "declearn aux variable"
 _GENERATOR, _NUMPY_GENERATOR = "random generator", "bit_generator"  # The second is a key of NumPy's own state.
+OTHER = "other object"
 
 
 class Unstorable(OptimizerError):
@@ -57,8 +59,12 @@ def to_aux(value: Vector | float) -> Values | float:
     return dict(value.coefs) if isinstance(value, Vector) else value
 
 
-def plain(value: Any) -> Any:
-    """Its tensors become NumPy arrays, which may share their memory."""
+def _refused(value: object, *_: object) -> object:
+    raise Unstorable(f"A {type(value).__name__} is none of: numbers, text, arrays, vectors, and containers of those.")
+
+
+def plain(value: Any, other: Callable[[Any], object] = _refused) -> Any:
+    """Its tensors become NumPy arrays, which may share their memory. `other` gives the tree of any other object."""
     if value is None or isinstance(value, bool | int | float | complex | str | bytes | np.generic):
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -70,28 +76,33 @@ def plain(value: Any) -> Any:
     if isinstance(value, AuxVar):
         return {_AUX_VAR: (type(value).__name__, plain(value.to_dict()))}
     if isinstance(value, deque):
-        return {_DEQUE: (plain(list(value)), value.maxlen)}
+        return {_DEQUE: (plain(list(value), other), value.maxlen)}
     if isinstance(value, Counter):
         return Counter(value)
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: plain(item, other) for key, item in value.items()}
     if type(value) in (list, tuple, set):
-        return type(value)(map(plain, value))
+        return type(value)(plain(item, other) for item in value)
     if kind := generators.kind_of(value):
         return generators.state_of(value) if kind == "numpy" else {_GENERATOR: (kind, generators.state_of(value))}
-    raise Unstorable(f"A {type(value).__name__} is none of: numbers, text, arrays, vectors, and containers of those.")
+    return other(value)
 
 
-def revived(tree: Any, native: Native, plugin: object, current: Any = None) -> Any:
-    """What `plain` was given, for this `plugin`. A `current` generator or defaultdict is given the content."""
+def revived(
+    tree: Any, native: Native, plugin: object, current: Any = None, other: Callable[..., object] = _refused
+) -> Any:
+    """What `plain` was given, for this `plugin`. A `current` generator, defaultdict or object is given the content."""
 
-    def inner(item: object) -> Any:
-        return revived(item, native, plugin)
+    def inner(item: object, now: object = None) -> Any:
+        return revived(item, native, plugin, now, other)
 
     if isinstance(tree, list | tuple | set):
-        return type(tree)(map(inner, tree))
+        nows = itertools.chain(current if isinstance(current, list | tuple) else (), itertools.repeat(None))
+        return type(tree)(map(inner, tree, nows))
     if not isinstance(tree, dict) or isinstance(tree, Counter):
         return tree
+    if OTHER in tree:
+        return other(tree[OTHER], current, inner, plugin)
     if _VECTOR in tree:
         return to_vector({name: native(item) for name, item in tree[_VECTOR].items()})
     if _TENSOR in tree:
@@ -108,7 +119,7 @@ def revived(tree: Any, native: Native, plugin: object, current: Any = None) -> A
         kind, state = tree.get(_GENERATOR, ("numpy", tree))
         generators.restore(generator := current or generators.new(kind), state)
         return generator
-    items = {key: inner(item) for key, item in tree.items()}
+    items = {key: inner(item, current.get(key) if isinstance(current, dict) else None) for key, item in tree.items()}
     if isinstance(current, dict) and type(current) is not dict:
         current.clear()
         current.update(items)

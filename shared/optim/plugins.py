@@ -8,7 +8,6 @@ the state here is every attribute that running changes. The others are settings,
 import copy
 import random
 from collections.abc import Mapping
-from contextlib import suppress
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
@@ -18,13 +17,15 @@ from declearn.optimizer import modules, regularizers, schedulers
 from declearn.utils import access_types_mapping
 
 from fedmq.shared.errors import OptimizerError
-from fedmq.shared.optim.plugin_values import Native, Unstorable, plain, revived
+from fedmq.shared.optim.plugin_objects import Encoder, decoded
+from fedmq.shared.optim.plugin_values import Native, plain, revived
 
 Plugin: TypeAlias = modules.OptiModule | regularizers.Regularizer | schedulers.Scheduler
 Module: TypeAlias = modules.OptiModule
 Attributes = dict[str, Any]
 _KINDS = (modules.OptiModule, regularizers.Regularizer, schedulers.Scheduler)
 _CHANGED, _INNER = "changed attributes", "inner plug-ins"  # keys beside those of an own plug-in's `get_state`
+_OPAQUE = "opaque objects"
 # The attributes of the built-in plug-ins that running changes.
 _STATE = {
     *("steps", "rounds", "full_warmup_rounds", "warmup_steps", "state", "velocity", "vmax", "first", "second"),
@@ -114,21 +115,20 @@ def as_built(plugin: Plugin) -> Attributes:
     """What `save` compares a plug-in with, to tell its state from its settings."""
     if _is_built_in(plugin):
         return {name: as_built(inner) for name, inner in _inner(plugin).items()}
-    built = dict(vars(plugin))
-    for name, value in vars(plugin).items():
-        with suppress(Unstorable):
-            built[name] = copy.deepcopy(plain(value))
-    return {_CHANGED: built} | {name: as_built(inner) for name, inner in _inner(plugin).items()}
+    encoder, inner = Encoder(plugin), _inner(plugin)
+    built = {name: encoder.encoded(value) for name, value in vars(plugin).items() if name not in inner}
+    own = {_CHANGED: copy.deepcopy(built), _OPAQUE: encoder.opaque}
+    return own | {name: as_built(one) for name, one in inner.items()}
 
 
 def save(plugin: Plugin, built: Attributes) -> Attributes:
     """A plug-in's state, as a tree that `serialize` takes."""
-    inner = {name: save(one, built.get(name, {})) for name, one in _inner(plugin).items()}
+    inner = {name: save(one, built[name]) for name, one in _inner(plugin).items() if name in built}
     if _is_built_in(plugin):
         kept = {name: value for name, value in vars(plugin).items() if name in _STATE}
         return inner | plain({name: one for name, one in kept.items() if not isinstance(one, random.SystemRandom)})
     declared = plain(plugin.get_state()) if hasattr(plugin, "get_state") else {}
-    return declared | {_CHANGED: _changed(plugin, built.get(_CHANGED, {}), bool(declared)), _INNER: inner}
+    return declared | {_CHANGED: _changed(plugin, built, bool(declared)), _INNER: inner}
 
 
 def restore(plugin: Plugin, state: Mapping[str, Any], native: Native) -> None:
@@ -144,7 +144,7 @@ def restore(plugin: Plugin, state: Mapping[str, Any], native: Native) -> None:
             restore(one, inner[name], native)
     for name, tree in attributes.items():
         if not isinstance(current := vars(plugin).get(name), random.SystemRandom):
-            setattr(plugin, name, revived(tree, native, plugin, current))
+            setattr(plugin, name, revived(tree, native, plugin, current, decoded))
 
 
 def _is_built_in(plugin: Plugin) -> bool:
@@ -152,26 +152,23 @@ def _is_built_in(plugin: Plugin) -> bool:
 
 
 def _inner(plugin: Plugin) -> dict[str, Plugin]:
-    """The plug-ins among its attributes, alone or in a list."""
-    found: dict[str, Plugin] = {}
-    for name, value in vars(plugin).items():
-        members = {f"{name}[{at}]": one for at, one in enumerate(value)} if type(value) in (list, tuple) else {}
-        found |= {key: one for key, one in (members | {name: value}).items() if isinstance(one, _KINDS)}
-    return found
+    return {name: value for name, value in vars(plugin).items() if isinstance(value, _KINDS)}
 
 
 def _changed(plugin: Plugin, built: Attributes, has_get_state: bool) -> Attributes:
-    changed = {}
+    changed, known = {}, set(map(id, built.get(_OPAQUE, ())))
     for name, value in vars(plugin).items():
-        try:
-            if name not in built or not _same(plain(value), built[name]):
-                changed[name] = plain(value)
-        except Unstorable as error:
-            if built.get(name) is not value and not (has_get_state or isinstance(value, _KINDS)):
+        if name in built and isinstance(value, _KINDS):
+            continue
+        tree = (encoder := Encoder(plugin)).encoded(value)
+        if new := [one for one in encoder.opaque if id(one) not in known]:
+            if not has_get_state:
                 raise OptimizerError(
-                    f"{type(plugin).__name__}.{name} cannot be kept from round to round. {error} Give the plug-in a "
-                    "`get_state` and a `set_state`."
-                ) from None
+                    f"{type(plugin).__name__}.{name} has a new {type(new[0]).__name__}, which cannot be kept from "
+                    "round to round. Make it in __init__, or give the plug-in a `get_state` and a `set_state`."
+                )
+        elif name not in built.get(_CHANGED, ()) or not _same(tree, built[_CHANGED][name]):
+            changed[name] = tree
     return changed
 
 

@@ -17,8 +17,8 @@ from fedmq.shared.weights import Weights
 
 Estimator: TypeAlias = SGDClassifier | SGDRegressor
 Matrix: TypeAlias = Array | sparse.sparray | sparse.spmatrix
-# The losses whose slope has no bound, so that a step which is too long makes the next one longer.
-_UNBOUNDED = ("squared_error", "squared_hinge", "squared_epsilon_insensitive")
+# The losses whose slope grows with the error, so that a step which is too long makes the next one longer.
+_SQUARED = ("squared_error", "squared_hinge", "squared_epsilon_insensitive", "modified_huber")
 _CALM = 0.2  # A step is lengthened to at most this share of a stable one, since a longer one is noisier.
 _STEEPEST = 1e12  # scikit-learn cuts a slope to this.
 _SMALL_SIDE = 256  # the most rows or features for which a batch's curvature is worked out, and not bounded
@@ -75,7 +75,7 @@ def rate(model: Estimator, batch: LastBatch) -> float:
     if batch.X is None or batch.rows == 1 or model.learning_rate not in ("optimal", "invscaling"):
         return single
     stable = 1 / _curvature(model, batch.X)
-    least = min(single, stable) if model.loss in _UNBOUNDED else single
+    least = min(single, stable) if model.loss in _SQUARED else single
     return max(least, min(batch.rows * single, _CALM * stable))
 
 
@@ -86,7 +86,7 @@ def _curvature(model: Estimator, X: Matrix) -> float:
         largest = np.linalg.eigvalsh(gram if isinstance(gram, np.ndarray) else gram.toarray())[-1]
     else:
         largest = np.square(X if isinstance(X, np.ndarray) else X.data).sum()
-    of_loss = 2 if model.loss in ("squared_hinge", "squared_epsilon_insensitive", "modified_huber") else 1.0
+    of_loss = 2 if model.loss in _SQUARED and model.loss != "squared_error" else 1.0
     if model.loss == "huber":  # It is curved only within epsilon of the target.
         of_loss = float(np.clip(model.epsilon, 1e-3, 1))
     heaviest = max([1.0, *(getattr(model, "class_weight", None) or {}).values()])

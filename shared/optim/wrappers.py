@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from fedmq.shared.errors import OptimizerError
+from fedmq.shared.optim import torch_schedulers
 from fedmq.shared.optim.model import Model, Values, is_a, native
 from fedmq.shared.optim.sklearn_l1 import Account
 
@@ -210,7 +211,7 @@ class NativeTorchOptimizer(BaseOptimizer):
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def save_state(self) -> dict[str, Any]:
-        scheduler = self.scheduler and self.scheduler.state_dict()
+        scheduler = self.scheduler and torch_schedulers.state_of(self.scheduler)
         return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "built": self._built}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -222,7 +223,7 @@ class NativeTorchOptimizer(BaseOptimizer):
         try:
             self.optimizer.load_state_dict(state["optimizer"])
             if self.scheduler:
-                self.scheduler.load_state_dict(state["scheduler"])
+                torch_schedulers.restore(self.scheduler, state["scheduler"])
             built_before = state.get("built", self._built)
             for group, now, before in zip(self.optimizer.param_groups, self._built, built_before, strict=True):
                 changed = {key: value for key, value in now.items() if repr(value) != repr(before[key])}
@@ -231,9 +232,10 @@ class NativeTorchOptimizer(BaseOptimizer):
                         "The learning rate is set both by a scheduler and by a new `lr` in this round. Use one of them."
                     )
                 group.update(changed)
-                if not self.scheduler and "lr" in now:  # A plan's own loop may have had a scheduler for the round.
-                    group["lr"] = now["lr"]
+                if "lr" in changed:  # A scheduler in the plan's own loop starts from the new rate.
                     group.pop("initial_lr", None)
+                if not self.scheduler and "initial_lr" in now:  # The hook has made one anew, and not returned it.
+                    group.update(lr=now["lr"], initial_lr=now["initial_lr"])
         except (KeyError, ValueError, TypeError, AttributeError):
             raise OptimizerError(
                 "The saved state does not fit this optimizer. Its kind, its scheduler and the parameters in its groups "

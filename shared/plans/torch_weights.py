@@ -116,7 +116,7 @@ def seed_everything(seed: int, device: str = "cpu") -> None:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators for the length of the block, and then restore their states."""
     torch_state = torch.get_rng_state()
     numpy_state = np.random.get_state()
@@ -131,7 +131,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def build(plan: TorchPlan, seed: int) -> torch.nn.Module:
-    with _global_generators, _seeded(seed):
+    with _global_generators, seeded(seed):
         model = plan.model()
     if not isinstance(model, torch.nn.Module):
         raise PlanError(f"`model` must return a torch.nn.Module, not {type(model).__name__}.")

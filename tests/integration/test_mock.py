@@ -90,6 +90,8 @@ def test_arrays_images_and_scans(simulate, tmp_path):
     cohort = simulate({name[:4]: tmp_path / name for name in ("rows.npz", "images", "scans")}).search()
     made_up = simulate(cohort.mock(rows=30)).search()
     assert schema(made_up) == schema(cohort)
+    [folder] = cohort.only("scan").mock(rows=2, shapes={"T1": (9, 8, 7, 4)}).values()
+    assert nibabel.load(next(folder.glob("*/T1.nii.gz"))).shape == (9, 8, 7, 4)
     for dataset in made_up:
         experiment = Experiment(Looking(), made_up.only(dataset.node))
         experiment.run(1)

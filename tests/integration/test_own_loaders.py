@@ -86,6 +86,27 @@ def test_the_rows_that_workers_have_read_ahead_do_not_count_for_an_update(simula
         experiment.run(1)
 
 
+def test_a_loader_that_numpy_shuffles_carries_on_in_the_next_round(simulate):
+    class Permuting(Linear):
+        def loader(self, dataset, batch_size, training):
+            dataset.tensors = (torch.eye(101), dataset.tensors[1])
+            next(iter(loader := DataLoader(dataset, batch_size, sampler=np.random.permutation(101).tolist())))
+            return loader
+
+        def model(self):
+            return nn.Linear(101, 1)
+
+        def loss(self, model, batch):
+            return -model(batch[0]).sum()
+
+    cohort = simulate({"lyon": FRAME}).search()
+    experiment = Experiment(Permuting(lr=1.0), cohort, steps=2, batch_size=17)
+    start = experiment.model().weight
+    experiment.run(3)
+    torch.testing.assert_close(experiment.model().weight - start, torch.ones(1, 101))
+    assert experiment.evaluate(on=cohort).rows == {"lyon": 101}
+
+
 class Noisy:
     """With a generator of every kind, none of which it has seeded."""
 

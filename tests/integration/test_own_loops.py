@@ -250,7 +250,7 @@ def test_impossible_options_are_named(alone, option):
         Experiment(Logistic(), alone, **option)
 
 
-class Counted(Linear):
+class Climbing(Linear):
     """Each batch's gradient moves the bias by 1."""
 
     lr: float = 1.0
@@ -259,6 +259,8 @@ class Counted(Linear):
     def loss(self, model, batch):
         return -model.bias.sum()
 
+
+class Counted(Climbing):
     def optimizer(self, model):
         return fedmq.optim.Optimizer(1.0) if self.way == "declearn" else super().optimizer(model)
 
@@ -287,8 +289,96 @@ def test_each_gradient_of_an_own_step_is_applied_once(alone, way):
     assert experiment.model().bias.item() - start == pytest.approx(15)
 
 
+class TwoSpeeds(Climbing):
+    """The weights' optimizer steps on every batch, and the bias's on every second."""
+
+    def optimizer(self, model):
+        return {name: torch.optim.SGD([parameter], lr=1.0) for name, parameter in model.named_parameters()}
+
+    def step(self, model, batch, optimizer):
+        self.seen = getattr(self, "seen", 0) + 1
+        if self.way == "by-product":
+            optimizer["bias"].zero_grad()
+            self.loss(model, batch).backward()
+            optimizer["bias"].step()
+        (loss := self.loss(model, batch) - model.weight.sum()).backward()
+        for name in ("weight", "bias") if self.way == "accumulating" and self.seen % 2 == 0 else ("weight",):
+            optimizer[name].step()
+            optimizer[name].zero_grad()
+        return loss
+
+
+class WithFisher(Counted):
+    def train_round(self, model, loader, optimizer):
+        for batch in loader:
+            self.step(model, batch, optimizer)
+        optimizer.zero_grad()
+        self.loss(model, None).backward()
+        return 0.0
+
+
+@pytest.mark.parametrize("plan", [TwoSpeeds(), TwoSpeeds(way="by-product"), WithFisher(way="every batch")], ids=repr)
+def test_only_gradients_that_wait_for_a_step_get_one(alone, plan):
+    experiment = Experiment(plan, alone, batch_size=34)
+    start = experiment.model().bias.item()
+    experiment.run(3)
+    assert experiment.model().bias.item() - start == pytest.approx(9)
+
+
+def test_gradients_that_the_plan_would_have_clipped_are_not_applied_raw(alone):
+    class Clipping(Linear):
+        def train_round(self, model, loader, optimizer):
+            for number, batch in enumerate(loader, 1):
+                self.loss(model, batch).backward()
+                if number % 3 == 0:
+                    model.weight.grad.clamp_(-0.1, 0.1)
+                    optimizer.step()
+                    optimizer.zero_grad()
+            return 0.0
+
+    with pytest.raises(PlanError, match="ends with accumulated gradients"):
+        Experiment(Clipping(), alone, batch_size=20).run(1)
+
+
+class Decaying(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.inner, self.half = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), lambda rate: rate / 2
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.half(2 * 0.5**self.last_epoch)]
+
+
+class Scheduled(Climbing):
+    def optimizer(self, model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        if self.way == "under a trainer's":
+            return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return (optimizer, Decaying(optimizer)) if self.way == "own class" else optimizer
+
+    def train_round(self, model, loader, optimizer):
+        if self.way == "on self" and not hasattr(self, "scheduler"):
+            self.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if self.way == "under a trainer's":
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+        self.loss(model, next(iter(loader))).backward()
+        optimizer.step()
+        if self.way == "on self":
+            self.scheduler.step()
+        if self.way == "by hand":
+            optimizer.param_groups[0]["lr"] /= 2
+        return 0.0
+
+
+@pytest.mark.parametrize("way", ["on self", "by hand", "under a trainer's", "own class"])
+def test_a_rate_decays_over_the_rounds_however_the_plan_schedules_it(alone, way):
+    experiment = Experiment(Scheduled(way=way), alone)
+    biases = [experiment.model().bias.item(), *(experiment.model().bias.item() for _ in experiment.rounds(4))]
+    np.testing.assert_allclose(np.diff(biases), 0.5 ** np.arange(4))
+
+
 def test_fednova_follows_its_paper_and_leaves_statistics_to_the_mean(cohort):
-    class Climbing(Counted):
+    class ByRows(Counted):
         def model(self):
             (model := nn.Linear(3, 1).double()).register_buffer("statistic", torch.zeros(1))
             return model
@@ -297,7 +387,7 @@ def test_fednova_follows_its_paper_and_leaves_statistics_to_the_mean(cohort):
             model.statistic.fill_(7)
             return -model.bias.sum() * len(batch[0])
 
-    experiment = Experiment(Climbing(way="every batch"), cohort, batch_size=30, aggregator=fedmq.FedNova())
+    experiment = Experiment(ByRows(way="every batch"), cohort, batch_size=30, aggregator=fedmq.FedNova())
     start = experiment.model().bias.item()
     experiment.run(1)
     rows = np.array([len(frame) for frame in hospitals().values()])

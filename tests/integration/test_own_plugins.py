@@ -210,16 +210,22 @@ def test_a_changed_client_cannot_ask_scaffold_for_local_layers(cohort):
         experiment.run(1)
 
 
+@dataclasses.dataclass
+class Tally:
+    runs: int = 0
+
+
 class Window(OptiModule):
     name = "window"
 
     def __init__(self):
-        self.inner, self.last = [modules.EWMAModule(0.5)], deque(maxlen=2)
-        self.rng = np.random.default_rng(3)
+        self.inner, self.last, self.late = {"mean": modules.EWMAModule(0.5)}, deque(maxlen=2), None
+        self.rng, self.tally, self.shrink = np.random.default_rng(3), Tally(), lambda runs: 1 / runs
 
     def run(self, gradients):
-        self.last.append(self.inner[0].run(gradients))
-        return sum(self.last) * float(self.rng.random())
+        self.late, self.tally.runs = self.late or modules.MomentumModule(0.5), self.tally.runs + 1
+        self.last.append(self.late.run(self.inner["mean"].run(gradients)))
+        return sum(self.last) * float(self.rng.random()) * self.shrink(self.tally.runs)
 
 
 class Fading(Regularizer):

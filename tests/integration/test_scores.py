@@ -19,7 +19,19 @@ from support.plans import Linear
 
 pytestmark = pytest.mark.slow
 POOLED = pd.concat(hospitals().values())
-WAYS = Literal["logits", "clamped", "column", "softmax", "log", "own loss", "squared error", "meta", "meta logits"]
+WAYS = Literal[
+    "logits",
+    "clamped",
+    "column",
+    "softmax",
+    "log",
+    "own loss",
+    "squared error",
+    "meta",
+    "meta logits",
+    "log column",
+    "one hot",
+]
 
 
 class Tagged(torch.Tensor):
@@ -46,10 +58,13 @@ class Scoring(fedmq.TorchPlan):
             "column": both.softmax(1)[:, 1],
             "softmax": both.softmax(1),
             "log": both.log_softmax(1),
+            "log column": both.log_softmax(1)[:, 1],
             "own loss": 1 / (1 + (both[:, 0] - both[:, 1]).exp()) * 0.999,
             "squared error": chance,
             "meta": chance,
-        }.get(self.way, both.clamp(0, 1)), batch[1]
+        }.get(self.way, both.clamp(0, 1)), functional.one_hot(batch[1], 2).float() if self.way == "one hot" else batch[
+            1
+        ]
 
     def loss(self, model, batch):
         scores, y = self.predict(model, batch)
@@ -90,6 +105,18 @@ def test_scores_that_only_look_like_probabilities_are_refused_until_declared(coh
         Experiment(Declared(way="log"), cohort).evaluate("accuracy", on=cohort)
     with pytest.raises(PlanError, match="predicts must be"):
         Experiment(Misspelt(), cohort)
+
+
+def test_one_logit_of_a_softmax_is_refused(cohort):
+    class Partial(Scoring):
+        def predict(self, model, batch):
+            return model(batch[0])[:, 1], batch[1]
+
+        def loss(self, model, batch):
+            return functional.cross_entropy(model(batch[0]), batch[1])
+
+    with pytest.raises(PlanError, match="only some of the 2 logits"):
+        Experiment(Partial(), cohort).evaluate("auc", on=cohort)
 
 
 def test_a_regressions_values_give_no_accuracy(cohort):
@@ -175,7 +202,7 @@ def test_dice_equals_monais_for_each_class_overall_and_by_site(simulate, tmp_pat
 def test_a_class_of_few_patients_has_no_dice_by_site_and_if_rare_everywhere_none(simulate, tmp_path):
     parts = {node: scans(30, seed, "labels") for seed, node in enumerate("abc")}
     for part in parts.values():
-        part["y"][2:][part["y"][2:] == 3] = 0
+        part["y"][3:][part["y"][3:] == 3] = 0
     cohort = sites_of(simulate, tmp_path, parts)
     found = Experiment(Segmenting(), cohort).evaluate("dice", on=cohort)
     assert found.overall == in_monai(parts.values(), "labels") and not found.by_node
@@ -211,7 +238,7 @@ def test_what_scores_mean_does_not_depend_on_their_values():
     model = nn.Linear(1, 1)
     model.weight.data[:], model.bias.data[:] = 1, 0
     for logit in (-3.0, 0.659046):  # The second equals its own sigmoid.
-        assert meaning(Squashing(), model, (torch.tensor([[logit]]), torch.ones(1))) == "logits"
+        assert meaning(Squashing(), model, (torch.tensor([[logit]]), torch.ones(1))).kind == "logits"
 
 
 def test_arrays_of_another_shape_on_one_node_are_named(simulate, tmp_path):
