@@ -154,8 +154,8 @@ class Memory:
         yield from ((key, _DELETED) for key in self._first if key[1] not in vars(self._owners[key[0]]))
         for key, value in current.items():
             was_unset = key not in self._first or self._first[key].value is None
-            if key[0] == _DATASET and was_unset and not (isinstance(value, int | float | str) or callable(value)):
-                continue  # It is a cache, or a file that was opened on first use.
+            if key[0] == _DATASET and was_unset and self._content((value,)) is None:
+                continue  # Such as a file that it has opened on first use, and will open again after a restart.
             if key not in self._first or self._first[key].value is not value:
                 yield key, _ASSIGNED
             elif self._first[key].content and self._content(value) != self._first[key].content:

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import random
+import tempfile
 import time
 from multiprocessing.pool import ThreadPool
 from typing import Literal
@@ -228,6 +229,50 @@ def test_a_plans_variables_last_always_and_a_layers_never(simulate, tmp_path):
     experiment = twice(simulate, tmp_path, Remembering(), steps=2)
     found = experiment.evaluate("steps", "calls", "losses", "layer").overall
     assert found == {"steps": 6, "calls": 6, "losses": 6, "layer": 0}
+
+
+class Lazy:
+    """It opens a file and reads its rows on first use."""
+
+    def __init__(self, rows):
+        self.source, self.is_loaded, self.rows, self.file = rows, False, None, None
+
+    def __len__(self):
+        return len(self.source)
+
+    def __getitem__(self, index):
+        self.file = self.file or tempfile.TemporaryFile()  # noqa: SIM115
+        if not self.is_loaded:
+            self.is_loaded, self.rows = True, list(self.source)
+        return self.rows[index]
+
+
+def test_a_dataset_that_loads_on_first_use_outlasts_a_restart(simulate, tmp_path):
+    class LoadingLate(Linear):
+        def data(self, source):
+            return Lazy(super().data(source))
+
+    twice(simulate, tmp_path, LoadingLate(), rounds=2)
+
+
+def test_with_dp_a_librarys_own_generator_does_not_follow_the_seed(simulate, capsys):
+    class Private(Linear):
+        def data(self, source):
+            return source.tensors("value", ["a", "b", "c"])
+
+        def model(self):
+            self.shift = monai.transforms.RandShiftIntensity(1.0, prob=1.0)
+            return nn.Linear(3, 1)
+
+        def optimizer(self, model):
+            print("draw", self.shift.R.random())
+            return super().optimizer(model)
+
+    cohort = simulate({"lyon": FRAME}).search()
+    for _ in range(2):
+        Experiment(Private(), cohort, steps=1, dp=fedmq.DP(noise=1, delta=1e-5)).run(1, progress=False)
+    draws = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[lyon] draw")]
+    assert len(draws) >= 2 and len(set(draws)) == len(draws)
 
 
 def test_a_variable_that_cannot_last_is_named(simulate):

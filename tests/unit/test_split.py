@@ -10,7 +10,7 @@ from scipy import stats
 from fedmq import DataError
 from fedmq.node.governance import registration
 from fedmq.node.state.reading import Reading
-from fedmq.node.training.trainer import index_batches
+from fedmq.node.training.batches import index_batches
 from fedmq.shared.data.split import split
 
 ROWS = st.lists(
