@@ -1,4 +1,4 @@
-"""The arrays and tensors inside a plan's variables. Each keeps its identity, since a dataset may hold it too."""
+"""Arrays and tensors that can be given their first values back. Each keeps its memory, which others may share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,8 +41,12 @@ class HeldArrays:
             _assign(self._pairs[number][0], values)
 
 
+def _fits(array: Any, values: Any) -> bool:
+    return is_array(array) and (array.shape, array.dtype) == (values.shape, values.dtype)
+
+
 def _same(now: Any, first: Any) -> bool:
-    if now.shape != first.shape:
+    if not _fits(now, first):
         return False
     if not isinstance(now, np.ndarray) and now.equal(first):
         return True
@@ -52,7 +56,7 @@ def _same(now: Any, first: Any) -> bool:
 def _assign(array: Any, values: Any) -> None:
     if isinstance(array, np.ndarray):
         array[...] = values
-    elif array.shape == values.shape:
+    elif _fits(array, values):
         array.data.copy_(values)
     else:
         array.data = values.clone()

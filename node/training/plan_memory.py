@@ -8,7 +8,7 @@ import io
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -71,7 +71,7 @@ class Memory:
         self._first = {key: _Variable(value, None) for key, value in current.items()}
         for (owner, _), first in self._first.items():
             if owner != _DATASET:  # Its attributes hold the data, which is too much to compare.
-                first.content = self._content(first.value, visit=self._pickles.hold)
+                first.content = self._content(first.value, hold=True)
 
     def reset(self) -> None:
         """Undo all that has happened since."""
@@ -178,12 +178,12 @@ class Memory:
         setattr(self._owners[key[0]], key[1], value)
         return value
 
-    def _content(self, value: object, visit: Callable[[object], None] = lambda inner: None) -> bytes | None:
+    def _content(self, value: object, hold: bool = False) -> bytes | None:
         is_plain_function = isinstance(value, FunctionType) and not value.__closure__
         if isinstance(value, _IMMUTABLE) or is_plain_function or self._pickles.is_fixture(value):
             return None
         try:
-            return self._pickles.dumps(value, visit)
+            return self._pickles.dumps(value, hold=hold)
         except Exception:
             return None
 

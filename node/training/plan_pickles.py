@@ -6,6 +6,7 @@ The pickles are written and read by the workers of one plan alone, and never lea
 import io
 import pickle
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -21,27 +22,25 @@ class Pickles:
     def __init__(self, fixtures: Sequence[object]) -> None:
         self._fixtures: list[Any] = [one for one in fixtures if one is not None]
         self._numbers = {id(one): number for number, one in enumerate(self._fixtures)}
-        self._aliases = {_memory(one): -1 - number for number, one in enumerate(self._fixtures) if is_array(one)}
         self.arrays = HeldArrays()
 
     def is_fixture(self, value: object) -> bool:
         return id(value) in self._numbers
 
-    def hold(self, value: object) -> None:
-        """Make it a fixture, if it is an array."""
-        if is_array(value) and self._number(value) is None:
-            self._numbers[id(value)] = len(self._fixtures)
-            self._fixtures.append(value)
-            self.arrays.add(value)
-
-    def dumps(self, value: object, visit: Callable[[object], None] = lambda inner: None) -> bytes:
-        """`visit` is shown each object in `value`, before it is pickled."""
+    def dumps(self, value: object, visit: Callable[[object], None] = lambda inner: None, hold: bool = False) -> bytes:
+        """`visit` is shown each object in `value`, before it is pickled. With `hold`, its arrays become fixtures."""
+        aliases = cache(self._aliases)
 
         def number(inner: object) -> int | None:
             if is_a(inner, "torch.utils.hooks", "RemovableHandle"):
                 raise pickle.PicklingError("A layer's hooks last for one job.")
             visit(inner)
-            return self._number(inner)
+            if is_array(inner) and not self.is_fixture(inner):
+                if (memory := _memory(inner)) and memory in aliases():
+                    return aliases()[memory]
+                if hold:
+                    self._hold(inner)
+            return self._numbers.get(id(inner))
 
         pickler = cloudpickle.Pickler(file := io.BytesIO())
         pickler.persistent_id = number
@@ -57,12 +56,18 @@ class Pickles:
 
         return Unpickler(io.BytesIO(content)).load()
 
-    def _number(self, value: object) -> int | None:
-        if id(value) in self._numbers or not is_array(value):
-            return self._numbers.get(id(value))
-        return self._aliases.get(_memory(value))
+    def _hold(self, array: object) -> None:
+        self._numbers[id(array)] = len(self._fixtures)
+        self._fixtures.append(array)
+        self.arrays.add(array)
+
+    def _aliases(self) -> dict[object, int]:
+        """As of now: a tensor's memory can be replaced, and its old address given to another tensor."""
+        return {_memory(one): -1 - number for number, one in enumerate(self._fixtures) if is_array(one)}
 
 
 def _memory(array: Any) -> object:
-    """The same for a weight and for its entry in a state dict."""
-    return id(array) if isinstance(array, np.ndarray) else (array.data_ptr(), array.shape, array.stride(), array.dtype)
+    """The same for a weight and for its entry in a state dict. Only a tensor that has values has one."""
+    if isinstance(array, np.ndarray) or not array.data_ptr():
+        return None
+    return array.data_ptr(), array.shape, array.stride(), array.dtype

@@ -8,6 +8,8 @@ import copy
 
 import torch
 
+from fedmq.node.training.held_arrays import HeldArrays
+
 _CONTAINERS = (dict, list, set)
 
 
@@ -17,8 +19,10 @@ class Checkpoint:
         values = [value for _, attributes in self._attributes for value in attributes.values()]
         self._containers = [(value, copy.copy(value)) for value in values if isinstance(value, _CONTAINERS)]
         stored = set(map(id, model.state_dict(keep_vars=True).values()))
-        loose = (one for one in (*model.buffers(), *values) if isinstance(one, torch.Tensor) and id(one) not in stored)
-        self._tensors = [(tensor, tensor.detach().clone()) for tensor in loose]
+        self._loose = HeldArrays()
+        for value in (*model.buffers(), *values):
+            if isinstance(value, torch.Tensor) and id(value) not in stored:
+                self._loose.add(value)
         self._trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
 
     def restore(self) -> None:
@@ -29,8 +33,7 @@ class Checkpoint:
             if container or content:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(content)
-        for tensor, values in self._tensors:
-            tensor.data = values.clone()
+        self._loose.reset()
         for parameter, is_trainable in self._trainable:
             parameter.requires_grad_(is_trainable).grad = None
 
