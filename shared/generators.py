@@ -59,3 +59,9 @@ def reseed(generator: Any, seed: int) -> None:
             generator.manual_seed(seed)
         case _:
             generator.seed(seed % 2**32)
+
+
+def seed_global(seed: int) -> None:
+    """Those of NumPy and Python."""
+    np.random.seed(seed % 2**32)
+    random.seed(seed)

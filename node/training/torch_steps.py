@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from fedmq.node.training.batches import Batch
-from fedmq.shared.errors import PlanError
 from fedmq.shared.optim.wrappers import BaseOptimizer
-from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.plans.torch_plan import TorchPlan, checked_loss
 from fedmq.shared.serde.messages import Train
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,9 +47,7 @@ class Steps:
         rows, mean = sum(batch.rows for batch in group), 0.0
         for batch in group:
             with autocast(self._model, self._command.precision):
-                loss = self._plan.loss(self._model, batch.content)
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                raise PlanError("`loss` must return a tensor with a single number, and not its item().")
+                loss = checked_loss(self._plan.loss(self._model, batch.content))
             if len(group) > 1:
                 loss = loss * (batch.rows / rows)
             (self._scaler.scale(loss) if self._scaler else loss).backward()

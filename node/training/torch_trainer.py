@@ -53,7 +53,7 @@ class TorchTrainer(Trainer):
         self._outline: Weights = {}
 
     def seed(self, seed: int) -> None:
-        torch_weights.seed_everything(seed, self._device.type)
+        torch_weights.seed_torch(seed, self._device.type)
         super().seed(seed)
 
     def checkpoint(self) -> tuple[Callable[[], None], Sequence[object]]:
@@ -61,7 +61,7 @@ class TorchTrainer(Trainer):
         return Checkpoint(model).restore, [*model.modules(), *model.parameters(), *model.buffers()]
 
     def seed_secretly(self) -> None:
-        torch_weights.seed_everything(secrets.randbits(63), self._device.type)
+        torch_weights.seed_torch(secrets.randbits(63), self._device.type)
         super().seed_secretly()
         state = torch.get_rng_state()
         words = state.numpy()[_STATE_OFFSET:].view(np.uint64)[:MERSENNE_WORDS]

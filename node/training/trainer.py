@@ -11,6 +11,7 @@ import numpy as np
 
 from fedmq.node.training import randomness
 from fedmq.node.training.batches import Pass, RoundBatches
+from fedmq.shared import generators
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Label
@@ -37,8 +38,7 @@ class Trainer(ABC):
 
     def seed(self, seed: int) -> None:
         """Seed every global generator, and those that are yet to be made."""
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
+        generators.seed_global(seed)
         randomness.seed(seed)
 
     def checkpoint(self) -> tuple[Callable[[], None], Sequence[object]]:

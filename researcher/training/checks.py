@@ -1,12 +1,11 @@
 """What an experiment refuses before any node is asked."""
 
-import ast
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.settings import Settings
 from fedmq.shared.algorithms.metrics import PREDICTS
+from fedmq.shared.data import literals
 from fedmq.shared.errors import NOT_WITH_DP, ConfigError, PlanError
 from fedmq.shared.plans.plan import Plan, overrides, own_loop
 from fedmq.shared.text import listed
@@ -70,7 +69,7 @@ def check_private(run: Run) -> None:
 
 def check_preprocessing(settings: Settings, source: str) -> None:
     """`arrays` and `tensors` know their target, and never impute it. `frame` does not."""
-    if settings.preprocess and settings.preprocess.impute == "mean" and _uses_frame(source):
+    if settings.preprocess and settings.preprocess.impute == "mean" and "frame" in literals.attributes(source):
         raise ConfigError(
             'impute="mean" also fills an outcome that the plan takes from frame(). '
             'Name the features, as in impute={"age": "mean"}.'
@@ -80,8 +79,3 @@ def check_preprocessing(settings: Settings, source: str) -> None:
 def _needs_rows(preprocessor: "Preprocessor") -> bool:
     means = preprocessor.impute == "mean" or "mean" in (preprocessor.impute or {}).values()
     return bool(preprocessor.standardize or preprocessor.one_hot or means)
-
-
-@lru_cache(32)
-def _uses_frame(source: str) -> bool:
-    return any(isinstance(node, ast.Attribute) and node.attr == "frame" for node in ast.walk(ast.parse(source)))

@@ -13,11 +13,15 @@ def quoted(source: str) -> set[object]:
 
 
 @lru_cache(32)
+def attributes(source: str) -> frozenset[str]:
+    """Every attribute that the text names."""
+    return frozenset(node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute))
+
+
+@lru_cache(32)
 def names(source: str) -> frozenset[str]:
     """Every variable and attribute that the text names."""
-    nodes = list(ast.walk(ast.parse(source)))
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return frozenset(attributes | {node.id for node in nodes if isinstance(node, ast.Name)})
+    return attributes(source) | {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 def quoted_in(source: str, function: str) -> set[object]:

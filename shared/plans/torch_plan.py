@@ -118,9 +118,7 @@ class TorchPlan(Plan):
         used with `dp`, Scaffold, `accumulate`, `clip_norm` or `precision`.
         """
         optimizer.zero_grad()
-        loss = self.loss(model, batch)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise PlanError("`loss` must return a tensor with a single number, and not its item().")
+        loss = checked_loss(self.loss(model, batch))
         loss.backward()
         optimizer.step()
         return loss
@@ -143,3 +141,9 @@ class TorchPlan(Plan):
 
     def source(self) -> str:
         return capture(self)
+
+
+def checked_loss(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise PlanError("`loss` must return a tensor with a single number, and not its item().")
+    return loss

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedmq.shared import weights
+from fedmq.shared import generators, weights
 from fedmq.shared.errors import ConfigError, PlanError
 from fedmq.shared.plans.torch_plan import TorchPlan
 from fedmq.shared.serde.messages import Labels
@@ -104,15 +104,12 @@ def outline(tensors: Tensors) -> Weights:
     return {name: np.broadcast_to(zeros[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
 
 
-def seed_everything(seed: int, device: str = "cpu") -> None:
-    """Seed the global generators of torch, NumPy and Python."""
+def seed_torch(seed: int, device: str = "cpu") -> None:
     if device == "cpu":
         # `torch.manual_seed` would also queue a call, with a stack trace, for each kind of GPU that is never used.
         torch.default_generator.manual_seed(seed)
     else:
         torch.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
 
 
 @contextmanager
@@ -121,7 +118,8 @@ def seeded(seed: int) -> Iterator[None]:
     torch_state = torch.get_rng_state()
     numpy_state = np.random.get_state()
     python_state = random.getstate()
-    seed_everything(seed)
+    seed_torch(seed)
+    generators.seed_global(seed)
     try:
         yield
     finally:

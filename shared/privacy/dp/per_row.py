@@ -16,9 +16,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedmq.shared.errors import OnError, PlanError
+from fedmq.shared.errors import OnError
 from fedmq.shared.plans import torch_batches
-from fedmq.shared.plans.torch_plan import TorchPlan
+from fedmq.shared.plans.torch_plan import TorchPlan, checked_loss
 from fedmq.shared.privacy.dp.isolation import isolated
 from fedmq.shared.serde.tensors import Array
 
@@ -104,10 +104,7 @@ class PerRow:
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
     def _call(self, tensors: Tensors, batch: object) -> torch.Tensor:
-        loss = torch.func.functional_call(self._loss, _for_loss(tensors), (batch,))
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise PlanError("`loss` must return a tensor with a single number, and not its item().")
-        return loss.reshape(())
+        return checked_loss(torch.func.functional_call(self._loss, _for_loss(tensors), (batch,))).reshape(())
 
     @contextmanager
     def _isolated(self) -> Iterator["_OneRow"]:
