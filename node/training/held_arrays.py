@@ -8,10 +8,10 @@ import numpy as np
 from fedmq.shared.optim.model import is_a
 
 
-def is_array(value: object) -> bool:
+def is_array(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.dtype.kind in "biufcmM"
-    return is_a(value, "torch", "Tensor") and str(getattr(value, "layout", "")) == "torch.strided"
+    return is_a(value, "torch", "Tensor") and str(value.layout) == "torch.strided" and not value.is_meta
 
 
 class HeldArrays:
@@ -56,7 +56,7 @@ def _same(now: Any, first: Any) -> bool:
 def _assign(array: Any, values: Any) -> None:
     if isinstance(array, np.ndarray):
         array[...] = values
-    elif _fits(array, values):
+    elif _fits(array, values) and 0 not in array.stride():  # torch copies nothing into an expanded tensor.
         array.data.copy_(values)
     else:
         array.data = values.clone()

@@ -45,3 +45,13 @@ def test_a_layers_tensor_of_any_kind_is_put_back(first, change):
     layer.mask.data = change(layer.mask)
     checkpoint.restore()
     torch.testing.assert_close(layer.mask, first)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_layers_tensor_that_has_less_memory_than_values_is_put_back(device):
+    layer = torch.nn.Linear(1, 1)
+    layer.mask = torch.ones(1, device=device).expand(2, 2)
+    checkpoint = Checkpoint(layer)
+    layer.mask.fill_(3)
+    checkpoint.restore()
+    torch.testing.assert_close(layer.mask, torch.ones(2, 2, device=device))
