@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedmq.node.state.policy import Policy as Policy
     from fedmq.node.state.query import Query as Query
     from fedmq.researcher.cohort import Cohort as Cohort
+    from fedmq.researcher.display.comparison import compare as compare
     from fedmq.researcher.display.trackers import MLflow as MLflow
     from fedmq.researcher.display.trackers import TensorBoard as TensorBoard
     from fedmq.researcher.experiment import Experiment as Experiment
@@ -96,6 +97,7 @@ else:
             "researcher.remote.precision": ["FixedPrecision", "LargePrecision"],
             "researcher.remote.shares": ["AdditiveShares", "share"],
             "researcher.training.schedules": ["Buffered", "Cyclic", "Sync"],
+            "researcher.display.comparison": ["compare"],
             "researcher.display.trackers": ["MLflow", "TensorBoard"],
             "shared.errors": [
                 "BrokerError",

@@ -143,7 +143,8 @@ class _SimulatedOwners(Owners):
         for home in self._homes:
             folder = RunFolder(home.path, self._login, run)
             if not folder.states.is_symlink():
-                (kept := directory / "simulated" / home.name).mkdir(parents=True, exist_ok=True)
+                (directory / "simulated").mkdir(0o700, exist_ok=True)
+                (kept := directory / "simulated" / home.name).mkdir(0o700, exist_ok=True)
                 folder.path.mkdir(parents=True, exist_ok=True)
                 folder.states.symlink_to(kept)
 

@@ -18,7 +18,7 @@ from fedmq.node.datasets import differences, identifying, offering, readers, sca
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources import images
 from fedmq.node.state.catalog import Origin
-from fedmq.node.state.database import FORMAT, SELECTIONS, STUDIES, Database
+from fedmq.node.state.database import FORMAT, MODELS, SELECTIONS, STUDIES, Database
 from fedmq.node.state.reading import Reading
 from fedmq.shared import files
 from fedmq.shared.data import split
@@ -59,6 +59,7 @@ def _from_1(database: Database, folder: Path) -> None:
     database.execute("DELETE FROM jobs")
     database.execute(SELECTIONS)
     database.execute(STUDIES)
+    database.execute(MODELS)
     for row in database.execute("SELECT * FROM datasets"):
         description = _with_patients(json.loads(row["description"]), database, folder)
         database.execute("UPDATE datasets SET description = ? WHERE name = ?", json.dumps(description), row["name"])

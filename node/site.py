@@ -15,6 +15,7 @@ from fedmq.node.state.catalog import Catalog, Dataset
 from fedmq.node.state.database import FORMAT, Database
 from fedmq.node.state.journal import Journal
 from fedmq.node.state.ledger import Ledger
+from fedmq.node.state.models import Models
 from fedmq.node.state.policy import Policy, PolicyFile
 from fedmq.node.state.releases import Releases
 from fedmq.node.state.studies import Studies
@@ -46,6 +47,7 @@ class Site:
         self.answered = Answered(self.database)
         self.ledger = Ledger(self.database)
         self.releases = Releases(self.database, self.audit)
+        self.models = Models(self.database, home.path)
         if fresh:
             self.audit.record(FIRST_EVENT, by=operator())
             if not self.policy.path.exists():

@@ -23,11 +23,12 @@ from fedmq.shared.serde.messages import (
     Finished,
     ObjectCommand,
     Progress,
+    Score,
     WorkerConfig,
     WorkerJob,
 )
 
-_Job = WorkerJob | Count | Extract | ObjectCommand
+_Job = WorkerJob | Count | Extract | Score | ObjectCommand
 _OUTPUTS = ("result", "next_state")
 
 
@@ -86,6 +87,10 @@ def _worker(config: WorkerConfig, job: _Job, files: dict[str, BinaryIO]) -> obje
         from fedmq.node.objects.object_worker import ObjectWorker
 
         return ObjectWorker(config)
+    if isinstance(job, Score):
+        from fedmq.node.model_worker import ModelWorker
+
+        return ModelWorker(config)
     if not isinstance(job, WorkerJob) or rule_of(job.request).runner is Runner.TABLE_WORKER:
         from fedmq.node.table_worker import TableWorker
 

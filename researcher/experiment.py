@@ -2,10 +2,15 @@
 
 import copy
 import errno
+import inspect
 import os
+import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,28 +18,34 @@ from fedmq.researcher.client.client import Client
 from fedmq.researcher.cohort import Cohort
 from fedmq.researcher.display.progress import Display, display
 from fedmq.researcher.federation import Federation
-from fedmq.researcher.training import calls, reports, spending
+from fedmq.researcher.training import calls, forking, reports, spending
 from fedmq.researcher.training.aggregators import Aggregator, Mean
 from fedmq.researcher.training.calls import Attempt, RunCalls
-from fedmq.researcher.training.checks import check_plan, check_preprocessing, check_private, check_training
-from fedmq.researcher.training.options import DP, Secure, TopK, as_secure, threshold_among
+from fedmq.researcher.training.checks import (
+    check_cohort_size,
+    check_experiment,
+    check_plan,
+    check_preprocessing,
+    check_private,
+    check_training,
+)
+from fedmq.researcher.training.given import Given, assigned
+from fedmq.researcher.training.options import DP, Secure, TopK
 from fedmq.researcher.training.pairing import paired
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.rounds import Rounds
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import RunDirectory
-from fedmq.researcher.training.schedules import Buffered, Schedule, Sync
-from fedmq.researcher.training.settings import Settings, check_metrics
+from fedmq.researcher.training.schedules import Schedule, Sync
+from fedmq.researcher.training.settings import METRICS_BY_NAME, Settings, check_metrics, own_copy, plain_label
 from fedmq.shared import checks
 from fedmq.shared.algorithms.evaluation import Evaluation
-from fedmq.shared.data.schema import require_none_absent
+from fedmq.shared.data.schema import EMPTY, Names, require_none_absent
 from fedmq.shared.data.spelling import Label
-from fedmq.shared.errors import ConfigError, RoundError
-from fedmq.shared.optim.wrappers import is_pipeline
+from fedmq.shared.errors import ConfigError, DataError, RoundError
 from fedmq.shared.plans import assets as asset_files
-from fedmq.shared.plans import loading
 from fedmq.shared.plans.plan import Plan
-from fedmq.shared.serde.messages import Labels, plan_hash
+from fedmq.shared.serde.messages import Labels
 from fedmq.shared.text import listed
 from fedmq.shared.trust.home import PathLike
 from fedmq.shared.weights import Weights
@@ -43,11 +54,11 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from fedmq.researcher.models.trained import Trained
     from fedmq.shared.algorithms.preprocessor import Preprocessor
     from fedmq.shared.optim.pipeline import Optimizer
 
 Logger = Callable[[Report], object]
-_METRICS = 'Metrics are given by name, as in "auc" or ["auc", "f1"]'
 
 
 class Experiment:
@@ -67,6 +78,9 @@ class Experiment:
     - `weights` is a model to start from, `assets` are files for the plan, and `preprocess` is a `Preprocessor`.
     - `secure` hides each node's update in a secure sum, `dp` adds differential privacy, and `compression` shrinks
       what nodes send.
+    - `keep_every` keeps every nth round's model. With `accept_new_data`, the run goes on after a dataset has changed.
+
+    Without a `directory`, a simulated run goes when this object does, and any other is kept in your home.
     """
 
     def __init__(
@@ -97,42 +111,44 @@ class Experiment:
         accumulate: int = 1,
         clip_norm: float | None = None,
         precision: str | None = None,
+        keep_every: int | None = None,
+        accept_new_data: bool = False,
     ) -> None:
         check_plan(plan)
         _check_cohort(cohort)
-        settings = Settings(
-            epochs=1 if epochs is None and steps is None else epochs,
+        settings = Settings.of(
+            epochs=epochs,
             steps=steps,
             batch_size=batch_size,
-            aggregator=copy.deepcopy(aggregator),
-            server_optimizer=_own_copy(server_optimizer),
+            aggregator=aggregator,
+            server_optimizer=server_optimizer,
             scaffold=scaffold,
             schedule=schedule,
             holdout=holdout,
             group=group,
-            validate=checks.words(validate or (), _METRICS),
+            validate=validate,
             keep_best=keep_best,
             seed=seed,
-            preprocess=copy.deepcopy(preprocess),
-            secure=as_secure(secure),
+            preprocess=preprocess,
+            secure=secure,
             dp=dp,
             compression=compression,
-            positive=_plain(positive),
+            positive=positive,
             accumulate=accumulate,
             clip_norm=clip_norm,
             precision=precision,
+            keep_every=keep_every,
         )
-        check_metrics(settings.validated, plan)
-        if isinstance(schedule, Buffered) and getattr(plan, "local_parameters", None):
-            raise ConfigError(
-                "Buffered cannot be combined with local_parameters. Use Sync(quorum=...), or share all the layers."
-            )
-        check_training(plan, settings)
-        check_preprocessing(settings, source := plan.source())
-        run = Run(RunDirectory(directory), plan, source, settings)
+        check_experiment(plan, source := plan.source(), settings)
+        client = cohort.client
+        lasting = None if directory is not None or client.owners.simulated else _lasting_directory(plan, client)
+        run = Run(RunDirectory(lasting or directory), plan, source, settings)
+        run.accepts_new_data = accept_new_data
         with _disk_errors(run.directory.path):
-            run.open(cohort.client, cohort, cohort.absent, weights, asset_files.gather(assets or {}))
-            self._attach(run, cohort.client)
+            run.open(client, cohort, cohort.absent, weights, asset_files.gather(assets or {}))
+            self._attach(run, client, Given(plan=plan, aggregator=aggregator, server_optimizer=server_optimizer))
+        if lasting:
+            print(f"This run is kept in {lasting}. `fedmq.Experiment.resume` continues it.", file=sys.stderr)
 
     @classmethod
     def resume(
@@ -143,6 +159,7 @@ class Experiment:
         cohort: Cohort | None = None,
         aggregator: Aggregator | None = None,
         server_optimizer: "Optimizer | None" = None,
+        accept_new_data: bool = False,
     ) -> Self:
         """Continue a run without its script, on its own cohort or on another. This runs the directory's plan.py.
 
@@ -151,40 +168,80 @@ class Experiment:
         """
         if cohort is not None:
             _check_cohort(cohort)
-        stored = RunDirectory(directory)
-        manifest = stored.manifest()
-        if not manifest.complete:
-            raise ConfigError(f"The run in {stored.path} was interrupted while it was created. Run its script again.")
-        source, experiment = (stored.path / "plan.py").read_bytes().decode(), manifest.experiment
-        if plan_hash(source) != experiment.plan:
-            raise ConfigError(f"{stored.path / 'plan.py'} was changed, so it is no longer the plan of this run.")
-        plan = loading.load(source, experiment.fields)
-        settings = Settings.restore(experiment.settings, copy.deepcopy(aggregator), _own_copy(server_optimizer))
-        run = Run(stored, plan, source, settings)
-        resumed: Self = cls.__new__(cls)
-        with _disk_errors(stored.path):
-            run.reopen(cohort, cohort.absent if cohort is not None else ())
-            resumed._attach(run, federation.client)
-        return resumed
+        own = partial(Settings.restore, aggregator=copy.deepcopy(aggregator), server=own_copy(server_optimizer))
+        run = Run.stored_in(RunDirectory(directory), own)
+        run.accepts_new_data = accept_new_data
+        return cls._reopened(
+            run, federation.client, cohort, Given(aggregator=aggregator, server_optimizer=server_optimizer)
+        )
 
-    def _attach(self, run: Run, client: Client) -> None:
-        asked = run.settings.schedule.asks([one.node for one in run.datasets], 1, 0)
-        if run.settings.secure:
-            threshold_among(run.settings.secure, len(asked))
+    def fork(
+        self,
+        directory: PathLike,
+        round: int | str = "last",
+        cohort: Cohort | None = None,
+        *,
+        plan: Plan | None = None,
+        afresh: bool = False,
+        accept_new_data: bool = False,
+        **changes: Any,
+    ) -> Self:
+        """A new run in `directory` that goes on from `round`, with this one's history, preprocessor and server state.
+
+            slower = experiment.fork("runs/slower", round="best", lr=0.001, epochs=2)
+            slower.run(rounds=30)  # in all, with those before the fork
+
+        `changes` are settings or the plan's fields. A `plan` takes the place of this one, and must have the same model.
+        Each node keeps its optimizer's state and its local layers, or you are told why not. With `afresh`, none does.
+        """
+        if cohort is not None:
+            _check_cohort(cohort, ready=True)
+        if plan is not None:
+            check_plan(plan)
+        parent, client = self._run, self._client if cohort is None else cohort.client
+        if not parent.setup.labels:
+            self._prepare(Attempt())
+        parent.refresh()
+        fork = forking.changed(parent, RunDirectory(directory), plan, changes)
+        fork.accepts_new_data = accept_new_data
+        datasets = parent.datasets if cohort is None else cohort
+        check_cohort_size(fork.settings, datasets)
+        with _disk_errors(fork.directory.path), parent.pinned(round) as number:
+            forking.Forking(parent, number, fork, datasets, client, afresh).store()
+        given = Given(plan=plan, **{name: changes.get(name) for name in ("aggregator", "server_optimizer")})
+        return self._reopened(fork, client, cohort, given)
+
+    @classmethod
+    def _reopened(cls, run: Run, client: Client, cohort: Cohort | None, given: Given) -> Self:
+        experiment: Self = cls.__new__(cls)
+        with _disk_errors(run.directory.path):
+            run.reopen(client, cohort, cohort.absent if cohort is not None else ())
+            experiment._attach(run, client, given)
+        return experiment
+
+    def _attach(self, run: Run, client: Client, given: Given) -> None:
+        check_cohort_size(run.settings, run.datasets)
         if run.settings.dp:
             check_private(run)
         self._run, self._client, self._calls = run, client, RunCalls(client, run)
-        self._rounds = Rounds(run, self._calls, *paired(run))
+        self._given, (self._aux, self._server) = given, paired(run)
+        self._rounds = Rounds(run, self._calls, self._aux, self._server)
         self._preparing, self._training = threading.Lock(), threading.Lock()
         if not run.setup.labels and not run.needs_labels:
             run.begin(Labels())
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_setting = type(self) is Experiment or name in inspect.signature(Experiment).parameters
+        if is_setting and not name.startswith("_"):
+            raise assigned(f"{name} cannot be assigned", name)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<Experiment of {self._run.plan!r} on {len(self._run.datasets)} nodes, after {self._run.done} rounds>"
 
     @property
     def directory(self) -> Path:
-        """Where the run is stored. Without one of your choice, it goes when this object does."""
+        """Where the run is stored."""
         return self._run.directory.path
 
     @property
@@ -208,7 +265,7 @@ class Experiment:
         if not self._run.settings.dp:
             raise ConfigError("This experiment has no `dp`, so its updates have no bound on what they reveal.")
         self._run.directory.refresh()
-        return spending.epsilons(self._run.settings.describe(), self._run.datasets, self._run.directory.records)
+        return spending.epsilons(self._run.manifest, self._run.directory.records)
 
     def run(self, rounds: int, *, progress: bool = True, log: Logger | Sequence[Logger] = ()) -> None:
         """Train until `rounds` are done in total, so running a script again is safe.
@@ -232,20 +289,82 @@ class Experiment:
         return self._train(n, Display(), 0)
 
     def model(self, round: int | str = "last") -> Any:
-        """A plain torch module in evaluation mode, or a fitted estimator. `round` may also be "best"."""
-        if not self._run.setup.labels:
-            self._prepare(Attempt())
-        self._run.directory.refresh()
-        with self._run.pinned(round) as number:
+        """A plain torch module in evaluation mode, or a fitted estimator. It takes what the plan's `data` makes.
+
+        `round` may also be "best", or the number of one that is kept.
+        """
+        with self._kept(round) as number:
+            self._run.require_whole_model()
             return self._run.model(number)
 
+    def shared_weights(self, round: int | str = "last") -> dict[str, Any]:
+        """The model's state dict without its `local_parameters`, for `weights=` or `load_state_dict(strict=False)`."""
+        with self._kept(round) as number:
+            return self._run.framework.shared_state(self._run.plan, self._run.model(number))
+
     def save(self, path: PathLike, round: int | str = "last") -> None:
-        """Write the model in a form that loads without fedmq: safetensors or .pt, or for an estimator joblib."""
+        """Write one file that loads without fedmq: a module's weights as safetensors or .pt, or an estimator by joblib.
+
+        With `preprocess`, the estimator is in a scikit-learn `Pipeline`, which takes raw rows. See also `export`.
+        """
         if (file := Path(path).expanduser()).is_dir():
             raise ConfigError(f"{file} is a folder. Give the path of the file to write.")
-        model = self.model(round)
+        with self._kept(round) as number:
+            model = self.model(number)
+            if self._run.plan.framework == "sklearn" and number:
+                from fedmq.researcher.models.pipeline import for_raw_rows
+
+                model = for_raw_rows(self._trained(number))
         file.parent.mkdir(parents=True, exist_ok=True)
         self._run.framework.export(model, file)
+
+    def export(self, directory: PathLike, round: int | str = "last", *, intended_use: str = "") -> None:
+        """Write a folder that scores raw rows where fedmq is not installed, with a model card that says how.
+
+        The card has what `validate` and `evaluate` have measured of this round, so evaluate first.
+        """
+        with self._kept(round) as number:
+            self._trained(number).export(Path(directory).expanduser(), intended_use)
+
+    def deliver(
+        self,
+        name: str,
+        round: int | str = "last",
+        to: Cohort | Names | None = None,
+        *,
+        intended_use: str = "",
+        timeout: float = 10,
+    ) -> dict[str, str]:
+        """Offer the model to the cohort's nodes, or `to` others, whose owners can then score their own patients.
+
+            print(experiment.deliver("heart", round="best", intended_use="Triage of adults with chest pain."))
+
+        It gives each node's status: "delivered", "pending" until its owner approves the plan, or "offline" if it has
+        not answered within `timeout` seconds, and gets the model later. Delivering the same model again is safe.
+        """
+        from fedmq.researcher.models.delivery import Delivery
+
+        checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds")
+        if to is None or isinstance(to, Cohort):
+            to = [one.node for one in self._run.datasets] if to is None else [*(one.node for one in to), *to.absent]
+        if not (nodes := self._client.known(checks.words(to, "`to` is a cohort, or the names of nodes"))):
+            raise ConfigError("`to` names no node.")
+        with self._kept(round) as number:
+            self._host()
+            return Delivery(self._client, self._trained(number), name, intended_use).to(nodes, timeout)
+
+    def aux(self) -> dict[str, dict[str, Any]]:
+        """Each node's latest aux variables, as `{node: {module: arrays}}`. A secure sum has only "overall".
+
+        Scaffold's are each node's variate, by the names of the parameters.
+        """
+        with self._kept("last"), self._run.lock:
+            return self._aux.replied()
+
+    def server_state(self) -> dict[str, Any]:
+        """What the server keeps, as `{module: arrays}`: its optimizer's moments, and Scaffold's global variate."""
+        with self._kept("last"), self._run.lock:
+            return (self._server.kept() if self._server else {}) | self._aux.kept()
 
     def plot(self) -> "Figure":
         """A matplotlib figure of the history: each node's loss, and the metrics of `validate`."""
@@ -270,17 +389,16 @@ class Experiment:
             experiment.evaluate("recall", "auc", on=federation.search("test"), positive="case")
         """
         run = self._run
-        check_metrics(names := checks.words(metrics or "loss", _METRICS), run.plan)
+        check_metrics(names := checks.words(metrics or "loss", METRICS_BY_NAME), run.plan)
         if on is not None:
             self._check_other_cohort(on)
         elif not run.settings.holdout:
             raise ConfigError("There are no rows to evaluate on. Give the experiment a `holdout`, or pass `on=cohort`.")
         self._prepare(attempt := Attempt())
         with _disk_errors(self.directory), run.pinned(round) as number:
-            label = run.settings.positive if positive is None else _plain(positive)
+            label = run.settings.positive if positive is None else plain_label(positive)
             result = self._calls.evaluation(attempt, names, on, number, label)
-            rows = {one.described for one in on or ()}
-            about = {"round": number, "on": listed(sorted(rows)) if rows else "the held-out rows"}
+            about = {"round": number, "on": "the held-out rows" if on is None else self._described(on)}
             run.directory.note_evaluation(about | vars(result))
             return result
 
@@ -296,11 +414,29 @@ class Experiment:
         """Stop the work on every node. One that is offline drops it when it is back. The run can be continued."""
         calls.cancel(self._client, self._run.directory)
 
+    @contextmanager
+    def _kept(self, round: int | str) -> Iterator[int]:
+        if not self._run.setup.labels:
+            self._prepare(Attempt())
+        self._run.directory.refresh()
+        with self._run.pinned(round) as number:
+            yield number
+
+    def _trained(self, round: int) -> "Trained":
+        from fedmq.researcher.models.trained import Trained  # It needs pandas, which a run otherwise does without.
+
+        return Trained(self._run, round)
+
+    def _described(self, on: Cohort) -> str:
+        data = f"{listed(sorted({one.described for one in on}))} at {listed(one.node for one in on)}"
+        seen = any((one.node, one.dataset) in self._run.trained_on for one in on)
+        return f"{data}, which training has drawn on" if seen else data
+
     def _check_other_cohort(self, on: Cohort) -> None:
         if not (isinstance(on, Cohort) and (on or on.absent) and on.client is self._client):
             raise ConfigError("`on` must be a cohort of this experiment's federation, with at least one dataset.")
         require_none_absent(on.absent)
-        trained = {(one.node, one.dataset) for one in self._run.datasets}
+        trained = self._run.trained_on
         if self._run.settings.dp and any((one.node, one.dataset) in trained for one in on):
             raise ConfigError(
                 "With `dp`, exact metrics of the training rows would be outside the run's epsilon. "
@@ -311,6 +447,7 @@ class Experiment:
         attempt, is_first = Attempt(shown), True
         for number in range(start + 1, total + 1):
             if number > self._run.done:
+                self._given.require_unchanged()
                 self._run.directory.require_not_cancelled(attempt.number)
                 self._prepare(attempt)
                 with self._training, _disk_errors(self.directory):
@@ -328,30 +465,30 @@ class Experiment:
         check_preprocessing(run.settings, run.setup.source)
         with _disk_errors(self.directory), self._preparing:
             run.refresh()
-            if not run.directory.temporary:
-                self._client.owners.host(run.id, run.directory.path)
+            run.require_own()
+            self._host()
             if run.needs_preprocessor:
                 run.fit_preprocessor(self._calls.training_rows(attempt))
             if not run.setup.labels:
                 run.begin(self._calls.labels(attempt))
 
+    def _host(self) -> None:
+        if not self._run.directory.temporary:
+            self._client.owners.host(self._run.id, self._run.directory.path)
 
-def _check_cohort(cohort: Cohort) -> None:
+
+def _check_cohort(cohort: Cohort, ready: bool = False) -> None:
     if not isinstance(cohort, Cohort):
         raise ConfigError(f"The cohort must be the result of federation.search(), not {type(cohort).__name__}.")
+    if ready:
+        require_none_absent(cohort.absent)
+        if not cohort:
+            raise DataError(EMPTY)
 
 
-def _own_copy(optimizer: "Optimizer | None") -> "Optimizer | None":
-    if not is_pipeline(optimizer):
-        return optimizer
-    from fedmq.shared.optim.pipeline import as_optimizer, copied
-
-    return copied(as_optimizer(optimizer))
-
-
-def _plain(label: Label | None) -> Label | None:
-    """A label from a NumPy array, such as `model.classes_`, as a plain one."""
-    return label.item() if label is not None and hasattr(label, "item") else label
+def _lasting_directory(plan: Plan, client: Client) -> Path:
+    name = f"{type(plan).__name__}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    return client.home.path.absolute() / "runs" / name
 
 
 @contextmanager

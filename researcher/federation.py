@@ -15,14 +15,17 @@ from fedmq.shared import checks
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import DataError
 from fedmq.shared.serde.messages import Found, Ping, Pong, Role, Search
-from fedmq.shared.text import listed
+from fedmq.shared.text import Tabular, inert, listed
 from fedmq.shared.trust.home import Home, PathLike
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fedmq.researcher.remote.connection import RemoteNode
     from fedmq.researcher.remote.pointer import Pointer
 
 _REMINDER_SECONDS = 3.0
+_BY_NAME = "Search for the one by its name, which `federation.datasets()` lists."
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,23 @@ class NodeInfo:
     running: int = 0
     queued: int = 0
     paused: bool = False
+
+
+class NodeList(Tabular, list[NodeInfo]):
+    """A list that prints as a table."""
+
+    _left = 2
+
+    def _table(self) -> list[list[str]]:
+        packages = sorted(
+            {name for node in self for name in node.versions} - {"protocol"}, key=lambda n: (n != "fedmq", n)
+        )
+        rows = [["node", "status", "running", "queued", *packages]]
+        for node in self:
+            load = [str(node.running), str(node.queued)] if node.online else ["", ""]
+            status = "paused" if node.paused else "online" if node.online else "offline"
+            rows.append([node.name, status, *load, *(node.versions.get(name, "") for name in packages)])
+        return rows
 
 
 def connect(home: PathLike | None = None) -> "Federation":
@@ -98,7 +118,7 @@ class Federation:
             answers, absent = self.client.ask(Search(tags), self.client.known(nodes), WaitPolicy(timeout=timeout)), []
         datasets = []
         for node, answer in sorted(answers.items()):
-            found, advice = answer.expect(Found).datasets, f"the tags {list(tags)}. Search for the one by its name."
+            found, advice = answer.expect(Found).datasets, f"the tags {list(tags)}. {_BY_NAME}"
             if len(found) > 1:
                 raise DataError(f"The datasets {listed(one.name for one in found)} all bear {advice}", node=node)
             if nodes is not None and not found:
@@ -108,11 +128,30 @@ class Federation:
             warnings.warn(f"No answer from {listed(absent)}: the cohort lists them as absent.", stacklevel=2)
         return Cohort(self, datasets, absent)
 
-    def nodes(self, timeout: float | None = None) -> list[NodeInfo]:
+    def nodes(self, timeout: float | None = None) -> NodeList:
         """Every node, with its versions and load if it answers within `timeout` seconds (default 10)."""
         answers, absent = self.client.ask_everyone(Ping(), timeout)
         online = [NodeInfo(node, True, **vars(answer.expect(Pong))) for node, answer in answers.items()]
-        return sorted([*online, *(NodeInfo(node, False, {}) for node in absent)], key=lambda info: info.name)
+        return NodeList(sorted([*online, *(NodeInfo(node, False, {}) for node in absent)], key=lambda info: info.name))
+
+    def datasets(self, timeout: float | None = None) -> "pd.DataFrame":
+        """A row for each dataset that is open to you: its node, name, tags, rows, columns, and the uses that it allows.
+
+        A node that has not answered within `timeout` seconds (default 10) has a row with nothing but its name.
+        """
+        import pandas as pd
+
+        answers, absent = self.client.ask_everyone(Search(), timeout)
+        rows: list[dict[str, object]] = [{"node": node} for node in absent]
+        for node, answer in answers.items():
+            for one in answer.expect(Found).datasets:
+                words = {"tags": one.tags, "columns": [column.name for column in one.columns], "uses": one.uses}
+                lists = {key: list(map(inert, values)) for key, values in words.items()}
+                rows.append({"node": node, "name": inert(one.name), "rows": one.rows, **lists})
+        if absent:
+            warnings.warn(f"No answer from {listed(absent)}, whose datasets are not listed.", stacklevel=2)
+        frame = pd.DataFrame(rows, columns=["node", "name", "tags", "rows", "columns", "uses"])
+        return frame.astype({"rows": "Int64"}).sort_values(["node", "name"], ignore_index=True)
 
     def __getitem__(self, name: str) -> "RemoteNode":
         """A node, to keep objects on."""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedmq.cli import administrator, member, node, runs, studies
+from fedmq.cli import administrator, member, node, overview, runs, studies
 from fedmq.cli.common import group
 from fedmq.shared import VERSION
 from fedmq.shared.errors import FedmqError
@@ -39,6 +39,7 @@ def demo(
 
 
 app.add_typer(member.app)
+app.add_typer(overview.app)
 app.add_typer(administrator.federation, name="federation")
 app.add_typer(administrator.broker, name="broker")
 app.add_typer(node.app, name="node")

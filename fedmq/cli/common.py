@@ -5,13 +5,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedmq.shared.text import text_table
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fedmq.node.site import Site
     from fedmq.shared.serde.messages import Role
 
@@ -65,8 +67,13 @@ def show(rows: Sequence[Mapping[str, object]], as_json: bool, empty: str, column
     elif not rows:
         print(empty)
     else:
-        names = list(columns or rows[0])
-        print(text_table([names, *([_cell(row[name]) for name in names] for row in rows)], left=len(names)))
+        names = list(columns or dict.fromkeys(name for row in rows for name in row))
+        print(text_table([names, *([_cell(row.get(name)) for name in names] for row in rows)], left=len(names)))
+
+
+def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
+    """Its rows in plain values, with None for a gap."""
+    return json.loads(frame.to_json(orient="records", double_precision=15))
 
 
 def moment(timestamp: float | None) -> str | None:

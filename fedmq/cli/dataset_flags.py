@@ -1,7 +1,7 @@
 """The flags of both `dataset add` and `dataset update`. Each is a field of `Reading`, `Query` or `Budget`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -57,11 +57,24 @@ _FLAGS = {
 }
 
 
+_OF_OFFERING = ("hide", "open", "categories", "epsilon", "delta")
+_OF_A_DATABASE = ("url", "table", "sql_file", "password_env", "password_file")
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command every flag here, in place of its `**flags`."""
+    return _with(command, _FLAGS)
+
+
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Only those that say how a file is read."""
+    return _with(command, {name: one for name, one in _FLAGS.items() if name not in (*_OF_OFFERING, *_OF_A_DATABASE)})
+
+
+def _with(command: Callable[..., None], flags: Mapping[str, _Flag]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
-    for name, flag in _FLAGS.items():
+    for name, flag in flags.items():
         option = typer.Option(flag.name, metavar=flag.takes, help=flag.help)
         annotation = Annotated[flag.kind | None, option]  # type: ignore[name-defined]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))

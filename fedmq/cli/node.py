@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fedmq.cli import common, datasets, plans, releases, studies
+from fedmq.cli import common, datasets, models, plans, releases, studies
 from fedmq.cli.common import HomeOption, JsonOption, open_site
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
@@ -22,6 +22,7 @@ for _name, _commands in {
     "dataset": datasets.app,
     "study": studies.owner,
     "plan": plans.app,
+    "model": models.app,
     "policy": policy,
     "release": releases.app,
     "job": job,

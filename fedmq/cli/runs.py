@@ -10,9 +10,53 @@ from fedmq.cli.common import JsonOption
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
-app = common.group("For the researcher: look at a run, report on it, or stop it.")
+app = common.group("For the researcher: compare runs, look at one, export its model, or stop it.")
 
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run's directory.")]
+
+
+@app.command("list")
+def list_runs(
+    directories: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders with runs in them.")],
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw their curves, as PNG, SVG or PDF.")
+    ] = None,
+    metric: Annotated[str | None, typer.Option(help="The one to draw. Default: the first that they validate.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List runs, with the settings in which they differ and their best and last metrics."""
+    from fedmq.researcher.display.comparison import compare
+
+    runs = compare(directories)
+    common.show(common.records(runs.reset_index()), as_json, "")
+    if plot:
+        from matplotlib.figure import Figure
+
+        figure = Figure((7, 4), layout="constrained")
+        if plot.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+            raise ConfigError(f"--plot takes a file that ends in .png, .svg or .pdf, not {plot}.")
+        runs.plot(metric, figure.subplots())
+        figure.savefig(plot)
+
+
+@app.command()
+def export(
+    directory: Directory,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    round: Annotated[str, typer.Option(help="last, best, or the number of one that is kept.")] = "last",
+    intended_use: Annotated[str, typer.Option(metavar="TEXT", help="For the model's card.")] = "",
+) -> None:
+    """Write a run's model as a folder that loads without fedmq. It asks no node, and runs the directory's plan.py."""
+    from fedmq.researcher.models.trained import Trained
+    from fedmq.researcher.training.run import Run
+    from fedmq.researcher.training.run_directory import RunDirectory
+    from fedmq.researcher.training.settings import Settings
+
+    run = Run.stored_in(RunDirectory(directory), Settings.without_plugins)
+    run.reopen(None, None, ())
+    with run.pinned(int(round) if round.isdecimal() else round) as number:
+        Trained(run, number).export(out.expanduser(), intended_use)
+    print(visible(f"Wrote the model of round {number} to {out}. Its MODEL_CARD.md says how to use it."))
 
 
 @app.command()
@@ -27,8 +71,12 @@ def show(directory: Directory, as_json: JsonOption = False) -> None:
     experiment, nodes = vars(manifest.experiment), [one.node for one in manifest.cohort]
     reports = [record.report for record in stored.records]
     if as_json:
-        return common.print_json({"id": manifest.id, **experiment, "nodes": nodes, "rounds": list(map(vars, reports))})
+        parents = [{"id": one.id, "directory": one.directory, "round": one.round} for one in manifest.lineage]
+        facts = {"id": manifest.id, **experiment, "nodes": nodes, "forked_from": parents[-1] if parents else None}
+        return common.print_json(facts | {"rounds": list(map(vars, reports))})
     print(f"Run {manifest.id} of the plan {experiment['plan'][:12]}, on {listed(nodes)}")
+    for parent in manifest.lineage[-1:]:
+        print(visible(f"Forked from {parent.directory} after round {parent.round}"))
     for key, value in (experiment["fields"] | experiment["settings"]).items():
         if value:
             print(visible(f"  {key} = {value}"))

@@ -18,7 +18,7 @@ _MOST_CLASSES = 100
 def as_offered(table: Table, reading: Reading, pseudonyms: Pseudonyms, notes: Notes) -> Table:
     """Apply the owner's derived and hidden columns, identifier, new names and categories to a table as it was read."""
     for name, expression in reading.derive.items():
-        table = _with_derived(table, spelling.plain(name), expression.strip(), notes)
+        table = with_derived(table, name, expression, notes)
     table.require(reading.named_columns)
     own = table.columns.own  # from any spelling of a column's name to the table's
     columns = dict(table.columns)
@@ -71,9 +71,10 @@ def with_declared_categories(table: Table, min_cell: int) -> Table:
     return dataclasses.replace(table, declared=declared)
 
 
-def _with_derived(table: Table, name: str, expression: str, notes: Notes) -> Table:
+def with_derived(table: Table, name: str, expression: str, notes: Notes) -> Table:
     from fedmq.shared.data.expressions import evaluation  # It loads DuckDB, which few datasets need.
 
+    name, expression = spelling.plain(name), expression.strip()
     if not name or table.columns.own(name) in table.paths:
         raise ConfigError("--derive takes NAME=EXPRESSION, and cannot replace a column of files.")
     try:

@@ -109,17 +109,19 @@ class Authorizer:
         )
 
     def _read(self, version: int, researcher: str, name: str, plan_hash: str, study: str) -> _Stored:
-        dataset, unconfined = self._site.catalog.find(name), confinement.unavailable()
-        if not unconfined and not self._simulated and exposed(self._site):
-            unconfined = "its files lie among Python's own"
+        dataset = self._site.catalog.find(name)
         return _Stored(
             dataset=dataset,
             budgeted=bool(dataset and self._site.ledger.covers(dataset)),
             approval=self._site.approvals.find(plan_hash, researcher, name),
             proposal=self._site.studies.find(study),
             paused=self._site.paused,
-            unconfined=unconfined,
+            unconfined=confinement.unavailable() if self._simulated else why_unconfined(self._site),
         )
+
+
+def why_unconfined(site: Site) -> str | None:
+    return confinement.unavailable() or ("its files lie among Python's own" if exposed(site) else None)
 
 
 def exposed(site: Site) -> list[str]:

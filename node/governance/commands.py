@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fedmq.shared.serde.messages import (
     Cancel,
     Compute,
+    Deliver,
     Gradients,
     Masking,
     OpenSession,
@@ -56,6 +57,7 @@ CANCEL     = Rule(name="cancel",    runner=_INBOX)
 SESSION    = Rule(name="session",   runner=_INBOX, with_dp=True)
 SUBMIT     = Rule(name="submit",    runner=_INBOX, use="evaluate", approval=True, with_dp=True, under_budget=True)
 PROPOSE    = Rule(name="propose",   runner=_INBOX, under_budget=True)
+DELIVER    = Rule(name="deliver",   runner=_INBOX)  # Nothing runs until the owner uses the model.
 STATISTIC  = Rule(name="statistic", runner=_TABLE, use="stats", sums=True)
 PREPROCESS = Rule(name="statistic", runner=_TABLE, use="train", approval=True, sums=True)
 INSPECT    = Rule(name="inspect",   runner=_PLAN,  use="evaluate", approval=True, with_dp=True, under_budget=True)
@@ -74,6 +76,7 @@ _BY_COMMAND = {
     OpenSession: SESSION,
     Submit: SUBMIT,
     Propose: PROPOSE,
+    Deliver: DELIVER,
     Compute: STATISTIC,
     Gradients: GRADIENTS,
     Train: TRAIN,

@@ -1,5 +1,7 @@
 """Adding, updating and removing datasets: the owner's side of the catalog."""
 
+import filecmp
+import hashlib
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +16,7 @@ from fedmq.node.datasets.offering import as_offered, with_declared_categories
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.readers import Data
 from fedmq.node.site import Site
-from fedmq.node.state.catalog import Dataset, Origin
+from fedmq.node.state.catalog import Dataset, Origin, files_of, visible_files
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.policy import check_access
 from fedmq.node.state.query import Query, require_unedited, with_absolute_paths
@@ -84,7 +86,7 @@ def update(site: Site, name: str, data: Data, reading: Reading, budget: Budget |
         old = site.catalog.get(name)
         if not {*old.reading.hide} <= {*reading.hide}:
             raise ConfigError(f"The dataset {name!r} has just been updated by someone else. Try again.")
-        dataset = _new_snapshot(site, data, name, old.tags, reading, old.revision)
+        dataset = _new_snapshot(site, data, name, old.tags, reading, old)
         with suppress(OSError, ProtocolError):  # An update is also how a lost or damaged snapshot is replaced.
             dataset.notes.extend(differences.in_outline(stored(site, old), stored(site, dataset)))
         with site.change("dataset updated", **_for_audit(dataset, budget)):
@@ -149,7 +151,7 @@ def _new_snapshot(
     name: str,
     tags: list[str],
     reading: Reading,
-    last_revision: int = 0,
+    old: Dataset | None = None,
     simulated: bool = False,
 ) -> Dataset:
     data = _located(data)
@@ -168,8 +170,6 @@ def _new_snapshot(
     if simulated:
         table = with_declared_categories(table, site.policy.read().min_cell)
     snapshots.save(snapshot, table)
-    # Each simulation registers its data anew. A real node's hash would say too much of its content.
-    revision = int(Origin.of(snapshot).sha256[:12], 16) if simulated else max(last_revision + 1, int(time.time()))
     return Dataset(
         name=name,
         tags=tags,
@@ -182,7 +182,7 @@ def _new_snapshot(
         origin=origin,
         data_type=table.data_type,
         notes=notes,
-        revision=revision,
+        revision=_simulated_revision(snapshot) if simulated else _revision(site, snapshot, origin, old),
         whole=[column for column, series in table.columns.items() if series.whole],
         unsettled=table.unsettled,
         is_whole_file=table.is_whole_file,
@@ -192,6 +192,21 @@ def _new_snapshot(
         shapes={column: list(shape) for column, shape in table.shapes.items()},
         paths=list(table.paths),
     )
+
+
+def _revision(site: Site, snapshot: Path, origin: Origin | None, old: Dataset | None) -> int:
+    """It stays while the data does, so that a new budget stops no run. A hash would say too much of the content."""
+    # A snapshot's images are links, which change with the owner's files. So there the folder itself must be the same.
+    is_comparable = old and site.catalog.snapshot(old).exists() and (not old.has_files or old.origin == origin)
+    if old and is_comparable and filecmp.cmp(site.catalog.snapshot(old), snapshot, shallow=False):
+        return old.revision
+    return max(old.revision + 1 if old else 1, int(time.time()))
+
+
+def _simulated_revision(snapshot: Path) -> int:
+    """Each simulation registers its data anew."""
+    hashes = [Origin.of(path).sha256 for path in (snapshot, *visible_files(files_of(snapshot)))]
+    return int(hashlib.sha256("".join(hashes).encode()).hexdigest()[:12], 16)
 
 
 def _located(data: Data) -> Data:

@@ -237,11 +237,11 @@ class Execution(threading.Thread):
         paths = {label: path for label, path in self.job.files.items() if label != "counts"}
         paths["dataset"] = self._snapshot
         if base := self.job.assignment.base:
-            paths["state"] = self._folder.state(base)
+            paths["state"] = self._site.journal.state(*self.job.run, self.job.assignment)
             if not paths["state"].exists():
                 raise RoundError(
                     f"This node no longer has its state from round {base} of this run. Go on without it "
-                    "(`cohort.without`), or start a new run with `weights=experiment.model()`."
+                    "(`cohort.without`), or have the nodes start anew, with `experiment.fork(directory, afresh=True)`."
                 )
         if gone := [label for label, path in paths.items() if not path.exists()]:
             raise RoundError(f"A file that this job needs is gone ({gone[0]}). Run it again.")

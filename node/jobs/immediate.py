@@ -9,6 +9,7 @@ from fedmq.node.governance.authorize import Clearance
 from fedmq.node.jobs.worker_terms import imported
 from fedmq.node.site import Site
 from fedmq.node.state import approvals
+from fedmq.node.state.policy import USES
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.secure_sum import collusion
 from fedmq.shared.serde.messages import Found, Phase, Pong, Setup, Submitted
@@ -24,6 +25,7 @@ def search(site: Site, researcher: str, tags: Sequence[str]) -> Found:
             min_secure_nodes=max(policy.min_secure_nodes, collusion.least_nodes(policy.secure_colluders)),
             local_thresholds=policy.secure_thresholds,
             require_secure=policy.require_secure,
+            uses=tuple(use for use in USES if use in policy.uses(dataset.name, researcher)),
         )
         for dataset in site.catalog.all()
         if policy.uses(dataset.name, researcher) and set(tags) <= {dataset.name, *dataset.tags}

@@ -17,6 +17,7 @@ from fedmq.node.jobs.replies import Replies, about, reply_size, study_of
 from fedmq.node.jobs.scheduler import Scheduler
 from fedmq.node.jobs.sessions import Sessions
 from fedmq.node.jobs.transient import TransientJobs
+from fedmq.node.models.reception import Reception
 from fedmq.node.objects.handler import ObjectHandler
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
@@ -25,8 +26,10 @@ from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
 from fedmq.shared.errors import ConfigError, FedmqError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.serde.messages import (
+    REFUSED,
     Cancel,
     Computed,
+    Deliver,
     Failure,
     OpenSession,
     Phase,
@@ -39,6 +42,7 @@ from fedmq.shared.serde.messages import (
     Role,
     Search,
     Status,
+    Submitted,
 )
 from fedmq.shared.text import visible
 from fedmq.shared.trust.membership import Membership
@@ -73,6 +77,8 @@ class Inbox:
             return self.objects.admit(mail)
         request = self._request(mail)
         try:
+            if isinstance(request.command, Deliver):
+                return self._receive_model(mail, request, None)
             if rule_of(request).runner is not Runner.INBOX:
                 return self._admit_job(mail, request)
             self._answer(mail, request, self._at_once(mail, request))
@@ -91,6 +97,9 @@ class Inbox:
         if not all(path.exists() for path in files.values()):
             return  # Another request of the run has trimmed one meanwhile. The next reminder fetches it again.
         request, researcher = self._request(mail), topology.login(mail.sender)
+        if isinstance(request.command, Deliver):
+            self._receive_model(mail, request, files)
+            return
         rule = rule_of(request)
         if not rule.journaled:
             self._transient.add(researcher, request, mail.parcels, mail.reply_to, files)
@@ -132,7 +141,7 @@ class Inbox:
         request, own = mail.message, self._membership.name
         if mail.sender.role != Role.RESEARCHER or not isinstance(request, Request):
             raise ProtocolError(f"{mail.sender.name} sent something other than a researcher's request.")
-        if isinstance(request.command, Planless):
+        if isinstance(request.command, Planless | Deliver):
             return request
         if own not in request.assignments or not all(parcel.digests for parcel in mail.parcels):
             raise ProtocolError(f"A request from {mail.sender.name} has no part for this node, or no checksums.")
@@ -159,6 +168,22 @@ class Inbox:
                 assert request.setup
                 return immediate.submit(request.setup, self._authorizer.clear(researcher, request))
         return immediate.ping(len(self.scheduler.unanswered()), self.scheduler.running, self._site.paused)
+
+    def _receive_model(self, mail: Mail, request: Request, arrived: dict[str, Path] | None) -> dict[str, Path] | None:
+        """Until its files have `arrived`, it returns where they belong. One node's refusal must not stop the others."""
+        try:
+            reception = Reception(self._site, mail, request)
+            if not (answer := reception.keep(arrived) if arrived else reception.repeated()):
+                return reception.places()
+        except FedmqError as error:
+            reason = "Its policy.toml has an error." if isinstance(error, ConfigError) else str(error)
+            self._site.audit.record("refusal", researcher=topology.login(mail.sender), command="deliver", reason=reason)
+            answer = Submitted(REFUSED, detail=reason)
+        finally:
+            for path in (arrived or {}).values():
+                path.unlink(missing_ok=True)
+        self.courier.send([mail.sender.name], mail.reply_to, Reply(request.ticket, request.attempt, answer))
+        return None
 
     def _cancel(self, researcher: str, cancel: Cancel) -> None:
         self._site.journal.cancel(researcher, cancel.run, cancel.until, self._threads())
@@ -209,7 +234,7 @@ class Inbox:
         if job.digest != journal.digest(request, mail.parcels):
             raise ProtocolError(
                 f"Round {request.ticket.round} of this run was asked for before, with other content. "
-                "Ask for it as it was, or start a new run with `weights=experiment.model()`."
+                "Ask for it as it was, or go on in a new run, with `experiment.fork(directory)`."
             )
         self._site.journal.asked_again(job, request.attempt)
         self._repeat(job)

@@ -15,13 +15,14 @@ from fedmq.shared.serde.messages import (
     Finished,
     ObjectCommand,
     Progress,
+    Score,
     WorkerConfig,
     WorkerJob,
     WorkerMessage,
 )
 
 _MAX_FILES = 16
-Message = WorkerConfig | WorkerJob | Count | Extract | ObjectCommand | Progress | Finished
+Message = WorkerConfig | WorkerJob | Count | Extract | Score | ObjectCommand | Progress | Finished
 
 
 def send_bytes(channel: socket.socket, body: bytes, descriptors: Sequence[int] = ()) -> None:

@@ -28,6 +28,7 @@ from fedmq.shared.serde.messages import (
     ObjectCommand,
     Preparation,
     Progress,
+    Score,
     WorkerConfig,
     WorkerJob,
 )
@@ -93,7 +94,7 @@ class Worker:
             self._pid = forks.fork(terms.libraries, terms.config.device != "cpu", [theirs.fileno(), printed])
             channel.send(self._channel, dataclasses.replace(config, scratch=str(scratch)))
 
-    def start(self, job: WorkerJob | Count | Extract | ObjectCommand, files: Sequence[BinaryIO]) -> None:
+    def start(self, job: WorkerJob | Count | Extract | Score | ObjectCommand, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
         with self._talking():
             channel.send(self._channel, job, [file.fileno() for file in files])

@@ -122,6 +122,7 @@ class Dataset:
             orientation=self.orientation,
             revision=self.revision,
             files=tuple(self.paths),
+            tags=tuple(self.tags),
         )
 
     @property

@@ -22,7 +22,12 @@ STUDIES = """
 CREATE TABLE studies (
     id TEXT PRIMARY KEY, researcher TEXT NOT NULL, dataset TEXT NOT NULL, terms TEXT NOT NULL, asked REAL NOT NULL,
     status TEXT NOT NULL, reason TEXT NOT NULL DEFAULT '', decided_by TEXT, until REAL)"""
-_SCHEMA = f"""{SELECTIONS};{STUDIES};
+MODELS = """
+CREATE TABLE models (
+    name TEXT PRIMARY KEY, researcher TEXT NOT NULL, request BLOB NOT NULL, attempt INTEGER NOT NULL,
+    digest TEXT NOT NULL, size INTEGER NOT NULL, received REAL NOT NULL, dataset TEXT, reading TEXT NOT NULL,
+    removed REAL NOT NULL)"""
+_SCHEMA = f"""{SELECTIONS};{STUDIES};{MODELS};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);
 CREATE TABLE plans (hash TEXT PRIMARY KEY, source TEXT NOT NULL, shown TEXT);

@@ -108,6 +108,11 @@ class Journal:
     def reply_file(self, job: Job) -> Path:
         return self.folder(*job.run).reply(job.request.ticket)
 
+    def state(self, researcher: str, run: str, assignment: Assignment) -> Path:
+        """The one that a job starts from. A fork's first is in the folder of the run that it goes on from."""
+        own = self.folder(researcher, run).state(assignment.base)
+        return own if own.exists() else self.folder(researcher, assignment.base_run or run).state(assignment.base)
+
     def require_current(self, researcher: str, request: Request, of_a_round: bool = True) -> None:
         """Refuse a request that a cancellation has overtaken, or one `of_a_round` that a later round has."""
         ticket = request.ticket
@@ -117,11 +122,14 @@ class Journal:
             if request.attempt <= run["cancelled"]:
                 raise RoundError(BY_RESEARCHER.message)
             if run["mark"] == _FORGOTTEN:
-                raise RoundError("This node has forgotten this run (keep_runs_days). Start a new one from its weights.")
+                raise RoundError(
+                    "This node has forgotten this run (keep_runs_days). Go on with "
+                    "`experiment.fork(directory, afresh=True)`."
+                )
             if of_a_round and ticket.round < run["mark"]:
                 raise RoundError(
                     f"This run is already at round {run['mark']} here, so round {ticket.round} is stale or replayed. "
-                    "If the run directory is an old copy, start a new run from its weights."
+                    "If the run directory is an old copy, go on with `experiment.fork(directory, afresh=True)`."
                 )
 
     def open_run(self, researcher: str, run: str, threads: int) -> None:

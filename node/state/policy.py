@@ -54,6 +54,7 @@ class Policy:
     max_memory_mib: int | None = _rule(None, "The most memory that one job may take. Unset: no limit.")
     max_payload_mib: int = _rule(65_536, "The largest request or reply: weights and assets together.")
     keep_runs_days: int = _rule(180, "How long a run that has gone quiet can be resumed. Then its files go.")
+    max_models_mib: int = _rule(4096, "The most that one researcher's delivered models may take.", least=0)
     objects: bool = _rule(False, "Whether all researchers may keep objects here, not only those with pointers.", bool)
     max_objects_mib: int = _rule(4096, "The most that one researcher's objects may take.")
     object_seconds: int = _rule(7 * 86_400, "How long an object that is not used is kept.")

@@ -86,6 +86,9 @@ class Reading:
     def name_in_file(self, offered: str) -> str:
         return next((old for old, new in self.rename.items() if spelling.plain(new) == offered), offered)
 
+    def offered_name(self, in_file: str) -> str:
+        return spelling.plain(spelling.Spelled(self.rename).get(in_file, in_file))
+
     @property
     def named_columns(self) -> list[str]:
         """Every column that a flag speaks of."""

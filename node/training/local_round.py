@@ -20,7 +20,7 @@ from fedmq.node.training.trainer import Trainer
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.optim.aux_variables import MODULES, SCAFFOLD
-from fedmq.shared.optim.wrappers import sit_out
+from fedmq.shared.optim.wrappers import sit_out, take_over
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Computed, Finished, Mechanism, Train, WorkerJob
 
@@ -85,10 +85,16 @@ class LocalRound:
         raise ProtocolError("The request has aux variables that this node does not know. Upgrade fedmq.")
 
     def _begun(self, optimizers: Optimizers, modules: Iterable[AuxModule]) -> Optimizers:
+        assert self.job.request.setup
+        rounds = self.job.request.ticket.round - 1
+        sat_out = rounds - self.job.assignment.base
         for name, optimizer in optimizers.items():
+            if self.state.is_of_other_fields(self.job.request.setup):
+                take_over(optimizer, self.state.optimizers.get(name, {}), rounds, sat_out)
+                continue
             if name in self.state.optimizers:
                 optimizer.set_state(self.state.optimizers[name])
-            sit_out(optimizer, self.job.request.ticket.round - 1 - self.job.assignment.base)
+            sit_out(optimizer, sat_out)
         for module in modules:
             optimizers = module.before(optimizers)
         for optimizer in optimizers.values():

@@ -120,7 +120,7 @@ class PlanWorker:
         local = LocalRound(self._trainer, dataset, patients, job, seed=self._seed, state=state, send_progress=progress)
         self._data.connect(optimizers := self._trainer.optimizers())
         finished, aux = local.run(_aux(files), optimizers)
-        state.memory = self._data.kept()
+        state.memory, state.fields = self._data.kept(), self._setup.fields
         computed = finished.result
         assert isinstance(computed, Computed) and self._layout
         new, state.local = self._trainer.weights()
@@ -147,18 +147,20 @@ class PlanWorker:
     def _load(self, files: Files, round: int, side: Side) -> tuple[State, weights.Weights]:
         """Make the model that of `round`. Returns the node's state, and the shared weights."""
         self._layout = self._layout or (Layout(**bundle.read(files["layout"])) if "layout" in files else Layout())
-        state, shared = self._state(files), self._layout.unpacked(_arrays(files, "weights"))
+        state, shared = self._state(files, side), self._layout.unpacked(_arrays(files, "weights"))
         self._data.turn_to(side, state.memory)
         self._trainer.load(self._setup.labels or Labels(), shared, _arrays(files, "fixed", {}), state.local)
         set_context(self._plan, round=round)
         self._trainer.seed(seeds.derive(self._seed, round))
         return state, shared
 
-    def _state(self, files: Files) -> State:
+    def _state(self, files: Files, side: Side) -> State:
         state = State(**bundle.read(files["state"])) if "state" in files else State(self._setup.plan_hash)
         if state.plan != self._setup.plan_hash:  # Another plan could release the layers that this one keeps local.
             raise ProtocolError("This run began with another plan.")
-        if not self._split.has_most(state.landmarks):
+        if state.is_of_other_fields(self._setup):  # What the plan has kept may follow from those.
+            state.memory = {}
+        if self._setup.holdout and side != Side.EVERY and not self._split.has_most(state.landmarks):
             raise RoundError(
                 "Its owner has updated the dataset, and most rows or identifiers are no longer the same. Rows that "
                 "were trained on could now be held out. Go on without it (`cohort.without`), or start a new run."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedmq.shared.serde.messages import Setup
 from fedmq.shared.weights import Weights
 
 
@@ -10,7 +11,8 @@ from fedmq.shared.weights import Weights
 class State:
     """`passes` and `position` say where its loader stands. `landmarks` are those of the split that it has trained on.
 
-    `memory` has the plan's own variables, and `scaler` the scale of the loss in fp16.
+    `memory` has the plan's own variables, and `scaler` the scale of the loss in fp16. `fields` are the plan's, which a
+    fork may change.
     """
 
     plan: str
@@ -23,3 +25,7 @@ class State:
     landmarks: list[int] = field(default_factory=list)
     memory: dict[str, Any] = field(default_factory=dict)
     scaler: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any] | None = None
+
+    def is_of_other_fields(self, setup: Setup) -> bool:
+        return self.fields is not None and repr(self.fields) != repr(setup.fields)

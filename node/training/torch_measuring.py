@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedmq.node.training import torch_meaning
 from fedmq.node.training.batches import Batch
 from fedmq.node.training.torch_scores import Scores
 from fedmq.shared.algorithms import metrics
 from fedmq.shared.algorithms.metrics import Family
 from fedmq.shared.algorithms.plan_step import Measured
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans import torch_meaning
 from fedmq.shared.plans.torch_plan import TorchPlan
 
 

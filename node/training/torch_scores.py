@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fedmq.node.training.torch_meaning import Meaning
 from fedmq.shared.algorithms import metrics, overlap
-from fedmq.shared.algorithms.metrics import Family, Predicts
+from fedmq.shared.algorithms.metrics import Family
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.plan import Predicts
+from fedmq.shared.plans.torch_meaning import Meaning
 from fedmq.shared.serde.tensors import Array
 
 _DECLARE = 'Say what they are in the plan, with `predicts = "probabilities"` or `predicts = "logits"`.'

@@ -137,6 +137,10 @@ class Channel:
     def open_calls(self) -> set[str]:
         return set(self._calls)
 
+    @property
+    def is_sending(self) -> bool:
+        return self.courier.busy or bool(self._link.trouble)
+
     def next_number(self) -> int:
         """By these, a node tells a new request on this channel from a late repeat."""
         return next(self._numbers)
@@ -211,7 +215,7 @@ class Channel:
     def _remind(self, now: float) -> None:
         for node in self._calls:
             self._collection.receiving(node, self.courier.last_chunk.get(node, 0.0))
-        if self.courier.busy or self._link.trouble:
+        if self.is_sending:
             self._collection.sending(now)
         due: dict[Call, list[str]] = {}
         for node in self._collection.to_remind(now):

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Protocol
 
 from fedmq.broker.link import Link, Mailbox
+from fedmq.broker.parcels import Outgoing
 from fedmq.researcher.client.channel import CLOSED, Answer, Call, Channel
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.processes import scratch_folder
+from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Assignment, Command, Ping, Request, Role, Search, Setup, Ticket
 from fedmq.shared.text import listed
 from fedmq.shared.trust.home import Home
@@ -84,6 +86,27 @@ class Client:
         finally:
             with self._lock:
                 self._idle.append(channel)
+
+    @contextmanager
+    def own_channel(self) -> Iterator[Channel]:
+        """One that no call has before or after the block. A node gives up a transfer for a later one on its channel."""
+        channel = self.new_channel()
+        try:
+            yield channel
+        finally:
+            with self._lock:
+                if self.channels.pop(channel.mailbox.name, None):
+                    channel.close(delete_mailbox=True)
+
+    def parcel(self, label: str, tree: object) -> Outgoing:
+        """A tree to attach to a call."""
+        path = self.scratch / secrets.token_hex(16)
+        try:
+            with path.open("wb") as file:
+                bundle.write(file, tree)
+            return Outgoing(label, path, shared=True)
+        finally:
+            path.unlink(missing_ok=True)
 
     def new_channel(self) -> Channel:
         return self._open(Mailbox(f"client-{secrets.token_hex(8)}", _CALL_LIFETIME))

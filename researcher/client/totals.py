@@ -18,7 +18,6 @@ from fedmq.shared.algorithms.step import Nodes, Step, Sums
 from fedmq.shared.data.schema import NodeDataset, Schema
 from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError, RoundError, SessionLostError, require
 from fedmq.shared.privacy.secure_sum import exact
-from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import (
     BUILT_IN,
     Assignment,
@@ -118,7 +117,7 @@ class Totals(Nodes):
     def _asked(self, name: str, tree: object) -> Mapping[tuple[str, ...], Sums]:
         command = Compute(name, self._context.side, self._context.round)
         with self._client.channel() as channel:
-            arguments = self._parcel("arguments", tree)
+            arguments = self._client.parcel("arguments", tree)
             if self.is_secure:
                 return {tuple(self._assignments): self._secure_total(channel, command, arguments)}
             answers = self._ask(channel, channel.next_number(), command, [arguments])
@@ -155,7 +154,7 @@ class Totals(Nodes):
         stages: list[list[object]] = []
         for _ in range(_TRIPS):
             call = SecureCall(session.id, channel.next_number(), session.unsent_keys)
-            parcels = [arguments, self._parcel("counts", stages)] if stages else [arguments]
+            parcels = [arguments, self._client.parcel("counts", stages)] if stages else [arguments]
             answers = self._ask(channel, call.number, replace(command, secure=call), parcels)
             session.unsent_keys = ()
             replies = [answer.tree() for answer in answers.values()]
@@ -190,15 +189,6 @@ class Totals(Nodes):
                 answer.discard()
             raise NodesMissing(list(answers))
         return answers
-
-    def _parcel(self, label: str, tree: object) -> Outgoing:
-        path = self._client.scratch / secrets.token_hex(16)
-        try:
-            with path.open("wb") as file:
-                bundle.write(file, tree)
-            return Outgoing(label, path, shared=True)
-        finally:
-            path.unlink(missing_ok=True)
 
 
 def _checked(node: str, tree: object) -> Sums:

@@ -1,6 +1,6 @@
 """A run's history as pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedmq.researcher.training.reports import Report
@@ -24,7 +24,8 @@ def loss(reports: Sequence[Report], ax: "Axes") -> None:
 
 def validation(reports: Sequence[Report], ax: "Axes") -> None:
     for name in reports[-1].metrics:
-        _line(ax, {report.round: report.metrics[name] for report in reports}, label=literal(name))
+        own = {report.round: report.metrics[name] for report in reports if name in report.metrics}
+        _line(ax, own, label=literal(name))
     _finish(ax, "On the held-out rows")
 
 
@@ -64,7 +65,16 @@ def progress(reports: Sequence[Report]) -> "Figure":
     return figure
 
 
-def _line(ax: "Axes", points: dict[int, float], **style: Any) -> None:
+def rivals(curves: Mapping[str, Mapping[int, float]], metric: str, ax: "Axes | None") -> "Axes":
+    """One curve of each of several runs."""
+    ax = axes(ax)
+    for run, points in curves.items():
+        _line(ax, points, label=literal(run))
+    _finish(ax, "Training loss" if metric == "loss" else f"{literal(metric)} on the held-out rows")
+    return ax
+
+
+def _line(ax: "Axes", points: Mapping[int, float], **style: Any) -> None:
     ax.plot(list(points), list(points.values()), marker="." if len(points) < 30 else None, **style)
 
 

@@ -12,6 +12,7 @@ from fedmq.researcher.display.pages import page
 from fedmq.researcher.training import spending
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.run_directory import RunDirectory
+from fedmq.researcher.training.settings import spelled
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.plans.loading import summary
 
@@ -36,8 +37,8 @@ def render(directory: RunDirectory) -> str:
         reports=reports,
         pictures={chart.__name__: _picture(chart, reports) for chart in charts if reports},
         evaluations=directory.evaluations(),
-        privacy=spending.epsilons(settings, entries, directory.records) if settings["dp"] else {},
-        settings=dict(manifest.experiment.fields) | {key: _spelled(value) for key, value in settings.items() if value},
+        privacy=spending.epsilons(manifest, directory.records) if settings["dp"] else {},
+        settings=dict(manifest.experiment.fields) | {key: spelled(value) for key, value in settings.items() if value},
     )
 
 
@@ -46,12 +47,3 @@ def _picture(chart: Callable[[Sequence[Report], Axes], None], reports: Sequence[
     chart(reports, figure.subplots())
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return base64.b64encode(svg.getvalue()).decode()
-
-
-def _spelled(value: object) -> str:
-    if isinstance(value, dict):
-        given = (
-            f"{key}={item}" for key, item in value.items() if key not in ("kind", "order") and item not in (None, [])
-        )
-        return f"{value.get('kind', '')} {', '.join(given)}".strip() or "yes"
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

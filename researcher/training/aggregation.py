@@ -1,5 +1,6 @@
 """From a round's replies to its new weights, a block at a time and in double precision."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,19 @@ def restored(node: str, tree: object, start: Weights, layout: Layout) -> Mapping
 def moved(old: Array, change: Array) -> Array:
     """Flat, and in the precision of whichever has more."""
     return np.add(flat(old), change, dtype=np.promote_types(weights.wide(flat(old).dtype), change.dtype))
+
+
+def distance(arrays: Mapping[str, Array], start: Weights, names: Sequence[str]) -> float:
+    """Between two models, over the arrays of these names. Infinities that both have count for nothing."""
+    squares = 0.0
+    for name in names:
+        new, old = flat(arrays[name]), flat(start[name])
+        for span in weights.spans(old.size, BLOCK):
+            with np.errstate(invalid="ignore"):
+                change = np.subtract(new[span], old[span], dtype=np.promote_types(weights.wide(old.dtype), new.dtype))
+            part = float(np.dot(change, change))
+            squares += part if math.isfinite(part) else float(np.nansum(change.astype(np.float64) ** 2))
+    return math.sqrt(squares)
 
 
 class Aggregate:

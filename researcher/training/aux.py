@@ -7,14 +7,16 @@ from typing import Any, Protocol
 from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.secure_rounds import Total
 from fedmq.shared.errors import RoundError
+from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import AuxVariable
+from fedmq.shared.serde.tensors import whole
 
 
 class AuxServer(Protocol):
     """The server's half of a module. What it stores for a round counts only once that round is committed."""
 
-    def outgoing(self) -> Mapping[str, object]:
+    def outgoing(self) -> Mapping[str, Any]:
         """What every node is told in the next round."""
 
     def accept(self, round: int, sent: Mapping[str, Any]) -> None:
@@ -23,8 +25,11 @@ class AuxServer(Protocol):
     def accept_total(self, round: int, total: Total) -> None:
         """The same under secure aggregation."""
 
-    def files(self) -> set[Path]:
-        """Those that it still needs."""
+    def replied(self) -> Mapping[str, Mapping[str, object]]:
+        """What each node has said last, by its module. Under secure aggregation there is one "overall"."""
+
+    def files(self, round: int) -> set[Path]:
+        """Those with its state after that round."""
 
 
 class Aux:
@@ -51,5 +56,17 @@ class Aux:
         for server in self._servers.values():
             server.accept_total(round, total)
 
-    def files(self) -> set[Path]:
-        return {path for server in self._servers.values() for path in server.files()}
+    def replied(self) -> dict[str, dict[str, object]]:
+        found: dict[str, dict[str, object]] = {}
+        for server in self._servers.values():
+            for node, own in server.replied().items():
+                found.setdefault(node, {}).update(own)
+        return found
+
+    def kept(self) -> dict[str, object]:
+        """What a server keeps beside its optimizer's state: Scaffold's global variate."""
+        scaffold = self._servers.get(SCAFFOLD)
+        return {SCAFFOLD: {name: whole(part) for name, part in scaffold.outgoing().items()}} if scaffold else {}
+
+    def files(self, round: int) -> set[Path]:
+        return {path for server in self._servers.values() for path in server.files(round)}

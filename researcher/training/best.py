@@ -1,5 +1,10 @@
 """What `keep_best` means: the name of a metric, with + before it if more is better, and - if less is."""
 
+import math
+from collections.abc import Sequence
+
+from fedmq.researcher.training.lineage import Lineage, may_be_best
+from fedmq.researcher.training.reports import Record
 from fedmq.shared.algorithms import metrics
 from fedmq.shared.errors import ConfigError
 
@@ -23,3 +28,21 @@ def spelled(keep_best: str) -> str:
     name, _ = direction(keep_best)
     is_ranked = name in metrics.BUILT_IN and name not in metrics.UNRANKED
     return name if is_ranked and keep_best[0] == "+" and not metrics.metric(name).lower_is_better else keep_best
+
+
+def round_of(records: Sequence[Record], keep_best: str, lineage: Lineage) -> int | None:
+    """The earliest of the best rounds. One whose metric is undefined is never the best.
+
+    Scores on different nodes do not compare. So a round that had all nodes beats any that lacked one, and the search
+    begins anew when the cohort changes.
+    """
+    (name, sign), best = direction(keep_best), None
+    for record in records:
+        score = sign * record.report.metrics.get(name, math.nan)
+        if math.isnan(score) or not may_be_best(lineage, record.report.round):
+            continue
+        if best and record.validated == best.validated:
+            best = record if score > sign * best.report.metrics[name] else best
+        elif not best or record.validated is not None:
+            best = record
+    return best.report.round if best else None

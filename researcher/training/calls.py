@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -92,7 +92,7 @@ class RunCalls:
         run, secure = self._run, self._run.settings.secure
         run.require_same_split()
         keep = run.rounds_to_keep()
-        assignments = {one.node: self._assignment(run.state_of, keep, one) for one in datasets}
+        assignments = {one.node: run.assignment(one, run.state_of(one.node), keep) for one in datasets}
         secrecy = None
         if secure:
             weighted = run.settings.aggregator == Mean()
@@ -133,6 +133,7 @@ class RunCalls:
     ) -> Evaluation:
         """Of the weights after `round`: on every row of `on`, or else on the held-out rows."""
         run = self._run
+        run.require_local_layers([one.node for one in on or run.datasets], round, "Evaluate on the others")
         context = self._with_model(attempt, round, {})
         if on is None:
             run.require_same_split()
@@ -144,9 +145,11 @@ class RunCalls:
 
     def validation(
         self, attempt: Attempt, round: int, present: Sequence[str], fresh: Mapping[str, int]
-    ) -> tuple[Mapping[str, float], Sequence[str]]:
+    ) -> tuple[Evaluation, Sequence[str]]:
         """The metrics of the round in progress, and the nodes that they are of. `fresh` names the new states in it."""
         run, settings = self._run, self._run.settings
+        if run.local:  # A node that has yet to train has no model of its own.
+            present = [node for node in present if node in fresh or run.state_of(node)]
         context = dataclasses.replace(
             self._with_model(attempt, round, fresh), side=Side.HELD_OUT, wait=settings.validation_wait
         )
@@ -167,8 +170,8 @@ class RunCalls:
                             settings.positive,
                             own=self._own_metrics,
                             with_plot=False,
-                        ).overall, present
-                return dict.fromkeys(settings.validated, float("nan")), present
+                        ), present
+                return Evaluation(dict.fromkeys(settings.validated, float("nan")), {}, {}), present
             except NodesMissing as missing:
                 present = missing.answered
 
@@ -201,17 +204,14 @@ class RunCalls:
         )
 
     def _with_model(self, attempt: Attempt, round: int, fresh: Mapping[str, int]) -> Context:
-        def state_of(node: str) -> int:
-            return fresh.get(node) or self._run.state_of(node, round)
+        run, keep = self._run, self._run.rounds_to_keep()
 
-        assignment = partial(self._assignment, state_of, self._run.rounds_to_keep())
+        def assignment(dataset: NodeDataset) -> Assignment:
+            return run.assignment(dataset, fresh.get(dataset.node) or run.state_of(dataset.node, round), keep)
+
         return dataclasses.replace(
             self._context(attempt), round=round, assignment=assignment, attached=self._model(round)
         )
-
-    def _assignment(self, state_of: Callable[[str], int], keep: set[int], dataset: NodeDataset) -> Assignment:
-        node = dataset.node
-        return Assignment(dataset.dataset, state_of(node), self._run.states_to_keep(node, keep), dataset.preparation)
 
     def _model(self, round: int) -> list[Outgoing]:
         return self._offers({**self._run.sent_once, "weights": self._run.directory.file(round)})

@@ -1,11 +1,15 @@
 """What an experiment refuses before any node is asked."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fedmq.researcher.training.options import threshold_among
 from fedmq.researcher.training.run import Run
-from fedmq.researcher.training.settings import Settings
+from fedmq.researcher.training.schedules import Buffered
+from fedmq.researcher.training.settings import Settings, check_metrics
 from fedmq.shared.algorithms.metrics import PREDICTS
 from fedmq.shared.data import literals
+from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import NOT_WITH_DP, ConfigError, PlanError
 from fedmq.shared.plans.plan import Plan, overrides, own_loop
 from fedmq.shared.text import listed
@@ -29,6 +33,16 @@ def check_plan(plan: Plan) -> None:
         raise PlanError(f"{type(plan).__name__}.predicts must be one of {listed(map(repr, PREDICTS))}.")
 
 
+def check_experiment(plan: Plan, source: str, settings: Settings) -> None:
+    check_metrics(settings.validated, plan)
+    if isinstance(settings.schedule, Buffered) and getattr(plan, "local_parameters", None):
+        raise ConfigError(
+            "Buffered cannot be combined with local_parameters. Use Sync(quorum=...), or share all the layers."
+        )
+    check_training(plan, settings)
+    check_preprocessing(settings, source)
+
+
 def check_training(plan: Plan, settings: Settings) -> None:
     """A stored run that fails these checks still opens, but cannot train."""
     chosen = {"accumulate": settings.accumulate != 1, "clip_norm": settings.clip_norm, "precision": settings.precision}
@@ -43,6 +57,12 @@ def check_training(plan: Plan, settings: Settings) -> None:
         if option:
             raise ConfigError(f"`{option}` is for a TorchPlan. Leave it out.")
         require_honoured(plan, settings.epochs)  # type: ignore[arg-type]
+
+
+def check_cohort_size(settings: Settings, datasets: Sequence[NodeDataset]) -> None:
+    asked = settings.schedule.asks([one.node for one in datasets], 1, 0)
+    if settings.secure:
+        threshold_among(settings.secure, len(asked))
 
 
 def check_private(run: Run) -> None:

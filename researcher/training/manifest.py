@@ -5,8 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from fedmq.broker import topology
+from fedmq.researcher.client.client import Client
+from fedmq.researcher.training.lineage import Ancestor, Lineage
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.serde.messages import Column
+from fedmq.shared.versions import versions
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class Manifest:
 
     `trainable` and `fixed` are known from round 0 on: the weights that a gradient moves, and whether any are sent only
     once. `preprocess` is the one that the run has fitted. A run with an `other_split` was begun by a release that held
-    out other rows.
+    out other rows. `accepted` has the revision of each dataset that the run was told to go on with after a change, or
+    0 for whichever it has. The nodes keep their state for the researcher's `login`.
     """
 
     id: str
@@ -45,12 +50,30 @@ class Manifest:
     fixed: bool = False
     preprocess: Mapping[str, Any] | None = None
     other_split: bool = False
+    login: str = ""
+    accepted: Mapping[str, int] = field(default_factory=dict)
+    lineage: Lineage = ()
+
+    def is_of(self, client: Client) -> bool:
+        own = self.owned_by(client)
+        return self.login == own.login if self.login else self.researcher in ("", own.researcher)
+
+    def owned_by(self, client: Client) -> Self:
+        return dataclasses.replace(
+            self,
+            home=str(client.home.path),
+            researcher=client.home.name,
+            login=topology.login(client.membership.card),
+            simulated=client.owners.simulated,
+            versions=versions(),
+        )
 
     def stored(self) -> dict[str, object]:
         return vars(self) | {
             "experiment": vars(self.experiment),
             "cohort": [dataset.stored() for dataset in self.cohort],
             "columns": list(map(dataclasses.astuple, self.columns)),
+            "lineage": list(map(vars, self.lineage)),
         }
 
     @classmethod
@@ -59,5 +82,6 @@ class Manifest:
             "experiment": Definition(**stored["experiment"]),
             "cohort": tuple(map(NodeDataset.restored, stored["cohort"])),
             "columns": tuple(Column(*column[:3], *map(tuple, column[3:])) for column in stored.get("columns", ())),
+            "lineage": tuple(Ancestor(**ancestor) for ancestor in stored.get("lineage", ())),
         }
         return cls(**{**stored, **typed})

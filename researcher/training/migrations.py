@@ -52,6 +52,8 @@ def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
         stage.unlink()
     if settings["dp"] and setup.exists():
         files.write(setup, codec.encode(dataclasses.replace(codec.decode(Setup, setup.read_bytes()), private=True)))
+    if manifest["simulated"]:  # Its datasets' revisions were hashes of another format.
+        manifest = manifest | {"accepted": {dataset["node"]: 0 for dataset in manifest["cohort"]}}
     if not settings["holdout"]:
         return manifest
     history = directory / "history.jsonl"

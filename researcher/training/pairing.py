@@ -25,13 +25,20 @@ def paired(run: Run) -> "tuple[Aux, Server | None]":
         from fedmq.researcher.training.server import Server  # It needs declearn.
 
         server = Server(run, given)
-    on_nodes, on_server = _plans_modules(run), given.modules if given else []
-    servers: dict[str, AuxServer] = {}
-    if _uses_scaffold(run, on_nodes, on_server):
+    names, servers = exchanged(run), dict[str, AuxServer]()
+    if SCAFFOLD in names:
         servers[SCAFFOLD] = Scaffold(run)
-    if (on_nodes or on_server) and _exchanges(run, on_nodes, on_server) and server:
+    if MODULES in names and server:
         servers[MODULES] = server
     return Aux(run.directory, servers), server
+
+
+def exchanged(run: Run) -> set[str]:
+    """The names under which aux variables travel."""
+    given = run.settings.server_optimizer
+    on_nodes, on_server = _plans_modules(run), given.modules if given else []
+    names = {SCAFFOLD} if _uses_scaffold(run, on_nodes, on_server) else set()
+    return names | {MODULES} if (on_nodes or on_server) and _exchanges(run, on_nodes, on_server) else names
 
 
 def _plans_modules(run: Run) -> "list[Module]":
@@ -44,7 +51,7 @@ def _plans_modules(run: Run) -> "list[Module]":
         except AttributeError as error:  # It may use what `data` sets, which runs on the nodes only.
             if error.obj is not plan:
                 raise
-            if may_use_declearn(run.setup.source):
+            if may_use_declearn(run.source):
                 raise PlanError(
                     f"`optimizer` is called here too, to find its modules, and `data` has not set self.{error.name} "
                     f"here. Give it a default in the class, as in `{error.name} = 1`."

@@ -1,4 +1,4 @@
-"""What a round and an evaluation tell the researcher."""
+"""What a round tells the researcher, and what the run's history keeps of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ class Report:
 
     `loss` is the training loss, weighted by rows, and `metrics` are those of `validate`. `nodes` were counted and
     `missing` were asked in vain. `bytes_up` is what the researcher sent, and `bytes_down` what it received.
+    `update_norms` has the length of each node's change to the parameters, unless a secure sum hides that.
     """
 
     round: int
@@ -25,6 +26,27 @@ class Report:
     bytes_up: int
     bytes_down: int
     node_losses: Mapping[str, float]
+    update_norms: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line of the history.
+
+    For each node that was counted, `rows` has its training rows, and `asked` the round in which it was asked, which
+    names its state. `open` has that round for nodes that are still at work on a `Buffered` run. `revisions`
+    says which state of its dataset each node had. `validated` has the nodes behind the report's metrics, or is None if
+    some were absent. `weights` says how much the aggregator counted each node. `intervals` are the metrics'.
+    """
+
+    report: Report
+    rows: Mapping[str, int]
+    asked: Mapping[str, int]
+    open: Mapping[str, int]
+    revisions: Mapping[str, int]
+    validated: Sequence[str] | None
+    weights: Mapping[str, float]
+    intervals: Mapping[str, Sequence[float]]
 
 
 def validation_metrics(report: Report) -> dict[str, float]:

@@ -5,17 +5,16 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedmq.researcher.client.channel import Answer, Call, Traffic
-from fedmq.researcher.training.aggregation import Aggregate, Part, Stale, moved, restored, weighed
+from fedmq.researcher.training.aggregation import Aggregate, Part, Stale, distance, moved, restored, weighed
 from fedmq.researcher.training.aggregators import Update
 from fedmq.researcher.training.aux import Aux
 from fedmq.researcher.training.calls import Attempt, RunCalls
-from fedmq.researcher.training.reports import Report
+from fedmq.researcher.training.reports import Record, Report
 from fedmq.researcher.training.run import Run
-from fedmq.researcher.training.run_directory import Record
+from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.errors import BudgetExceededError, RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed
@@ -37,6 +36,7 @@ class _Trained:
     parts: Sequence[Part]
     losses: Mapping[str, float] = field(default_factory=dict)
     weights: Mapping[str, float] = field(default_factory=dict)
+    norms: Mapping[str, float] = field(default_factory=dict)
 
 
 class Rounds:
@@ -52,52 +52,54 @@ class Rounds:
         asked, current = self._asked(number), run.arrays(number - 1)
         with attempt.traffic.of(self._calls.channel):
             trained = (self._in_secret if run.settings.secure else self._in_clear)(attempt, asked, current)
+        run.require_same_data(trained.revisions)
         self._write_weights(number, trained.parts, current)
         counted = {node: asked[node] for node in trained.rows}
         unanswered = {node: round for node, round in asked.items() if node not in counted}
         still_open = run.settings.schedule.carried_over(unanswered)
         missing = tuple(node for node in unanswered if node not in still_open)
-        metrics, validated = self._validate(attempt, counted, missing)
+        measured, validated = self._validate(attempt, counted, missing)
         report = Report(
             round=number,
             loss=trained.loss,
-            metrics=metrics,
+            metrics=measured.overall,
             nodes=tuple(counted),
             missing=missing,
             seconds=time.monotonic() - started,
             bytes_up=attempt.traffic.sent,
             bytes_down=attempt.traffic.received,
             node_losses=trained.losses,
+            update_norms=trained.norms,
         )
-        self._notice_updates(trained.revisions)
-        run.directory.commit(
-            Record(report, trained.rows, counted, still_open, trained.revisions, validated, trained.weights)
+        record = Record(
+            report,
+            rows=trained.rows,
+            asked=counted,
+            open=still_open,
+            revisions=trained.revisions,
+            validated=validated,
+            weights=trained.weights,
+            intervals=measured.intervals,
         )
+        run.directory.commit(record)
         self._trim()
         return report
 
     def _validate(
         self, attempt: Attempt, counted: Mapping[str, int], missing: Sequence[str]
-    ) -> tuple[Mapping[str, float], list[str] | None]:
+    ) -> tuple[Evaluation, list[str] | None]:
         run, everyone = self._run, [one.node for one in self._run.datasets]
         if not run.settings.validated:
-            return {}, []
+            return Evaluation({}, {}, {}), []
         present = [node for node in everyone if node not in missing]
-        metrics, measured = self._calls.validation(attempt, run.done + 1, present, fresh=counted)
+        evaluation, measured = self._calls.validation(attempt, run.done + 1, present, fresh=counted)
         absent = [node for node in everyone if node not in measured]
         if absent and run.settings.keep_best:
             warnings.warn(
                 f"A round was validated without {listed(absent)}. keep_best prefers any that had all nodes.",
                 stacklevel=2,
             )
-        return metrics, None if absent else everyone
-
-    def _notice_updates(self, revisions: Mapping[str, int]) -> None:
-        for node, revision in revisions.items():
-            if (last := self._run.directory.last_counted(node)) and last.revisions[node] != revision:
-                warnings.warn(
-                    f"{node} has updated its dataset. Round {self._run.done + 1} has the new rows.", stacklevel=2
-                )
+        return evaluation, None if absent else everyone
 
     def _open(self) -> Mapping[str, int]:
         return self._run.directory.records[-1].open if self._run.done else {}
@@ -136,7 +138,9 @@ class Rounds:
         losses = {node: result.loss for node, result in results.items() if not math.isnan(result.loss)}
         loss = sum(losses[n] * rows[n] for n in losses) / sum(rows[n] for n in losses) if losses else math.nan
         revisions = {node: result.revision for node, result in results.items()}
-        return _Trained(rows, revisions, loss, parts, losses, weights=self._on_lasting_scale(counts))
+        trainable = run.layout.arrays_of(run.trainable)
+        norms = {node: distance(arrays[node], starts[answers[node].round], trainable) for node in answers}
+        return _Trained(rows, revisions, loss, parts, losses, weights=self._on_lasting_scale(counts), norms=norms)
 
     def _on_lasting_scale(self, counts: Mapping[str, float]) -> dict[str, float]:
         """An aggregator weighs on any scale, so its weights are put on that of the earlier rounds."""
@@ -166,12 +170,14 @@ class Rounds:
     def _trim(self) -> None:
         run, file = self._run, self._run.directory.file
         with run.lock:
-            wanted: set[Path] = {file(run.done, "server"), *map(file, run.rounds_to_keep())}
+            wanted = {file(run.done + 1, "collected")}
+            for round in run.rounds_to_keep():
+                wanted |= {file(round), file(round, "server"), *self._aux.files(round)}
             for round in {run.done + 1, *self._open().values()}:
                 wanted |= {file(round - 1), file(round, "aux")}
             wanted |= set(file(0).parent.glob(f"{run.done + 1}.secure-*"))
             self._calls.withdraw(wanted)
-            run.directory.keep_only(wanted | self._aux.files())
+            run.directory.keep_only(wanted)
 
 
 def _sound(answer: Answer, may_withhold_loss: bool) -> Computed:

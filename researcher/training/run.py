@@ -2,21 +2,23 @@
 
 import dataclasses
 import hashlib
-import math
 import secrets
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fedmq.researcher.client.client import Client
+from fedmq.researcher.training import best, lineage
 from fedmq.researcher.training.manifest import Definition, Manifest
+from fedmq.researcher.training.reports import Record
 from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.settings import Settings, as_json, differences, restored_preprocessor
 from fedmq.shared import files
@@ -26,12 +28,12 @@ from fedmq.shared.data.table import TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets as asset_files
+from fedmq.shared.plans import loading
 from fedmq.shared.plans.plan import Plan, copied, set_context, variable_values
 from fedmq.shared.serde import bundle, codec
-from fedmq.shared.serde.messages import Asset, Labels, Setup, plan_hash
+from fedmq.shared.serde.messages import BUILT_IN, Asset, Assignment, Labels, Setup, plan_hash
 from fedmq.shared.serde.tensors import Array, raw_bytes
 from fedmq.shared.text import listed
-from fedmq.shared.versions import versions
 from fedmq.shared.weights import Weights, wide
 
 if TYPE_CHECKING:
@@ -39,23 +41,38 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """The plan is a private copy, with its assets in place. Files of rounds are deleted only under `lock`."""
+    """The plan is a private copy, with its assets in place. Files of rounds are deleted only under `lock`.
+
+    It `is_own` unless another researcher has trained it, for whom alone the nodes keep their state.
+    """
 
     def __init__(self, directory: RunDirectory, plan: Plan, source: str, settings: Settings) -> None:
         self.directory, self.plan, self.settings = directory, copied(plan), settings
-        self._source, self.framework = source, _framework(plan)
+        self.source, self.framework = source, _framework(plan)
         self.layout, self.lock = Layout(), threading.RLock()
         self._start: Weights | None = None
         self._pinned = Counter[int]()
+        self.is_own, self.accepts_new_data = True, False
+
+    @classmethod
+    def stored_in(cls, directory: RunDirectory, settings: Callable[[Mapping[str, Any]], Settings]) -> Self:
+        """Yet to be reopened. This runs the directory's plan.py. `settings` makes those from their stored form."""
+        manifest, path = directory.manifest(), directory.path
+        if not manifest.complete:
+            raise ConfigError(f"The run in {path} was interrupted while it was created. Run its script again.")
+        source, experiment = (path / "plan.py").read_bytes().decode(), manifest.experiment
+        if plan_hash(source) != experiment.plan:
+            raise ConfigError(f"{path / 'plan.py'} was changed, so it is no longer the plan of this run.")
+        return cls(directory, loading.load(source, experiment.fields), source, settings(experiment.settings))
 
     @property
     def id(self) -> str:
-        return self._manifest.id
+        return self.manifest.id
 
     @property
     def datasets(self) -> Sequence[NodeDataset]:
         """The cohort as it now is."""
-        return self._manifest.cohort
+        return self.manifest.cohort
 
     @property
     def done(self) -> int:
@@ -63,11 +80,62 @@ class Run:
 
     @property
     def trainable(self) -> Sequence[str]:
-        return self._manifest.trainable
+        return self.manifest.trainable
+
+    @property
+    def trained_on(self) -> set[tuple[str, str]]:
+        """Each node and dataset of this run, and of those that it was forked from."""
+        earlier = (pair for ancestor in self.manifest.lineage for pair in ancestor.datasets.items())
+        return {*earlier, *((one.node, one.dataset) for one in self.datasets)}
+
+    @cached_property
+    def local(self) -> Sequence[str]:
+        """The tensors that each node has its own of."""
+        return self.framework.local_names(self.plan, self.settings.seed)
+
+    def require_whole_model(self) -> None:
+        if self.local and self.done:
+            raise ConfigError(
+                f"The trained {listed(self.local, 3)} stay on each node (local_parameters), so there is no whole model "
+                "here. `experiment.shared_weights()` gives the shared layers alone, and `experiment.deliver(name)` "
+                "gives each node the model with its own."
+            )
+
+    def require_local_layers(self, nodes: Sequence[str], round: int, remedy: str) -> None:
+        if self.local and round and (untrained := [node for node in nodes if not self.state_of(node, round)]):
+            raise ConfigError(
+                f"{listed(untrained)} had not trained by round {round}, so its {listed(self.local, 3)} would be random "
+                f"(local_parameters). {remedy}, or train there first, with `experiment.fork(directory, cohort=...)`. "
+                "`experiment.shared_weights()` gives the shared layers alone."
+            )
+
+    def require_own(self) -> None:
+        if not self.is_own:
+            raise ConfigError(
+                f"This run is {self.manifest.researcher}'s, and the nodes keep their state of it for that researcher "
+                "and key alone. Go on in a run of your own, with `experiment.fork(directory)`."
+            )
+
+    def require_same_data(self, revisions: Mapping[str, int]) -> None:
+        """Raises if a dataset has changed since the run last trained on it, unless the run `accepts_new_data`."""
+        accepted, changed = dict(self.manifest.accepted), []
+        for node, revision in revisions.items():
+            record = self.last_with_state(node)
+            if record and revision != record.revisions[node] and accepted.get(node) != revision:
+                changed += [] if accepted.get(node) == 0 else [node]
+                accepted[node] = revision
+        if changed and not self.accepts_new_data:
+            raise DataError(
+                f"The data of {listed(changed)} has changed since this run trained on it. For a model of the new data "
+                f"alone, start again in another directory. To go on from round {self.done} with it, pass "
+                "accept_new_data=True to `Experiment`, `resume` or `fork`."
+            )
+        if accepted != self.manifest.accepted:
+            self._store(accepted=accepted)
 
     def require_same_split(self) -> None:
         """Before anything that uses the training rows or the held-out ones."""
-        if self._manifest.other_split:
+        if self.manifest.other_split:
             raise ConfigError(
                 "This run was begun by a fedmq that held out other rows, so it cannot train or measure its holdout any "
                 "more. Its history and models are whole. To go on, start a new run, in another directory, with "
@@ -86,47 +154,49 @@ class Run:
         """Begin the run, or continue the one in the directory if it is the same experiment."""
         self._start = None if start is None else self.framework.starting_weights(start)
         experiment = Definition(
-            plan=plan_hash(self._source),
+            plan=plan_hash(self.source),
             fields=as_json(variable_values(self.plan)),
             settings=self.settings.describe(),
-            weights=_digest(self._start) if self._start else None,
+            weights=digest(self._start) if self._start else None,
             assets={asset.path: [asset.size, asset.sha256] for asset in asset_files.describe(assets)},
         )
         self.directory.lock()
         self.directory.refresh()
         if stored := self._continuable(experiment, cohort, absent):
-            self._manifest = dataclasses.replace(stored, experiment=experiment)
+            self.manifest = dataclasses.replace(stored, experiment=experiment)
         else:
             require_none_absent(absent)
             if not cohort:
                 raise DataError(EMPTY)
             Schema(cohort).require_one_orientation()
-            self._manifest = Manifest(secrets.token_hex(8), experiment)
-            self.directory.write_manifest(self._manifest)
+            self.manifest = Manifest(secrets.token_hex(8), experiment)
+            self.directory.write_manifest(self.manifest)
             self.directory.clear()
-            files.write(self.directory.path / "plan.py", self._source)
+            files.write(self.directory.path / "plan.py", self.source)
             asset_files.pack(assets, self.directory.path / "assets")
-            self._manifest = dataclasses.replace(self._manifest, complete=True, columns=Schema(cohort).common_columns())
-        self._store(
-            home=str(client.home.path),
-            researcher=client.home.name,
-            simulated=client.owners.simulated,
-            versions=versions(),
-            cohort=self._continued(cohort, absent),
-        )
-        self._load()
+            self.manifest = dataclasses.replace(self.manifest, complete=True, columns=Schema(cohort).common_columns())
+        self._take(client, cohort, absent)
 
-    def reopen(self, cohort: Sequence[NodeDataset] | None, absent: Sequence[str]) -> None:
+    def reopen(self, client: Client | None, cohort: Sequence[NodeDataset] | None, absent: Sequence[str]) -> None:
+        """Without a `client`, it only gives what it has stored."""
         self.directory.lock()
         self.directory.refresh()
-        self._manifest = self.directory.manifest()
-        if cohort is not None:
-            if changes := _other_data(self._manifest, cohort):
-                raise ConfigError(f"This cohort does not fit the run: {'; '.join(changes)}.")
-            self._store(cohort=self._continued(cohort, absent))
-        self._load()
-        if not self.setup.labels and self._manifest.experiment.weights:
+        self.manifest = self.directory.manifest()
+        if cohort is not None and (changes := _other_data(self.manifest, cohort)):
+            raise ConfigError(f"This cohort does not fit the run: {'; '.join(changes)}.")
+        self._take(client, cohort, absent)
+        if not self.setup.labels and self.manifest.experiment.weights:
             raise ConfigError("This run never started, so its starting weights are not stored. Run its script again.")
+
+    def _take(self, client: Client | None, cohort: Sequence[NodeDataset] | None, absent: Sequence[str]) -> None:
+        self.is_own = not (client and self.done) or self.manifest.is_of(client)
+        if cohort is not None:
+            self.require_same_data({one.node: one.revision for one in cohort})
+            self.manifest = dataclasses.replace(self.manifest, cohort=self._continued(cohort, absent))
+        if client:
+            self.manifest = self.manifest.owned_by(client) if self.is_own else self.manifest
+            self.directory.write_manifest(self.manifest)
+        self._load()
 
     def _continuable(
         self, experiment: Definition, cohort: Sequence[NodeDataset], absent: Sequence[str]
@@ -153,32 +223,37 @@ class Run:
         resized = [node for node in now if node in before and now[node].rows != before[node].rows]
         news = {"joins": now.keys() - before, "leaves": before.keys() - now, "has another number of rows": resized}
         if self.done and (told := [f"{listed(sorted(nodes))} {verb}" for verb, nodes in news.items() if nodes]):
-            warnings.warn(f"The cohort changes after round {self.done}: {'; '.join(told)}.", stacklevel=4)
+            warnings.warn(f"The cohort changes after round {self.done}: {'; '.join(told)}.", stacklevel=5)
         return tuple(now[node] for node in sorted(now))
 
     def _store(self, **changes: Any) -> None:
-        self._manifest = dataclasses.replace(self._manifest, **changes)
-        self.directory.write_manifest(self._manifest)
+        self.manifest = dataclasses.replace(self.manifest, **changes)
+        self.directory.write_manifest(self.manifest)
 
     def _load(self) -> None:
         self.directory.tidy()
-        path, settings = self.directory.path, self.settings
-        assets = tuple(Asset(name, *rest) for name, rest in self._manifest.experiment.assets.items())
+        path = self.directory.path
+        assets = tuple(Asset(name, *rest) for name, rest in self.manifest.experiment.assets.items())
         set_context(self.plan, assets=asset_files.unpack(bundle.load(path / "assets"), assets, path / "assets.d"))
-        self.setup = Setup(
-            self._source,
-            self.plan.framework,
-            variable_values(self.plan),
+        recipe = self._preprocessor_state and self._preprocessor_state["fitted"]
+        columns = tuple(self.manifest.columns)
+        self.setup = self.with_own_terms(dataclasses.replace(BUILT_IN, columns=columns, assets=assets, recipe=recipe))
+        self.refresh()
+
+    def with_own_terms(self, setup: Setup) -> Setup:
+        """With this run's plan and settings, and the way in which `setup` reads the data."""
+        settings = self.settings
+        return dataclasses.replace(
+            setup,
+            source=self.source,
+            framework=self.plan.framework,
+            fields=variable_values(self.plan),
             seed=settings.seed,
             batch_size=settings.batch_rows,
             holdout=float(settings.holdout),
             group=settings.group,
-            columns=tuple(self._manifest.columns),
-            assets=assets,
-            recipe=self._preprocessor_state and self._preprocessor_state["fitted"],
             private=bool(settings.dp),
         )
-        self.refresh()
 
     def refresh(self) -> None:
         """Take the directory's lock, and catch up with whatever another experiment object did there."""
@@ -188,7 +263,7 @@ class Run:
                 raise ConfigError(f"Another experiment has taken {self.directory.path}. Give each its own directory.")
             self.directory.refresh()
             if not self.setup.labels and (path := self.directory.path / "setup.bin").exists():
-                self._manifest = self.directory.manifest()
+                self.manifest = self.directory.manifest()
                 if path.with_name("layout").exists():
                     self.layout = Layout(**bundle.load(path.with_name("layout")))
                 self.setup = codec.decode(Setup, path.read_bytes())
@@ -205,7 +280,7 @@ class Run:
 
     @property
     def _preprocessor_state(self) -> Mapping[str, Any] | None:
-        return self._manifest.preprocess or self._manifest.experiment.settings["preprocess"]
+        return self.manifest.preprocess or self.manifest.experiment.settings["preprocess"]
 
     @property
     def preprocess(self) -> "Preprocessor | None":
@@ -234,7 +309,7 @@ class Run:
 
     @property
     def sent_once(self) -> dict[str, Path]:
-        needed = {"layout": self.layout.buffers, "fixed": self._manifest.fixed, "assets": self.setup.assets}
+        needed = {"layout": self.layout.buffers, "fixed": self.manifest.fixed, "assets": self.setup.assets}
         return {label: self.directory.path / label for label, is_needed in needed.items() if is_needed}
 
     def arrays(self, round: int) -> Weights:
@@ -245,25 +320,38 @@ class Run:
         current = self.layout.view(self.arrays(self.done if round is None else round))
         return {name: np.zeros(current[name].shape, wide(current[name].dtype)) for name in self.trainable}
 
+    def weights(self, round: int) -> Weights:
+        """All of them, by the model's names. The local ones are those that every node began with."""
+        return self.layout.unpacked(self.arrays(round)) | bundle.load(self.directory.path / "fixed")
+
     def model(self, round: int) -> object:
-        arrays = self.layout.unpacked(self.arrays(round)) | bundle.load(self.directory.path / "fixed")
-        return self.framework.assemble(self.plan, self.settings.seed, self.setup.labels, arrays)
+        return self.framework.assemble(self.plan, self.settings.seed, self.setup.labels, self.weights(round))
+
+    def last_with_state(self, node: str, until: int | None = None) -> Record | None:
+        """The last round in which the node's update was accepted, unless it has started afresh since."""
+        record = self.directory.last_counted(node, until)
+        return record if record and not lineage.has_lapsed(self.manifest.lineage, node, record.report.round) else None
 
     def state_of(self, node: str, until: int | None = None) -> int:
-        """The round that names the node's state: the last in which its update was accepted."""
-        record = self.directory.last_counted(node, until)
+        """The round that names the node's state."""
+        record = self.last_with_state(node, until)
         return record.asked[node] if record else 0
+
+    def assignment(self, dataset: NodeDataset, base: int, keep: Collection[int] = ()) -> Assignment:
+        """A node's part, from its state `base`. It holds on to its states after the rounds in `keep`."""
+        states = tuple(sorted({self.state_of(dataset.node, round) for round in keep} - {0}))
+        ancestor = lineage.trained_by(self.manifest.lineage, base) if base else None
+        return Assignment(dataset.dataset, base, states, dataset.preparation, ancestor.id if ancestor else "")
 
     def rounds_to_keep(self) -> set[int]:
         with self.lock:
-            return {self.done, self.best() or self.done, *+self._pinned}
-
-    def states_to_keep(self, node: str, rounds: set[int]) -> tuple[int, ...]:
-        return tuple(sorted({self.state_of(node, round) for round in rounds} - {0}))
+            every = self.settings.keep_every
+            regular = range(every, self.done, every) if every else ()
+            return {self.done, self.best() or self.done, *regular, *self.directory.forked(), *+self._pinned}
 
     @contextmanager
     def pinned(self, round: int | str) -> Iterator[int]:
-        """The number of "last" or "best". Its weights and its nodes' states stay, though another thread trains on."""
+        """The number of a kept round. Its weights and its nodes' states stay, though another thread trains on."""
         with self.lock:
             self._pinned[number := self._resolve(round)] += 1
         try:
@@ -273,31 +361,23 @@ class Run:
                 self._pinned[number] -= 1
 
     def best(self) -> int | None:
-        """The earliest of the best rounds. One whose metric is undefined is never the best.
-
-        Scores on different nodes do not compare. So a round that had all nodes beats any that lacked one, and the
-        search begins anew when the cohort changes.
-        """
-        if not self.settings.best_by:
-            return None
-        name, sign = self.settings.best_by
-        best = None
-        for record in self.directory.records:
-            if math.isnan(score := sign * record.report.metrics[name]):
-                continue
-            if best and record.validated == best.validated:
-                best = record if score > sign * best.report.metrics[name] else best
-            elif not best or record.validated is not None:
-                best = record
-        return best.report.round if best else None
+        keep_best = self.settings.keep_best
+        return best.round_of(self.directory.records, keep_best, self.manifest.lineage) if keep_best else None
 
     def _resolve(self, round: int | str) -> int:
-        best = self.best()
-        if round == "best" and best is None:
+        if round == "last":
+            return self.done
+        if round == "best":
+            if number := self.best():
+                return number
             raise ConfigError("There is no best round: that needs `keep_best`, and a round in which it was defined.")
-        if round not in ("last", "best", self.done, best or "last"):
-            raise ConfigError(f'round must be "last" or "best", not {round!r}: only those weights are kept.')
-        return best if best and round in ("best", best) else self.done
+        kept = sorted(one for one in self.rounds_to_keep() if one == self.done or self.directory.file(one).exists())
+        if round not in kept:
+            raise ConfigError(
+                f'round must be "last", "best" or one whose weights are kept, not {round!r}. Those are {listed(kept)}, '
+                "and an experiment with `keep_every` keeps more."
+            )
+        return int(round)
 
 
 def _framework(plan: Plan) -> ModuleType:
@@ -311,12 +391,12 @@ def _framework(plan: Plan) -> ModuleType:
     return sklearn_weights
 
 
-def _digest(arrays: Weights) -> str:
-    digest = hashlib.sha256()
+def digest(arrays: Weights) -> str:
+    hashed = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        digest.update(name.encode())
-        digest.update(raw_bytes(array).data)
-    return digest.hexdigest()[:16]
+        hashed.update(name.encode())
+        hashed.update(raw_bytes(array).data)
+    return hashed.hexdigest()[:16]
 
 
 def _same_first_round(
@@ -325,7 +405,10 @@ def _same_first_round(
     """Whether round 1 would be asked of the same nodes with the same threshold. Nodes refuse it in other terms."""
     if stored.experiment.settings["secure"] != experiment.settings["secure"]:
         return False
-    return [one for one in stored.cohort if one.node not in absent] == list(cohort)
+    before = [one for one in stored.cohort if one.node not in absent]
+    return before == list(cohort) and all(
+        old.revision in (0, new.revision) for old, new in zip(before, cohort, strict=True)
+    )
 
 
 def _other_data(stored: Manifest, cohort: Sequence[NodeDataset]) -> list[str]:

@@ -6,7 +6,8 @@ setup.bin         what the nodes agreed on before round 1. Once it exists, so do
 layout            how the weights lie in their arrays
 fixed, assets     what else is sent only once, with assets.d/ holding the assets as files
 history.jsonl     a line for each committed round
-evaluations.json  the latest results of `evaluate`, for the report
+evaluations.json  the latest results of `evaluate`, for the report and the model's card
+forked.json       the rounds that other runs go on from, which are kept for good
 rounds/N.KIND     weights, server state, Scaffold variates and the stages of a secure sum, while still needed
 spool/            replies on their way in
 simulated/        the state of a simulation's nodes, so that running its script again continues the run
@@ -21,20 +22,19 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fedmq.researcher.training import migrations
 from fedmq.researcher.training.manifest import Manifest
-from fedmq.researcher.training.reports import Report
+from fedmq.researcher.training.reports import Record, Report
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, RoundError
 from fedmq.shared.text import listed
 from fedmq.shared.trust.home import PathLike
 
-_EVALUATIONS = 10
+_EVALUATIONS = 50
 _OURS = (
     "plan.py",
     "setup.bin",
@@ -44,30 +44,12 @@ _OURS = (
     "assets.d",
     "history.jsonl",
     "evaluations.json",
+    "forked.json",
     "rounds",
     "spool",
     "simulated",
     "cancelled",
 )
-
-
-@dataclass(frozen=True)
-class Record:
-    """A line of the history.
-
-    For each node that was counted, `rows` has its training rows, and `asked` the round in which it was asked, which
-    names its state. `open` has that round for nodes that are still at work on a `Buffered` run. `revisions`
-    says which state of its dataset each node had. `validated` has the nodes behind the report's metrics, or is None if
-    some were absent. `weights` says how much the aggregator counted each node.
-    """
-
-    report: Report
-    rows: Mapping[str, int]
-    asked: Mapping[str, int]
-    open: Mapping[str, int]
-    revisions: Mapping[str, int]
-    validated: Sequence[str] | None
-    weights: Mapping[str, float]
 
 
 class RunDirectory:
@@ -113,7 +95,7 @@ class RunDirectory:
         if self._lock is None:
             if not self.exists and (taken := [name for name in _OURS if (self.path / name).exists()]):
                 raise ConfigError(f"{self.path} is not a fedmq run, but has {listed(taken)}. Choose another directory.")
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             weakref.finalize(self, os.close, self._lock)
         try:
@@ -127,12 +109,13 @@ class RunDirectory:
     def clear(self) -> None:
         for path in (self.path / name for name in _OURS):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        self.records, self._read_up_to = [], 0
 
     def tidy(self) -> None:
         """Remove what an interrupted round left."""
         shutil.rmtree(self.spool, ignore_errors=True)
-        for folder in (self.spool, self.path / "rounds"):
-            folder.mkdir(exist_ok=True)
+        for folder in (self.spool, self.path / "rounds", self.path / "assets.d"):
+            folder.mkdir(0o700, exist_ok=True)
         files.remove_drafts(self.path / "rounds")
 
     def file(self, round: int, kind: str = "weights") -> Path:
@@ -156,15 +139,27 @@ class RunDirectory:
                     self._read_up_to += len(line)
 
     def commit(self, record: Record) -> None:
-        line = json.dumps(vars(record.report) | {key: value for key, value in vars(record).items() if key != "report"})
-        with self._threads, (self.path / "history.jsonl").open("ab") as file:
+        with self._threads, open(self.path / "history.jsonl", "ab", opener=_privately) as file:
             file.truncate(self._read_up_to)
-            file.write(f"{line}\n".encode())
+            file.write(_line(record))
             file.flush()
             os.fsync(file.fileno())
         if not self.records:
             files.sync_folder(self.path)
         self.refresh()
+
+    def begin_with(self, records: Sequence[Record]) -> None:
+        """Give a fork its parent's history."""
+        files.write(self.path / "history.jsonl", b"".join(map(_line, records)))
+        self.refresh()
+
+    def forked(self) -> set[int]:
+        path = self.path / "forked.json"
+        return set(json.loads(path.read_bytes())) if path.exists() else set()
+
+    def note_forked(self, rounds: set[int]) -> None:
+        with self._threads:
+            files.write(self.path / "forked.json", json.dumps(sorted(self.forked() | rounds)))
 
     def last_counted(self, node: str, until: int | None = None) -> Record | None:
         rounds = range(len(self.records) if until is None else min(until, len(self.records)))
@@ -193,12 +188,20 @@ class RunDirectory:
 
     def _parse(self, line: bytes) -> Record:
         try:
-            fields = json.loads(line)
+            fields = {"update_norms": {}, "validated": [], "weights": {}, "intervals": {}} | json.loads(line)
             fields |= {key: tuple(fields[key]) for key in ("nodes", "missing")}
             report = Report(**{field.name: fields[field.name] for field in dataclasses.fields(Report)})
             if report.round != len(self.records) + 1:
                 raise ValueError
-            rest = {key: fields[key] for key in ("rows", "asked", "open", "revisions")}
-            return Record(report, **rest, validated=fields.get("validated", []), weights=fields.get("weights", {}))
+            return Record(report, **{field.name: fields[field.name] for field in dataclasses.fields(Record)[1:]})
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"Line {len(self.records) + 1} of {self.path / 'history.jsonl'} is damaged.") from None
+
+
+def _line(record: Record) -> bytes:
+    fields = vars(record.report) | {key: value for key, value in vars(record).items() if key != "report"}
+    return f"{json.dumps(fields)}\n".encode()
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -15,6 +15,7 @@ from fedmq.researcher.training.aggregation import Aggregate, Part, checked
 from fedmq.researcher.training.aggregators import Aggregator, FedNova, Krum, Mean, TrimmedMean
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.secure_rounds import Total
+from fedmq.shared.algorithms.evaluation import OVERALL
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.serde import bundle
@@ -28,11 +29,11 @@ class Scaffold:
 
     def __init__(self, run: Run) -> None:
         self._run, self._secure = run, bool(run.settings.secure)
-        counted = {node for record in run.directory.records for node in record.rows}
+        counted = set(self._with_state())
         if self._secure and (left := sorted(counted - {one.node for one in run.datasets})):
             raise ConfigError(
                 f"With secure aggregation, Scaffold cannot forget {listed(left)}. Keep it in the cohort and go on "
-                "without it by Sync(quorum), or start a new run with `weights=experiment.model()`."
+                "without it by Sync(quorum), or fork the run with `cohort=`."
             )
 
     def outgoing(self) -> Mapping[str, Array | Blocks]:
@@ -59,22 +60,31 @@ class Scaffold:
         totals = {name: old + changes[name] for name, old in self._totals().items()}
         bundle.save(self._run.directory.file(round, "variates"), totals)
 
-    def files(self) -> set[Path]:
-        """Each node's latest, also of those that have left: they keep their own, and may come back."""
-        nodes = {path.suffix[1:] for path in self._run.directory.file(0).parent.glob("*.variate.*")}
-        return {self._totals_path, *filter(None, map(self._path, nodes))}
+    def replied(self) -> Mapping[str, Mapping[str, object]]:
+        """Each node's variate, which is the sum of the changes that it has sent."""
+        if self._secure:
+            return {OVERALL: {SCAFFOLD: self.outgoing()}} if self._with_state() else {}
+        return {node: {SCAFFOLD: self._of(node)} for node in self._with_state()}
 
-    @property
-    def _totals_path(self) -> Path:
-        return self._run.directory.file(self._run.done, "variates")
+    def files(self, round: int) -> set[Path]:
+        """Also of the nodes that have left: they keep their own, and may come back."""
+        directory = self._run.directory
+        if self._secure:
+            return {directory.file(round, "variates")}
+        nodes = {path.suffix[1:] for path in directory.file(0).parent.glob("*.variate.*")}
+        return set(filter(None, (self._path(node, round) for node in nodes)))
+
+    def _with_state(self) -> list[str]:
+        counted = {node for record in self._run.directory.records for node in record.rows}
+        return sorted(filter(self._run.state_of, counted))
 
     def _totals(self) -> Weights:
-        if self._run.done:
-            return bundle.load(self._totals_path)
+        if any(self._run.state_of(one.node) for one in self._run.datasets):
+            return bundle.load(self._run.directory.file(self._run.done, "variates"))
         return {name: np.zeros(flat(zeros).size) for name, zeros in self._run.zero_gradients().items()}
 
-    def _path(self, node: str) -> Path | None:
-        record = self._run.directory.last_counted(node)
+    def _path(self, node: str, until: int | None = None) -> Path | None:
+        record = self._run.last_with_state(node, until)
         return self._run.directory.file(record.report.round, f"variate.{node}") if record else None
 
     def _of(self, node: str) -> Weights | None:

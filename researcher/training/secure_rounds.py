@@ -69,7 +69,7 @@ def as_first_asked(call: Call, federation: str, record: Record) -> Call:
     if len(nodes) < secrecy.threshold:
         raise RoundError(
             f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}, and a secure round keeps its "
-            "nodes. Finish it with them, or start a new run with `weights=experiment.model()`."
+            "nodes. Finish it with them, or fork the run with `cohort=`."
         )
     return dataclasses.replace(call, request=dataclasses.replace(request, secrecy=secrecy), nodes=nodes)
 

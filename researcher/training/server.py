@@ -9,10 +9,12 @@ import numpy as np
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.secure_rounds import Total
 from fedmq.shared import weights
+from fedmq.shared.algorithms.evaluation import OVERALL
 from fedmq.shared.errors import RoundError
 from fedmq.shared.optim.aux_variables import MODULES
-from fedmq.shared.optim.exchange import Exchange, Trees, require_sound
-from fedmq.shared.optim.pipeline import Optimizer, copied
+from fedmq.shared.optim.exchange import Exchange, Trees, filled, require_sound
+from fedmq.shared.optim.pipeline import Optimizer, copied, state_by_name
+from fedmq.shared.optim.plugin_values import as_arrays
 from fedmq.shared.serde import bundle
 from fedmq.shared.weights import Weights
 
@@ -33,15 +35,26 @@ class Server:
 
     def accept(self, round: int, sent: Mapping[str, Any]) -> None:
         self._exchange().process([require_sound(trees, node) for node, trees in sent.items()])
+        bundle.save(self._run.directory.file(round, "replied"), dict(sent))
 
     def accept_total(self, round: int, total: Total) -> None:
         trees: Sequence[Any] = [total.trees[node][MODULES] for node in total.rows]
         if any(tree["outline"] != trees[0]["outline"] for tree in trees):
             raise RoundError("The nodes' aux variables differ in their fields or types, so they have no secure sum.")
         self._exchange().process_total(trees[0]["outline"], total.added(MODULES), [tree["clear"] for tree in trees])
+        summed = {name: filled(fields, total.added(MODULES)) for name, (_, fields) in trees[0]["outline"].items()}
+        bundle.save(self._run.directory.file(round, "replied"), {OVERALL: summed})
 
-    def files(self) -> set[Path]:
-        return {self._collected}
+    def replied(self) -> Mapping[str, Mapping[str, object]]:
+        path = self._run.directory.file(self._run.done, "replied")
+        return as_arrays(bundle.load(path)) if path.exists() else {}
+
+    def kept(self) -> dict[str, object]:
+        """The state of each plug-in that has any, by its name."""
+        return state_by_name(self._after_last_round())
+
+    def files(self, round: int) -> set[Path]:
+        return {self._run.directory.file(round, "replied")}
 
     def step(self, current: Weights, gradients: Weights) -> Weights:
         """The new trainable weights. Statistics and counters are the plain aggregate."""

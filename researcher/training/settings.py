@@ -1,5 +1,6 @@
 """An experiment's arguments: checked once, stored with the run, and compared when the run is continued."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.training import aggregators, best, schedules
 from fedmq.researcher.training.aggregators import Aggregator
-from fedmq.researcher.training.options import DP, Secure, TopK, as_compression, as_privacy
+from fedmq.researcher.training.options import DP, Secure, TopK, as_compression, as_privacy, as_secure
 from fedmq.researcher.training.schedules import Schedule
 from fedmq.shared import checks
 from fedmq.shared.algorithms import metrics
@@ -35,7 +36,12 @@ _OPTIONS: dict[str, type] = {"secure": Secure, "dp": DP, "compression": TopK}
 _GRACE_SECONDS = 10  # for which a validation waits for more nodes than its quorum
 # How long to wait, and for how many, is no part of what an experiment is.
 _MAY_CHANGE = ("schedule.quorum", "schedule.timeout", "secure.threshold")
-_MAY_COME_LATE = ("positive", "server_optimizer.attributes")  # A run that was stored without one takes it.
+_MAY_COME_LATE = (
+    "positive",
+    "keep_every",
+    "server_optimizer.attributes",
+)  # A run that was stored without one takes it.
+METRICS_BY_NAME = 'Metrics are given by name, as in "auc" or ["auc", "f1"]'
 _PASS_SERVER = "Pass this run's own to resume, as `server_optimizer=`."
 
 
@@ -61,9 +67,24 @@ class Settings:
     accumulate: int = 1
     clip_norm: float | None = None
     precision: str | None = None
+    keep_every: int | None = None
+
+    @classmethod
+    def of(cls, **given: Any) -> "Settings":
+        """From the arguments as a user writes them. It has its own copy of each that could change."""
+        plain = {
+            "epochs": 1 if given["epochs"] is None and given["steps"] is None else given["epochs"],
+            "aggregator": copy.deepcopy(given["aggregator"]),
+            "server_optimizer": own_copy(given["server_optimizer"]),
+            "validate": checks.words(given["validate"] or (), METRICS_BY_NAME),
+            "preprocess": copy.deepcopy(given["preprocess"]),
+            "secure": as_secure(given["secure"]),
+            "positive": plain_label(given["positive"]),
+        }
+        return cls(**given | plain)
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps", "batch_size"):
+        for name in ("epochs", "steps", "batch_size", "keep_every"):
             checks.count(name, getattr(self, name), optional=True)
         checks.count("accumulate", self.accumulate)
         checks.number("clip_norm", self.clip_norm, lambda norm: 0 < norm < math.inf, "above 0", optional=True)
@@ -145,21 +166,8 @@ class Settings:
     def describe(self) -> dict[str, Any]:
         """As JSON would give it back."""
         described = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        for name in ("aggregator", "schedule"):
-            arguments = inspect.signature(type(described[name]).__init__).parameters  # and not what it keeps count of
-            own = {
-                key: value
-                for key, value in vars(described[name]).items()
-                if key.lstrip("_") in arguments and _is_plain(value)
-            }
-            builtin = type(described[name]) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
-            described[name] = {"kind": ("" if builtin else "own ") + type(described[name]).__name__} | own
-        if self.server_optimizer:
-            from fedmq.shared.optim.pipeline import configuration, own_settings
-
-            described["server_optimizer"] = configuration(self.server_optimizer) | {
-                "attributes": own_settings(self.server_optimizer)
-            }
+        described |= {name: described_rule(described[name]) for name in ("aggregator", "schedule")}
+        described["server_optimizer"] = self.server_optimizer and described_optimizer(self.server_optimizer)
         described["preprocess"] = self.preprocess and self.preprocess.__getstate__()
         described |= {name: vars(described[name]) for name in _OPTIONS if dataclasses.is_dataclass(described[name])}
         return as_json(described)
@@ -188,6 +196,47 @@ class Settings:
         if changes := differences(stored, given):
             raise ConfigError(f"{'; '.join(changes)}. {_PASS_SERVER}")
         return restored
+
+    @classmethod
+    def without_plugins(cls, described: Mapping[str, Any]) -> "Settings":
+        """For a run that will not train, and so needs neither its aggregator nor its server's optimizer."""
+        plain = {"aggregator": described_rule(aggregators.Mean()), "server_optimizer": None}
+        return cls.restore({**described, **plain}, None, None)
+
+
+def described_rule(rule: Aggregator | Schedule) -> dict[str, object]:
+    arguments = inspect.signature(type(rule).__init__).parameters  # and not what it keeps count of
+    own = {key: value for key, value in vars(rule).items() if key.lstrip("_") in arguments and _is_plain(value)}
+    builtin = type(rule) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
+    return {"kind": ("" if builtin else "own ") + type(rule).__name__} | own
+
+
+def described_optimizer(given: Any) -> dict[str, object]:
+    from fedmq.shared.optim.pipeline import as_optimizer, configuration, own_settings
+
+    optimizer = as_optimizer(given)
+    return as_json(configuration(optimizer) | {"attributes": own_settings(optimizer)})
+
+
+def own_copy(optimizer: "Optimizer | None") -> "Optimizer | None":
+    if not is_pipeline(optimizer):
+        return optimizer
+    from fedmq.shared.optim.pipeline import as_optimizer, copied
+
+    return copied(as_optimizer(optimizer))
+
+
+def plain_label(label: Label | None) -> Label | None:
+    """A label from a NumPy array, such as `model.classes_`, as a plain one."""
+    return label.item() if label is not None and hasattr(label, "item") else label
+
+
+def spelled(value: object) -> str:
+    """A stored setting, for people to read."""
+    if isinstance(value, dict):
+        shown = {key: item for key, item in value.items() if key not in ("kind", "order") and item not in (None, [])}
+        return f"{value.get('kind', '')} {', '.join(f'{key}={item}' for key, item in shown.items())}".strip() or "yes"
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _server_optimizer(config: Mapping[str, Any] | None) -> "Optimizer | None":

@@ -13,10 +13,10 @@ from typing import Literal, get_args
 import numpy as np
 
 from fedmq.shared.errors import DataError, PlanError
+from fedmq.shared.plans.plan import Predicts
 from fedmq.shared.serde.tensors import Array
 
 Z = 1.959963984540054  # standard errors on each side of a 95% interval
-Predicts = Literal["logits", "probabilities", "values"]
 PREDICTS = get_args(Predicts)
 _OWN = "own "
 TWO_LABELS = "The model gives one score for each row, so classification metrics need at most two labels."

@@ -1,7 +1,7 @@
 """What a plan's text spells out, read without running it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
 _MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that compare values with their argument
@@ -32,20 +32,33 @@ def quoted_in(source: str, function: str) -> set[object]:
     return {value for node in found for value in quoted(ast.unparse(node))}
 
 
-def compared(source: str) -> list[str]:
-    """The strings that the plan compares something with, directly or through a constant or a field."""
+@lru_cache(32)
+def compared(source: str) -> Sequence[str | int | float]:
+    """The strings and numbers that the plan compares something with, directly or through a constant or a field."""
     nodes = list(ast.walk(ast.parse(source)))
     named = dict(pair for node in nodes for pair in _bindings(node))
     operands = [part for node in nodes if isinstance(node, ast.Compare) for part in (node.left, *node.comparators)]
     calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MATCHING)
     operands += [call.args[0] for call in calls if call.args]
-    return [text for operand in operands for text in _texts(named.get(ast.unparse(operand), operand))]
+    return [value for operand in operands for value in _values(named.get(ast.unparse(operand), operand))]
 
 
 def assigned_attributes(source: str) -> set[str]:
     """The names of the attributes that the text assigns to, such as `seen` in `self.seen = 0`."""
     nodes = ast.walk(ast.parse(source))
     return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+
+
+def kept_for(source: str, readers: Collection[str], writers: Collection[str]) -> list[str]:
+    """The attributes of `self` that one of the methods `writers` assigns to, and one of the `readers` reads."""
+    found: dict[type, set[str]] = {ast.Load: set(), ast.Store: set()}
+    for method in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)):
+        wanted = ast.Load if method.name in readers else ast.Store if method.name in writers else None
+        for node in ast.walk(method):
+            match node:
+                case ast.Attribute(ast.Name("self"), name, context) if type(context) is wanted:
+                    found[type(context)].add(name)
+    return sorted(found[ast.Load] & found[ast.Store])
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
@@ -57,6 +70,8 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
             yield from ((name, value), (f"self.{name}", value))
 
 
-def _texts(node: ast.AST) -> list[str]:
+def _values(node: ast.AST) -> list[str | int | float]:
     parts = node.keys if isinstance(node, ast.Dict) else getattr(node, "elts", [node])
-    return [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+    return [
+        part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str | int | float)
+    ]

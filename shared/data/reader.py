@@ -43,7 +43,7 @@ class Reader:
         # From this node's spelling of each name to the cohort's. Columns that only this node has come last.
         agreed = {columns.own(name): name for name in self._types if name in columns}
         names = agreed | {name: name for name in columns if name not in agreed}
-        written = literals.compared(self._setup.source)
+        written = [label for label in literals.compared(self._setup.source) if isinstance(label, str)]
         values = {name: _respelled(columns[own], written).plain(rows) for own, name in names.items()}
         frame = pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
         for own, name in names.items():
@@ -52,10 +52,7 @@ class Reader:
         return frame
 
     def features(self, rows: Array, targets: Sequence[str], features: Names | None, dtype: type[np.floating]) -> Array:
-        excluded = {self._types.own(name) for name in (*targets, self.table.identifier)}
-        others = [name for name in self._types if name not in excluded]
-        names = others if features is None else as_list(features)
-        if not names:
+        if not (names := self._feature_names(targets, features)):
             raise DataError("There are no columns left to be features.")
         self._require(names)
         columns = [self.table.columns[name] for name in names]
@@ -88,6 +85,10 @@ class Reader:
         if kind == INTEGER and (series.type == INTEGER or series.whole):
             return values.astype(np.int64)
         return values if values.dtype == bool else values.astype(np.float64)
+
+    def _feature_names(self, targets: Sequence[str], features: Names | None) -> list[str]:
+        excluded = {self._types.own(name) for name in (*targets, self.table.identifier)}
+        return [name for name in self._types if name not in excluded] if features is None else as_list(features)
 
     def _labelled(self, rows: Array, name: str, numbered: bool) -> Array:
         """Each row's label in the cohort's spelling, or its number."""

@@ -35,6 +35,14 @@ class Recipe:
     def _spelled(self) -> tuple[Spelled[Label], Spelled[Sequence[float]], Spelled[Sequence[Label]]]:
         return Spelled(self.fill), Spelled(self.scale), Spelled(self.categories)
 
+    @cached_property
+    def _origins(self) -> Spelled[str]:
+        return Spelled({dummy: name for name in self.categories for dummy in self._dummies(name)})
+
+    def origin(self, name: str) -> str:
+        """The column that an indicator is made of. Any other is its own."""
+        return self._origins.get(name, name)
+
     def require_no_clash(self, columns: Iterable[str]) -> None:
         """No indicator may take the name of another of these columns, or of another indicator."""
         encoded = self._spelled[2]

@@ -49,7 +49,7 @@ class NodeDataset:
 
     @classmethod
     def of(cls, node: str, listing: Listing) -> Self:
-        rest = {key: value for key, value in vars(listing).items() if key not in ("name", "columns")}
+        rest = {key: value for key, value in vars(listing).items() if key not in ("name", "columns", "tags", "uses")}
         types = {column.name: column.type for column in listing.columns}
         descriptions = {column.name: column.description for column in listing.columns if column.description}
         shapes = {column.name: column.shape for column in listing.columns if column.shape}

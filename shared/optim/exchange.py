@@ -95,7 +95,7 @@ class Exchange:
         """Like `process`, from the `totals` of the nodes' arrays, and each node's `clear` fields."""
         for name, (kind, fields) in outline.items():
             module = self._module(name)
-            summed = plugin_values.revived(_filled(fields, totals), self._native, module)
+            summed = plugin_values.revived(filled(fields, totals), self._native, module)
             first, *others = (plugin_values.revived(trees.get(name, {}), self._native, module) for trees in clear)
             variable = plugin_values.aux_variable(kind, summed | first, module)
             for field, value in first.items():
@@ -158,11 +158,12 @@ def _outlined(tree: object, path: str, arrays: Weights) -> object:
     return {_SUMMED: (path, array.dtype.name, array.shape, isinstance(tree, np.ndarray))}
 
 
-def _filled(outline: Any, totals: Mapping[str, np.ndarray]) -> object:
+def filled(outline: Any, totals: Mapping[str, np.ndarray]) -> object:
+    """An outline of `collect_split`, with the sums in their places."""
     if outline is None:
         return None
     if _SUMMED not in outline:
-        return {key: _filled(item, totals) for key, item in outline.items()}
+        return {key: filled(item, totals) for key, item in outline.items()}
     path, dtype, shape, is_array = outline[_SUMMED]
     total = totals[path] if np.dtype(dtype).kind == "f" else np.rint(totals[path])
     array = total.astype(dtype).reshape(shape)

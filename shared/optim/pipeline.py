@@ -188,6 +188,16 @@ def _all_plugins(optimizer: Optimizer) -> list[Plugin]:
     return [*schedulers_of(optimizer), *optimizer.modules, *optimizer.regularizers]
 
 
+def state_by_name(optimizer: Optimizer) -> dict[str, object]:
+    """That of each plug-in which has any, for people to look at. A second one of a name is numbered."""
+    found: dict[str, object] = {}
+    for plugin, state in zip(_all_plugins(optimizer), optimizer.save_state()["states"], strict=True):
+        name = plugins.name_of(plugin)
+        if shown := plugins.shown(state):
+            found[f"{name} {len(found) + 1}" if name in found else name] = shown
+    return found
+
+
 def copied(optimizer: Optimizer) -> Optimizer:
     """One that shares nothing with it."""
     memo = {key: kept for plugin in _all_plugins(optimizer) for key, kept in plugins.uncopied(plugin).items()}

@@ -88,6 +88,19 @@ def plain(value: Any, other: Callable[[Any], object] = _refused) -> Any:
     return other(value)
 
 
+def as_arrays(tree: Any) -> Any:
+    """A tree of `plain` for people to look at: vectors, tensors and aux variables are just what they hold."""
+    if isinstance(tree, list | tuple):
+        return list(map(as_arrays, tree))
+    if not isinstance(tree, dict):
+        return tree
+    if _AUX_VAR in tree or _DEQUE in tree:
+        return as_arrays(tree[_AUX_VAR][1] if _AUX_VAR in tree else tree[_DEQUE][0])
+    if _VECTOR in tree or _TENSOR in tree:
+        return tree.get(_VECTOR, tree.get(_TENSOR))
+    return {key: as_arrays(item) for key, item in tree.items()}
+
+
 def revived(
     tree: Any, native: Native, plugin: object, current: Any = None, other: Callable[..., object] = _refused
 ) -> Any:

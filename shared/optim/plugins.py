@@ -18,7 +18,7 @@ from declearn.utils import access_types_mapping
 
 from fedmq.shared.errors import OptimizerError
 from fedmq.shared.optim.plugin_objects import Encoder, decoded
-from fedmq.shared.optim.plugin_values import Native, plain, revived
+from fedmq.shared.optim.plugin_values import Native, as_arrays, plain, revived
 
 Plugin: TypeAlias = modules.OptiModule | regularizers.Regularizer | schedulers.Scheduler
 Module: TypeAlias = modules.OptiModule
@@ -129,6 +129,14 @@ def save(plugin: Plugin, built: Attributes) -> Attributes:
         return inner | plain({name: one for name, one in kept.items() if not isinstance(one, random.SystemRandom)})
     declared = plain(plugin.get_state()) if hasattr(plugin, "get_state") else {}
     return declared | {_CHANGED: _changed(plugin, built, bool(declared)), _INNER: inner}
+
+
+def shown(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What `save` returned, as the plug-in's attributes by their names."""
+    own = {name: value for name, value in state.items() if name not in (_CHANGED, _INNER)}
+    inner = {name: shown(one) for name, one in state.get(_INNER, {}).items()}
+    changed = {name: value for name, value in state.get(_CHANGED, {}).items() if name != _OPAQUE}
+    return as_arrays(own | changed) | inner
 
 
 def restore(plugin: Plugin, state: Mapping[str, Any], native: Native) -> None:

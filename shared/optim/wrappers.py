@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
@@ -297,6 +297,23 @@ def sit_out(optimizer: BaseOptimizer, rounds: int) -> None:
         with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler that steps before its optimizer.
             for _ in range(0 if follows_loss else rounds):
                 optimizer.scheduler.step()
+
+
+def take_over(optimizer: BaseOptimizer, state: Mapping[str, Any], rounds: int, sat_out: int) -> None:
+    """Go on from the `state` of an optimizer that a plan built with other fields, after so many `rounds` of the run.
+
+    Moments last where they fit. The settings are the new ones, and a schedule stands where it would by now.
+    """
+    if isinstance(optimizer, NativeTorchOptimizer):
+        new, old = optimizer.optimizer.state_dict(), state.get("optimizer", {})
+        outlines = [[(group["params"], sorted(group)) for group in one.get("param_groups", ())] for one in (new, old)]
+        if outlines[0] == outlines[1]:
+            optimizer.optimizer.load_state_dict(new | {"state": old["state"]})
+    else:
+        with suppress(OptimizerError):
+            optimizer.set_state(state)
+            rounds = sat_out
+    sit_out(optimizer, rounds)
 
 
 def build_optimizer(model: Model, optimizer: Any = None) -> BaseOptimizer:

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar, dataclass_transform
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans import fields
 from fedmq.shared.text import listed
 
+Predicts = Literal["logits", "probabilities", "values"]
 _P = TypeVar("_P", bound="Plan")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import joblib
 import numpy as np
+from sklearn.pipeline import Pipeline
 
 from fedmq.shared import weights
 from fedmq.shared.errors import ConfigError, DataError, OptimizerError, PlanError
@@ -45,6 +46,11 @@ def starting_weights(start: object) -> Weights:
             start = joblib.load(Path(start).expanduser())
         except Exception as error:
             raise ConfigError(f"Cannot read an estimator from {start}: {error!r}") from error
+    if isinstance(start, Pipeline):
+        raise ConfigError(
+            "`weights` is a Pipeline, whose estimator fits only its own preprocessing. To go on from a run, use "
+            "`experiment.fork`."
+        )
     given = start if isinstance(start, Mapping) else getattr(start, "__dict__", {})
     if not {"coef_", "intercept_"} <= given.keys():
         raise ConfigError(
@@ -81,6 +87,19 @@ def assemble(plan: SklearnPlan, seed: int, labels: Labels, arrays: Weights) -> E
     model = sized(plan, labels)
     assign(model, arrays)
     return model.model
+
+
+def final(plan: SklearnPlan, labels: Labels, arrays: Weights) -> Weights:
+    """A run's arrays as the model holds them, with what an L1 penalty still had to take."""
+    return starting_weights(assemble(plan, 0, labels, arrays))
+
+
+def local_names(plan: SklearnPlan, seed: int) -> list[str]:
+    return []
+
+
+def shared_state(plan: SklearnPlan, model: Estimator) -> Weights:
+    return starting_weights(model)
 
 
 def export(model: Estimator, path: Path) -> None:

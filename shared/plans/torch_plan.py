@@ -1,12 +1,12 @@
 """The plan of a PyTorch model."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.capture.assembly import capture
-from fedmq.shared.plans.plan import Plan
+from fedmq.shared.plans.plan import Plan, Predicts
 
 try:
     import torch
@@ -47,7 +47,7 @@ class TorchPlan(Plan):
     framework: ClassVar[str] = "torch"
     local_parameters: ClassVar[Sequence[str]] = ()
     """Glob patterns of parameters and buffers that never leave the node."""
-    predicts: ClassVar[Literal["logits", "probabilities", "values"] | None] = None
+    predicts: ClassVar[Predicts | None] = None
     """What the scores of `predict` are. With None, it follows from the loss."""
 
     lr: float = 0.01

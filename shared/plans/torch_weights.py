@@ -141,8 +141,10 @@ def initial(plan: TorchPlan, seed: int, labels: Labels, start: Weights | None) -
     model = build(plan, seed)
     parts = partition(model, plan)
     if start is not None:
+        local = set(map(id, parts.local.values()))  # These may be left out, under each of their names.
+        own = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in local}
         try:
-            model.load_state_dict({name: to_tensor(array) for name, array in start.items()})
+            model.load_state_dict(own | {name: to_tensor(array) for name, array in start.items()})
         except RuntimeError as error:
             raise ConfigError(f"`weights` do not fit the plan's model. {error}") from None
     trainable = tuple(name for name, tensor in parts.shared.items() if tensor.requires_grad)
@@ -159,6 +161,22 @@ def assemble(plan: TorchPlan, seed: int, labels: Labels, arrays: Weights) -> tor
         raise PlanError(f"The stored weights do not fit the model that the plan builds now: {problem}.")
     assign(tensors, arrays)
     return model.eval()
+
+
+def final(plan: TorchPlan, labels: Labels, arrays: Weights) -> Weights:
+    """A run's arrays as the model holds them."""
+    return arrays
+
+
+def local_names(plan: TorchPlan, seed: int) -> list[str]:
+    return list(partition(build(plan, seed), plan).local) if plan.local_parameters else []
+
+
+def shared_state(plan: TorchPlan, model: torch.nn.Module) -> Tensors:
+    """The model's state dict, without its local layers."""
+    local = set(map(id, partition(model, plan).local.values()))
+    state = model.state_dict(keep_vars=True)
+    return {name: tensor.detach() for name, tensor in state.items() if id(tensor) not in local}
 
 
 def starting_weights(start: object) -> Weights:

@@ -18,7 +18,8 @@ import numpy as np
 from fedmq.shared import files
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import codec, numpy_tensors, wire_pb2
-from fedmq.shared.serde.tensors import Array, Blocks, Packer, Unpacker
+from fedmq.shared.serde.packing import Packer, Unpacker
+from fedmq.shared.serde.tensors import Array, Blocks
 
 _MAGIC = b"fedmq-bundle\r\n\x1a\n"
 _ALIGNMENT = 64

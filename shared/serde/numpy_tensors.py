@@ -4,7 +4,8 @@ import numpy as np
 
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import wire_pb2
-from fedmq.shared.serde.tensors import Array, Blocks, Packer, Unpacker, memory_order, narrow, raw_bytes
+from fedmq.shared.serde.packing import Packer, Unpacker
+from fedmq.shared.serde.tensors import Array, Blocks, memory_order, narrow, raw_bytes
 
 _NUMPY = [np.dtype(code).newbyteorder(order) for code in "?bBhHiIqQefdgFDG" for order in ("<", ">")]
 _DTYPES = {dtype.str: dtype for dtype in _NUMPY}

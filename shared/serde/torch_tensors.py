@@ -6,7 +6,8 @@ import torch
 
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import wire_pb2
-from fedmq.shared.serde.tensors import Packer, Unpacker, memory_order
+from fedmq.shared.serde.packing import Packer, Unpacker
+from fedmq.shared.serde.tensors import memory_order
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _QUANTIZED = {name for name in _DTYPES if name.startswith("torch.q")}

@@ -446,7 +446,7 @@ class Ticket(_message.Message):
     def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., step: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "propose", "setup", "assignments", "secrecy")
+    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "propose", "deliver", "setup", "assignments", "secrecy")
     class AssignmentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -467,6 +467,7 @@ class Request(_message.Message):
     OPEN_SESSION_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     PROPOSE_FIELD_NUMBER: _ClassVar[int]
+    DELIVER_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     SECRECY_FIELD_NUMBER: _ClassVar[int]
@@ -483,22 +484,25 @@ class Request(_message.Message):
     open_session: OpenSession
     compute: Compute
     propose: Propose
+    deliver: Deliver
     setup: Setup
     assignments: _containers.MessageMap[str, Assignment]
     secrecy: Secrecy
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., deliver: _Optional[_Union[Deliver, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("dataset", "base", "keep", "preparation")
+    __slots__ = ("dataset", "base", "keep", "preparation", "base_run")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     PREPARATION_FIELD_NUMBER: _ClassVar[int]
+    BASE_RUN_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     base: int
     keep: _containers.RepeatedScalarFieldContainer[int]
     preparation: Preparation
-    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ...) -> None: ...
+    base_run: str
+    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ..., base_run: _Optional[str] = ...) -> None: ...
 
 class Preparation(_message.Message):
     __slots__ = ("stages", "study")
@@ -692,6 +696,34 @@ class Submit(_message.Message):
 class Propose(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Deliver(_message.Message):
+    __slots__ = ("name", "run", "round", "inputs", "local", "card")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    run: str
+    round: int
+    inputs: Inputs
+    local: _containers.RepeatedScalarFieldContainer[str]
+    card: str
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., round: _Optional[int] = ..., inputs: _Optional[_Union[Inputs, _Mapping]] = ..., local: _Optional[_Iterable[str]] = ..., card: _Optional[str] = ...) -> None: ...
+
+class Inputs(_message.Message):
+    __slots__ = ("data_type", "identifier", "files", "preparation")
+    DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    PREPARATION_FIELD_NUMBER: _ClassVar[int]
+    data_type: str
+    identifier: str
+    files: _containers.RepeatedScalarFieldContainer[str]
+    preparation: Preparation
+    def __init__(self, data_type: _Optional[str] = ..., identifier: _Optional[str] = ..., files: _Optional[_Iterable[str]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ...) -> None: ...
 
 class Train(_message.Message):
     __slots__ = ("epochs", "steps", "privacy", "compression", "accumulate", "clip_norm", "precision")
@@ -896,7 +928,7 @@ class Found(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation", "revision", "files")
+    __slots__ = ("name", "rows", "columns", "identifier", "data_type", "whole", "unsettled", "budgeted", "min_secure_nodes", "local_thresholds", "require_secure", "orientation", "revision", "files", "tags", "uses")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -911,6 +943,8 @@ class Listing(_message.Message):
     ORIENTATION_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
@@ -925,7 +959,9 @@ class Listing(_message.Message):
     orientation: str
     revision: int
     files: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ..., revision: _Optional[int] = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    uses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., identifier: _Optional[str] = ..., data_type: _Optional[str] = ..., whole: _Optional[_Iterable[str]] = ..., unsettled: _Optional[_Iterable[str]] = ..., budgeted: bool = ..., min_secure_nodes: _Optional[int] = ..., local_thresholds: bool = ..., require_secure: bool = ..., orientation: _Optional[str] = ..., revision: _Optional[int] = ..., files: _Optional[_Iterable[str]] = ..., tags: _Optional[_Iterable[str]] = ..., uses: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Pong(_message.Message):
     __slots__ = ("versions", "running", "queued", "paused")
@@ -1096,7 +1132,7 @@ class CountsReceipt(_message.Message):
     def __init__(self, call: _Optional[int] = ..., request: _Optional[bytes] = ..., question: _Optional[bytes] = ..., known: _Optional[int] = ..., digest: _Optional[bytes] = ..., own: _Optional[bytes] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("config", "job", "progress", "finished", "object_command", "count", "extract")
+    __slots__ = ("config", "job", "progress", "finished", "object_command", "count", "extract", "score")
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -1104,6 +1140,7 @@ class WorkerMessage(_message.Message):
     OBJECT_COMMAND_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     EXTRACT_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
     config: WorkerConfig
     job: WorkerJob
     progress: Progress
@@ -1111,7 +1148,14 @@ class WorkerMessage(_message.Message):
     object_command: ObjectCommand
     count: Count
     extract: Extract
-    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., extract: _Optional[_Union[Extract, _Mapping]] = ...) -> None: ...
+    score: Score
+    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., extract: _Optional[_Union[Extract, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("files",)
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerConfig(_message.Message):
     __slots__ = ("node", "scratch", "path", "device", "threads", "confine", "max_memory", "max_file", "researcher", "folders")

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import fedmq
 from fedmq import ConfigError, DataError, Experiment, PlanError
-from fedmq.node.training.torch_meaning import meaning
+from fedmq.shared.plans.torch_meaning import meaning
 from support import FEATURES, hospitals
 from support.plans import Linear
 

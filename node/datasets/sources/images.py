@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,13 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes) ->
         raise DataError(
             f"Its folders are parts of a split, and not classes. Register one, such as {folder / places[0][0]}."
         )
+    table = unlabelled(folder, pictures, reading, notes)
+    labels = pd.DataFrame({images.LABEL: [parts[0] for parts in places]})
+    classes = frames.read(labels, Reading(text=reading.text, upper=reading.upper), notes)
+    return replace(table, columns=table.columns | classes.columns)
+
+
+def unlabelled(folder: Path, pictures: Sequence[Path], reading: Reading, notes: Notes) -> Table:
     pixel_range = (reading.pixel_range[0], reading.pixel_range[1]) if reading.pixel_range else None
     with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
         warnings.simplefilter("ignore")  # about metadata
@@ -59,9 +67,7 @@ def read(folder: Path, files: Sequence[Path], reading: Reading, notes: Notes) ->
         notes.append(f"Turned upright, as their EXIF says: {counted(turned, 'image')}.")
     if clipped := sum(one.is_clipped for one in outlines):
         notes.append(f"Cut off at the ends of --range: {counted(clipped, 'image')}.")
-    frame = pd.DataFrame({images.COLUMN: list(map(str, pictures)), images.LABEL: [parts[0] for parts in places]})
-    flags = Reading(text=[images.COLUMN, *reading.text], upper=reading.upper)
-    columns = frames.read(frame, flags, notes).columns
+    columns = folders.verbatim({images.COLUMN: list(map(str, pictures))})
     return Table(columns, IMAGES, shape=shape, paths=(images.COLUMN,), pixel_range=pixel_range)
 
 

@@ -1,7 +1,7 @@
 """What the owner has said of each column."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fedmq.node.datasets import limits
@@ -50,7 +50,7 @@ def columns_named(written: Sequence[str], reading: Reading, notes: Notes) -> lis
     for flag in ("hide", "text", "number", "upper", "shares"):
         for name in getattr(reading, flag):
             flags[own(name)].add(flag)
-    for name in _read_by_expressions(reading):  # What is derived from it is offered, so it is read like any other.
+    for name in read_by(reading.derive.values()):  # What is derived from it is offered, so it is read like any other.
         flags[own(name)].discard("hide")
     na = defaultdict[str | None, list[str]](list)
     for column, value in map(for_column, reading.na):
@@ -62,9 +62,9 @@ def columns_named(written: Sequence[str], reading: Reading, notes: Notes) -> lis
     ]
 
 
-def _read_by_expressions(reading: Reading) -> list[str]:
-    if not reading.derive:
+def read_by(expressions: Collection[str]) -> list[str]:
+    if not expressions:
         return []
     from fedmq.shared.data.expressions import syntax  # It loads DuckDB, which few datasets need.
 
-    return [name for expression in reading.derive.values() for name in syntax.parsed(expression.strip()).columns]
+    return [name for expression in expressions for name in syntax.parsed(expression.strip()).columns]

@@ -16,6 +16,7 @@ from fedmq.shared.text import is_name
 
 TRAIN_STEP = "train"  # the one ticket under which a round may be trained into a secure sum
 PRECISIONS = ("bf16", "fp16")
+MAX_CARD = 1 << 20  # characters of a model card
 LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
 
 
@@ -60,15 +61,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Assignment:
-    """One node's part. It starts from its state after round `base`, and holds on to those of the rounds in `keep`."""
+    """One node's part. It starts from its state after round `base`, and holds on to those of the rounds in `keep`.
+
+    In a fork, that state may be one of the same researcher's `base_run`.
+    """
 
     dataset: str
     base: int = 0
     keep: tuple[int, ...] = ()
     preparation: Preparation = field(default_factory=Preparation)
+    base_run: str = ""
 
     def __post_init__(self) -> None:
         require(is_name(self.dataset), "A request has an invalid name for a dataset.")
+        require(not self.base_run or is_name(self.base_run), "A request has an invalid name for a run.")
 
 
 class Side(enum.IntEnum):
@@ -213,6 +219,34 @@ class Submit:
 @dataclass(frozen=True)
 class Propose:
     """Put a study before the owner, without asking anything under it."""
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Keep the model after `round` of `run` under this name, for the owner to use. Its weights are in a parcel.
+
+    Only the nodes that trained it have an assignment. Each adds the `local` layers from its own state.
+    """
+
+    name: str
+    run: str
+    round: int
+    inputs: Inputs
+    local: tuple[str, ...]
+    card: str
+
+    def __post_init__(self) -> None:
+        require(is_name(self.name) and is_name(self.run) and len(self.card) <= MAX_CARD, "A delivery is malformed.")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The kind of dataset that a model takes, its columns that name `files`, and how its cohort was prepared."""
+
+    data_type: str
+    identifier: str | None
+    files: tuple[str, ...]
+    preparation: Preparation
 
 
 @dataclass(frozen=True)
@@ -377,4 +411,4 @@ class Pull:
 
 Action = Operate | Search | ObjectRequestMessage | Disclose | Pull
 Planless = Search | Ping | Cancel | Remote
-Command = Planless | Submit | Propose | Train | Masking | Gradients | OpenSession | Compute
+Command = Planless | Submit | Propose | Deliver | Train | Masking | Gradients | OpenSession | Compute

@@ -10,6 +10,8 @@ from fedmq.shared.serde.messages.commands import Column, Ticket
 from fedmq.shared.serde.messages.membership import Signed
 from fedmq.shared.text import visible
 
+DELIVERED, REFUSED = "delivered", "refused"  # the status of a model, unless its plan is pending
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -34,7 +36,7 @@ class Failure:
     def of(cls, error: FedmqError) -> Failure:
         return cls(type(error).__name__, str(error), error.private)
 
-    def error(self, node: str) -> FedmqError:
+    def error(self, node: str | None) -> FedmqError:
         return named(self.kind)(visible(f"{self.message}\n\n{self.private}".strip()[:30_000], keep="\n"), node=node)
 
 
@@ -48,8 +50,8 @@ class Listing:
     """`whole` names the float columns that hold only whole numbers, and `unsettled` those that may be personal.
 
     The three fields after `budgeted` tell whether a secure sum is allowed, would pool the counts, and is required.
-    `orientation` is that of all its scans, such as RAS. `revision` changes whenever the owner updates the dataset.
-    `files` are the columns that name an image or a scan.
+    `orientation` is that of all its scans, such as RAS. `revision` changes whenever an update changes the data.
+    `files` are the columns that name an image or a scan. `uses` are those that it allows whoever asked.
     """
 
     name: str
@@ -66,6 +68,8 @@ class Listing:
     orientation: str = ""
     revision: int = 0
     files: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Pong:
 
 @dataclass(frozen=True)
 class Submitted:
-    """`detail` says what the owner has yet to do."""
+    """Where a plan, a study or a model stands. `detail` says what the owner has yet to do, or why it is refused."""
 
     status: str
     missing_imports: tuple[str, ...] = ()
@@ -89,7 +93,7 @@ class Submitted:
 class Computed:
     """Work done on `rows` rows. The weights, gradients or sums are in the parcel that goes with it.
 
-    `loss` is NaN where it is withheld. `revision` changes whenever the owner updates the dataset.
+    `loss` is NaN where it is withheld. `revision` is that of the dataset.
     """
 
     rows: int

@@ -11,7 +11,7 @@ from fedmq.shared.serde.messages.replies import Listing, Result
 
 @dataclass(frozen=True)
 class WorkerMessage:
-    message: WorkerConfig | WorkerJob | Count | Extract | ObjectCommand | Progress | Finished
+    message: WorkerConfig | WorkerJob | Count | Extract | Score | ObjectCommand | Progress | Finished
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,13 @@ class Extract:
     preparation: Preparation
     any_expression: bool
     files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """Has a worker apply the exported model at its `path` to the rows in the file "dataset"."""
+
+    files: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fedmq.shared.algorithms.metrics import Predicts
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.plan import Predicts
 from fedmq.shared.plans.torch_plan import TorchPlan
 
 _SQUASHING = {"sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax"}

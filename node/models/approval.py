@@ -1,0 +1,28 @@
+"""Whether a delivered model's plan may run. Its approval for training here counts, and so does one of its own."""
+
+import time
+
+from fedmq.node.site import Site
+from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, REVOKED, SHORT
+from fedmq.node.state.models import NO_DATASET, Model
+
+
+def status(site: Site, model: Model) -> str:
+    if not site.policy.read().approval:
+        return APPROVED
+    setup, now = model.setup, time.time()
+    own, trained = (
+        site.approvals.find(setup.plan_hash, model.researcher, on) for on in (NO_DATASET, model.dataset or "")
+    )
+    if own and own.status in (REJECTED, REVOKED):
+        return own.status
+    if any(one and one.status == APPROVED and one.stands(setup, now) for one in (own, trained)):
+        return APPROVED
+    return PENDING
+
+
+def ask_owner(site: Site, model: Model) -> str:
+    """Put the plan before the owner, if it is not there yet. Returns what they must do."""
+    site.approvals.submit(model.setup, model.researcher, NO_DATASET, site.policy.read().max_queued)
+    short = model.setup.plan_hash[:SHORT]
+    return f"`fedmq node plan show {short}`, then `fedmq node plan approve {short}`"

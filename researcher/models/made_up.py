@@ -1,0 +1,69 @@
+"""Made-up rows, on which to see what a plan's `data` does with a model's columns."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from fedmq.researcher.training.run import Run
+from fedmq.shared.data import literals
+from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT
+from fedmq.shared.models import frames
+from fedmq.shared.models.description import Description
+from fedmq.shared.models.new_rows import NewReader, NewRows, NewSource, schema
+from fedmq.shared.plans.plan import copied
+from fedmq.shared.serde.messages import Column, Preparation
+from fedmq.shared.serde.tensors import Array
+
+_ROWS, _ROWS_OF_ARRAYS = 200, 8
+_SPELLED_OUT = 100  # of the numbers in a plan's text, so many are among the wild values
+
+
+def as_prepared(description: Description) -> Description:
+    """For rows that have the derived columns already."""
+    return replace(description, inputs=replace(description.inputs, preparation=Preparation()))
+
+
+def rows(description: Description, wild: bool) -> pd.DataFrame:
+    """`wild` numbers have both signs and every size, and include those that the plan spells out."""
+    categories = Spelled({**description.labels.categories, **description.recipe.categories})
+    count = _ROWS_OF_ARRAYS if any(column.shape for column in description.setup.columns) else _ROWS
+    count, rng = max([count, *(2 * len(labels) for labels in categories.values())]), np.random.default_rng(0)
+    quoted = literals.quoted(description.setup.source)
+    spelled_out = sorted(value for value in quoted if isinstance(value, int | float) and abs(value) < 1e15)
+    texts = [value for value in literals.compared(description.setup.source) if isinstance(value, str)]
+
+    def values(column: Column) -> Array:
+        if column.name in categories or column.type == TEXT:
+            return rng.permutation(np.resize(np.array(categories.get(column.name) or [*texts, "a", "b"]), count))
+        if column.type == DATE:
+            return rng.integers(0, 20_000, count).astype("datetime64[D]").astype("datetime64[us]")
+        if column.type == BOOLEAN or (column.type == INTEGER and not wild):
+            return rng.integers(0, 2, (count, *column.shape))
+        numbers = rng.uniform(1, 100, (count, *column.shape))
+        if wild:
+            numbers *= rng.choice([-1, 1], numbers.shape) * 10.0 ** rng.integers(-3, 5, numbers.shape)
+            some = spelled_out[: min(_SPELLED_OUT, numbers.size // 2)]
+            numbers.flat[rng.choice(numbers.size, len(some), replace=False)] = some
+        return numbers.astype(np.int64) if column.type == INTEGER else numbers
+
+    made = {column.name: values(column) for column in schema(description)}
+    return pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in made.items()})
+
+
+def reader(frame: pd.DataFrame, description: Description) -> NewReader:
+    return NewReader(NewRows.of(frames.as_table(frame, description, list(frame)), description))
+
+
+def columns_taken(run: Run, description: Description) -> tuple[list[str], list[str]] | None:
+    """The features and the targets. None if the plan takes them from a frame or from files, where they do not show."""
+    description = as_prepared(description)
+    if description.inputs.files:
+        return None
+    try:
+        watched = reader(frame := rows(description, wild=False), description)
+        copied(run.plan).data(NewSource(watched, len(frame)))  # type: ignore[attr-defined]
+    except Exception:
+        return None
+    return None if watched.has_given_a_frame else (list(dict.fromkeys(watched.taken)), list(watched.targets))
