@@ -60,7 +60,7 @@ def trips(federation):
     """The requests that the first node has answered so far, as its audit log has them."""
     from fedmq.node.site import Site
 
-    site = Site(federation.homes[0])
+    site = Site.open(next(iter(federation.homes.values())))
     [[count]] = site.database.execute("SELECT count(*) FROM audit")
     site.close()
     return count

@@ -150,9 +150,11 @@ class _SimulatedOwners(Owners):
 
 
 class Simulation(Federation):
+    """`homes` has each node's home, in which an owner's commands can be tried."""
+
     def __init__(self, researcher: Home, link: Link, homes: Sequence[Home], stack: ExitStack) -> None:
         super().__init__(researcher, link, owners=_SimulatedOwners(researcher, homes))
-        self.homes = homes
+        self.homes = {home.name: home.path for home in homes}
         self._stop_nodes = weakref.finalize(self, stack.pop_all().close)  # also when a script ends without closing
 
     def close(self) -> None:

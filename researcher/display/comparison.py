@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pandas as pd
 
 from fedmq.researcher.training import best
+from fedmq.researcher.training.lineage import may_be_best
 from fedmq.researcher.training.reports import Report, validation_metrics
 from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.settings import spelled
@@ -99,7 +100,7 @@ def _settings(run: RunDirectory) -> dict[str, object]:
 
 
 def _results(run: RunDirectory) -> dict[str, object]:
-    """The best value of a metric is its own, whichever round `keep_best` has chosen."""
+    """The best value of a metric is its own, whichever round `keep_best` has chosen, among rounds that compare."""
     manifest = run.manifest()
     keep_best = manifest.experiment.settings["keep_best"]
     results: dict[str, object] = {"rounds": len(run.records)}
@@ -107,9 +108,10 @@ def _results(run: RunDirectory) -> dict[str, object]:
         results["best_round"] = best.round_of(run.records, keep_best, manifest.lineage)
     signs = {name: best.direction(name)[1] for name in metrics.BUILT_IN if name not in metrics.UNRANKED}
     signs |= {"validation_loss": -1, **dict([best.direction(keep_best)] if keep_best else [])}
-    start = manifest.lineage[-1].round if manifest.lineage else 0
-    own = [one.report for one in run.records if one.report.round >= start and one.validated is not None]
-    ranked = _curves(own)
+    whole = [
+        one for one in run.records if one.validated is not None and may_be_best(manifest.lineage, one.report.round)
+    ]
+    ranked = _curves(one.report for one in whole if one.validated == whole[-1].validated)
     for name, curve in _curves(one.report for one in run.records[-1:]).items():
         values = [value for value in ranked.get(name, {}).values() if not math.isnan(value)]
         if name in signs and name != "loss":

@@ -9,6 +9,7 @@ import sys
 import zipfile
 
 import nbformat
+import pandas as pd
 import pytest
 from nbclient import NotebookClient
 
@@ -81,6 +82,20 @@ def test_the_heart_example():
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     [overall] = [line.split() for line in lines if line.startswith("overall")]
     assert overall[:2] == ["overall", "254"] and float(overall[2]) > 0.785 and float(overall[3]) > 0.87
+
+
+@pytest.mark.rabbitmq
+def test_each_hospitals_scores_of_the_heart_data_equal_the_exported_models(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "heart_in_use.py", shared("data", "heart", "split"), tmp_path]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    gaps = re.findall(r"(\d+) scores, at most (\S+) from", printed)
+    assert sum(int(rows) for rows, _ in gaps) == 254 and max(float(gap) for _, gap in gaps) < 1e-6
+    [overall] = [line.split() for line in printed.splitlines() if line.startswith("overall")]
+    right = 0
+    for path in tmp_path.glob("*_scores.csv"):
+        patients = pd.read_csv(shared("data", "heart", "split", path.name.replace("scores", "test")))
+        right += (pd.read_csv(path).prediction == patients.disease).sum()
+    assert right / 254 == pytest.approx(float(overall[2]), abs=1e-4) and right / 254 > 0.75
 
 
 @pytest.mark.rabbitmq

@@ -16,6 +16,7 @@ from fedmq.node.state.policy import PolicyFile
 from fedmq.shared.privacy.secure_sum import collusion, masks
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed, Statement
+from fedmq.shared.trust.home import Home
 from support import table, until
 from support.network import Network, first_request
 from support.plans import Linear
@@ -25,7 +26,7 @@ FIVE = {name: table(60, number) for number, name in enumerate("abcde")}
 
 
 def home_of(cohort, node):
-    return next(home for home in cohort._federation.homes if home.name == node)
+    return Home.open(cohort._federation.homes[node])
 
 
 def change_policy(cohort, node, **rules):
