@@ -1,6 +1,7 @@
 """A throwaway federation on this machine, made of the real nodes, keys, journals and workers."""
 
 import os
+import shutil
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
@@ -145,6 +146,9 @@ class _SimulatedOwners(Owners):
             if not folder.states.is_symlink():
                 (directory / "simulated").mkdir(0o700, exist_ok=True)
                 (kept := directory / "simulated" / home.name).mkdir(0o700, exist_ok=True)
+                for state in folder.states.glob("*"):  # A run without a directory is hosted only when it is forked.
+                    shutil.move(state, kept)
+                shutil.rmtree(folder.states, ignore_errors=True)
                 folder.path.mkdir(parents=True, exist_ok=True)
                 folder.states.symlink_to(kept)
 

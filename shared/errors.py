@@ -5,6 +5,12 @@ from collections.abc import Callable
 OnError = Callable[[Exception], None]  # If it returns, the row on which a plan failed counts for nothing.
 
 
+NEW_DATA = (
+    "For a model of the new data alone, start again in another directory. To go on with it from where the run stands, "
+    "pass accept_new_data=True to `Experiment`, `resume` or `fork`."
+)
+
+
 class FedmqError(Exception):
     """The base of all of fedmq's errors. `node` names the node that raised it, if one did.
 

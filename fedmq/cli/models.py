@@ -33,6 +33,8 @@ def show(name: str, home: HomeOption = None, as_json: JsonOption = False) -> Non
     if as_json:
         return common.print_json(facts | {"card": model.command.card})
     common.show([facts], False, "")
+    for change in model.command.inputs.preparation.changes:
+        print(visible(f"Its cohort has: {change}"))
     print(f"\nThe card, as {model.sender} has sent it:\n")
     return print(visible(model.command.card, keep="\n"))
 
@@ -45,6 +47,8 @@ def export(name: str, directory: Annotated[Path, typer.Argument(metavar="DIR")],
     site = open_site(home)
     unpacking.export(site, model := site.models.get(name), directory.expanduser())
     print(visible(f"Wrote {directory}. Its MODEL_CARD.md says how to use it."))
+    if rules := unpacking.own_rules(model):
+        print(visible(f"Unlike `predict`, it does not apply your dataset's flags: {' '.join(rules)}"))
     if model.command.local:
         print("It has this node's own layers, which come from your patients alone. Protect it as you do the data.")
 

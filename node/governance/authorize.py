@@ -11,7 +11,7 @@ from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.studies import Proposal
-from fedmq.shared.errors import BY_SITE, NOT_WITH_DP, DataError, PolicyError, ProtocolError, require
+from fedmq.shared.errors import BY_SITE, NEW_DATA, NOT_WITH_DP, DataError, PolicyError, ProtocolError, require
 from fedmq.shared.privacy.secure_sum import collusion
 from fedmq.shared.serde.messages import (
     TRAIN_STEP,
@@ -81,6 +81,8 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     dataset, study = usable(standing, assignment.dataset, rule.use), assignment.preparation.study
     if not _is_secure_step(request) and rule is not PROPOSE:  # In a secure sum, the pooled count decides.
         require_enough_patients(dataset, policy)
+    if assignment.revisions and dataset.revision not in assignment.revisions:
+        raise DataError(f"Its data has changed since this run trained on it. {NEW_DATA}")
     command = request.command
     if isinstance(command, Train) and (command.steps or command.epochs or 0) > policy.max_steps:
         raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")

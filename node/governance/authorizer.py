@@ -46,7 +46,10 @@ class Authorizer:
 
     def clear(self, researcher: str, request: Request) -> Clearance:
         """Raises the refusal, or ConfigError while the policy file is broken."""
-        asked = self.round_of(researcher, request).request if isinstance(request.command, Masking) else request
+        asked = request
+        if isinstance(request.command, Masking):  # Its update is made, so a later change of the data is nothing to it.
+            job = self.round_of(researcher, request)
+            asked = replace(job.request, assignments={self.membership.name: replace(job.assignment, revisions=())})
         assert asked.setup
         own = asked.assignments[self.membership.name]
         dataset, study = own.dataset, own.preparation.study

@@ -241,7 +241,7 @@ class Execution(threading.Thread):
             if not paths["state"].exists():
                 raise RoundError(
                     f"This node no longer has its state from round {base} of this run. Go on without it "
-                    "(`cohort.without`), or have the nodes start anew, with `experiment.fork(directory, afresh=True)`."
+                    "(`cohort.without`), or start anew, with `experiment.fork(new_directory, afresh=True)`."
                 )
         if gone := [label for label, path in paths.items() if not path.exists()]:
             raise RoundError(f"A file that this job needs is gone ({gone[0]}). Run it again.")

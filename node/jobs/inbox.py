@@ -108,7 +108,8 @@ class Inbox:
             return
         # Only a reply must outlive a power cut: a request is its sender's until it is answered.
         with self._site.database.transaction(durable=False):
-            self._site.journal.open_run(researcher, request.ticket.run, self._threads())
+            inherited = self._site.journal.threads_of_parent(researcher, request.assignments[self._membership.name])
+            self._site.journal.open_run(researcher, request.ticket.run, inherited or self._threads())
             # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
             if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
                 self._site.audit.record("request", **about(job))

@@ -8,7 +8,9 @@ from fedmq.node.state.models import NO_DATASET, Model
 
 
 def status(site: Site, model: Model) -> str:
-    if not site.policy.read().approval:
+    policy = site.policy.read()
+    is_admitted = policy.objects or any(policy.uses(dataset, model.sender) for dataset in policy.datasets)
+    if is_admitted and not policy.approval:
         return APPROVED
     setup, now = model.setup, time.time()
     own, trained = (
@@ -24,5 +26,10 @@ def status(site: Site, model: Model) -> str:
 def ask_owner(site: Site, model: Model) -> str:
     """Put the plan before the owner, if it is not there yet. Returns what they must do."""
     site.approvals.submit(model.setup, model.researcher, NO_DATASET, site.policy.read().max_queued)
+    return f"`fedmq node plan show {model.setup.plan_hash[:SHORT]}`, then {how_to_approve(model)}"
+
+
+def how_to_approve(model: Model) -> str:
+    """For scoring alone. Without its options, the command would also approve a request to train."""
     short = model.setup.plan_hash[:SHORT]
-    return f"`fedmq node plan show {short}`, then `fedmq node plan approve {short}`"
+    return f"`fedmq node plan approve {short} --researcher {model.sender} --dataset '{NO_DATASET}'`"

@@ -1,16 +1,19 @@
 """Reading the patients that an owner wants scored. Their values mean what those of the node's dataset meant."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedmq.node.datasets import offering, readers
 from fedmq.node.datasets.sources import folders, images
 from fedmq.node.datasets.tables.column import read_by
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import images as image_files
-from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data import literals
+from fedmq.shared.data.spelling import Label, Spelled, name_key
 from fedmq.shared.data.table import IMAGES, SCANS, TEXT, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.models.description import Description
@@ -25,6 +28,19 @@ _MEANINGS = (
 )
 
 
+_MOST_LABELS = 50  # of a column whose labels are all known from the node's dataset
+
+
+@dataclass(frozen=True)
+class _Narrowed(Reading):
+    """Only the `needed` columns can be a reason to refuse the file."""
+
+    needed: frozenset[Hashable] = frozenset()
+
+    def skips(self, column: str) -> bool:
+        return name_key(column) not in self.needed
+
+
 @dataclass(frozen=True)
 class Patients:
     """`table` has only what the model can read. `names` has the column that tells the rows apart, if there is one."""
@@ -34,7 +50,10 @@ class Patients:
     notes: Notes
 
 
-def read(path: Path, description: Description, trained_with: Reading, flags: Mapping[str, Any]) -> Patients:
+def read(
+    path: Path, description: Description, trained_with: Reading, trained_on: Table | None, flags: Mapping[str, Any]
+) -> Patients:
+    """`trained_on` is the node's own dataset, if it still has the one that trained the model."""
     reading, notes = Reading(**{name: vars(trained_with)[name] for name in _MEANINGS}).plus(flags), list[str]()
     inputs = description.inputs
     if inputs.data_type == IMAGES:
@@ -44,7 +63,7 @@ def read(path: Path, description: Description, trained_with: Reading, flags: Map
         paths[:] = [Path(one).relative_to(within).as_posix() for one in paths]
         return Patients(table, {image_files.COLUMN: paths}, notes)
     wanted = wanted_columns(description)
-    table = readers.read(path, _for_model(reading, description), notes)
+    table = _table(path, reading, description, wanted, notes)
     if bool(table.paths) != (inputs.data_type == SCANS):
         kind = "a folder of scans" if inputs.data_type == SCANS else "a table"
         raise DataError(f"This model takes {kind}, and {path} holds {table.data_type}.")
@@ -53,7 +72,8 @@ def read(path: Path, description: Description, trained_with: Reading, flags: Map
     given = (identifier, reading.identifier, table.identifier, inputs.identifier)
     known = [table.columns.own(name) for name in given if name and name in table.columns]
     names = {name: table.columns[name].plain() for name in known[:1]}
-    return Patients(_as_offered(table, reading, wanted, notes), names, notes)
+    declared = _known_labels(trained_on, description) if trained_on else {}
+    return Patients(replace(_as_offered(table, reading, wanted, notes), declared=declared), names, notes)
 
 
 def _images(path: Path, reading: Reading, notes: Notes) -> Table:
@@ -67,14 +87,38 @@ def _images(path: Path, reading: Reading, notes: Notes) -> Table:
     return images.unlabelled(folder, pictures, reading, notes)
 
 
-def _for_model(reading: Reading, description: Description) -> Reading:
-    """A few rows need not show that a column is text, so the model's types say it."""
+def _table(path: Path, reading: Reading, description: Description, wanted: list[str], notes: Notes) -> Table:
+    inputs = description.inputs
+    identifiers = list(filter(None, [reading.identifier or inputs.identifier]))
+    reading = replace(
+        reading, text=[*reading.text, *identifiers], identifier=None, orient=inputs.orientation or reading.orient
+    )
+    if inputs.data_type != SCANS:  # There, any column of their table may say whose each scan is.
+        needed = frozenset(map(name_key, [*map(reading.name_in_file, wanted), *identifiers]))
+        reading = _Narrowed(**vars(reading), needed=needed)
+    table = readers.read(path, reading, notes)
     made = Spelled(dict.fromkeys([*reading.derive, *(change.name for change in description.derivations)]))
-    texts = [one.name for one in description.setup.columns if one.type == TEXT and one.name not in made]
-    identifier = reading.identifier or description.inputs.identifier
-    upper = Spelled(dict.fromkeys(reading.upper))
-    in_file = [own for name in texts if (own := reading.name_in_file(name)) not in upper]
-    return replace(reading, text=[*reading.text, *in_file, *filter(None, [identifier])], identifier=None)
+    texts = [reading.name_in_file(one.name) for one in description.setup.columns if one.type == TEXT]
+    found = [table.columns.own(name) for name in texts if name not in made and name in table.columns]
+    # A few rows need not show that a column is text. Read as written, it keeps the gaps that the rules have found.
+    if mistaken := [name for name in found if table.columns[name].type != TEXT]:
+        written = readers.read(path, replace(reading, text=[*reading.text, *mistaken]), []).columns
+        for name in mistaken:
+            values = np.where(table.columns[name].missing(), -1, written[name].values)
+            table = replace(table, columns=table.columns | {name: replace(written[name], values=values)})
+    return table
+
+
+def _known_labels(dataset: Table, description: Description) -> dict[str, tuple[Label, ...]]:
+    """A plan that compares a column with "M" would take "Male" for a woman. So a label must be one that it has met."""
+    derived = Spelled({change.name: change for change in description.derivations})
+    compared = [label for label in literals.compared(description.setup.source) if isinstance(label, str)]
+    known = {}
+    for name, series in dataset.columns.items():
+        is_personal = name in (dataset.identifier, *dataset.paths, *derived)
+        if series.type == TEXT and not is_personal and len(series.categories) <= min(_MOST_LABELS, dataset.rows / 5):
+            known[name] = tuple(dict.fromkeys([*series.categories, *compared]))
+    return known
 
 
 def _as_offered(table: Table, reading: Reading, wanted: list[str], notes: Notes) -> Table:

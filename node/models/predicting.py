@@ -44,7 +44,9 @@ def predict(site: Site, model: Model, path: Path, out: Path, flags: Mapping[str,
     about = {"model": model.name, "plan": model.setup.plan_hash, "file": str(path), "by": operator()}
     try:
         unpacking.require_approved(site, model)
-        read = patients.read(path, unpacking.description(site, model), model.reading, flags)
+        dataset = site.catalog.find(model.dataset or "")
+        trained_on = snapshots.load(site.catalog.snapshot(dataset)) if dataset else None
+        read = patients.read(path, unpacking.description(site, model), model.reading, trained_on, flags)
         scores = _scores(site, model, read.table, path if path.is_dir() else path.parent)
     except FedmqError as error:
         site.audit.record("prediction failed", **about, kind=type(error).__name__)  # Its words may quote a patient.
@@ -73,7 +75,13 @@ def _scores(site: Site, model: Model, table: Table, origin: Path) -> pd.DataFram
         if table.paths:
             table = scan_files.with_files(snapshot, table, origin, pseudonyms.PUBLIC, hiding=False)
         snapshots.save(snapshot, table)
-        _run(site, _terms(site, model, folder, snapshot), snapshot, result)
+        try:
+            _run(site, _terms(site, model, folder, snapshot), snapshot, result)
+        except PlanError as error:
+            [shape] = [one.shape for one in model.setup.columns if one.name in table.paths][:1] or [()]
+            if shape[1:] and tuple(table.shape[1:]) != shape[1:]:
+                error.advise(f"\nThe model was trained on images of {shape[2]} × {shape[1]}, and not all of these are.")
+            raise
         columns = bundle.load(result, allow_torch=False)
         if not isinstance(columns, dict) or {np.shape(one) for one in columns.values()} != {(table.rows,)}:
             raise PlanError("The model did not give one score for each row.")

@@ -77,7 +77,7 @@ class Job:
 
 def digest(request: Request, parcels: Iterable[Parcel]) -> str:
     """Of everything that decides the result, to tell a repeat from other content under the same ticket."""
-    parts = {node: dataclasses.replace(part, keep=()) for node, part in request.assignments.items()}
+    parts = {node: dataclasses.replace(part, keep=(), revisions=()) for node, part in request.assignments.items()}
     essence = codec.encode(dataclasses.replace(request, attempt=0, assignments=parts))
     return hashlib.sha256(essence + repr(sorted((p.label, p.fingerprint) for p in parcels)).encode()).hexdigest()
 
@@ -124,12 +124,12 @@ class Journal:
             if run["mark"] == _FORGOTTEN:
                 raise RoundError(
                     "This node has forgotten this run (keep_runs_days). Go on with "
-                    "`experiment.fork(directory, afresh=True)`."
+                    "`experiment.fork(new_directory, afresh=True)`."
                 )
             if of_a_round and ticket.round < run["mark"]:
                 raise RoundError(
                     f"This run is already at round {run['mark']} here, so round {ticket.round} is stale or replayed. "
-                    "If the run directory is an old copy, go on with `experiment.fork(directory, afresh=True)`."
+                    "If the run directory is an old copy, go on with `experiment.fork(new_directory, afresh=True)`."
                 )
 
     def open_run(self, researcher: str, run: str, threads: int) -> None:
@@ -146,6 +146,10 @@ class Journal:
             self.open_run(researcher, run, threads)
             update = "UPDATE runs SET cancelled = max(cancelled, ?) WHERE (researcher, run) = (?, ?)"
             self._database.execute(update, until, researcher, run)
+
+    def threads_of_parent(self, researcher: str, assignment: Assignment) -> int | None:
+        query = "SELECT threads FROM runs WHERE (researcher, run) = (?, ?)"
+        return next((row["threads"] for row in self._database.execute(query, researcher, assignment.base_run)), None)
 
     def threads(self, researcher: str, run: str) -> int:
         query = "SELECT threads FROM runs WHERE (researcher, run) = (?, ?)"

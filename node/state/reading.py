@@ -83,6 +83,10 @@ class Reading:
         merged = {name: earlier[name] | changes.get(name, {}) for name in ("rename", "categories", "derive")}
         return Reading(**{**earlier, **changes, **added, **merged})
 
+    def skips(self, column: str) -> bool:
+        """Whether nothing in it matters, so that it is read as a hidden one is."""
+        return False
+
     def name_in_file(self, offered: str) -> str:
         return next((old for old, new in self.rename.items() if spelling.plain(new) == offered), offered)
 

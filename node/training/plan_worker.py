@@ -62,7 +62,7 @@ class PlanWorker:
     def __init__(self, config: WorkerConfig, job: WorkerJob, files: Files) -> None:
         assert job.request.setup
         self._setup = setup = job.request.setup
-        self._seed = seeds.derive(setup.seed, config.node)
+        self._seed, self._dataset = seeds.derive(setup.seed, config.node), job.assignment.dataset
         stored = Table.from_tree(bundle.read(files["dataset"]))
         self._split = split(stored, setup.holdout, setup.group, job.thresholds.min_rows)
         if not setup.private:  # There, whatever is random is secret.
@@ -121,6 +121,7 @@ class PlanWorker:
         self._data.connect(optimizers := self._trainer.optimizers())
         finished, aux = local.run(_aux(files), optimizers)
         state.memory, state.fields = self._data.kept(), self._setup.fields
+        state.dataset, state.private = self._dataset, self._setup.private
         computed = finished.result
         assert isinstance(computed, Computed) and self._layout
         new, state.local = self._trainer.weights()
@@ -158,6 +159,10 @@ class PlanWorker:
         state = State(**bundle.read(files["state"])) if "state" in files else State(self._setup.plan_hash)
         if state.plan != self._setup.plan_hash:  # Another plan could release the layers that this one keeps local.
             raise ProtocolError("This run began with another plan.")
+        # A momentum holds exact gradients, which another dataset's rounds or private ones would carry out uncounted.
+        is_of_other_data = side != Side.EVERY and state.dataset not in (None, self._dataset)
+        if is_of_other_data or state.private not in (None, self._setup.private):
+            raise ProtocolError("This run began with another dataset, or with another choice of `dp`.")
         if state.is_of_other_fields(self._setup):  # What the plan has kept may follow from those.
             state.memory = {}
         if self._setup.holdout and side != Side.EVERY and not self._split.has_most(state.landmarks):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedmq.researcher.training import spending
+from fedmq.researcher.training.lineage import may_be_best
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.settings import spelled
 from fedmq.shared.data.spelling import Spelled
@@ -12,7 +13,6 @@ from fedmq.shared.models.description import Description
 from fedmq.shared.plans.loading import summary
 from fedmq.shared.text import listed, shortened, visible
 
-Taken = tuple[Sequence[str], Sequence[str]] | None  # the features and the targets, where they are known
 _MOST_COLUMNS = 500
 _NO_USE = (
     "Not stated yet. Say here for which patients and which decisions the model is meant, and for which it is not. It "
@@ -29,7 +29,7 @@ scores = load().predict(rows)  # a DataFrame with the columns above
 ```"""
 
 
-def text(run: Run, description: Description, taken: Taken, intended_use: str) -> str:
+def text(run: Run, description: Description, targets: Sequence[str], intended_use: str) -> str:
     """The same model and the same evaluations always give the same text."""
     manifest, round = run.manifest, description.round
     name = _code(summary(run.source).get("PLAN", "Model"))
@@ -37,8 +37,8 @@ def text(run: Run, description: Description, taken: Taken, intended_use: str) ->
         "Intended use": [_escaped(intended_use.strip()) or _NO_USE],
         "Training data": _data(run, round),
         "Performance": _performance(run, round),
-        "Inputs": _inputs(description, taken),
-        "Outputs": _outputs(run, description, taken),
+        "Inputs": _inputs(description),
+        "Outputs": _outputs(run, description, targets),
         "Privacy": _privacy(run, round),
         "Settings": [_pairs("Setting", {**manifest.experiment.fields, **manifest.experiment.settings})],
         "Versions": [_pairs("Package", {**manifest.versions, "plan (SHA-256)": manifest.experiment.plan})],
@@ -53,7 +53,7 @@ def text(run: Run, description: Description, taken: Taken, intended_use: str) ->
 def _data(run: Run, round: int) -> list[str]:
     records, lineage = run.directory.records[:round], run.manifest.lineage
     datasets = {node: name for ancestor in lineage for node, name in ancestor.datasets.items()}
-    datasets |= {one.node: one.dataset for one in run.datasets}
+    datasets |= run.manifest.datasets
     rows, changes = [], []
     for node in sorted({node for record in records for node in record.rows}):
         own = [record for record in records if node in record.rows]
@@ -81,7 +81,7 @@ def _data(run: Run, round: int) -> list[str]:
 def _performance(run: Run, round: int) -> list[str]:
     """Overall figures only, since a card goes to every site."""
     rows, record = {}, run.directory.records[round - 1]
-    if record.validated is None or record.validated:
+    if record.validated != [] and may_be_best(run.manifest.lineage, round):  # A fork's changes may have undone them.
         on = "the held-out rows" if record.validated else "the held-out rows of some sites"
         for name, value in record.report.metrics.items():
             rows[on, name] = [_code(on), "", _code(name), _number(value), _interval(record.intervals.get(name))]
@@ -99,14 +99,14 @@ def _performance(run: Run, round: int) -> list[str]:
     ]
 
 
-def _inputs(description: Description, taken: Taken) -> list[str]:
+def _inputs(description: Description) -> list[str]:
     recipe = description.recipe
     fill, scale, categories = Spelled(recipe.fill), Spelled(recipe.scale), Spelled(recipe.categories)
     derived = Spelled({change.name: change for change in description.derivations})
-    features = taken and set(taken[0])
+    inputs, features = description.inputs, set(description.inputs.features)
     rows = []
     for column in description.setup.columns:
-        if features is not None and column.name not in features:
+        if features and column.name not in features:
             continue
         name, steps = column.name, ["derived, as above"] if column.name in derived else []
         if name in fill:
@@ -119,15 +119,19 @@ def _inputs(description: Description, taken: Taken) -> list[str]:
         shape = " × ".join(map(str, column.shape))
         rows.append([_code(name), f"{kind}, {shape}" if shape else kind, "; ".join(steps)])
     return [
-        "Give the values as the sites had them. The model does its own preprocessing.",
-        "" if taken else "The plan's `data` takes what it needs of these columns. The outcome may be left out.",
+        "Give the columns by these names, in the units and labels of the sites' datasets. The model preprocesses them.",
+        "A column is derived by site, so say which in an export, with `load(site=...)`."
+        if description.is_by_site
+        else "",
+        f"The scans are in the orientation {_code(inputs.orientation)}." if inputs.orientation else "",
+        "" if features else "The plan's `data` takes what it needs of these columns. The outcome may be left out.",
         _table(["Column", "Type", "Preprocessing"], rows[:_MOST_COLUMNS]),
         f"model.json has the other {len(rows) - _MOST_COLUMNS:,}." if len(rows) > _MOST_COLUMNS else "",
     ]
 
 
-def _outputs(run: Run, description: Description, taken: Taken) -> list[str]:
-    labels, targets = description.labels, taken[1] if taken else ()
+def _outputs(run: Run, description: Description, targets: Sequence[str]) -> list[str]:
+    labels = description.labels
     named = [values for name, values in labels.categories.items() if not targets or name in targets]
     classes = labels.classes or (named[0] if len(named) == 1 else ())
     return [

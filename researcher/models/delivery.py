@@ -52,12 +52,18 @@ class Delivery:
         trained, run, round = self.trained, self.trained.run, self.trained.round
         checked_name(self.name, "model")
         run.require_local_layers(nodes, round, "Deliver it to the others, with `to=`")
+        inputs = trained.description.inputs
+        if trained.description.is_by_site and (strangers := [node for node in nodes if node not in inputs.sites]):
+            raise ConfigError(
+                f"A column of this model is derived by site, and {listed(strangers)} is not among them. Deliver it to "
+                "the others, with `to=`, and send an export there."
+            )
         if run.local:
             run.require_own()
         trained.rehearse()
         if len(card := trained.card(self.intended_use)) > MAX_CARD:
             raise ConfigError(f"A model's card has at most {MAX_CARD:,} characters. Shorten its intended use.")
-        command = Deliver(self.name, run.id, round, trained.description.inputs, tuple(run.local), card)
+        command = Deliver(self.name, run.id, round, inputs, tuple(run.local), card)
         assignments = {
             one.node: run.assignment(one, run.state_of(one.node, round)) for one in run.datasets if one.node in nodes
         }

@@ -1,33 +1,35 @@
 """Made-up rows, on which to see what a plan's `data` does with a model's columns."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from fedmq.researcher.training.run import Run
 from fedmq.shared.data import literals
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT
 from fedmq.shared.models import frames
 from fedmq.shared.models.description import Description
-from fedmq.shared.models.new_rows import NewReader, NewRows, NewSource, schema
-from fedmq.shared.plans.plan import copied
+from fedmq.shared.models.new_rows import NewRows, labels_in
+from fedmq.shared.models.new_source import NewReader, NewSource
+from fedmq.shared.plans.plan import Plan, copied
 from fedmq.shared.serde.messages import Column, Preparation
 from fedmq.shared.serde.tensors import Array
 
 _ROWS, _ROWS_OF_ARRAYS = 200, 8
+_REHEARSED, _WITH_GAPS = 8, 24  # rows, and columns
 _SPELLED_OUT = 100  # of the numbers in a plan's text, so many are among the wild values
 
 
 def as_prepared(description: Description) -> Description:
     """For rows that have the derived columns already."""
-    return replace(description, inputs=replace(description.inputs, preparation=Preparation()))
+    return replace(description, inputs=replace(description.inputs, preparation=Preparation(), features=()))
 
 
 def rows(description: Description, wild: bool) -> pd.DataFrame:
     """`wild` numbers have both signs and every size, and include those that the plan spells out."""
-    categories = Spelled({**description.labels.categories, **description.recipe.categories})
+    categories = description.categories
     count = _ROWS_OF_ARRAYS if any(column.shape for column in description.setup.columns) else _ROWS
     count, rng = max([count, *(2 * len(labels) for labels in categories.values())]), np.random.default_rng(0)
     quoted = literals.quoted(description.setup.source)
@@ -48,22 +50,34 @@ def rows(description: Description, wild: bool) -> pd.DataFrame:
             numbers.flat[rng.choice(numbers.size, len(some), replace=False)] = some
         return numbers.astype(np.int64) if column.type == INTEGER else numbers
 
-    made = {column.name: values(column) for column in schema(description)}
+    made = {column.name: values(column) for column in description.schema}
     return pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in made.items()})
+
+
+def rehearsals(description: Description) -> Iterator[pd.DataFrame]:
+    """A few rows at a time: plain ones, wild ones, and plain ones with a gap in one column."""
+    plain = rows(description, wild=False)[:_REHEARSED]
+    yield from (plain, rows(description, wild=True)[:_REHEARSED])
+    source = description.setup.source
+    if "frame" in literals.attributes(source):  # Any other reader refuses a gap that the preprocessor does not fill.
+        words = Spelled(dict.fromkeys([*labels_in(source), *literals.attributes(source)]))
+        scalars = [column.name for column in description.setup.columns if not column.shape]
+        for name in sorted(scalars, key=lambda name: name not in words)[:_WITH_GAPS]:
+            yield plain.assign(**{name: plain[name].where(plain.index > 0)})
 
 
 def reader(frame: pd.DataFrame, description: Description) -> NewReader:
     return NewReader(NewRows.of(frames.as_table(frame, description, list(frame)), description))
 
 
-def columns_taken(run: Run, description: Description) -> tuple[list[str], list[str]] | None:
-    """The features and the targets. None if the plan takes them from a frame or from files, where they do not show."""
+def columns_taken(plan: Plan, description: Description) -> tuple[list[str], list[str]]:
+    """The features and the targets. Both are empty if the plan takes a frame or files, where they do not show."""
     description = as_prepared(description)
     if description.inputs.files:
-        return None
+        return [], []
     try:
-        watched = reader(frame := rows(description, wild=False), description)
-        copied(run.plan).data(NewSource(watched, len(frame)))  # type: ignore[attr-defined]
+        watched = reader(rows(description, wild=False), description)
+        copied(plan).data(NewSource(watched))  # type: ignore[attr-defined]
     except Exception:
-        return None
-    return None if watched.has_given_a_frame else (list(dict.fromkeys(watched.taken)), list(watched.targets))
+        return [], []
+    return ([], []) if watched.has_given_a_frame else (list(dict.fromkeys(watched.taken)), list(watched.targets))

@@ -10,7 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from fedmq.researcher.models import made_up
 from fedmq.researcher.models.trained import Trained
@@ -20,7 +20,8 @@ from fedmq.shared.data.table import DATE, TEXT, Table
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.models import scorer
 from fedmq.shared.models.description import Description
-from fedmq.shared.models.new_rows import NewRows, NewSource
+from fedmq.shared.models.new_rows import NewRows
+from fedmq.shared.models.new_source import NewSource
 from fedmq.shared.models.sklearn_scorer import SklearnScorer
 from fedmq.shared.plans.plan import copied
 from fedmq.shared.serde.tensors import Array
@@ -37,7 +38,7 @@ def for_raw_rows(trained: Trained) -> Any:
     recipe, plan = description.recipe, trained.run.plan
     reader = made_up.reader(frame := made_up.rows(description, wild=True), description)
     try:
-        features = _columns_in(copied(plan).data(NewSource(reader, len(frame)))[0], reader.table)  # type: ignore[attr-defined]
+        features = _columns_in(copied(plan).data(NewSource(reader))[0], reader.table)  # type: ignore[attr-defined]
     except Exception:
         features = None
     has_arrays = any(reader.table.columns[name].values.ndim > 1 for name in features or ())
@@ -73,7 +74,7 @@ def _in_outcomes_units(trained: Trained, description: Description, rows: NewRows
     plan: Any = trained.run.plan
     own = SklearnScorer(plan, description, trained.weights)
     if not is_classifier(estimator := own.model):
-        mean, deviation = scorer.scale_of(own.outcome(copied(plan), rows, 3), description)
+        mean, deviation = scorer.scale_of(own.outcomes(plan, rows, 1)[0], description)
         estimator.coef_, estimator.intercept_ = estimator.coef_ * deviation, estimator.intercept_ * deviation + mean
     return estimator
 
@@ -83,27 +84,31 @@ def _fitted_steps(recipe: Recipe, frame: pd.DataFrame, features: Sequence[str]) 
     fill, scale, categories = Spelled(recipe.fill), Spelled(recipe.scale), Spelled(recipe.categories)
     parts, made = [], list[object]()
     for number, name in enumerate(frame):
-        steps = [_imputer(fill[name])] if name in fill else []
+        labels = sorted(categories.get(name, ()))
+        is_text = any(isinstance(label, str) for label in labels)
+        steps = [_typed(object if is_text else np.float64), *([_imputer(fill[name])] if name in fill else [])]
         if name in categories:
-            labels = sorted(categories[name])
-            gap = "" if any(isinstance(label, str) for label in labels) else -1e30  # It has no indicator of its own.
-            steps = [*(steps or [_imputer(gap)]), OneHotEncoder(categories=[[gap, *labels]], sparse_output=False)]
+            gap = "" if is_text else -1e30  # It has no indicator of its own.
+            steps += [] if name in fill else [_imputer(gap)]
+            steps.append(OneHotEncoder(categories=[[gap, *labels]], sparse_output=False))
             made += [None, *(dummy_name(categories.own(name), label) for label in labels)]
         else:
             steps += [StandardScaler()] if name in scale else []
             made.append(name)
-        parts.append((f"column{number}", make_pipeline(*steps) if steps else "passthrough", [name]))
+        parts.append((f"column{number}", make_pipeline(*steps), [name]))
     places = Spelled({name: place for place, name in enumerate(made)})
     chosen = ColumnTransformer([("features", "passthrough", [places[name] for name in features])])
-    rows = frame.copy()
-    for name in (name for name in frame if name in categories and rows[name].dtype.kind in "biu"):
-        rows[name] = rows[name].astype(np.float64)
-    fitted = Pipeline([("preprocess", ColumnTransformer(parts, sparse_threshold=0)), ("select", chosen)]).fit(rows)
+    fitted = Pipeline([("preprocess", ColumnTransformer(parts, sparse_threshold=0)), ("select", chosen)]).fit(frame)
     for _, steps, [name] in fitted["preprocess"].transformers_:
         if name in scale:
             mean, deviation = np.array(scale[name])[:, None]
             steps[-1].mean_, steps[-1].scale_, steps[-1].var_ = mean, deviation, deviation**2
     return fitted
+
+
+def _typed(dtype: type) -> FunctionTransformer:
+    """Whole numbers, booleans and a column with only gaps all come in types that the next step would refuse."""
+    return FunctionTransformer(np.asarray, kw_args={"dtype": dtype}, feature_names_out="one-to-one")
 
 
 def _imputer(value: Label) -> SimpleImputer:

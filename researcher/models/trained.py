@@ -1,5 +1,6 @@
 """A run's model after one round, with all that using it takes."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,10 +29,23 @@ class Trained:
 
     @cached_property
     def description(self) -> Description:
-        first = self.run.datasets[0]
-        identifier = next((one.identifier for one in self.run.datasets if one.identifier), None)
-        preparation = Preparation().with_changes(first.preparation.changes)
-        inputs = Inputs(first.data_type, identifier, tuple(first.files), preparation)
+        return self._described(features=tuple(self._taken[0]))
+
+    @cached_property
+    def _taken(self) -> tuple[list[str], list[str]]:
+        return made_up.columns_taken(self.run.plan, self._described(features=()))
+
+    def _described(self, features: tuple[str, ...]) -> Description:
+        datasets = self.run.datasets
+        inputs = Inputs(
+            data_type=datasets[0].data_type,
+            identifier=next((one.identifier for one in datasets if one.identifier), None),
+            features=features,
+            files=tuple(datasets[0].files),
+            orientation=datasets[0].orientation if len({one.orientation for one in datasets}) == 1 else "",
+            preparation=Preparation().with_changes(datasets[0].preparation.changes),
+            sites=tuple(one.node for one in datasets),
+        )
         return Description(self.run.setup, self.round, inputs)
 
     @cached_property
@@ -45,7 +59,7 @@ class Trained:
     def card(self, intended_use: str) -> str:
         if not isinstance(intended_use, str):
             raise ConfigError(f"intended_use must be text, not {intended_use!r}.")
-        return card.text(self.run, self.description, made_up.columns_taken(self.run, self.description), intended_use)
+        return card.text(self.run, self.description, self._taken[1], intended_use)
 
     def export(self, folder: Path, intended_use: str) -> None:
         self.run.require_whole_model()
@@ -56,11 +70,11 @@ class Trained:
         """Refuse here a plan that cannot score new patients. With a file of one, a hospital could not tell."""
         description = made_up.as_prepared(self.description)
         model = Model(description, self.weights, self.run.plan.assets)
-        if description.inputs.files:
-            return
-        try:
-            model.outputs(made_up.rows(description, wild=False))
-        except PlanError:
-            raise
-        except Exception:  # The plan may need values that only real rows have.
-            return
+        for rows in () if description.inputs.files else made_up.rehearsals(description):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    model.outputs(rows)
+            except PlanError:
+                raise
+            except Exception:  # The plan may need values that only real rows have.
+                continue

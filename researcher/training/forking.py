@@ -56,7 +56,8 @@ def changed(parent: Run, directory: RunDirectory, plan: Plan | None, changes: Ma
             source = plan.source()
     amount = {"epochs": None, "steps": None} if changes.keys() & {"epochs", "steps"} else {}
     own = {name: value for name, value in changes.items() if name not in fields}
-    settings = Settings.of(**vars(parent.settings) | amount | own)
+    unmeasured = {"validate": (), "keep_best": None} if own.get("holdout") == 0 else {}
+    settings = Settings.of(**vars(parent.settings) | amount | unmeasured | own)
     check_experiment(plan, source, settings)
     fork = Run(directory, plan, source, settings)
     set_context(fork.plan, assets=parent.plan.assets)
@@ -118,9 +119,16 @@ class Forking:
         if not directory.exists or not (stored := directory.manifest()).complete:
             return False
         start = stored.lineage[-1].round if stored.lineage else 0
-        if len(directory.records) == start and not directory.forked():  # It has nothing to lose.
+        has_same_start = stored.experiment.weights == self._definition.weights
+        is_of_this_parent = bool(stored.lineage) and stored.lineage[-1].id == self.parent.id
+        # Without rounds of its own it has nothing to lose, unless its start is kept nowhere else.
+        if (
+            len(directory.records) == start
+            and not directory.forked()
+            and (not start or has_same_start or is_of_this_parent)
+        ):
             return stored.lineage[-1:] == (self._ancestor,) and not self._differences(stored)
-        if stored.lineage and stored.lineage[-1].id == self.parent.id and start != self.round:
+        if is_of_this_parent and start != self.round:
             raise ConfigError(
                 f"{directory.path} holds a fork from round {start}, and this is one from round {self.round}. "
                 f"Pass round={start}, or choose another directory."
@@ -129,6 +137,11 @@ class Forking:
             raise ConfigError(
                 f"{directory.path} holds another experiment: {'; '.join(changes)}. "
                 "Choose another directory, or change that back."
+            )
+        if self.afresh and not {*self._with_state} <= {*stored.lineage[-1].afresh}:
+            raise ConfigError(
+                f"{directory.path} holds a fork that did not start afresh, and has rounds of its own. Leave `afresh` "
+                "out here, and fork that one with it."
             )
         return True
 
@@ -146,6 +159,7 @@ class Forking:
             cohort=tuple(self.cohort),
             complete=False,
             lineage=(*elders, self._ancestor),
+            left={},
         ).owned_by(self.client)
         directory.write_manifest(manifest)
         directory.clear()
@@ -159,12 +173,13 @@ class Forking:
             bundle.save(directory.path / "layout", layout.stored())
             bundle.save(directory.file(self.round), dict(layout.packed(parts.shared)))
             manifest = dataclasses.replace(manifest, trainable=list(parts.trainable), fixed=bool(parts.fixed))
+        if self._heirs:
+            self.client.owners.host(parent.id, parent.directory.path)
         for round in {self.round, *self._ancestor.rivals}:
             self._carry_round(round)
         directory.begin_with(self._records())
         files.write(directory.path / "setup.bin", codec.encode(self.fork.with_own_terms(parent.setup)))
-        if self._heirs:
-            parent.directory.note_forked({self.round, *self._ancestor.rivals})
+        parent.directory.note_forked({self.round, *self._ancestor.rivals})
         directory.write_manifest(dataclasses.replace(manifest, complete=True))
         if told := [one.node for one in self.cohort if one.node in self._ancestor.afresh]:
             cause = self._why_all_start_afresh or "Its rows are others than before"
@@ -240,16 +255,20 @@ class Forking:
     def _why_all_start_afresh(self) -> str | None:
         """A node's aux variables and the server's must start anew together, or training would be off for good."""
         parent, fork, (before, now) = self.parent, self.fork, self._exchanged
-        are_summed = MODULES in now or (SCAFFOLD in now and fork.settings.secure)
+        old, new = parent.settings, fork.settings
+        is_weighed_total = SCAFFOLD in now and new.secure
+        in_total = {*self._with_state} & {one.node for one in parent.datasets}
         reasons = {
             "As you have asked": self.afresh,
             f"The nodes keep their state for {parent.manifest.researcher} alone": not parent.is_own,
             "The plan is another one": fork.source != parent.source or self._parts,
             "Other aux variables are exchanged": before != now
-            or (now and bool(fork.settings.secure) != bool(parent.settings.secure))
+            or (now and bool(new.secure) != bool(old.secure))
             or (MODULES in now and not self._has_same_server),
-            "The aux variables are a total over other nodes": are_summed
-            and not {*self._with_state} <= {*self._on_same_rows},
+            "The aux variables are a total over other nodes": (MODULES in now or is_weighed_total)
+            and not in_total <= {*self._on_same_rows},
+            "Scaffold's secure total has other weights": is_weighed_total
+            and (old.aggregator, old.holdout) != (new.aggregator, new.holdout),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -280,7 +299,13 @@ class Forking:
         parent, old, new = self.parent, self.parent.settings, self.fork.settings
         has_same_rows = len(self._on_same_rows) == len(self.cohort) == len(parent.datasets)
         rivals = []
-        if has_same_rows and self._heirs and (old.positive, old.holdout) == (new.positive, new.holdout):
+        has_same_plan = values_of(self.fork.plan) == values_of(parent.plan)  # A field may change what the model gives.
+        if (
+            has_same_rows
+            and has_same_plan
+            and self._heirs
+            and (old.positive, old.holdout) == (new.positive, new.holdout)
+        ):
             best = parent.best() if old.keep_best == new.keep_best else None
             rivals = sorted({self.round, min(best or self.round, self.round)})
         return Ancestor(
@@ -288,7 +313,7 @@ class Forking:
             directory=str(parent.directory.path),
             round=self.round,
             settings=parent.manifest.experiment.settings,
-            datasets={one.node: one.dataset for one in parent.datasets},
+            datasets=parent.manifest.datasets,
             criteria=parent.datasets[0].preparation.described,
             afresh=[node for node in self._with_state if node not in self._heirs],
             rivals=rivals,

@@ -9,7 +9,8 @@ from typing import Any
 class Ancestor:
     """A run up to the `round` at which it was forked, with its `settings` and each node's dataset.
 
-    The nodes in `afresh` did not take their own state into the fork. The rounds in `rivals` may still be the best.
+    The nodes in `afresh` did not take their own state into the fork. The metrics of the rounds in `rivals` still
+    hold, so those may be the fork's best.
     """
 
     id: str

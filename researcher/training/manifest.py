@@ -53,6 +53,12 @@ class Manifest:
     login: str = ""
     accepted: Mapping[str, int] = field(default_factory=dict)
     lineage: Lineage = ()
+    left: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def datasets(self) -> dict[str, str]:
+        """Each node's, also of those that have `left` the cohort."""
+        return {**self.left, **{one.node: one.dataset for one in self.cohort}}
 
     def is_of(self, client: Client) -> bool:
         own = self.owned_by(client)

@@ -25,7 +25,7 @@ from fedmq.shared import files
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.schema import EMPTY, NodeDataset, Schema, require_none_absent
 from fedmq.shared.data.table import TEXT
-from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.errors import NEW_DATA, ConfigError, DataError
 from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans import loading
@@ -86,7 +86,7 @@ class Run:
     def trained_on(self) -> set[tuple[str, str]]:
         """Each node and dataset of this run, and of those that it was forked from."""
         earlier = (pair for ancestor in self.manifest.lineage for pair in ancestor.datasets.items())
-        return {*earlier, *((one.node, one.dataset) for one in self.datasets)}
+        return {*earlier, *self.manifest.datasets.items()}
 
     @cached_property
     def local(self) -> Sequence[str]:
@@ -116,20 +116,24 @@ class Run:
                 "and key alone. Go on in a run of your own, with `experiment.fork(directory)`."
             )
 
+    def revisions_of(self, node: str) -> tuple[int, ...]:
+        """Those of its dataset that the run may go on with. Where it is empty, any will do."""
+        record, accepted = self.directory.last_counted(node), self.manifest.accepted.get(node)
+        if not record or accepted == 0:
+            return ()
+        ancestor = lineage.trained_by(self.manifest.lineage, record.report.round)
+        if ancestor and ancestor.datasets.get(node) != self.manifest.datasets.get(node):
+            return ()
+        return tuple(sorted({record.revisions[node], accepted or record.revisions[node]}))
+
     def require_same_data(self, revisions: Mapping[str, int]) -> None:
         """Raises if a dataset has changed since the run last trained on it, unless the run `accepts_new_data`."""
-        accepted, changed = dict(self.manifest.accepted), []
-        for node, revision in revisions.items():
-            record = self.last_with_state(node)
-            if record and revision != record.revisions[node] and accepted.get(node) != revision:
-                changed += [] if accepted.get(node) == 0 else [node]
-                accepted[node] = revision
+        known = {node: self.revisions_of(node) for node in revisions}
+        changed = [node for node, revision in revisions.items() if known[node] and revision not in known[node]]
         if changed and not self.accepts_new_data:
-            raise DataError(
-                f"The data of {listed(changed)} has changed since this run trained on it. For a model of the new data "
-                f"alone, start again in another directory. To go on from round {self.done} with it, pass "
-                "accept_new_data=True to `Experiment`, `resume` or `fork`."
-            )
+            raise DataError(f"The data of {listed(changed)} has changed since this run trained on it. {NEW_DATA}")
+        unknown = [node for node in revisions if self.manifest.accepted.get(node) == 0]
+        accepted = {**self.manifest.accepted, **{node: revisions[node] for node in (*changed, *unknown)}}
         if accepted != self.manifest.accepted:
             self._store(accepted=accepted)
 
@@ -192,7 +196,10 @@ class Run:
         self.is_own = not (client and self.done) or self.manifest.is_of(client)
         if cohort is not None:
             self.require_same_data({one.node: one.revision for one in cohort})
-            self.manifest = dataclasses.replace(self.manifest, cohort=self._continued(cohort, absent))
+            now = self._continued(cohort, absent)
+            staying = {one.node for one in now}
+            left = {node: name for node, name in self.manifest.datasets.items() if node not in staying}
+            self.manifest = dataclasses.replace(self.manifest, cohort=now, left=left)
         if client:
             self.manifest = self.manifest.owned_by(client) if self.is_own else self.manifest
             self.directory.write_manifest(self.manifest)
@@ -341,7 +348,11 @@ class Run:
         """A node's part, from its state `base`. It holds on to its states after the rounds in `keep`."""
         states = tuple(sorted({self.state_of(dataset.node, round) for round in keep} - {0}))
         ancestor = lineage.trained_by(self.manifest.lineage, base) if base else None
-        return Assignment(dataset.dataset, base, states, dataset.preparation, ancestor.id if ancestor else "")
+        is_trained_on = self.manifest.datasets.get(dataset.node) == dataset.dataset
+        revisions = self.revisions_of(dataset.node) if is_trained_on and not self.accepts_new_data else ()
+        return Assignment(
+            dataset.dataset, base, states, dataset.preparation, ancestor.id if ancestor else "", revisions
+        )
 
     def rounds_to_keep(self) -> set[int]:
         with self.lock:

@@ -16,7 +16,7 @@ from fedmq.researcher.training.aggregators import Aggregator, FedNova, Krum, Mea
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.secure_rounds import Total
 from fedmq.shared.algorithms.evaluation import OVERALL
-from fedmq.shared.errors import ConfigError
+from fedmq.shared.errors import ConfigError, RoundError
 from fedmq.shared.optim.aux_variables import SCAFFOLD
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.tensors import Array, Blocks
@@ -56,6 +56,13 @@ class Scaffold:
             bundle.save(self._run.directory.file(round, f"variate.{node}"), new)
 
     def accept_total(self, round: int, total: Total) -> None:
+        for node, rows in total.rows.items() if self._run.settings.aggregator == Mean() else ():
+            if (record := self._run.last_with_state(node)) and record.rows[node] != rows:
+                raise RoundError(
+                    "Its number of rows has changed, and Scaffold's secure total cannot weigh it anew. Go on with "
+                    "`experiment.fork(new_directory, afresh=True)`.",
+                    node=node,
+                )
         changes = total.added(SCAFFOLD)
         totals = {name: old + changes[name] for name, old in self._totals().items()}
         bundle.save(self._run.directory.file(round, "variates"), totals)

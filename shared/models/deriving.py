@@ -1,17 +1,22 @@
 """A cohort's derived columns, made for new patients."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fedmq.shared.algorithms.preparation import Prepared, reads
-from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.data.spelling import Spelled, name_key
 from fedmq.shared.data.table import Table
 from fedmq.shared.models.description import Description
 from fedmq.shared.serde.messages import Derive
 
 
-def sources(description: Description) -> list[str]:
-    """The columns that they are made from."""
-    return [name for change in description.derivations for name in reads(change)]
+def sources(description: Description, columns: Sequence[str]) -> list[str]:
+    """The columns that these are made from."""
+    found = list(columns)
+    for change in reversed(description.derivations):
+        if name_key(change.name) in map(name_key, found):
+            found += reads(change)
+    return found[len(columns) :]
 
 
 def derived(table: Table, description: Description) -> tuple[Table, dict[str, list[str]]]:

@@ -1,12 +1,14 @@
 """All that a model needs beside its weights, as the model.json of its folder has it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 from fedmq.shared.data.recipe import Recipe
+from fedmq.shared.data.spelling import Label, Spelled
+from fedmq.shared.data.table import TEXT
 from fedmq.shared.serde.messages import Asset, Column, Derive, Inputs, Labels, Predict, Preparation, Setup
 
 
@@ -27,6 +29,21 @@ class Description:
     def labels(self) -> Labels:
         return self.setup.labels or Labels()
 
+    @cached_property
+    def categories(self) -> Spelled[Sequence[Label]]:
+        """Of each text target, and of each column that is one-hot encoded."""
+        return Spelled({**self.labels.categories, **self.recipe.categories})
+
+    @cached_property
+    def schema(self) -> Sequence[Column]:
+        """The columns that the plan had in training."""
+        identifier = self.inputs.identifier
+        return [*self.setup.columns, *([Column(identifier, TEXT)] if identifier else [])]
+
+    @property
+    def is_by_site(self) -> bool:
+        return self.inputs.preparation.by_site
+
     @property
     def derivations(self) -> list[Derive | Predict]:
         """Without the criteria, since every new patient gets a score."""
@@ -45,7 +62,10 @@ class Description:
             "data_type": inputs.data_type,
             "identifier": inputs.identifier,
             "columns": list(map(dataclasses.asdict, setup.columns)),
+            "features": inputs.features,
             "files": inputs.files,
+            "orientation": inputs.orientation,
+            "sites": inputs.sites,
             "cohort": inputs.preparation.stored(),
             "preprocessing": setup.recipe,
             "labels": dataclasses.asdict(self.labels),
@@ -67,6 +87,13 @@ class Description:
             assets=tuple(Asset(**asset) for asset in stored["assets"]),
             recipe=stored["preprocessing"],
         )
-        preparation = Preparation.restored(stored["cohort"])
-        inputs = Inputs(stored["data_type"], stored["identifier"], tuple(stored["files"]), preparation)
+        inputs = Inputs(
+            data_type=stored["data_type"],
+            identifier=stored["identifier"],
+            features=tuple(stored["features"]),
+            files=tuple(stored["files"]),
+            orientation=stored["orientation"],
+            preparation=Preparation.restored(stored["cohort"]),
+            sites=tuple(stored["sites"]),
+        )
         return cls(setup, stored["round"], inputs, stored["site"])

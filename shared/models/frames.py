@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ def as_table(frame: pd.DataFrame, description: Description, wanted: Collection[s
     return Table(columns)
 
 
-def text_series(values: pd.Series) -> Series:
+def _texts(values: pd.Series) -> Series:
     codes, labels = pd.factorize(values.astype(object).map(_as_text, na_action="ignore"), sort=True)
     return Series(TEXT, codes, json.dumps(labels.tolist()))
 
@@ -38,8 +39,11 @@ def _series(name: str, values: pd.Series, kind: str | None) -> Series:
     present = values.dropna().astype(object).infer_objects() if values.dtype.kind == "O" else values.dropna()
     if kind == DATE or present.dtype.kind == "M":
         return _dates(name, values)
+    if kind not in (None, TEXT) and len(present) and present.dtype.kind not in _BY_KIND:
+        with suppress(ValueError, TypeError):
+            return _series(name, pd.to_numeric(values.astype(object)), kind)
     if kind == TEXT or (len(present) and present.dtype.kind not in _BY_KIND):
-        return text_series(values)
+        return _texts(values)
     numbers = values.astype("Float64").to_numpy(np.float64, na_value=np.nan) if values.hasnans else present.to_numpy()
     return Series(_BY_KIND.get(present.dtype.kind, FLOAT), numbers)
 

@@ -1,36 +1,27 @@
-"""A trained model that scores raw rows, by the plan's own `data` and `predict`.
+"""A trained model that scores raw rows, by the plan's own `data` and `predict`."""
 
-A plan is free code, which could use a column that is missing or the other rows of a file. Its scores would then be
-wrong without a word. So a sample is scored first, in several ways that must all agree.
-"""
-
-import math
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
 from fedmq.shared.data import literals
-from fedmq.shared.data.spelling import name_key
 from fedmq.shared.data.table import Table
-from fedmq.shared.errors import ConfigError, DataError, FedmqError, PlanError
+from fedmq.shared.errors import ConfigError, DataError, PlanError
 from fedmq.shared.models import folder, frames
 from fedmq.shared.models.description import Description
-from fedmq.shared.models.new_rows import NewReader, NewRows, NewSource, schema
+from fedmq.shared.models.new_rows import NewRows
+from fedmq.shared.models.probing import Probing
 from fedmq.shared.models.scorer import Columns, Scorer
 from fedmq.shared.plans import loading
-from fedmq.shared.plans.plan import Plan, copied, set_context
+from fedmq.shared.plans.plan import copied, set_context
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 from fedmq.shared.weights import Weights
 
-_SAMPLE, _SAMPLE_OF_FILES = 256, 4  # rows
 _TRAINING_HOOKS = ("loss", "optimizer", "step", "train_round")
-_USE_A_PREPROCESSOR = "Scale and encode with a fedmq.Preprocessor or with constants, and train again."
 
 
 class Model:
@@ -42,6 +33,11 @@ class Model:
             raise PlanError(
                 f"The plan's scores depend on self.{kept[0]}, which each node sets as it trains, and which is no part "
                 "of the model. Keep it in a buffer of the model, and train again."
+            )
+        if description.is_by_site and description.site not in description.inputs.sites:
+            raise ConfigError(
+                f"A column of this model is derived by site, for {listed(description.inputs.sites)}. Say whose rows "
+                f"yours are like, in an export, as in `load(site={next(iter(description.inputs.sites), '')!r})`."
             )
         self._plan = loading.load(_with_own_imports(setup.source), setup.fields)
         set_context(self._plan, assets=assets)
@@ -74,7 +70,7 @@ class Model:
                 f"The model gives an array of the shape {outputs.shape[1:]} for each row, which a table of scores "
                 "cannot hold. Take those from the exported model's `outputs`."
             )
-        return self._scorer.columns(copied(self._plan), outputs.reshape(len(rows), -1), rows.subset(np.arange(1)))
+        return self._scorer.columns(copied(self._plan), outputs.reshape(len(rows), -1), rows.subset([0]))
 
     def _table(self, rows: pd.DataFrame) -> Table:
         if not isinstance(rows, pd.DataFrame):
@@ -82,128 +78,33 @@ class Model:
         wanted = wanted_columns(self._description)
         if not (table := frames.as_table(rows, self._description, wanted)).columns:
             raise DataError(f"The rows have none of the model's columns: {listed(wanted)}.")
+        if orientation := self._description.inputs.orientation:
+            _require_orientation(table, self._description.inputs.files, orientation)
         return table
 
     def _checked_outputs(self, table: Table) -> tuple[Array, NewRows]:
         if not table.rows:
             raise DataError("There are no rows to score.")
-        rows = NewRows.of(table, self._description)
-        size = min(len(rows), _SAMPLE_OF_FILES if self._description.inputs.files else _SAMPLE)
-        places = np.linspace(0, len(rows) - 1, size).astype(np.int64)
-        sample, reader = self._with_stand_ins(rows.subset(places))
-        rows = replace(rows, choices=sample.choices)
-        if reader.has_given_a_frame:  # Otherwise the reader knows exactly which columns the plan takes.
-            rows.require([*self._needed_among_absent(sample), *rows.table.columns])
-        outputs = self._outputs(rows)
-        if not (sound := np.isfinite(outputs).reshape(len(rows), -1).all(axis=1)).all():
-            gaps = [name for name, one in rows.table.columns.items() if one.missing(sound.argmin()).any()]
-            cause = f"It has no value in {listed(map(repr, gaps))}." if gaps else "Look for a label that is new to it."
-            raise DataError(f"The model gives no number for row {sound.argmin() + 1:,}. {cause}")
-        self._require_independent(sample, outputs[places])
-        return outputs, rows
-
-    def _outputs(self, rows: NewRows, plan: Plan | None = None, reader: NewReader | None = None) -> Array:
-        plan = plan or copied(self._plan)
-        try:
-            with np.errstate(all="ignore"):
-                outputs = self._scorer.outputs(plan, NewSource(reader or NewReader(rows), len(rows)))
-        except AttributeError as error:
-            if error.obj is not plan:
-                raise
-            raise PlanError(
-                f"The plan's scores depend on self.{error.name}, which each node has from its own training rows, and "
-                f"which is no part of the model. {_USE_A_PREPROCESSOR}"
-            ) from None
-        if len(outputs) != len(rows):
-            raise DataError(
-                "The plan's `data` does not give one item for each row, so the scores cannot be matched with the "
-                "rows. If it drops rows with gaps, leave out the outcome's column, and the rows with other gaps."
-            )
-        return outputs
-
-    def _with_stand_ins(self, sample: NewRows) -> tuple[NewRows, NewReader]:
-        """The first stand-ins with which the plan scores the sample, and the reader that it has used."""
-        names, failures, unsound = [column.name for column in schema(self._description)], [], []
-        for choice in range(self._choices(sample, names)):
-            reader = NewReader(tried := sample.choosing(names, choice))
-            try:
-                if np.isfinite(self._outputs(tried, reader=reader)).any():
-                    return tried, reader
-                unsound.append((tried, reader))
-            except Exception as error:
-                if isinstance(error, FedmqError) and not reader.has_given_a_frame:
-                    raise
-                failures.append(error)
-        if not sample.absent or not reader.has_given_a_frame or isinstance(next(iter(failures), None), FedmqError):
-            if failures:
-                raise failures[0]
-            return unsound[0]
-        absent = dict.fromkeys(source for sources in sample.absent.values() for source in sources)
-        raise DataError(
-            f"The plan cannot score these rows, which lack the column {listed(map(repr, absent))}. Add what it needs "
-            "of those, and look for gaps and new labels in the others."
-        ) from next(iter(failures), None)
-
-    def _needed_among_absent(self, sample: NewRows) -> list[str]:
-        """Those whose stand-in moves a score. The columns that the plan does not name are tried together."""
-        source, expected = self._description.setup.source, self._outputs(sample)
-        words = set(map(name_key, [*literals.quoted(source), *literals.attributes(source)]))
-        named = [name for name in sample.absent if name_key(name) in words]
-        needed = [name for name in named if name in self._description.inputs.files]
-        groups = [[name] for name in named if name not in needed] + [[one for one in sample.absent if one not in named]]
-        while groups:
-            if not (group := groups.pop(0)) or not self._moves(sample, group, expected):
-                continue
-            if len(group) == 1 or len(needed) > 12:  # A message names no more.
-                needed += group
-            else:
-                groups[:0] = [group[: len(group) // 2], group[len(group) // 2 :]]
-        return needed
-
-    def _moves(self, sample: NewRows, names: list[str], expected: Array) -> bool:
-        for choice in range(self._choices(sample, names)):
-            try:
-                outputs = self._outputs(sample.choosing(names, choice))
-            except Exception:  # An outcome may take only a few values.
-                continue
-            if not self._agree(outputs, expected):
-                return True
-        return False
-
-    def _choices(self, sample: NewRows, names: list[str]) -> int:
-        wanted = set(names)
-        return max(len(sample.stand_ins(column)) for column in schema(self._description) if column.name in wanted)
-
-    def _require_independent(self, sample: NewRows, expected: Array) -> None:
-        """A row's score must be the same in another order, in other company, and whatever a node has trained on."""
-        backwards = np.arange(len(sample))[::-1]
-        some = backwards[: math.ceil(len(sample) / 2)]
-        trained: Any = copied(self._plan)
-        try:
-            trained.data(NewSource(NewReader(sample), len(sample), training=True))
-        except Exception:  # Training may need more than these rows and their stand-ins.
-            trained = None
-        for places, plan in ((backwards, None), (some, None), (some, trained)):
-            if not self._agree(self._outputs(sample.subset(places), plan), expected[places]):
-                raise PlanError(
-                    "The plan gives a row another score among other rows, so it cannot score new patients. Its `data` "
-                    f"takes a mean or the like, sorts the rows, or draws at random. {_USE_A_PREPROCESSOR}"
-                )
-
-    def _agree(self, first: Array, second: Array) -> bool:
-        """The size of a batch can move the last digits."""
-        tolerance = self._scorer.precision * (1 + np.abs(second[np.isfinite(second)]).max(initial=0))
-        return first.shape == second.shape and np.allclose(first, second, 0, tolerance, equal_nan=True)
+        return Probing(self._plan, self._scorer).outputs(NewRows.of(table, self._description))
 
 
 def wanted_columns(description: Description) -> list[str]:
     """All that a model could read of new patients."""
-    names = [column.name for column in schema(description)]
+    names = list(description.inputs.features or (column.name for column in description.schema))
     if description.derivations:
         from fedmq.shared.models import deriving  # It loads DuckDB.
 
-        names += deriving.sources(description)
+        names += deriving.sources(description, names)
     return list(dict.fromkeys(names))
+
+
+def _require_orientation(table: Table, columns: Sequence[str], wanted: str) -> None:
+    """A node turns its scans as it reads them. An export is given their paths."""
+    import nibabel
+
+    for path in (path for name in columns if name in table.columns for path in table.columns[name].categories):
+        if (own := "".join(map(str, nibabel.aff2axcodes(nibabel.load(path).affine)))) != wanted:
+            raise DataError(f"{path} is in the orientation {own}, and the model takes {wanted}. Turn it first.")
 
 
 def _scorer(plan: Any, description: Description, weights: Weights) -> Scorer:

@@ -1,84 +1,84 @@
-"""New patients, as a plan's `data` is given them. They have no outcome yet, and may lack other columns.
+"""New patients' rows, in a model's columns. They have no outcome yet, and other columns may be absent or faulty.
 
-What is absent gets a stand-in, so that `data` runs as it did in training. `Model` checks that no score rests on one.
+Such a column gets a stand-in, so that the plan's `data` runs as it did in training. It is an error only if the model
+turns out to need it.
 """
 
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
 from fedmq.shared.data import literals
-from fedmq.shared.data.reader import Names, Reader
-from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Label, Places, Spelled
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT, Series, Table
-from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.errors import DataError
 from fedmq.shared.models.description import Description
 from fedmq.shared.serde.messages import Column
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_MOST_LITERALS = 32
+_MOST_LITERALS, _LONGEST_LABEL = 48, 60
 _NUMBERS = (1, 0, 2, 3, 10**6, -(10**6), np.nan)
 _DATES = (10**15, 0, 4 * 10**15, -2 * 10**15)  # in microseconds since 1970
 
 
 @dataclass(frozen=True)
 class NewRows:
-    """`table` has the model's columns that were given, and `absent` the others, each with the columns that it lacks.
+    """`table` has the columns that are sound, and `absent` the others, each with the given columns that it lacks.
 
-    `choices` says which of its `stand_ins` a column has. `numbers` are the rows' places in what was given, from 1.
+    `faults` says what is wrong with one that was given. `choices` says which of its `stand_ins` a column has. `numbers`
+    are the rows' places in what was given, from 1.
     """
 
     description: Description
     table: Table
     absent: Mapping[str, Sequence[str]]
+    faults: Mapping[str, str]
     numbers: Array
     choices: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, given: Table, description: Description) -> Self:
+        """Where `given` has `declared` a column's labels, any other is a fault."""
         inputs, lacking, rows = description.inputs, dict[str, list[str]](), given.rows
-        if description.derivations:
+        made = Spelled({change.name: change for change in description.derivations})
+        columns = description.setup.columns
+        given, faults = _without_faults(given, [one for one in columns if one.name not in made], description)
+        if made:
             from fedmq.shared.models import deriving  # It loads DuckDB.
 
             given, lacking = deriving.derived(replace(given, identifier=None), description)
-        columns, absent = {}, {}
-        for column in schema(description):
-            if column.name in given.columns:
-                columns[column.name] = given.columns[column.name]
-            else:
-                absent[column.name] = Spelled(lacking).get(column.name, [column.name])
+            given, more = _without_faults(given, [one for one in columns if one.name in made], description)
+            faults |= more
+        names = [column.name for column in description.schema]
         table = Table(
-            columns,
+            {name: given.columns[name] for name in names if name in given.columns},
             inputs.data_type,
-            shape=next((one.shape for one in description.setup.columns if one.name in inputs.files), ()),
+            shape=next((one.shape for one in columns if one.name in inputs.files), ()),
             paths=inputs.files,
             identifier=inputs.identifier,
             pixel_range=given.pixel_range,
         )
-        return cls(description, table, absent, np.arange(1, rows + 1))
+        sources = Spelled(lacking)
+        absent = {name: sources.get(name, [name]) for name in names if name not in table.columns}
+        return cls(description, table, absent, Spelled(faults), np.arange(1, rows + 1))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def subset(self, rows: Array) -> Self:
-        return replace(self, table=self.table.subset(rows), numbers=self.numbers[rows])
+    def subset(self, rows: Sequence[int] | Array) -> Self:
+        return replace(self, table=self.table.subset(np.asarray(rows)), numbers=self.numbers[np.asarray(rows)])
+
+    def without(self, name: str) -> Self:
+        columns = {own: series for own, series in self.table.columns.items() if own != name}
+        return replace(self, table=replace(self.table, columns=columns), absent={**self.absent, name: [name]})
 
     def choosing(self, names: Collection[str], choice: int) -> Self:
         return replace(self, choices={**self.choices, **dict.fromkeys(names, choice)})
-
-    @cached_property
-    def _categories(self) -> Spelled[Sequence[Label]]:
-        return Spelled({**self.description.labels.categories, **self.description.recipe.categories})
 
     def stand_ins(self, column: Column) -> Sequence[Label | None]:
         """Values that the plan is likely to take, and to treat differently if it reads them at all."""
@@ -87,102 +87,68 @@ class NewRows:
             return [None]
         if column.type == DATE:
             return _DATES
-        compared = literals.compared(description.setup.source)
-        known = dict.fromkeys([*self._categories.get(column.name, ()), *description.labels.classes, *compared])
+        known = [*description.categories.get(column.name, ()), *description.labels.classes]
+        known = list(dict.fromkeys([*known, *labels_in(description.setup.source)]))
         own = [value for value in known if isinstance(value, str) == (column.type == TEXT)][:_MOST_LITERALS]
         return [*own, "0", "1", None] if column.type == TEXT else [*_NUMBERS, *own]
 
+    def stand_in(self, column: Column) -> Label | None:
+        values = self.stand_ins(column)
+        return values[self.choices.get(column.name, 0) % len(values)]
+
     def filled(self) -> Table:
-        columns = dict(self.table.columns)
-        for column in schema(self.description):
-            if column.name in self.absent:
-                values = self.stand_ins(column)
-                value = values[self.choices.get(column.name, 0) % len(values)]
-                columns[column.name] = _constant(column, value, len(self))
-            elif columns[column.name].type != column.type and column.name != self.table.identifier:
-                columns[column.name] = self._retyped(column)
-        return replace(self.table, columns=columns)
+        absent = (column for column in self.description.schema if column.name in self.absent)
+        stand_ins = {column.name: _constant(column, self.stand_in(column), len(self)) for column in absent}
+        return replace(self.table, columns=self.table.columns | stand_ins)
 
     def require(self, names: Collection[str]) -> None:
-        """Raises unless these columns were given, each with labels that the model knows."""
-        if absent := [source for name in names if name in self.absent for source in self.absent[name]]:
-            raise DataError(f"The model needs the column {listed(map(repr, dict.fromkeys(absent)))}, which is missing.")
-        encoded = Spelled(self.description.recipe.categories)
-        for name in (name for name in names if name in encoded):
-            series, known = self.table.columns[name], Places(encoded[name])
-            if unknown := [label for label in series.counted()[0].tolist() if label not in known]:
-                row = self.numbers[np.argmax(series.plain() == unknown[0])]
-                raise DataError(
-                    f"In row {row:,}, {name!r} is {unknown[0]!r}, which the model does not know. "
-                    f"It knows {listed(map(repr, encoded[name]))}."
-                )
-
-    def _retyped(self, column: Column) -> Series:
-        """A column without any value may have been read as any type."""
-        series = self.table.columns[column.name]
-        if not {series.type, column.type} & {TEXT, DATE}:
-            return series
-        if not len(present := series.present):
-            return _constant(column, None, len(self))
-        at = next((row for row in present if not _is_number(series.plain(row))), present[0])
-        raise DataError(
-            f"In row {self.numbers[at]:,}, {column.name!r} is {str(series.plain(at))!r}, "
-            f"and the model takes {column.type} values there."
-        )
+        sources = dict.fromkeys(source for name in names for source in self.absent.get(name, ()))
+        if faulty := [source for source in sources if source in self.faults]:
+            raise DataError(self.faults[faulty[0]])
+        if sources:
+            raise DataError(f"The model needs the column {listed(map(repr, sources))}, which is missing.")
 
 
-def schema(description: Description) -> list[Column]:
-    """The columns that the plan had in training."""
-    identifier = description.inputs.identifier
-    return [*description.setup.columns, *([Column(identifier, TEXT)] if identifier else [])]
+@lru_cache(8)
+def labels_in(source: str) -> Sequence[Label]:
+    """What a plan's text compares with, and then its other short texts."""
+    texts = sorted(text for text in literals.quoted(source) if isinstance(text, str) and len(text) <= _LONGEST_LABEL)
+    return list(dict.fromkeys([*literals.compared(source), *texts]))
 
 
-class NewReader(Reader):
-    """It gives a stand-in for any target: the number of `classes` that each row has, or else the chosen one.
-
-    `taken` has the columns that the plan has asked for as features.
-    """
-
-    def __init__(self, rows: NewRows, classes: Array | None = None) -> None:
-        super().__init__(rows.filled(), rows.description.setup)
-        self.rows, self._classes = rows, classes
-        self.taken, self.has_given_a_frame = list[str](), False
-
-    def frame(self, rows: Array) -> "pd.DataFrame":
-        self.has_given_a_frame = True
-        return super().frame(rows)
-
-    def features(self, rows: Array, targets: Sequence[str], features: Names | None, dtype: type[np.floating]) -> Array:
-        names = [self.table.columns.own(name) for name in self._feature_names(targets, features)]
-        taken = [self._raw.columns.own(self.rows.description.recipe.origin(name)) for name in names]
-        self.rows.require(list(dict.fromkeys(taken)))
-        self.taken += taken
-        for name in (name for name in names if name in self.table.columns):
-            values = self.table.columns[name].values
-            if (gaps := ~np.isfinite(values).reshape(len(values), -1).all(axis=1)).any():
-                raise DataError(f"Row {self.rows.numbers[gaps.argmax()]:,} has no value in {name!r}.")
-        return super().features(rows, targets, features, dtype)
-
-    def target(self, rows: Array, name: str, numbered: bool) -> Array:
-        name = self._types.own(name)
-        self.targets[name] = kind = self._types.get(name, INTEGER)
-        labels = Spelled(self.rows.description.labels.categories).get(name, ("0",))
-        if kind == TEXT:
-            numbers = (np.zeros(len(rows), np.int64) if self._classes is None else self._classes) % len(labels)
-            return numbers if numbered else np.array(labels, object)[numbers]
-        choices = self.rows.stand_ins(Column(name, kind))
-        chosen = np.nan_to_num(np.full(len(rows), choices[self.rows.choices.get(name, 0) % len(choices)]))
-        dtype = {INTEGER: np.int64, BOOLEAN: np.bool_}.get(kind, np.float64)
-        return (chosen if self._classes is None else self._classes).astype(dtype)
+def _without_faults(table: Table, columns: Sequence[Column], description: Description) -> tuple[Table, dict[str, str]]:
+    kept, faults = dict(table.columns), {}
+    known = Spelled({**table.declared, **description.recipe.categories})
+    for column in (one for one in columns if one.name in table.columns):
+        own = table.columns.own(column.name)
+        if not len(kept[own].present):  # A column without any value may have been read as any type.
+            kept[own] = _constant(column, None, table.rows)
+        elif fault := _fault(kept[own], column, known.get(own), is_file=column.name in description.inputs.files):
+            faults[column.name] = fault
+            del kept[own]
+    return replace(table, columns=kept), faults
 
 
-class NewSource(Source):
-    def __init__(self, reader: NewReader, rows: int, training: bool = False) -> None:
-        super().__init__(reader, np.arange(rows), training, path=None)
+def _fault(series: Series, column: Column, known: Sequence[Label] | None, is_file: bool) -> str | None:
+    def at(wrong: Array, problem: str) -> str | None:
+        rows = np.flatnonzero(wrong.reshape(len(wrong), -1).any(axis=1))
+        value = str(series.plain(rows[:1])[0])[:80] if len(rows) else ""
+        return f"In row {rows[0] + 1:,}, {column.name!r} is {value!r}, {problem}." if len(rows) else None
 
-    @property
-    def path(self) -> Path:
-        raise ConfigError("This plan reads its dataset's own file, with source.path, so it cannot be given other rows.")
+    present = ~series.missing()
+    if series.type != column.type and {series.type, column.type} & {TEXT, DATE}:
+        words = present & ~np.array([_is_number(value) for value in series.plain()])
+        return at(words if words.any() else present, f"and the model takes {column.type} values there")
+    if not is_file and (shape := series.values.shape[1:]) != tuple(column.shape):
+        return f"Each row of {column.name!r} has the shape {shape}, and the model takes {tuple(column.shape)}."
+    if known is not None:
+        places = Places(known)
+        unknown = [label for label in series.counted()[0].tolist() if label not in places]
+        problem = f"which the model does not know. It knows {listed(map(repr, known))}"
+        return at(series.plain() == unknown[0], problem) if unknown else None
+    if column.type == BOOLEAN:
+        return at(present & (series.values != 0) & (series.values != 1), "and the model takes true or false, 1 or 0")
+    return at(np.isinf(series.values), "which is no number") if series.values.dtype.kind == "f" else None
 
 
 def _constant(column: Column, value: Label | None, rows: int) -> Series:
@@ -191,7 +157,7 @@ def _constant(column: Column, value: Label | None, rows: int) -> Series:
     if column.type == DATE:
         return Series(DATE, np.full(rows, np.iinfo(np.int64).min if value is None else value, np.int64))
     number = np.nan if value is None else value
-    is_exact = column.type in (INTEGER, BOOLEAN) and isinstance(number, int)
+    is_exact = column.type in (INTEGER, BOOLEAN) and isinstance(number, int) and abs(number) < 2**63
     dtype = (np.int64 if column.type == INTEGER else np.bool_) if is_exact else np.float64
     return Series(column.type, np.broadcast_to(np.array(number).astype(dtype), (rows, *column.shape)))
 

@@ -5,8 +5,7 @@ import importlib.metadata
 import re
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedmq.shared.models.description import Description
@@ -28,8 +27,10 @@ def write(folder: Path, description: Description, weights: Weights) -> None:
         copy.write_bytes(re.sub(rb"(?m)^(\s*from )fedmq\.", rb"\1" + dots.encode(), module.read_bytes()))
     shutil.copyfile(_TEMPLATES / "package.py", folder / "runtime" / "__init__.py")
     shutil.copyfile(_TEMPLATES / LOADER, folder / LOADER)
-    texts = [description.setup.source.encode(), *(module.read_bytes() for module in modules)]
-    packages = {name.partition(".")[0] for text in texts for name in _imported(text)}
+    packages = {name for module in modules for name in _imported(ast.parse(module.read_bytes()).body)}
+    packages.update(_imported(ast.walk(ast.parse(description.setup.source))))
+    if description.inputs.orientation:
+        packages.add("nibabel")
     if any(narrow(array.dtype.name) is not None for array in weights.values()):
         packages.add("ml_dtypes")
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in _requirements(packages)))
@@ -55,13 +56,13 @@ def _closure(names: list[str]) -> set[Path]:
         file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         if name.startswith("fedmq.shared") and file.is_file() and file not in found:
             found.add(file)
-            names += [name.rpartition(".")[0], *_imported(file.read_bytes())]
+            names += [name.rpartition(".")[0], *_imported(ast.parse(file.read_bytes()).body)]
     return found
 
 
-def _imported(text: bytes) -> Iterator[str]:
-    """What a module imports as it loads. Of `from a import b`, that is `a`, and perhaps the module `a.b`."""
-    for statement in ast.parse(text).body:
+def _imported(statements: Iterable[ast.AST]) -> Iterator[str]:
+    """Of `from a import b`, that is `a`, and perhaps the module `a.b`."""
+    for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom) and statement.module:
@@ -69,13 +70,20 @@ def _imported(text: bytes) -> Iterator[str]:
             yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
 
 
-def _requirements(packages: set[str]) -> list[str]:
+def _requirements(modules: set[str]) -> list[str]:
     """At the versions that are installed here. A local part such as +cpu is in no public index."""
-    distributions = importlib.metadata.packages_distributions()
-    lines = set()
-    for package in packages - {"fedmq", *sys.stdlib_module_names}:
-        line = name = distributions.get(package, [package])[0]
-        with suppress(importlib.metadata.PackageNotFoundError):
-            line = f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
-        lines.add(line)
+    providers, lines = importlib.metadata.packages_distributions(), set()
+    for package, *inner in (module.split(".") for module in modules):
+        if package == "fedmq" or package in sys.stdlib_module_names:
+            continue
+        names = providers.get(package, [])
+        if len(set(names)) > 1:  # A namespace, such as google, has a part from each.
+            names = [name for name in names if _provides(name, [package, *inner[:1]])] if inner else []
+        elif not names:
+            lines.add(package)
+        lines.update(f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in names)
     return sorted(lines, key=str.lower)
+
+
+def _provides(distribution: str, package: list[str]) -> bool:
+    return any(list(file.parts[:2]) == package for file in importlib.metadata.files(distribution) or ())

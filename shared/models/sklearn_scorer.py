@@ -26,11 +26,13 @@ class SklearnScorer(scorer.Scorer):
 
     def __init__(self, plan: SklearnPlan, description: Description, weights: Weights) -> None:
         self.model = sklearn_weights.assemble(plan, description.setup.seed, description.labels, weights)
-        self.precision, self._description = 1e-6, description
+        self.precision = 1e-6
 
-    def outputs(self, plan: SklearnPlan, source: Source) -> Array:
-        given = plan.data(source)[0]
+    def outputs(self, plan: SklearnPlan, source: Source, witness: scorer.Witness) -> Array:
+        given, y = plan.data(source)
         X = sparse.csr_array(given, dtype=np.float64) if sparse.issparse(given) else np.asarray(given, np.float64)
+        witness(np.ascontiguousarray(X.data if sparse.issparse(X) else X).tobytes())
+        witness(repr(np.asarray(y).tolist()).encode())
         margins = np.asarray(X @ np.atleast_2d(self.model.coef_).T + self.model.intercept_)
         if not hasattr(self.model, "predict_proba"):
             return margins
@@ -44,8 +46,7 @@ class SklearnScorer(scorer.Scorer):
 
     def columns(self, plan: SklearnPlan, outputs: Array, sample: NewRows) -> scorer.Columns:
         if not is_classifier(self.model):
-            mean, deviation = scorer.scale_of(self.outcome(plan, sample, 3), self._description)
-            return {"prediction": mean + deviation * outputs[:, 0]}
+            return self.values(plan, outputs, sample)
         classes = self.model.classes_
         margins, probabilities = np.hsplit(outputs, [len(self.model.coef_)])
         predicted = classes[margins.argmax(axis=1) if len(classes) > 2 else (margins[:, 0] > 0).astype(int)]

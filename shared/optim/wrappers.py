@@ -306,14 +306,40 @@ def take_over(optimizer: BaseOptimizer, state: Mapping[str, Any], rounds: int, s
     """
     if isinstance(optimizer, NativeTorchOptimizer):
         new, old = optimizer.optimizer.state_dict(), state.get("optimizer", {})
-        outlines = [[(group["params"], sorted(group)) for group in one.get("param_groups", ())] for one in (new, old)]
-        if outlines[0] == outlines[1]:
+        if _outline(new) == _outline(old):
             optimizer.optimizer.load_state_dict(new | {"state": old["state"]})
+            _keep_rates(optimizer, state)
     else:
         with suppress(OptimizerError):
             optimizer.set_state(state)
             rounds = sat_out
     sit_out(optimizer, rounds)
+
+
+def _outline(state_dict: Mapping[str, Any]) -> list[dict[str, object]]:
+    """What decides which moments a torch optimizer has: its kind, its groups, and its switches."""
+
+    def switch(key: str, value: object) -> object:
+        return value if key == "params" or isinstance(value, bool) else key == "momentum" and bool(value)
+
+    groups = state_dict.get("param_groups", ())
+    return [{key: switch(key, value) for key, value in group.items() if key != "initial_lr"} for group in groups]
+
+
+def _keep_rates(optimizer: NativeTorchOptimizer, state: Mapping[str, Any]) -> None:
+    """A rate that followed the loss stays as far below its start as it was. One that the plan set lasts too."""
+    scheduler, saved = optimizer.scheduler, state.get("scheduler") or {}
+    follows_loss = is_a(scheduler, "torch.optim.lr_scheduler", "ReduceLROnPlateau") and "num_bad_epochs" in saved
+    groups = zip(optimizer.optimizer.param_groups, state["optimizer"]["param_groups"], state["built"], strict=True)
+    for group, old, built in groups:
+        if follows_loss and built["lr"]:
+            group["lr"] = group["lr"] * (old["lr"] / built["lr"])
+        elif not scheduler and "initial_lr" not in old and group["lr"] == built["lr"]:
+            group["lr"] = old["lr"]
+    if follows_loss:
+        vars(scheduler).update(
+            {key: saved[key] for key in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")}
+        )
 
 
 def build_optimizer(model: Model, optimizer: Any = None) -> BaseOptimizer:

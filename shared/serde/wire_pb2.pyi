@@ -491,18 +491,20 @@ class Request(_message.Message):
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., deliver: _Optional[_Union[Deliver, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("dataset", "base", "keep", "preparation", "base_run")
+    __slots__ = ("dataset", "base", "keep", "preparation", "base_run", "revisions")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     PREPARATION_FIELD_NUMBER: _ClassVar[int]
     BASE_RUN_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     base: int
     keep: _containers.RepeatedScalarFieldContainer[int]
     preparation: Preparation
     base_run: str
-    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ..., base_run: _Optional[str] = ...) -> None: ...
+    revisions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dataset: _Optional[str] = ..., base: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ..., base_run: _Optional[str] = ..., revisions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Preparation(_message.Message):
     __slots__ = ("stages", "study")
@@ -714,16 +716,22 @@ class Deliver(_message.Message):
     def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., round: _Optional[int] = ..., inputs: _Optional[_Union[Inputs, _Mapping]] = ..., local: _Optional[_Iterable[str]] = ..., card: _Optional[str] = ...) -> None: ...
 
 class Inputs(_message.Message):
-    __slots__ = ("data_type", "identifier", "files", "preparation")
+    __slots__ = ("data_type", "identifier", "features", "files", "orientation", "preparation", "sites")
     DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
     IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    ORIENTATION_FIELD_NUMBER: _ClassVar[int]
     PREPARATION_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
     data_type: str
     identifier: str
+    features: _containers.RepeatedScalarFieldContainer[str]
     files: _containers.RepeatedScalarFieldContainer[str]
+    orientation: str
     preparation: Preparation
-    def __init__(self, data_type: _Optional[str] = ..., identifier: _Optional[str] = ..., files: _Optional[_Iterable[str]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ...) -> None: ...
+    sites: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, data_type: _Optional[str] = ..., identifier: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., files: _Optional[_Iterable[str]] = ..., orientation: _Optional[str] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ..., sites: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Train(_message.Message):
     __slots__ = ("epochs", "steps", "privacy", "compression", "accumulate", "clip_norm", "precision")

@@ -1,10 +1,13 @@
 """A hospital gets a model, and scores its own patients with it."""
 
 import dataclasses
+import re
+import shlex
 import shutil
 import socket
 from contextlib import closing
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +22,7 @@ from support import FEATURES, hospitals, until
 from support.commands import offer
 from support.exports import loaded
 from support.plans import Linear
-from support.ward import INPUTS, Mlp, Sgd, patients, preprocessor, wards
+from support.ward import INPUTS, ByHand, Mlp, Sgd, patients, preprocessor, wards
 
 
 def trained(plan, cohort, rounds=2, **settings):
@@ -62,6 +65,7 @@ def test_an_owner_scores_new_patients_in_their_own_columns_and_nothing_is_sent(l
     lab.stop("nice")
     lab.owner("nice", "dataset", "remove", "ward")
     new = patients(25, 0).sample(frac=1, random_state=0).drop(columns="outcome").assign(surname="Unread")
+    new = new.assign(outcome="pending", seen="01/02/2024", troponin=["<5", *range(24)])
     new.iloc[0, 0] = "=SUM(A1)"
     path = written(lab, new.rename(columns={"patient": "mrn", "sodium": "na"}), sep=";", decimal=",")
     scores = scored(lab, "nice", "risk", path)
@@ -75,7 +79,7 @@ def test_an_owner_scores_new_patients_in_their_own_columns_and_nothing_is_sent(l
     np.testing.assert_allclose(scores.iloc[:, 2:], expected, atol=1e-6)
 
     assert "For adults." in lab.owner("nice", "model", "show", "risk")
-    lab.owner("nice", "model", "export", "risk", lab.folder / "export")
+    assert "--rename na=sodium" in lab.owner("nice", "model", "export", "risk", lab.folder / "export")
     np.testing.assert_allclose(loaded(lab.folder / "export").predict(new).iloc[:, 1:], expected, atol=1e-6)
     events = [entry["event"] for entry in lab.listing("nice", "audit", "show")]
     assert events[events.index("model delivered") + 1 :] == ["dataset removed", "prediction", "model exported"]
@@ -100,6 +104,23 @@ def test_a_bad_file_is_named_and_no_scores_are_written(lab, ward):
     with pytest.raises(ConfigError, match="is the file of the patients"):
         lab.owner("lyon", "model", "predict", "risk", written(lab, new), "--out", lab.folder / "new.csv")
     assert list(scored(lab, "lyon", "risk", written(lab, new[INPUTS][:1])).row) == [1]
+
+
+def test_labels_and_gaps_are_read_as_the_nodes_dataset_was(lab, ward):
+    trained(ByHand(), ward, 1).deliver("frame")
+    with pytest.raises(DataError, match="In row 2, 'arm' is 'sham', which the model does not know"):
+        scored(lab, "lyon", "frame", written(lab, patients(4, 0).assign(arm=["both", "sham"] * 2)))
+    filling = fedmq.Preprocessor(one_hot=["arm"], impute={"arm": "drug", "sodium": 140})
+    trained(Sgd(), ward, 1, preprocess=filling).deliver("filled")
+    new = pd.DataFrame({"age": 60, "sodium": 140.5, "arm": ["drug", "NA", "placebo", "both"]})
+    first, second, *_ = scored(lab, "lyon", "filled", written(lab, new)).probability_died
+    assert first == second
+
+
+def test_a_researcher_whom_the_owner_has_opened_nothing_always_needs_an_approval(lab):
+    experiment = trained(Linear(), lab.cohort().only("lyon"), 1)
+    lab.owner("nice", "dataset", "remove", "data")
+    assert experiment.deliver("model", to=["lyon", "nice"]) == {"lyon": "delivered", "nice": "pending"}
 
 
 class Personal(Linear):
@@ -135,7 +156,8 @@ def test_a_node_that_did_not_train_approves_the_plan_first_and_only_for_scoring(
         with pytest.raises(PolicyError, match=f"fedmq node plan approve {plan[:12]}"):
             lab.owner("nice", "model", *command)
     assert "class Linear" in lab.owner("nice", "plan", "show", plan)
-    lab.owner("nice", "plan", "approve", plan)
+    cohort.only("nice").submit(Linear())
+    lab.owner("nice", *shlex.split(re.search("`fedmq node (plan approve .*?)`", str(deliveries))[1]))
     assert scored(lab, "nice", "model", new).equals(scored(lab, "lyon", "model", new))
     assert cohort.only("nice").submit(Linear())["nice"].status == "pending"
 
@@ -259,6 +281,39 @@ def test_a_folder_of_images_needs_no_classes(lab):
     (new / "cut.png").write_bytes((new.parent / "a.png").read_bytes()[:30])
     with pytest.raises(DataError, match="cut.png is cut short"):
         scored(lab, "lyon", "model", new.parent)
+
+
+class LeftAndRight(fedmq.TorchPlan):
+    def model(self):
+        return nn.Linear(4, 1)
+
+    def data(self, source):
+        frame = source.frame()
+        profiles = np.array([nibabel.load(path).get_fdata().mean((1, 2)) for path in frame.T1], np.float32)
+        return torch.utils.data.TensorDataset(torch.tensor(profiles), torch.tensor(frame.ill.to_numpy("float32")))
+
+    def loss(self, model, batch):
+        return nn.functional.binary_cross_entropy_with_logits(model(batch[0])[:, 0], batch[1])
+
+
+def test_scans_are_turned_to_the_models_orientation(lab):
+    volumes = np.random.default_rng(0).normal(size=(12, 4, 4, 4)) + np.arange(4)[:, None, None]
+    for name, flip in (("scans", 1), ("mirrored", -1)):
+        for number, volume in enumerate(volumes):
+            (folder := lab.folder / name / f"sub-{number:02}").mkdir(parents=True)
+            nibabel.save(nibabel.Nifti1Image(volume[::flip], np.diag([flip, 1.0, 1, 1])), folder / "T1.nii")
+    participants = pd.DataFrame({"subject": [f"sub-{number:02}" for number in range(12)], "ill": [0, 1] * 6})
+    participants.to_csv(lab.folder / "scans" / "participants.csv", index=False)
+    offer(lab.homes["lyon"].path, lab.folder / "scans", "scans")
+    experiment = trained(LeftAndRight(), lab.connect().search("scans"), 1)
+    experiment.deliver("model")
+    scores = scored(lab, "lyon", "model", lab.folder / "mirrored")
+    expected = experiment.model()(torch.tensor(volumes.mean((2, 3)), dtype=torch.float32)).sigmoid().detach()
+    assert list(scores.subject) == list(participants.subject)
+    np.testing.assert_allclose(scores.probability_1, expected[:, 0], atol=1e-6)
+    experiment.export(lab.folder / "export")
+    with pytest.raises(Exception, match="in the orientation LAS, and the model takes RAS"):
+        loaded(lab.folder / "export").predict(pd.DataFrame({"T1": [lab.folder / "mirrored" / "sub-00" / "T1.nii"]}))
 
 
 def test_the_researcher_sees_every_node_and_dataset_as_a_table(open_lab):

@@ -141,6 +141,7 @@ def test_what_is_wrong_with_new_rows_is_named(ward, tmp_path):
         (new.assign(arm=[*new.arm[:-1], "surgery"]), "In row 9, 'arm' is 'surgery', which the model does not know"),
         (new.assign(age=[50, None, *new.age[2:]]), "Row 2 has no value in 'age'"),
         (new.assign(age=[50, 60, "old", *new.age[3:]]), "In row 3, 'age' is 'old'"),
+        (new.assign(sodium=np.inf), "In row 1, 'sodium' is 'inf'"),
         (new[:0], "no rows"),
     ):
         with pytest.raises(Exception, match=message):
@@ -157,7 +158,7 @@ def test_a_plan_that_takes_a_frame_gets_only_what_it_needs(ward, tmp_path):
     x = torch.tensor(np.column_stack([new.age > 65, new.arm == "placebo"]), dtype=torch.float32)
     expected = experiment.model()(x).sigmoid().detach()[:, 0]
     for rows in (new, new[["arm", "age"]]):
-        np.testing.assert_allclose(model.predict(rows).probability_1, expected, atol=1e-6)
+        np.testing.assert_allclose(model.predict(rows).probability_class_1, expected, atol=1e-6)
     for needed, other in (("age", "arm"), ("arm", "age")):
         with pytest.raises(Exception, match=f"needs the column '{needed}', which"):
             model.predict(new[[other]][:1])
@@ -213,9 +214,116 @@ class Flipped(Mlp):
         return torch.utils.data.TensorDataset(x, 1 - y)
 
 
-def test_classes_that_the_plan_recodes_are_not_given_the_columns_labels(ward, tmp_path):
-    model = exported(trained(Flipped(), ward, 1, preprocess=preprocessor()), tmp_path)
-    assert list(model.predict(patients(1, 5))) == ["prediction", "probability_0", "probability_1"]
+class FlippedInTheLoss(Mlp):
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), 1 - batch[1])
+
+
+@pytest.mark.parametrize("plan", [Flipped(), FlippedInTheLoss()], ids=["in data", "in the loss"])
+def test_classes_that_the_plan_recodes_are_not_given_the_columns_labels(ward, tmp_path, plan):
+    model = exported(trained(plan, ward, 1, preprocess=preprocessor()), tmp_path)
+    assert list(model.predict(patients(1, 5))) == ["prediction", "probability_class_0", "probability_class_1"]
+
+
+class OneAndTwo(Mlp):
+    def model(self):
+        return nn.Linear(3, 1)
+
+    def data(self, source):
+        x, y = source.tensors("y", FEATURES).tensors
+        return torch.utils.data.TensorDataset(x, (y - 1).float())
+
+    def loss(self, model, batch):
+        return nn.functional.binary_cross_entropy_with_logits(model(batch[0]).squeeze(), batch[1])
+
+    def predict(self, model, batch):
+        return model(batch[0]).squeeze(), batch[1]
+
+
+def test_classes_that_are_coded_from_one_keep_their_codes(simulate, tmp_path):
+    table = hospitals()["nice"].eval("y = y + 1")
+    model = exported(trained(OneAndTwo(), simulate({"nice": table}).search("data"), 5), tmp_path)
+    assert (model.predict(table[FEATURES]).prediction == table.y).mean() > 0.8
+    assert list(model.predict(table[FEATURES][:1])) == ["prediction", "probability_1", "probability_2"]
+
+
+class TwoOutcomes(fedmq.TorchPlan):
+    lr: float = 0.3
+
+    def model(self):
+        return nn.Linear(1, 2)
+
+    def data(self, source):
+        frame = source.frame()
+        parts = (torch.tensor(frame[names].to_numpy("float32")) for names in (["a"], ["cost", "days"]))
+        return torch.utils.data.TensorDataset(*parts)
+
+    def loss(self, model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def test_each_standardised_outcome_has_its_name_and_its_units(simulate, tmp_path):
+    table = hospitals()["nice"][["a"]].eval("days = 20 + 3 * a").eval("cost = 5000 - 900 * a")
+    cohort, preprocess = simulate({"nice": table}).search("data"), fedmq.Preprocessor(["a", "days", "cost"])
+    scores = exported(trained(TwoOutcomes(), cohort, 12, preprocess=preprocess), tmp_path).predict(table[["a"]])
+    np.testing.assert_allclose(scores[["prediction_days", "prediction_cost"]], table[["days", "cost"]], rtol=1e-3)
+
+
+class Idioms(Sgd):
+    idiom: int = 0
+
+    def data(self, source):
+        frame = source.frame().drop(columns="patient")
+        features = [
+            lambda: (frame.age > 70) & (frame.sodium > 141),
+            lambda: frame.age.between(50, 60),
+            lambda: frame.arm.map({label[::-1]: 1 for label in ("gurd",)}).fillna(0),
+            lambda: frame.arm.astype("category").cat.codes,
+            lambda: frame.age / frame.age.max(),
+            lambda: frame.sodium.fillna(frame.sodium.median()),
+        ]
+        return np.column_stack([features[self.idiom]()]), [["alive", "died"].index(one) for one in frame.outcome]
+
+
+@pytest.mark.parametrize(("idiom", "needed"), enumerate([["age", "sodium"], ["age"], ["arm"]]))
+def test_a_column_that_the_plan_reads_is_needed_whatever_its_stand_in_gives(ward, tmp_path, idiom, needed):
+    model, new = exported(trained(Idioms(idiom=idiom), ward, 1), tmp_path), patients(30, 5)
+    expected = model.predict(new)
+    pd.testing.assert_frame_equal(model.predict(new[needed]), expected)
+    pd.testing.assert_frame_equal(model.predict(new.assign(outcome=["pending", None, "died"] * 10)), expected)
+    with pytest.raises(Exception, match=f"needs the column {', '.join(map(repr, needed))}, which"):
+        model.predict(new.drop(columns=needed))
+
+
+@pytest.mark.parametrize("idiom", [3, 4, 5])
+def test_codes_scales_and_fillings_that_come_from_the_rows_are_refused(ward, tmp_path, idiom):
+    with pytest.raises(PlanError, match="another score among other rows"):
+        trained(Idioms(idiom=idiom), ward, 1).export(tmp_path)
+
+
+def test_a_column_that_is_derived_by_site_needs_its_site(cohort, tmp_path):
+    experiment = trained(Logistic(), cohort.without("oslo").derive(a={"nice": "a * 2"}), 1)
+    experiment.export(tmp_path)
+    for site in (None, "oslo"):
+        with pytest.raises(ValueError, match="derived by site, for lyon, nice"):
+            loaded(tmp_path, site=site)
+    with pytest.raises(ConfigError, match="oslo is not among them"):
+        experiment.deliver("model", to=cohort)
+    rows = hospitals()["lyon"][FEATURES]
+    at_nice, at_lyon = (loaded(tmp_path, site=site) for site in ("nice", "lyon"))
+    pd.testing.assert_frame_equal(at_nice.predict(rows), at_lyon.predict(rows.eval("a = a * 2")))
+    required = (tmp_path / "requirements.txt").read_text()
+    assert "duckdb==" in required and "google" not in required
+
+
+def test_a_pipeline_takes_whole_numbers_booleans_and_empty_columns(simulate, tmp_path):
+    table = patients(200, 3).assign(grade=[1, 2, 3, 3] * 50, smoker=[True, False, False, False, True] * 40)
+    preprocess = fedmq.Preprocessor(["age", "sodium"], ["arm", "grade", "smoker"], impute="mean")
+    experiment = trained(Sgd(), simulate({"lyon": table}, id="patient").search("data"), 1, preprocess=preprocess)
+    experiment.save(tmp_path / "model.joblib")
+    for rows in (table, table[:2].assign(arm=np.nan, sodium=None)):
+        expected = exported(experiment, tmp_path).predict(rows).iloc[:, 1:]
+        np.testing.assert_allclose(joblib.load(tmp_path / "model.joblib").predict_proba(rows), expected)
 
 
 class Tied(Linear):

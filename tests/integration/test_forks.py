@@ -9,6 +9,7 @@ import torch
 
 import fedmq
 from fedmq import ConfigError, DataError
+from fedmq.shared.serde.messages import Assignment
 from support import bits, hospitals, table
 from support.commands import cli, cli_json
 from support.plans import Linear, Logistic, Net, flat, gradient
@@ -48,10 +49,10 @@ def test_a_fork_of_any_kept_round_ends_with_the_bits_of_the_unbroken_run(open_la
 
 
 def test_a_simulated_fork_goes_on_in_another_simulation_without_its_parent(simulate, tmp_path):
-    parent = trained(Net(), simulate(hospitals()).search("data"), 2, tmp_path / "parent")
+    parent = trained(Net(), simulate(hospitals()).search("data"), 2)
     parent.fork(tmp_path / "fork")
     expected = bits(ran(parent, 4).model())
-    shutil.rmtree(tmp_path / "parent")
+    shutil.rmtree(parent.directory)
     assert bits(ran(fedmq.Experiment.resume(tmp_path / "fork", simulate(hospitals())), 4).model()) == expected
 
 
@@ -101,6 +102,67 @@ def test_the_best_round_before_a_fork_is_still_its_best(cohort, tmp_path):
     assert best < 3 and bits(fork.model("best")) == bits(parent.model(best))
 
 
+def test_a_fork_with_other_fields_claims_none_of_its_parents_metrics(cohort, tmp_path):
+    parent = trained(Linear(lr=1.2), cohort, 3, batch_size=None, holdout=0.3, keep_best="mse")
+    fork = parent.fork(tmp_path / "fork", "best", lr=1.3)
+    fork.export(tmp_path / "model")
+    assert "has not been measured" in (tmp_path / "model" / "MODEL_CARD.md").read_text()
+    assert bits(ran(fork, len(fork.history) + 1).model("best")) == bits(fork.model())
+
+
+class Patient(Linear):
+    note: int = 0
+    amsgrad: bool = False
+
+    def optimizer(self, model):
+        optimizer = torch.optim.Adam(model.parameters(), lr=self.lr, amsgrad=self.amsgrad)
+        return optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=1)
+
+
+def test_a_field_that_changes_nothing_leaves_a_rate_that_follows_the_loss_as_it_is(cohort, tmp_path):
+    parent = trained(Patient(), cohort, 4)
+    idle, other = parent.fork(tmp_path / "idle", note=1), parent.fork(tmp_path / "other", amsgrad=True)
+    assert bits(ran(idle, 7).model()) == bits(ran(parent, 7).model()) != bits(ran(other, 7).model())
+
+
+@pytest.mark.parametrize("change", [{"holdout": 0}, {"aggregator": fedmq.Mean(weighted=False)}], ids=str)
+def test_secure_scaffold_reaches_the_optimum_of_a_forks_own_weights(cohort, tmp_path, change):
+    settings = {
+        "batch_size": None,
+        "steps": 3,
+        "scaffold": True,
+        "secure": True,
+        "holdout": 0.3 * ("holdout" in change),
+    }
+    with pytest.warns(UserWarning, match="secure total has other weights"):
+        fork = trained(Linear(lr=0.2), cohort, 2, **settings).fork(tmp_path / "fork", **change)
+    w, frames = flat(ran(fork, 24).model()), hospitals().values()
+    weights = [len(frame) for frame in frames] if "holdout" in change else None
+    assert np.abs(np.average([gradient(frame, w) for frame in frames], 0, weights)).max() < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:The cohort changes")
+def test_a_node_that_has_left_still_counts_as_trained_on(cohort, tmp_path):
+    trained(Linear(), cohort, 1, tmp_path / "parent")
+    parent = trained(Linear(), cohort.without("oslo"), 2, tmp_path / "parent")
+    for change in ({"holdout": 0.3}, {"dp": fedmq.DP(noise=1.0, delta=1e-5)}):
+        with pytest.raises(ConfigError, match="[Ss]tart a new experiment"):
+            parent.fork(tmp_path / "fork", cohort=cohort.only("oslo"), **change)
+
+
+def test_a_changed_client_cannot_carry_a_nodes_state_into_a_private_run_or_another_dataset(simulate, tmp_path):
+    federation = simulate({"lyon": {"first": table(60, 1), "second": table(60, 2)}})
+    parent = trained(Momentum(), federation.search("first"), 1, tmp_path / "parent")
+    for cohort, dp in (
+        (federation.search("second"), None),
+        (federation.search("first"), fedmq.DP(noise=1, delta=1e-4)),
+    ):
+        thief = fedmq.Experiment(Momentum(), cohort, dp=dp)
+        thief._run.assignment = lambda dataset, *_: Assignment(dataset.dataset, 1, base_run=parent._run.id)
+        with pytest.raises(fedmq.ProtocolError, match="another dataset, or with another choice of `dp`"):
+            thief.run(1)
+
+
 def test_kept_rounds_can_be_looked_at(cohort):
     experiment = fedmq.Experiment(Net(), cohort, keep_every=2, holdout=0.3, validate="loss")
     seen = {report.round: bits(experiment.model()) for report in experiment.rounds(5)}
@@ -147,7 +209,7 @@ def test_what_a_fork_cannot_change_is_refused(cohort, tmp_path):
 
 
 def test_a_fork_may_train_on_the_held_out_rows_too(cohort, tmp_path):
-    fork = ran(trained(Net(), cohort, 1, holdout=0.3).fork(tmp_path / "all", holdout=0), 2)
+    fork = ran(trained(Net(), cohort, 1, holdout=0.3, keep_best="loss").fork(tmp_path / "all", holdout=0), 2)
     fork.export(tmp_path / "model")
     assert "| `nice` | `data` | 100 | 2 |" in (tmp_path / "model" / "MODEL_CARD.md").read_text()
 
@@ -161,6 +223,11 @@ def test_running_a_script_with_a_fork_again_continues_the_fork(cohort, tmp_path)
     with pytest.raises(ConfigError, match="Pass round=2"):
         ran(parent, 3).fork(tmp_path / "fork", lr=0.01)
     assert len(parent.fork(tmp_path / "fork", 2, lr=0.01).history) == 4
+    with pytest.raises(ConfigError, match="did not start afresh"):
+        parent.fork(tmp_path / "fork", 2, lr=0.01, afresh=True)
+    parent.fork(tmp_path / "waiting")
+    with pytest.raises(ConfigError, match="holds another experiment"):
+        trained(Linear(lr=0.3), cohort, 1).fork(tmp_path / "waiting")
 
 
 def test_a_forks_epsilon_covers_its_parents_rounds(cohort, tmp_path):
@@ -194,6 +261,7 @@ def test_a_colleague_forks_a_copy_once_the_owners_approve(open_lab, tmp_path):
     assert bits(training.result().model()) == bits(ran(afresh, 3).model()) != bits(ran(anns, 3).model())
 
 
+@pytest.mark.filterwarnings("ignore:As you have asked")
 def test_a_rerun_on_corrected_data_is_refused_until_it_is_told_to_go_on(simulate, tmp_path):
     trained(Linear(), simulate(hospitals()).search("data"), 2, tmp_path / "run")
     assert len(fedmq.Experiment(Linear(), simulate(hospitals()).search("data"), tmp_path / "run").history) == 2
@@ -204,8 +272,10 @@ def test_a_rerun_on_corrected_data_is_refused_until_it_is_told_to_go_on(simulate
         lambda: fedmq.Experiment(Linear(), federation.search("data"), tmp_path / "run"),
         lambda: fedmq.Experiment.resume(tmp_path / "run", federation).run(3),
         lambda: fedmq.Experiment.resume(tmp_path / "run", federation).fork(tmp_path / "fork").run(3),
+        lambda: fedmq.Experiment.resume(tmp_path / "run", federation).fork(tmp_path / "anew", afresh=True).run(3),
+        lambda: fedmq.Experiment.resume(tmp_path / "run", federation).evaluate(on=federation.search("data")),
     ):
-        with pytest.raises(DataError, match=r"The data of nice has changed.*from round 2.*accept_new_data=True"):
+        with pytest.raises(DataError, match=r"(of nice|nice: Its data) has changed.*accept_new_data=True"):
             go_on()
     trained(Linear(), federation.search("data"), 3, tmp_path / "run", accept_new_data=True).export(tmp_path / "model")
     assert len(trained(Linear(), federation.search("data"), 4, tmp_path / "run").history) == 4
@@ -217,12 +287,13 @@ def test_only_an_update_that_changes_the_data_stops_a_run(open_lab, tmp_path):
     experiment = trained(Linear(), (federation := lab.connect()).search("data"), 1, tmp_path / "run")
     lab.owner("lyon", "dataset", "update", "data")
     ran(experiment, 2)
-    table(60, 9).to_csv(tmp_path / "lyon.csv", index=False)
-    lab.owner("lyon", "dataset", "update", "data")
-    with pytest.raises(DataError, match="The data of lyon has changed"):
-        ran(experiment, 3)
+    for export in (hospitals()["lyon"] * 1000, table(60, 9)):  # The first is a mistake, which no round may have seen.
+        export.to_csv(tmp_path / "lyon.csv", index=False)
+        lab.owner("lyon", "dataset", "update", "data")
+        with pytest.raises(DataError, match="lyon: Its data has changed"):
+            ran(experiment, 3)
     resumed = fedmq.Experiment.resume(tmp_path / "run", federation, accept_new_data=True)
-    assert len(experiment.history) == 2 and len(ran(resumed, 3).history) == 3
+    assert len(lab.events("lyon", "release")) == 2 and ran(resumed, 3).history.loss[2] < 3
 
 
 def test_a_run_on_real_nodes_always_has_a_lasting_and_private_directory(open_lab, capsys):

@@ -142,12 +142,12 @@ def test_a_folder_that_was_away_during_the_upgrade_needs_an_update(expected, ope
     (folder := tmp_path / "exports/pictures").rename(away := tmp_path / "away")
     lab = open_lab(nodes=("lyon", "nice", "oslo"))
     away.rename(folder)
-    experiment = Experiment.resume(tmp_path / "pictures-run", lab.connect())
+    experiment = Experiment.resume(tmp_path / "pictures-run", lab.connect(), accept_new_data=True)
     with pytest.raises(DataError, match="dataset update pictures"):
         experiment.run(3)
     lab.owner("lyon", "dataset", "update", "pictures")
-    with pytest.warns(UserWarning, match="has updated its dataset"):
-        experiment.run(3)
+    experiment.run(3)
+    assert len(experiment.history) == 3
 
 
 def test_a_home_is_not_migrated_under_a_node_that_still_runs(expected, tmp_path):

@@ -201,7 +201,7 @@ def test_hidden_renamed_and_identifying_columns(lab):
 
 
 def test_a_changed_file_stops_a_run_until_its_owner_accepts_the_change(lab):
-    experiment = Experiment(Linear(), lab.cohort())
+    experiment = Experiment(Linear(), lab.cohort(), accept_new_data=True)
     experiment.run(1)
     (lab.folder / "lyon.csv").touch()
     experiment.run(2)

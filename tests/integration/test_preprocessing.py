@@ -160,9 +160,8 @@ def test_an_updated_file_never_changes_a_run_silently(open_lab):
     lab.owner("lyon", "dataset", "update", "data")
     until(lambda: not list((home / "scratch").iterdir()))
     assert not before & set((home / "datasets").iterdir())
-    with pytest.warns(match="lyon has updated its dataset"):
+    with pytest.raises(DataError, match=r"lyon: Its data has changed since this run trained on it"):
         experiment.run(2)
-    assert experiment._run.directory.records[-1].rows == {"lyon": 59}
 
 
 def pictures(folder, classes, mode="L"):

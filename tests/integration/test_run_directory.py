@@ -92,13 +92,6 @@ def test_an_own_aggregator_is_known_by_its_arguments(cohort, tmp_path):
         Experiment.resume(tmp_path, cohort._federation, aggregator=fedmq.Median())
 
 
-def test_a_simulation_on_other_values_warns_as_it_continues(simulate, tmp_path):
-    Experiment(Linear(), simulate(hospitals()).search(), tmp_path).run(1)
-    with pytest.warns(UserWarning) as warned:
-        Experiment(Linear(), simulate(hospitals() | {"nice": table(100, 9)}).search(), tmp_path).run(2)
-    assert [str(one.message).partition(".")[0] for one in warned] == ["nice has updated its dataset"]
-
-
 @pytest.mark.parametrize(("plan", "name"), [(Net, "model.pt"), (Net, "model.bin"), (Logistic, "model.joblib")])
 def test_a_saved_model_starts_another_run(cohort, tmp_path, plan, name):
     (experiment := Experiment(plan(), cohort)).run(1)

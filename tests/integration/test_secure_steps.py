@@ -33,8 +33,8 @@ class ChangedClient:
     def trip(self, step, stages=(), number=None):
         ticket = self._channel.next_number()
         call = SecureCall(self._session.id, number or ticket, self._session.unsent_keys)
-        parcels = [self._totals._parcel("arguments", dataclasses.asdict(step))]
-        parcels += [self._totals._parcel("counts", stages)] if stages else []
+        parcels = [self._totals._client.parcel("arguments", dataclasses.asdict(step))]
+        parcels += [self._totals._client.parcel("counts", stages)] if stages else []
         answers = self._totals._ask(self._channel, ticket, Compute(step.name, secure=call), parcels)
         return [answer.tree() for answer in answers.values()]
 

@@ -181,10 +181,8 @@ def test_local_layers_stay_on_the_node_and_are_used_to_evaluate(simulate, scaffo
     frames = {"up": table(200, 0), "down": table(200, 1).eval("value = 5 - value")}
     cohort = simulate(frames).search()
     experiment = Experiment(PersonalHead(lr=0.03), cohort, holdout=0.2, keep_best="-r2", scaffold=scaffold)
-    start = experiment.model()
     experiment.run(30, progress=False)
-    assert bits(experiment.model()[1]) == bits(start[1])
-    assert set(experiment.gradients()["up"]) == {"0.weight", "0.bias"}
+    assert set(experiment.gradients()["up"]) == set(experiment.shared_weights()) == {"0.weight", "0.bias"}
     assert all(node["r2"] > 0.55 for node in experiment.evaluate("r2").by_node.values())
     history = experiment.history
     assert history["r2"].idxmin() < 10  # So the chosen round's heads are older than the nodes' latest.

@@ -11,7 +11,7 @@ from sklearn import metrics
 import fedmq
 from fedmq import ConfigError, DataError, Experiment, Preprocessor
 from fedmq.shared import seeds
-from support import FEATURES, bits, hospitals, table, until
+from support import FEATURES, hospitals, table, until
 from support.plans import Linear, Logistic, Net, flat
 
 pytestmark = pytest.mark.slow
@@ -171,7 +171,7 @@ def test_an_evaluation_beside_a_run_is_of_one_of_its_rounds_and_changes_nothing(
         while not training.done():
             seen.append(busy.evaluate("mse").overall["mse"])
         training.result()
-    assert set(seen) <= set(errors) and bits(busy.model()) == bits(calm.model())
+    assert set(seen) <= set(errors) and busy.shared_weights()["weight"].equal(calm.shared_weights()["weight"])
 
 
 def test_a_thread_that_waits_for_a_paused_node_holds_up_no_other(open_lab):

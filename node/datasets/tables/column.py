@@ -50,6 +50,8 @@ def columns_named(written: Sequence[str], reading: Reading, notes: Notes) -> lis
     for flag in ("hide", "text", "number", "upper", "shares"):
         for name in getattr(reading, flag):
             flags[own(name)].add(flag)
+    for name in filter(reading.skips, names):
+        flags[name].add("hide")
     for name in read_by(reading.derive.values()):  # What is derived from it is offered, so it is read like any other.
         flags[own(name)].discard("hide")
     na = defaultdict[str | None, list[str]](list)

@@ -63,7 +63,7 @@ class Request:
 class Assignment:
     """One node's part. It starts from its state after round `base`, and holds on to those of the rounds in `keep`.
 
-    In a fork, that state may be one of the same researcher's `base_run`.
+    In a fork, that state may be one of the same researcher's `base_run`. With `revisions`, the dataset must have one.
     """
 
     dataset: str
@@ -71,6 +71,7 @@ class Assignment:
     keep: tuple[int, ...] = ()
     preparation: Preparation = field(default_factory=Preparation)
     base_run: str = ""
+    revisions: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require(is_name(self.dataset), "A request has an invalid name for a dataset.")
@@ -241,12 +242,19 @@ class Deliver:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The kind of dataset that a model takes, its columns that name `files`, and how its cohort was prepared."""
+    """The kind of dataset that a model takes, and how the cohort of these `sites` was prepared.
+
+    `features` are the columns that it needs, if they are known. Those in `files` name images, or scans that all have
+    this `orientation`.
+    """
 
     data_type: str
     identifier: str | None
+    features: tuple[str, ...]
     files: tuple[str, ...]
+    orientation: str
     preparation: Preparation
+    sites: tuple[str, ...]
 
 
 @dataclass(frozen=True)
