@@ -7,18 +7,17 @@ import numpy as np
 import pandas as pd
 
 from fedmq.shared.data import literals
-from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT
 from fedmq.shared.models import frames
 from fedmq.shared.models.description import Description
-from fedmq.shared.models.new_rows import NewRows, labels_in
+from fedmq.shared.models.new_rows import NewRows, named_in
 from fedmq.shared.models.new_source import NewReader, NewSource
 from fedmq.shared.plans.plan import Plan, copied
 from fedmq.shared.serde.messages import Column, Preparation
 from fedmq.shared.serde.tensors import Array
 
 _ROWS, _ROWS_OF_ARRAYS = 200, 8
-_REHEARSED, _WITH_GAPS = 8, 24  # rows, and columns
+_REHEARSED, _WITH_GAPS = 16, 24  # rows, and columns
 _SPELLED_OUT = 100  # of the numbers in a plan's text, so many are among the wild values
 
 
@@ -38,7 +37,10 @@ def rows(description: Description, wild: bool) -> pd.DataFrame:
 
     def values(column: Column) -> Array:
         if column.name in categories or column.type == TEXT:
-            return rng.permutation(np.resize(np.array(categories.get(column.name) or [*texts, "a", "b"]), count))
+            prefix = f"{column.name}_"  # as pandas names an indicator
+            own = [text.removeprefix(prefix) for text in quoted if isinstance(text, str) and text.startswith(prefix)]
+            labels = categories.get(column.name) or [*sorted(own), *texts, "0", "1"]
+            return rng.permutation(np.resize(np.array(labels), count))
         if column.type == DATE:
             return rng.integers(0, 20_000, count).astype("datetime64[D]").astype("datetime64[us]")
         if column.type == BOOLEAN or (column.type == INTEGER and not wild):
@@ -60,9 +62,8 @@ def rehearsals(description: Description) -> Iterator[pd.DataFrame]:
     yield from (plain, rows(description, wild=True)[:_REHEARSED])
     source = description.setup.source
     if "frame" in literals.attributes(source):  # Any other reader refuses a gap that the preprocessor does not fill.
-        words = Spelled(dict.fromkeys([*labels_in(source), *literals.attributes(source)]))
         scalars = [column.name for column in description.setup.columns if not column.shape]
-        for name in sorted(scalars, key=lambda name: name not in words)[:_WITH_GAPS]:
+        for name in list(dict.fromkeys([*named_in(source, scalars), *scalars]))[:_WITH_GAPS]:
             yield plain.assign(**{name: plain[name].where(plain.index > 0)})
 
 

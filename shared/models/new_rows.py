@@ -5,7 +5,7 @@ turns out to need it.
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Self
@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from fedmq.shared.data import literals
-from fedmq.shared.data.spelling import Label, Places, Spelled
+from fedmq.shared.data.spelling import Label, Places, Spelled, name_key
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.models.description import Description
@@ -114,6 +114,12 @@ def labels_in(source: str) -> Sequence[Label]:
     """What a plan's text compares with, and then its other short texts."""
     texts = sorted(text for text in literals.quoted(source) if isinstance(text, str) and len(text) <= _LONGEST_LABEL)
     return list(dict.fromkeys([*literals.compared(source), *texts]))
+
+
+def named_in(source: str, columns: Iterable[str]) -> list[str]:
+    """Those that a plan's text spells out, in quotes or as an attribute."""
+    words = set(map(name_key, [*labels_in(source), *literals.attributes(source)]))
+    return [name for name in columns if name_key(name) in words]
 
 
 def _without_faults(table: Table, columns: Sequence[Column], description: Description) -> tuple[Table, dict[str, str]]:

@@ -1,5 +1,6 @@
 """What a plan's `data` is given of new rows. It reads them as training does, and notes what the plan takes."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +31,7 @@ class NewReader(Reader):
     def __init__(self, rows: NewRows, planted: Mapping[str, Array] = {}, watched: Collection[str] = ()) -> None:
         super().__init__(rows.filled(), rows.description.setup)
         self.rows, self._planted, self._watched = rows, planted, Spelled(dict.fromkeys(watched))
-        numeric = {name: self._types[name] for name in planted if self._types[name] != TEXT}
-        columns = {name: Series(kind, _typed(planted[name], kind)) for name, kind in numeric.items()}
+        columns = {name: _series(values, self._types[name]) for name, values in planted.items()}
         self.table = replace(self.table, columns=self.table.columns | columns)
         self.taken, self.touched, self.has_given_a_frame = list[str](), set[str](), False
 
@@ -59,7 +59,7 @@ class NewReader(Reader):
         self.targets[name] = kind = self._types.get(name, INTEGER)
         if kind == TEXT:
             labels = self.rows.description.categories.get(name, ("0",))
-            numbers = self._planted.get(name, np.zeros(len(rows))).astype(np.int64) % len(labels)
+            numbers = np.array([labels.index(one) for one in self._planted.get(name, labels[:1] * len(rows))], np.int64)
             return numbers if numbered else np.array(labels, object)[numbers]
         shape = (len(rows), *self._shapes.get(name, ()))
         chosen = np.nan_to_num(np.full(shape, self.rows.stand_in(Column(name, kind)), np.float64))
@@ -89,6 +89,13 @@ class _Tripwire:
     __float__ = __int__ = __index__ = __bool__ = __str__ = __fspath__ = __neg__ = __abs__ = _trip
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __and__ = __or__ = _trip
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rand__ = __ror__ = __invert__ = _trip
+
+
+def _series(values: Array, kind: str) -> Series:
+    if kind != TEXT:
+        return Series(kind, _typed(values, kind))
+    labels, codes = np.unique(values, return_inverse=True)
+    return Series(TEXT, codes, json.dumps(labels.tolist()))
 
 
 def _typed(values: Array, kind: str) -> Array:

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from fedmq.shared.data import literals
-from fedmq.shared.data.spelling import name_key
 from fedmq.shared.data.table import TEXT
 from fedmq.shared.errors import DataError, FedmqError, PlanError
-from fedmq.shared.models.new_rows import NewRows, labels_in
+from fedmq.shared.models.new_rows import NewRows, named_in
 from fedmq.shared.models.new_source import NewReader, NewSource
 from fedmq.shared.models.scorer import Scorer
 from fedmq.shared.plans.plan import Plan, copied
@@ -133,10 +132,10 @@ class Probing:
         return needed
 
     def _touched(self, sample: NewRows) -> list[str]:
-        """The absent columns whose values the plan tries to use. Each try ends at the first."""
-        touched: list[str] = []
+        """The absent columns that the plan names, and whose values it tries to use. Each try ends at the first."""
+        named, touched = named_in(sample.description.setup.source, sample.absent), list[str]()
         while len(touched) < _MOST_NAMED:
-            reader = NewReader(_at_least_two(sample), watched=[name for name in sample.absent if name not in touched])
+            reader = NewReader(_at_least_two(sample), watched=[name for name in named if name not in touched])
             with suppress(Exception):
                 self._trial(reader)
             if not reader.touched:
@@ -154,13 +153,13 @@ class Probing:
     def _require_independent(self, sample: NewRows, expected: Array) -> None:
         """A row's score must be the same in another order, alone, and whatever a node has trained on."""
         backwards = np.arange(len(sample))[::-1]
-        half, alone = backwards[: math.ceil(len(sample) / 2)], backwards[:: math.ceil(len(sample) / _ALONE)]
+        half, alone = backwards[: math.ceil(len(sample) / 2)], range(0, len(sample), math.ceil(len(sample) / _ALONE))
         trained: Any = copied(self.plan)
         try:
             trained.data(NewSource(NewReader(sample), training=True))
         except Exception:  # Training may need more than these rows and their stand-ins.
             trained = None
-        for places, plan in ((backwards, None), (half, trained), *((row, None) for row in alone[:, None])):
+        for places, plan in ((backwards, None), (half, trained), *((np.array([row]), None) for row in alone)):
             try:
                 agrees = self._agree(self._scored(sample.subset(places), plan), expected[places])
             except (ValueError, RuntimeError):  # as when it makes a column for each label that the rows have
@@ -189,10 +188,9 @@ def _choices(sample: NewRows, names: Sequence[str]) -> int:
 
 def _doubtful(rows: NewRows) -> list[str]:
     """The columns that the plan names, of text or with gaps. Only a plan that takes a frame can stumble on those."""
-    description, source = rows.description, rows.description.setup.source
-    if "frame" not in literals.attributes(source):
+    description = rows.description
+    if "frame" not in literals.attributes(description.setup.source):
         return []
-    words = set(map(name_key, [*labels_in(source), *literals.attributes(source)]))
-    named = {name: one for name, one in rows.table.columns.items() if name_key(name) in words}
+    named = {name: rows.table.columns[name] for name in named_in(description.setup.source, rows.table.columns)}
     doubtful = [name for name, one in named.items() if one.type == TEXT or one.missing().any()]
     return [name for name in doubtful if name not in description.inputs.files][:_MOST_NAMED]

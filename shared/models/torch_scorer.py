@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedmq.shared.data.source import Source
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import PlanError
-from fedmq.shared.models import scorer
+from fedmq.shared.models import naming, scorer
 from fedmq.shared.models.description import Description
 from fedmq.shared.models.new_rows import NewRows
 from fedmq.shared.plans import torch_batches, torch_meaning, torch_weights
@@ -71,14 +72,9 @@ class TorchScorer(scorer.Scorer):
 
     def _labels(self, plan: TorchPlan, sample: NewRows, classes: int) -> Sequence[Label]:
         """The outcome's own, if they are seen to become the model's classes. Otherwise names that mislead nobody."""
-        description, numbers = self._description, np.arange(min(classes, _MOST_CLASSES))
-        numeric = scorer.numeric_columns(description)
-        candidates: list[tuple[dict[str, Array], Sequence[Label]]] = [
-            ({name: numbers}, labels) for name, labels in description.labels.categories.items()
-        ]
-        for codes in (range(classes), range(1, classes + 1), (-1, 1)):
-            candidates.append((dict.fromkeys(numeric, np.array(codes[:_MOST_CLASSES])), codes))
-        for planted, labels in (one for one in candidates if len(one[1]) == classes):
+        numbers = np.arange(min(classes, _MOST_CLASSES))
+        for planted, labels in naming.guesses(sample.description, classes, partial(self.planted_targets, plan, sample)):
+            planted = {name: values[:_MOST_CLASSES] for name, values in planted.items()}
             targets = self.planted_targets(plan, sample, planted)
             if targets is not None and np.array_equal(targets.ravel(), numbers):
                 if self._is_learnt_in_order(plan, sample, planted):
@@ -94,13 +90,13 @@ class TorchScorer(scorer.Scorer):
             parts = torch.autograd.grad(value, parameters, allow_unused=True, materialize_grads=True)
             return torch.cat([part.double().flatten() for part in parts])
 
-        with suppress(Exception), torch.enable_grad():  # A plan with its own step need not have a loss.
+        with suppress(Exception), torch.enable_grad():
             of_each = ({name: values[[at, at]] for name, values in planted.items()} for at in (0, 1))
             first, second = (next(self._batches(plan, scorer.planted_source(sample, one))) for one in of_each)
             scores = plan.predict(self.model, first)[0].reshape(2, -1)[0]
             margin = scores[0] if len(scores) == 1 else scores[1] - scores[0]
             return bool(gradient(plan.loss(self.model, second) - plan.loss(self.model, first)) @ gradient(margin) <= 0)
-        return True
+        return not overrides(plan, "loss")  # One with its own step need have none. Any other has refused these classes.
 
     def _batches(self, plan: TorchPlan, source: Source) -> Iterator[Any]:
         """In the rows' order. Of the plan's own DataLoader, only its dataset and its way of collating count."""

@@ -158,7 +158,7 @@ def test_a_plan_that_takes_a_frame_gets_only_what_it_needs(ward, tmp_path):
     x = torch.tensor(np.column_stack([new.age > 65, new.arm == "placebo"]), dtype=torch.float32)
     expected = experiment.model()(x).sigmoid().detach()[:, 0]
     for rows in (new, new[["arm", "age"]]):
-        np.testing.assert_allclose(model.predict(rows).probability_class_1, expected, atol=1e-6)
+        np.testing.assert_allclose(model.predict(rows).probability_died, expected, atol=1e-6)
     for needed, other in (("age", "arm"), ("arm", "age")):
         with pytest.raises(Exception, match=f"needs the column '{needed}', which"):
             model.predict(new[[other]][:1])
@@ -225,6 +225,24 @@ def test_classes_that_the_plan_recodes_are_not_given_the_columns_labels(ward, tm
     assert list(model.predict(patients(1, 5))) == ["prediction", "probability_class_0", "probability_class_1"]
 
 
+class OneOfThree(fedmq.TorchPlan):
+    def model(self):
+        return nn.Linear(2, 1)
+
+    def loss(self, model, batch):
+        return nn.functional.binary_cross_entropy_with_logits(model(batch[0])[:, 0], batch[1])
+
+    def data(self, source):
+        frame = source.frame().replace({"unknown": None})
+        parts = (frame[["age", "age"]] / 50, frame.arm == "placebo")
+        return torch.utils.data.TensorDataset(*(torch.tensor(part.to_numpy("float32")) for part in parts))
+
+
+def test_a_label_that_the_plan_sets_against_the_rest_names_its_classes(ward, tmp_path):
+    scores = exported(trained(OneOfThree(), ward, 1), tmp_path).predict(patients(3, 5)[["age"]])
+    assert list(scores) == ["prediction", "probability_not placebo", "probability_placebo"]
+
+
 class OneAndTwo(Mlp):
     def model(self):
         return nn.Linear(3, 1)
@@ -281,11 +299,12 @@ class Idioms(Sgd):
             lambda: frame.arm.astype("category").cat.codes,
             lambda: frame.age / frame.age.max(),
             lambda: frame.sodium.fillna(frame.sodium.median()),
+            lambda: pd.get_dummies(frame[["arm"]], drop_first=True).reindex(columns=["arm_placebo"], fill_value=0),
         ]
         return np.column_stack([features[self.idiom]()]), [["alive", "died"].index(one) for one in frame.outcome]
 
 
-@pytest.mark.parametrize(("idiom", "needed"), enumerate([["age", "sodium"], ["age"], ["arm"]]))
+@pytest.mark.parametrize(("idiom", "needed"), [(0, ["age", "sodium"]), (1, ["age"]), (2, ["arm"])])
 def test_a_column_that_the_plan_reads_is_needed_whatever_its_stand_in_gives(ward, tmp_path, idiom, needed):
     model, new = exported(trained(Idioms(idiom=idiom), ward, 1), tmp_path), patients(30, 5)
     expected = model.predict(new)
@@ -295,7 +314,7 @@ def test_a_column_that_the_plan_reads_is_needed_whatever_its_stand_in_gives(ward
         model.predict(new.drop(columns=needed))
 
 
-@pytest.mark.parametrize("idiom", [3, 4, 5])
+@pytest.mark.parametrize("idiom", [3, 4, 5, 6])
 def test_codes_scales_and_fillings_that_come_from_the_rows_are_refused(ward, tmp_path, idiom):
     with pytest.raises(PlanError, match="another score among other rows"):
         trained(Idioms(idiom=idiom), ward, 1).export(tmp_path)
