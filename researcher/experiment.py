@@ -1,9 +1,7 @@
 """The researcher's handle on a run."""
 
 import copy
-import errno
 import inspect
-import os
 import secrets
 import sys
 import threading
@@ -28,6 +26,8 @@ from fedmq.researcher.training.checks import (
     check_preprocessing,
     check_private,
     check_training,
+    require_own,
+    require_whole_model,
 )
 from fedmq.researcher.training.given import Given, assigned
 from fedmq.researcher.training.options import DP, Secure, TopK
@@ -35,14 +35,14 @@ from fedmq.researcher.training.pairing import paired
 from fedmq.researcher.training.reports import Report
 from fedmq.researcher.training.rounds import Rounds
 from fedmq.researcher.training.run import Run
-from fedmq.researcher.training.run_directory import RunDirectory
+from fedmq.researcher.training.run_directory import RunDirectory, disk_errors
 from fedmq.researcher.training.schedules import Schedule, Sync
 from fedmq.researcher.training.settings import METRICS_BY_NAME, Settings, check_metrics, own_copy, plain_label
 from fedmq.shared import checks
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.data.schema import EMPTY, Names, require_none_absent
 from fedmq.shared.data.spelling import Label
-from fedmq.shared.errors import ConfigError, DataError, RoundError
+from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.plan import Plan
 from fedmq.shared.serde.messages import Labels
@@ -144,7 +144,7 @@ class Experiment:
         lasting = None if directory is not None or client.owners.simulated else _lasting_directory(plan, client)
         run = Run(RunDirectory(lasting or directory), plan, source, settings)
         run.accepts_new_data = accept_new_data
-        with _disk_errors(run.directory.path):
+        with disk_errors(run.directory.path):
             run.open(client, cohort, cohort.absent, weights, asset_files.gather(assets or {}))
             self._attach(run, client, Given(plan=plan, aggregator=aggregator, server_optimizer=server_optimizer))
         if lasting:
@@ -206,7 +206,7 @@ class Experiment:
         fork.accepts_new_data = accept_new_data
         datasets = parent.datasets if cohort is None else cohort
         check_cohort_size(fork.settings, datasets)
-        with _disk_errors(fork.directory.path), parent.pinned(round) as number:
+        with disk_errors(fork.directory.path), parent.pinned(round) as number:
             forking.Forking(parent, number, fork, datasets, client, afresh).store()
         given = Given(plan=plan, **{name: changes.get(name) for name in ("aggregator", "server_optimizer")})
         return self._reopened(fork, client, cohort, given)
@@ -214,7 +214,7 @@ class Experiment:
     @classmethod
     def _reopened(cls, run: Run, client: Client, cohort: Cohort | None, given: Given) -> Self:
         experiment: Self = cls.__new__(cls)
-        with _disk_errors(run.directory.path):
+        with disk_errors(run.directory.path):
             run.reopen(client, cohort, cohort.absent if cohort is not None else ())
             experiment._attach(run, client, given)
         return experiment
@@ -294,7 +294,7 @@ class Experiment:
         `round` may also be "best", or the number of one that is kept.
         """
         with self._kept(round) as number:
-            self._run.require_whole_model()
+            require_whole_model(self._run)
             return self._run.model(number)
 
     def shared_weights(self, round: int | str = "last") -> dict[str, Any]:
@@ -395,7 +395,7 @@ class Experiment:
         elif not run.settings.holdout:
             raise ConfigError("There are no rows to evaluate on. Give the experiment a `holdout`, or pass `on=cohort`.")
         self._prepare(attempt := Attempt())
-        with _disk_errors(self.directory), run.pinned(round) as number:
+        with disk_errors(self.directory), run.pinned(round) as number:
             label = run.settings.positive if positive is None else plain_label(positive)
             result = self._calls.evaluation(attempt, names, on, number, label)
             about = {"round": number, "on": "the held-out rows" if on is None else self._described(on)}
@@ -407,7 +407,7 @@ class Experiment:
         if self._run.settings.dp:
             raise ConfigError("gradients() are exact, so they would be outside the epsilon of a run with `dp`.")
         self._prepare(attempt := Attempt())
-        with _disk_errors(self.directory), self._run.pinned("last") as number:
+        with disk_errors(self.directory), self._run.pinned("last") as number:
             return self._calls.gradients(attempt, number)
 
     def cancel(self) -> None:
@@ -450,7 +450,7 @@ class Experiment:
                 self._given.require_unchanged()
                 self._run.directory.require_not_cancelled(attempt.number)
                 self._prepare(attempt)
-                with self._training, _disk_errors(self.directory):
+                with self._training, disk_errors(self.directory):
                     if is_first:
                         check_training(self._run.plan, self._run.settings)
                         self._calls.channel.forget()
@@ -463,9 +463,9 @@ class Experiment:
         """Catch up with the directory, and have the nodes agree on all that round 0 depends on."""
         run = self._run
         check_preprocessing(run.settings, run.setup.source)
-        with _disk_errors(self.directory), self._preparing:
+        with disk_errors(self.directory), self._preparing:
             run.refresh()
-            run.require_own()
+            require_own(run)
             self._host()
             if run.needs_preprocessor:
                 run.fit_preprocessor(self._calls.training_rows(attempt))
@@ -489,18 +489,3 @@ def _check_cohort(cohort: Cohort, ready: bool = False) -> None:
 def _lasting_directory(plan: Plan, client: Client) -> Path:
     name = f"{type(plan).__name__}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     return client.home.path.absolute() / "runs" / name
-
-
-@contextmanager
-def _disk_errors(directory: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            message = f"Cannot write to {directory}: {os.strerror(error.errno)}."
-            raise RoundError(f"{message} Nothing is lost: make room, and run it again.") from error
-        if error.filename and (
-            Path(error.filename).is_relative_to(directory) or directory.is_relative_to(error.filename)
-        ):
-            raise ConfigError(f"Cannot use the run directory: {error}.") from error
-        raise

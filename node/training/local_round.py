@@ -20,7 +20,7 @@ from fedmq.node.training.trainer import Trainer
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.optim.aux_variables import MODULES, SCAFFOLD
-from fedmq.shared.optim.wrappers import sit_out, take_over
+from fedmq.shared.optim.catching_up import sit_out, take_over
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Computed, Finished, Mechanism, Train, WorkerJob
 

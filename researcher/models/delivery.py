@@ -11,6 +11,7 @@ from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.models.trained import Trained
+from fedmq.researcher.training.checks import require_local_layers, require_own
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.serde.messages import MAX_CARD, REFUSED, Deliver, Request, Submitted, Ticket
 from fedmq.shared.text import Tabular, checked_name, listed, visible
@@ -51,7 +52,7 @@ class Delivery:
     def _call(self, nodes: Sequence[str]) -> Call:
         trained, run, round = self.trained, self.trained.run, self.trained.round
         checked_name(self.name, "model")
-        run.require_local_layers(nodes, round, "Deliver it to the others, with `to=`")
+        require_local_layers(run, nodes, round, "Deliver it to the others, with `to=`")
         inputs = trained.description.inputs
         if trained.description.is_by_site and (strangers := [node for node in nodes if node not in inputs.sites]):
             raise ConfigError(
@@ -59,7 +60,7 @@ class Delivery:
                 "the others, with `to=`, and send an export there."
             )
         if run.local:
-            run.require_own()
+            require_own(run)
         trained.rehearse()
         if len(card := trained.card(self.intended_use)) > MAX_CARD:
             raise ConfigError(f"A model's card has at most {MAX_CARD:,} characters. Shorten its intended use.")

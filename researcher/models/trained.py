@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedmq.researcher.models import card, made_up
+from fedmq.researcher.training.checks import require_whole_model
 from fedmq.researcher.training.run import Run
 from fedmq.shared.errors import ConfigError, PlanError
 from fedmq.shared.models import writing
@@ -62,7 +63,7 @@ class Trained:
         return card.text(self.run, self.description, self._taken[1], intended_use)
 
     def export(self, folder: Path, intended_use: str) -> None:
-        self.run.require_whole_model()
+        require_whole_model(self.run)
         self.rehearse()
         writing.export(folder, self.description, self.weights, self.assets, self.card(intended_use))
 

@@ -17,6 +17,7 @@ from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.totals import Context, NodesMissing, Totals, can_be_secure
 from fedmq.researcher.training.aggregation import checked
 from fedmq.researcher.training.aggregators import Mean
+from fedmq.researcher.training.checks import require_local_layers
 from fedmq.researcher.training.options import threshold_among
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import RunDirectory
@@ -133,7 +134,7 @@ class RunCalls:
     ) -> Evaluation:
         """Of the weights after `round`: on every row of `on`, or else on the held-out rows."""
         run = self._run
-        run.require_local_layers([one.node for one in on or run.datasets], round, "Evaluate on the others")
+        require_local_layers(run, [one.node for one in on or run.datasets], round, "Evaluate on the others")
         context = self._with_model(attempt, round, {})
         if on is None:
             run.require_same_split()

@@ -96,6 +96,32 @@ def check_preprocessing(settings: Settings, source: str) -> None:
         )
 
 
+def require_whole_model(run: Run) -> None:
+    if run.local and run.done:
+        raise ConfigError(
+            f"The trained {listed(run.local, 3)} stay on each node (local_parameters), so there is no whole model "
+            "here. `experiment.shared_weights()` gives the shared layers alone, and `experiment.deliver(name)` "
+            "gives each node the model with its own."
+        )
+
+
+def require_local_layers(run: Run, nodes: Sequence[str], round: int, remedy: str) -> None:
+    if run.local and round and (untrained := [node for node in nodes if not run.state_of(node, round)]):
+        raise ConfigError(
+            f"{listed(untrained)} had not trained by round {round}, so its {listed(run.local, 3)} would be random "
+            f"(local_parameters). {remedy}, or train there first, with `experiment.fork(directory, cohort=...)`. "
+            "`experiment.shared_weights()` gives the shared layers alone."
+        )
+
+
+def require_own(run: Run) -> None:
+    if not run.is_own:
+        raise ConfigError(
+            f"This run is {run.manifest.researcher}'s, and the nodes keep their state of it for that researcher "
+            "and key alone. Go on in a run of your own, with `experiment.fork(directory)`."
+        )
+
+
 def _needs_rows(preprocessor: "Preprocessor") -> bool:
     means = preprocessor.impute == "mean" or "mean" in (preprocessor.impute or {}).values()
     return bool(preprocessor.standardize or preprocessor.one_hot or means)

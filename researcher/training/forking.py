@@ -31,6 +31,7 @@ from fedmq.shared.plans.plan import Plan, set_context, values_of, variable_value
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import plan_hash
 from fedmq.shared.text import listed, suggestion
+from fedmq.shared.versions import versions
 from fedmq.shared.weights import Parts
 
 _SETTINGS = [field.name for field in dataclasses.fields(Settings)]
@@ -160,6 +161,7 @@ class Forking:
             complete=False,
             lineage=(*elders, self._ancestor),
             left={},
+            versions=versions(),
         ).owned_by(self.client)
         directory.write_manifest(manifest)
         directory.clear()

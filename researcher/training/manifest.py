@@ -10,7 +10,8 @@ from fedmq.researcher.client.client import Client
 from fedmq.researcher.training.lineage import Ancestor, Lineage
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.serde.messages import Column
-from fedmq.shared.versions import versions
+
+UNKNOWN_REVISION = 0  # in the place of an accepted one: the next that is seen counts as the run's own
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Manifest:
 
     `trainable` and `fixed` are known from round 0 on: the weights that a gradient moves, and whether any are sent only
     once. `preprocess` is the one that the run has fitted. A run with an `other_split` was begun by a release that held
-    out other rows. `accepted` has the revision of each dataset that the run was told to go on with after a change, or
-    0 for whichever it has. The nodes keep their state for the researcher's `login`.
+    out other rows. `accepted` has the revision of each dataset that the run was told to go on with after a change.
+    The nodes keep their state for the researcher's `login`.
     """
 
     id: str
@@ -71,7 +72,6 @@ class Manifest:
             researcher=client.home.name,
             login=topology.login(client.membership.card),
             simulated=client.owners.simulated,
-            versions=versions(),
         )
 
     def stored(self) -> dict[str, object]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmq.researcher.training import best
+from fedmq.researcher.training.manifest import UNKNOWN_REVISION
 from fedmq.shared import files
 from fedmq.shared.data.expressions import writing
 from fedmq.shared.serde import codec
@@ -53,7 +54,7 @@ def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     if settings["dp"] and setup.exists():
         files.write(setup, codec.encode(dataclasses.replace(codec.decode(Setup, setup.read_bytes()), private=True)))
     if manifest["simulated"]:  # Its datasets' revisions were hashes of another format.
-        manifest = manifest | {"accepted": {dataset["node"]: 0 for dataset in manifest["cohort"]}}
+        manifest = manifest | {"accepted": {dataset["node"]: UNKNOWN_REVISION for dataset in manifest["cohort"]}}
     if not settings["holdout"]:
         return manifest
     history = directory / "history.jsonl"

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from fedmq.researcher.client.client import Client
-from fedmq.researcher.training import best, lineage
+from fedmq.researcher.training import best, lineage, revisions
 from fedmq.researcher.training.manifest import Definition, Manifest
 from fedmq.researcher.training.reports import Record
 from fedmq.researcher.training.run_directory import RunDirectory
@@ -25,7 +25,7 @@ from fedmq.shared import files
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.schema import EMPTY, NodeDataset, Schema, require_none_absent
 from fedmq.shared.data.table import TEXT
-from fedmq.shared.errors import NEW_DATA, ConfigError, DataError
+from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans import loading
@@ -34,6 +34,7 @@ from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import BUILT_IN, Asset, Assignment, Labels, Setup, plan_hash
 from fedmq.shared.serde.tensors import Array, raw_bytes
 from fedmq.shared.text import listed
+from fedmq.shared.versions import versions
 from fedmq.shared.weights import Weights, wide
 
 if TYPE_CHECKING:
@@ -93,47 +94,9 @@ class Run:
         """The tensors that each node has its own of."""
         return self.framework.local_names(self.plan, self.settings.seed)
 
-    def require_whole_model(self) -> None:
-        if self.local and self.done:
-            raise ConfigError(
-                f"The trained {listed(self.local, 3)} stay on each node (local_parameters), so there is no whole model "
-                "here. `experiment.shared_weights()` gives the shared layers alone, and `experiment.deliver(name)` "
-                "gives each node the model with its own."
-            )
-
-    def require_local_layers(self, nodes: Sequence[str], round: int, remedy: str) -> None:
-        if self.local and round and (untrained := [node for node in nodes if not self.state_of(node, round)]):
-            raise ConfigError(
-                f"{listed(untrained)} had not trained by round {round}, so its {listed(self.local, 3)} would be random "
-                f"(local_parameters). {remedy}, or train there first, with `experiment.fork(directory, cohort=...)`. "
-                "`experiment.shared_weights()` gives the shared layers alone."
-            )
-
-    def require_own(self) -> None:
-        if not self.is_own:
-            raise ConfigError(
-                f"This run is {self.manifest.researcher}'s, and the nodes keep their state of it for that researcher "
-                "and key alone. Go on in a run of your own, with `experiment.fork(directory)`."
-            )
-
-    def revisions_of(self, node: str) -> tuple[int, ...]:
-        """Those of its dataset that the run may go on with. Where it is empty, any will do."""
-        record, accepted = self.directory.last_counted(node), self.manifest.accepted.get(node)
-        if not record or accepted == 0:
-            return ()
-        ancestor = lineage.trained_by(self.manifest.lineage, record.report.round)
-        if ancestor and ancestor.datasets.get(node) != self.manifest.datasets.get(node):
-            return ()
-        return tuple(sorted({record.revisions[node], accepted or record.revisions[node]}))
-
-    def require_same_data(self, revisions: Mapping[str, int]) -> None:
-        """Raises if a dataset has changed since the run last trained on it, unless the run `accepts_new_data`."""
-        known = {node: self.revisions_of(node) for node in revisions}
-        changed = [node for node, revision in revisions.items() if known[node] and revision not in known[node]]
-        if changed and not self.accepts_new_data:
-            raise DataError(f"The data of {listed(changed)} has changed since this run trained on it. {NEW_DATA}")
-        unknown = [node for node in revisions if self.manifest.accepted.get(node) == 0]
-        accepted = {**self.manifest.accepted, **{node: revisions[node] for node in (*changed, *unknown)}}
+    def require_same_data(self, now: Mapping[str, int]) -> None:
+        """Raises if a dataset's revision is new to the run, unless it `accepts_new_data`."""
+        accepted = revisions.accepted(self.manifest, self.directory, now, self.accepts_new_data)
         if accepted != self.manifest.accepted:
             self._store(accepted=accepted)
 
@@ -167,13 +130,13 @@ class Run:
         self.directory.lock()
         self.directory.refresh()
         if stored := self._continuable(experiment, cohort, absent):
-            self.manifest = dataclasses.replace(stored, experiment=experiment)
+            self.manifest = dataclasses.replace(stored, experiment=experiment, versions=versions())
         else:
             require_none_absent(absent)
             if not cohort:
                 raise DataError(EMPTY)
             Schema(cohort).require_one_orientation()
-            self.manifest = Manifest(secrets.token_hex(8), experiment)
+            self.manifest = Manifest(secrets.token_hex(8), experiment, versions=versions())
             self.directory.write_manifest(self.manifest)
             self.directory.clear()
             files.write(self.directory.path / "plan.py", self.source)
@@ -348,10 +311,14 @@ class Run:
         """A node's part, from its state `base`. It holds on to its states after the rounds in `keep`."""
         states = tuple(sorted({self.state_of(dataset.node, round) for round in keep} - {0}))
         ancestor = lineage.trained_by(self.manifest.lineage, base) if base else None
-        is_trained_on = self.manifest.datasets.get(dataset.node) == dataset.dataset
-        revisions = self.revisions_of(dataset.node) if is_trained_on and not self.accepts_new_data else ()
+        is_checked = self.manifest.datasets.get(dataset.node) == dataset.dataset and not self.accepts_new_data
         return Assignment(
-            dataset.dataset, base, states, dataset.preparation, ancestor.id if ancestor else "", revisions
+            dataset.dataset,
+            base=base,
+            keep=states,
+            preparation=dataset.preparation,
+            base_run=ancestor.id if ancestor else "",
+            revisions=revisions.known(self.manifest, self.directory, dataset.node) if is_checked else (),
         )
 
     def rounds_to_keep(self) -> set[int]:

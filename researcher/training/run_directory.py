@@ -14,6 +14,7 @@ simulated/        the state of a simulation's nodes, so that running its script 
 """
 
 import dataclasses
+import errno
 import fcntl
 import json
 import os
@@ -22,7 +23,8 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -196,6 +198,21 @@ class RunDirectory:
             return Record(report, **{field.name: fields[field.name] for field in dataclasses.fields(Record)[1:]})
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"Line {len(self.records) + 1} of {self.path / 'history.jsonl'} is damaged.") from None
+
+
+@contextmanager
+def disk_errors(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message = f"Cannot write to {directory}: {os.strerror(error.errno)}."
+            raise RoundError(f"{message} Nothing is lost: make room, and run it again.") from error
+        if error.filename and (
+            Path(error.filename).is_relative_to(directory) or directory.is_relative_to(error.filename)
+        ):
+            raise ConfigError(f"Cannot use the run directory: {error}.") from error
+        raise
 
 
 def _line(record: Record) -> bytes:

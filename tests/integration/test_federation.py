@@ -29,7 +29,7 @@ from fedmq.shared.serde.messages import Content, Frame, Letter, Request, Role, S
 from fedmq.shared.trust import certificates, keys
 from fedmq.shared.trust.home import Home
 from support import ROOT, until
-from support.commands import Service, cli
+from support.commands import Service, cli, cli_json
 from support.plans import Logistic
 from support.world import World
 
@@ -180,6 +180,32 @@ def test_a_node_process_confines_its_plans_and_never_loads_torch(world):
             with pytest.raises(fedmq.PlanError, match="PermissionError"):
                 Experiment(plan, cohort).run(1)
     assert "torch" not in open(f"/proc/{world.nodes['lyon'].process.pid}/maps").read()  # noqa: SIM115
+
+
+def test_a_model_waits_through_a_brokers_restart_for_a_node_that_is_away(world, tmp_path):
+    home = world.folder / "ann"
+    assert [line.split()[:3] for line in cli("datasets", "--home", home).splitlines()[1:]] == [
+        ["lyon", "heart", "60"],
+        ["nice", "heart", "100"],
+    ]
+    (tmp_path / "large.bin").write_bytes(bytes(3 << 20))
+    with fedmq.connect(home) as federation:
+        cohort, assets = federation.search("heart"), {"large": tmp_path / "large.bin"}
+        for node in cohort.submit(Logistic(), assets=assets):
+            world.owner(node, "plan", "approve", world.listing(node, "plan", "list")[-1]["hash"], "--yes")
+        (experiment := Experiment(Logistic(), cohort, tmp_path / "run", assets=assets)).run(1)
+        world.nodes["nice"].stop()
+        assert experiment.deliver("heart", timeout=2) == {"lyon": "delivered", "nice": "offline"}
+    assert [node["online"] for node in cli_json("nodes", "--timeout", 2, "--home", home)] == [True, False]
+    world.broker.stop()
+    world.broker.start()
+    world.nodes["nice"].start()
+    until(lambda: world.listing("nice", "model", "list"))
+    assert "Wrote 100 rows" in world.owner(
+        "nice", "model", "predict", "heart", world.folder / "nice.csv", "--out", tmp_path / "s.csv"
+    )
+    with fedmq.connect(home) as federation:
+        until(lambda: all(node.online for node in federation.nodes(timeout=2)))
 
 
 def test_doctor_on_a_healthy_node(world):

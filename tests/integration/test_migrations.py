@@ -60,6 +60,13 @@ def test_a_plain_run_goes_on_to_the_same_weights(lab, expected, name):
     assert not list(lab.homes["lyon"].path.glob("datasets/**/Name*"))
 
 
+def test_a_stored_run_can_be_forked_and_delivered(lab, expected):
+    (fork := Experiment.resume(lab.folder / "plain-run", lab.connect()).fork(lab.folder / "fork")).run(4)
+    for key, tensor in fork.model().state_dict().items():
+        np.testing.assert_allclose(tensor, expected["plain"][key], rtol=1e-9)
+    assert set(fork.deliver("model").values()) == {"delivered"}
+
+
 def test_a_secure_run_that_stopped_inside_a_round_takes_that_round_again(lab, expected):
     assert list(lab.folder.glob("secure-run/rounds/2.secure-*"))
     (experiment := Experiment.resume(lab.folder / "secure-run", lab.connect())).run(3)

@@ -117,6 +117,19 @@ def test_aux_variables_go_up_are_added_and_come_down(cohort, options):
     np.testing.assert_allclose(flat(experiment.model()), expected, atol=1e-11)
 
 
+@pytest.mark.parametrize("secure", [False, True])
+def test_they_can_be_looked_at_and_go_on_in_a_fork(cohort, tmp_path, secure):
+    experiment = following(cohort, secure=secure)
+    start = flat(experiment.model())
+    experiment.run(2)
+    sent, kept = [own["drift"] for own in experiment.aux().values()], experiment.server_state()["leader"]
+    assert list(experiment.aux()) == (["overall"] if secure else list(NODES))
+    assert sum(one["steps"] for one in sent) == 12 and kept["asked"] == 2
+    np.testing.assert_allclose(sum(one["total"]["weight"] for one in sent) / 12, kept["mean"]["weight"])
+    (fork := experiment.fork(tmp_path / "fork")).run(4)
+    np.testing.assert_allclose(flat(fork.model()), in_declearn(start, [NODES] * 4), atol=1e-11)
+
+
 def test_they_outlast_restarts_and_a_missed_round_and_the_owner_is_told(open_lab, tmp_path):
     lab = open_lab(nodes=NODES, approval=False)
     for name, frame in hospitals().items():  # A CSV file rounds the float32 column.

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,7 +23,7 @@ from fedmq.shared.text import counted
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|jp2|bmp|tiff?|webp|gif|p[gp]m|avif|heic)", re.IGNORECASE)
 _SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([ _-]?(set|data))?", re.IGNORECASE)
 _ORIENTATION = 0x0112  # the EXIF tag, in which 1 is upright
-_THREADS = 4
+_THREADS, _AT_A_TIME = 4, 256
 
 
 class _Outline(NamedTuple):
@@ -58,14 +59,17 @@ def unlabelled(folder: Path, pictures: Sequence[Path], reading: Reading, notes: 
     pixel_range = (reading.pixel_range[0], reading.pixel_range[1]) if reading.pixel_range else None
     with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
         warnings.simplefilter("ignore")  # about metadata
-        outlines = list(pool.map(lambda path: _outline(folder, path, pixel_range), pictures))
+        outlines = Counter[_Outline]()
+        for start in range(0, len(pictures), _AT_A_TIME):
+            some = pictures[start : start + _AT_A_TIME]
+            outlines.update(pool.map(lambda path: _outline(folder, path, pixel_range), some))
     channels, sizes = max(one.channels for one in outlines), {one.size for one in outlines}
     shape: tuple[int, ...] = (channels, *sizes.pop()) if len(sizes) == 1 else (channels,)
     size = f"{shape[2]} × {shape[1]}" if shape[1:] else "of several sizes"
     notes.append(f"The images are {'grey' if channels == 1 else 'in colour'}, and {size}.")
-    if turned := sum(one.is_turned for one in outlines):
+    if turned := sum(count for one, count in outlines.items() if one.is_turned):
         notes.append(f"Turned upright, as their EXIF says: {counted(turned, 'image')}.")
-    if clipped := sum(one.is_clipped for one in outlines):
+    if clipped := sum(count for one, count in outlines.items() if one.is_clipped):
         notes.append(f"Cut off at the ends of --range: {counted(clipped, 'image')}.")
     columns = folders.verbatim({images.COLUMN: list(map(str, pictures))})
     return Table(columns, IMAGES, shape=shape, paths=(images.COLUMN,), pixel_range=pixel_range)
