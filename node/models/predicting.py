@@ -21,7 +21,7 @@ from fedmq.node.state.catalog import files_of
 from fedmq.node.state.models import Model
 from fedmq.node.state.reading import Notes
 from fedmq.shared import files
-from fedmq.shared.data.table import Table
+from fedmq.shared.data.table import IMAGES, Table
 from fedmq.shared.errors import ConfigError, FedmqError, PlanError, PolicyError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Failure, Finished, Folder, Score, WorkerConfig
@@ -78,14 +78,21 @@ def _scores(site: Site, model: Model, table: Table, origin: Path) -> pd.DataFram
         try:
             _run(site, _terms(site, model, folder, snapshot), snapshot, result)
         except PlanError as error:
-            [shape] = [one.shape for one in model.setup.columns if one.name in table.paths][:1] or [()]
-            if shape[1:] and tuple(table.shape[1:]) != shape[1:]:
-                error.advise(f"\nThe model was trained on images of {shape[2]} × {shape[1]}, and not all of these are.")
+            if table.data_type == IMAGES:
+                _advise_on_size(error, model, table)
             raise
         columns = bundle.load(result, allow_torch=False)
         if not isinstance(columns, dict) or {np.shape(one) for one in columns.values()} != {(table.rows,)}:
             raise PlanError("The model did not give one score for each row.")
         return pd.DataFrame(columns)
+
+
+def _advise_on_size(error: PlanError, model: Model, images: Table) -> None:
+    """Only once the plan has failed, since it may resize them."""
+    for column in model.setup.columns:
+        if column.name in images.paths and column.shape and tuple(images.shape[1:]) != column.shape[1:]:
+            _, height, width = column.shape
+            error.advise(f"\nThe model was trained on images of {width} × {height}, and not all of these are.")
 
 
 def _terms(site: Site, model: Model, folder: Path, snapshot: Path) -> WorkerTerms:

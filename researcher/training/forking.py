@@ -139,7 +139,7 @@ class Forking:
                 f"{directory.path} holds another experiment: {'; '.join(changes)}. "
                 "Choose another directory, or change that back."
             )
-        if self.afresh and not {*self._with_state} <= {*stored.lineage[-1].afresh}:
+        if self.afresh and stored.lineage and not {*self._with_state} <= {*stored.lineage[-1].afresh}:
             raise ConfigError(
                 f"{directory.path} holds a fork that did not start afresh, and has rounds of its own. Leave `afresh` "
                 "out here, and fork that one with it."
@@ -260,19 +260,20 @@ class Forking:
         old, new = parent.settings, fork.settings
         is_weighed_total = SCAFFOLD in now and new.secure
         in_total = {*self._with_state} & {one.node for one in parent.datasets}
-        reasons = {
-            "As you have asked": self.afresh,
-            f"The nodes keep their state for {parent.manifest.researcher} alone": not parent.is_own,
-            "The plan is another one": fork.source != parent.source or self._parts,
-            "Other aux variables are exchanged": before != now
-            or (now and bool(new.secure) != bool(old.secure))
-            or (MODULES in now and not self._has_same_server),
-            "The aux variables are a total over other nodes": (MODULES in now or is_weighed_total)
-            and not in_total <= {*self._on_same_rows},
-            "Scaffold's secure total has other weights": is_weighed_total
-            and (old.aggregator, old.holdout) != (new.aggregator, new.holdout),
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+        travels_otherwise = bool(now) and bool(new.secure) != bool(old.secure)
+        if self.afresh:
+            return "As you have asked"
+        if not parent.is_own:
+            return f"The nodes keep their state for {parent.manifest.researcher} alone"
+        if fork.source != parent.source or self._parts:
+            return "The plan is another one"
+        if before != now or travels_otherwise or (MODULES in now and not self._has_same_server):
+            return "Other aux variables are exchanged"
+        if (MODULES in now or is_weighed_total) and not in_total <= {*self._on_same_rows}:
+            return "The aux variables are a total over other nodes"
+        if is_weighed_total and (old.aggregator, old.holdout) != (new.aggregator, new.holdout):
+            return "Scaffold's secure total has other weights"
+        return None
 
     @cached_property
     def _heirs(self) -> list[str]:

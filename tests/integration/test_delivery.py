@@ -278,6 +278,9 @@ def test_a_folder_of_images_needs_no_classes(lab):
     experiment.export(lab.folder / "export")
     own = loaded(lab.folder / "export").predict(pd.DataFrame({"image": [new.parent / name for name in names]}))
     np.testing.assert_allclose(own.probability_light, scores.probability_light, atol=1e-6)
+    Image.new("L", (6, 4)).save(new / "wide.png")
+    with pytest.raises(PlanError, match="trained on images of 4 × 4, and not all of these are"):
+        scored(lab, "lyon", "model", new.parent)
     (new / "cut.png").write_bytes((new.parent / "a.png").read_bytes()[:30])
     with pytest.raises(DataError, match="cut.png is cut short"):
         scored(lab, "lyon", "model", new.parent)
