@@ -17,7 +17,8 @@ from fedmq.shared.serde.messages import Column, Preparation
 from fedmq.shared.serde.tensors import Array
 
 _ROWS, _ROWS_OF_ARRAYS = 200, 8
-_REHEARSED, _WITH_GAPS = 16, 24  # rows, and columns
+_REHEARSED = 16  # rows
+_WITH_GAPS, _WITH_GAPS_IF_WIDE, _WIDE = 24, 4, 200  # columns
 _SPELLED_OUT = 100  # of the numbers in a plan's text, so many are among the wild values
 
 
@@ -63,7 +64,8 @@ def rehearsals(description: Description) -> Iterator[pd.DataFrame]:
     source = description.setup.source
     if "frame" in literals.attributes(source):  # Any other reader refuses a gap that the preprocessor does not fill.
         scalars = [column.name for column in description.setup.columns if not column.shape]
-        for name in list(dict.fromkeys([*named_in(source, scalars), *scalars]))[:_WITH_GAPS]:
+        most = _WITH_GAPS_IF_WIDE if len(scalars) > _WIDE else _WITH_GAPS
+        for name in dict.fromkeys([*named_in(source, scalars)[:_WITH_GAPS], *scalars[:most]]):
             yield plain.assign(**{name: plain[name].where(plain.index > 0)})
 
 

@@ -1,10 +1,13 @@
 """A trained model that scores raw rows, by the plan's own `data` and `predict`."""
 
 import re
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
 from fedmq.shared.data import literals
@@ -61,16 +64,18 @@ class Model:
 
     def outputs(self, rows: pd.DataFrame) -> Array:
         """What the model itself gives for each row, such as its logits, or the map of a segmentation."""
-        return self._checked_outputs(self._table(rows))[0]
+        with self._scored(self._table(rows)) as (outputs, _):
+            return outputs
 
     def scores(self, table: Table) -> Columns:
-        outputs, rows = self._checked_outputs(table)
-        if sum(length > 1 for length in outputs.shape[1:]) > 1:
-            raise ConfigError(
-                f"The model gives an array of the shape {outputs.shape[1:]} for each row, which a table of scores "
-                "cannot hold. Take those from the exported model's `outputs`."
-            )
-        return self._scorer.columns(copied(self._plan), outputs.reshape(len(rows), -1), rows.subset([0]))
+        with self._scored(table) as (outputs, rows):
+            if sum(length > 1 for length in outputs.shape[1:]) > 1:
+                raise ConfigError(
+                    f"The model gives an array of the shape {outputs.shape[1:]} for each row, which a table of scores "
+                    "cannot hold. Take those from the exported model's `outputs`."
+                )
+            with np.errstate(all="ignore"):  # A stand-in may be outside of a logarithm's domain.
+                return self._scorer.columns(copied(self._plan), outputs.reshape(len(rows), -1), rows.subset([0]))
 
     def _table(self, rows: pd.DataFrame) -> Table:
         if not isinstance(rows, pd.DataFrame):
@@ -82,10 +87,12 @@ class Model:
             _require_orientation(table, self._description.inputs.files, orientation)
         return table
 
-    def _checked_outputs(self, table: Table) -> tuple[Array, NewRows]:
+    @contextmanager
+    def _scored(self, table: Table) -> Iterator[tuple[Array, NewRows]]:
         if not table.rows:
             raise DataError("There are no rows to score.")
-        return Probing(self._plan, self._scorer).outputs(NewRows.of(table, self._description))
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Probing(self._plan, self._scorer).outputs(NewRows.of(table, self._description, Path(scratch)))
 
 
 def wanted_columns(description: Description) -> list[str]:

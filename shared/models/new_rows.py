@@ -8,6 +8,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -17,13 +18,14 @@ from fedmq.shared.data.spelling import Label, Places, Spelled, name_key
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import DataError
 from fedmq.shared.models.description import Description
+from fedmq.shared.models.stand_in_scans import ANOTHER, BLANK, blank
 from fedmq.shared.serde.messages import Column
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 _MOST_LITERALS, _LONGEST_LABEL = 48, 60
 _NUMBERS = (1, 0, 2, 3, 10**6, -(10**6), np.nan)
-_DATES = (10**15, 0, 4 * 10**15, -2 * 10**15)  # in microseconds since 1970
+_DATES = (10**15, 0, 4 * 10**15, -2 * 10**15, None)  # in microseconds since 1970
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class NewRows:
     """`table` has the columns that are sound, and `absent` the others, each with the given columns that it lacks.
 
     `faults` says what is wrong with one that was given. `choices` says which of its `stand_ins` a column has. `numbers`
-    are the rows' places in what was given, from 1.
+    are the rows' places in what was given, from 1. `scratch` is a folder for stand-ins that are files.
     """
 
     description: Description
@@ -39,10 +41,11 @@ class NewRows:
     absent: Mapping[str, Sequence[str]]
     faults: Mapping[str, str]
     numbers: Array
+    scratch: Path | None = None
     choices: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, given: Table, description: Description) -> Self:
+    def of(cls, given: Table, description: Description, scratch: Path | None = None) -> Self:
         """Where `given` has `declared` a column's labels, any other is a fault."""
         inputs, lacking, rows = description.inputs, dict[str, list[str]](), given.rows
         made = Spelled({change.name: change for change in description.derivations})
@@ -65,7 +68,7 @@ class NewRows:
         )
         sources = Spelled(lacking)
         absent = {name: sources.get(name, [name]) for name in names if name not in table.columns}
-        return cls(description, table, absent, Spelled(faults), np.arange(1, rows + 1))
+        return cls(description, table, absent, Spelled(faults), np.arange(1, rows + 1), scratch)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -73,9 +76,10 @@ class NewRows:
     def subset(self, rows: Sequence[int] | Array) -> Self:
         return replace(self, table=self.table.subset(np.asarray(rows)), numbers=self.numbers[np.asarray(rows)])
 
-    def without(self, name: str) -> Self:
-        columns = {own: series for own, series in self.table.columns.items() if own != name}
-        return replace(self, table=replace(self.table, columns=columns), absent={**self.absent, name: [name]})
+    def without(self, names: Collection[str]) -> Self:
+        absent = {**self.absent, **{name: [name] for name in names}}
+        columns = {name: series for name, series in self.table.columns.items() if name not in absent}
+        return replace(self, table=replace(self.table, columns=columns), absent=absent)
 
     def choosing(self, names: Collection[str], choice: int) -> Self:
         return replace(self, choices={**self.choices, **dict.fromkeys(names, choice)})
@@ -84,7 +88,8 @@ class NewRows:
         """Values that the plan is likely to take, and to treat differently if it reads them at all."""
         description = self.description
         if column.name in description.inputs.files:
-            return [None]
+            is_named = named_in(description.setup.source, [column.name])
+            return [ANOTHER, BLANK] if is_named and self._scans() and self.scratch else [None]
         if column.type == DATE:
             return _DATES
         known = [*description.categories.get(column.name, ()), *description.labels.classes]
@@ -98,8 +103,19 @@ class NewRows:
 
     def filled(self) -> Table:
         absent = (column for column in self.description.schema if column.name in self.absent)
-        stand_ins = {column.name: _constant(column, self.stand_in(column), len(self)) for column in absent}
+        stand_ins = {column.name: self._filling(column) for column in absent}
         return replace(self.table, columns=self.table.columns | stand_ins)
+
+    def _filling(self, column: Column) -> Series:
+        value = self.stand_in(column)
+        if value is None or column.name not in self.description.inputs.files:
+            return _constant(column, value, len(self))
+        return blank(self._scans()[0], self.scratch) if self.scratch and value == BLANK else self._scans()[0]
+
+    def _scans(self) -> list[Series]:
+        """The columns of files in which every row has one."""
+        given = (self.table.columns[name] for name in self.description.inputs.files if name not in self.absent)
+        return [series for series in given if not series.missing().any()]
 
     def require(self, names: Collection[str]) -> None:
         sources = dict.fromkeys(source for name in names for source in self.absent.get(name, ()))

@@ -4,9 +4,10 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
+import pandas as pd
 
 from fedmq.shared.data.reader import Names, Reader
 from fedmq.shared.data.source import Source
@@ -14,18 +15,16 @@ from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.data.table import BOOLEAN, INTEGER, TEXT, Series
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.models.new_rows import NewRows
+from fedmq.shared.models.tripwire import Tripwire
 from fedmq.shared.serde.messages import Column
 from fedmq.shared.serde.tensors import Array
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class NewReader(Reader):
     """A target is always a stand-in, unless it is among the `planted` columns, which take the place of prepared ones.
 
     `taken` has the columns that the plan has asked for as features. In a frame, the `watched` columns hold no values,
-    and are `touched` if the plan tries to use one.
+    and it `has_tripped` if the plan has asked for one.
     """
 
     def __init__(self, rows: NewRows, planted: Mapping[str, Array] = {}, watched: Collection[str] = ()) -> None:
@@ -33,15 +32,19 @@ class NewReader(Reader):
         self.rows, self._planted, self._watched = rows, planted, Spelled(dict.fromkeys(watched))
         columns = {name: _series(values, self._types[name]) for name, values in planted.items()}
         self.table = replace(self.table, columns=self.table.columns | columns)
-        self.taken, self.touched, self.has_given_a_frame = list[str](), set[str](), False
+        self.taken, self.has_tripped, self.has_given_a_frame = list[str](), False, False
 
-    def frame(self, rows: Array) -> "pd.DataFrame":
+    def frame(self, rows: Array) -> pd.DataFrame:
         self.has_given_a_frame = True
         frame = super().frame(rows)
         for name in frame:
-            if (origin := self.rows.description.recipe.origin(name)) in self._watched:
-                frame[name] = np.full(len(rows), _Tripwire(self._watched.own(origin), self.touched), object)
+            if self.rows.description.recipe.origin(name) in self._watched:
+                frame[name] = Tripwire(len(rows), self._trip)
         return frame
+
+    def _trip(self) -> NoReturn:
+        self.has_tripped = True
+        raise DataError("A watched column has no values.")
 
     def features(self, rows: Array, targets: Sequence[str], features: Names | None, dtype: type[np.floating]) -> Array:
         names = [self.table.columns.own(name) for name in self._feature_names(targets, features)]
@@ -73,22 +76,6 @@ class NewSource(Source):
     @property
     def path(self) -> Path:
         raise ConfigError("This plan reads its dataset's own file, with source.path, so it cannot be given other rows.")
-
-
-class _Tripwire:
-    """It can be moved about and dropped. Whatever would read it as a value is noted, and fails."""
-
-    def __init__(self, column: str, touched: set[str]) -> None:
-        self._column, self._touched = column, touched
-
-    def _trip(self, *_: object) -> NoReturn:
-        self._touched.add(self._column)
-        raise ValueError(f"{self._column} has no value.")
-
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _trip
-    __float__ = __int__ = __index__ = __bool__ = __str__ = __fspath__ = __neg__ = __abs__ = _trip
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __and__ = __or__ = _trip
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rand__ = __ror__ = __invert__ = _trip
 
 
 def _series(values: Array, kind: str) -> Series:

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +26,7 @@ from fedmq.shared.text import listed
 
 _SAMPLE, _SAMPLE_OF_FILES, _ALONE = 256, 4, 8  # rows
 _MOST_NAMED = 40  # columns, of those that are looked at one by one
+_MOST_SETTINGS = 4  # of the other columns, under which one is looked at
 _USE_A_PREPROCESSOR = "Fill, scale and encode with a fedmq.Preprocessor or with constants, and train again."
 
 
@@ -118,30 +119,43 @@ class Probing:
 
     def _needed(self, sample: NewRows) -> list[str]:
         """The absent columns that the plan reads, unless one is seen to go into its data and not into its scores."""
-        expected, touched = self._trial(NewReader(sample := _at_least_two(sample))), self._touched(sample)
-        groups = [*([name] for name in touched), [name for name in sample.absent if name not in touched]]
-        needed: list[str] = []
-        while groups and len(needed) < _MOST_NAMED:
-            group = groups.pop(0)
-            trials = self._with_each_stand_in(sample, group)
-            moves = not all(self._agree(one.outputs, expected.outputs) for one in trials)
-            if len(group) > 1 and moves:
-                groups[:0] = [group[: len(group) // 2], group[len(group) // 2 :]]
-            elif moves or ({*group} & {*touched} and all(one.contents == expected.contents for one in trials)):
-                needed += group
-        return needed
+        sample = _at_least_two(sample)
+        touched = self._touched(sample)
+        needed = [name for name in touched if not self._is_an_outcome(sample, name, touched)]
+        expected = self._trial(NewReader(sample))
+
+        def moves(names: Sequence[str]) -> bool:
+            return not all(
+                self._agree(one.outputs, expected.outputs) for one in self._with_each_stand_in(sample, names)
+            )
+
+        return needed + _those_that(moves, [name for name in sample.absent if name not in touched])
+
+    def _is_an_outcome(self, sample: NewRows, name: str, touched: Sequence[str]) -> bool:
+        """In an outcome such as "died or readmitted", one column shows only under some stand-ins of the other."""
+        others = [other for other in touched if other != name]
+        varied = (sample.choosing(others, choice) for choice in range(min(_choices(sample, others), _MOST_SETTINGS)))
+        for setting in itertools.chain([sample], varied):
+            trials = self._with_each_stand_in(setting, [name])
+            if not all(self._agree(one.outputs, trials[0].outputs) for one in trials):
+                return False
+            if len({one.contents for one in trials}) > 1:
+                return True
+        return False
 
     def _touched(self, sample: NewRows) -> list[str]:
-        """The absent columns that the plan names, and whose values it tries to use. Each try ends at the first."""
-        named, touched = named_in(sample.description.setup.source, sample.absent), list[str]()
-        while len(touched) < _MOST_NAMED:
-            reader = NewReader(_at_least_two(sample), watched=[name for name in named if name not in touched])
-            with suppress(Exception):
+        """The absent columns that the plan names, and whose values it tries to use."""
+
+        def ending(watched: Sequence[str]) -> tuple[bool, type | None]:
+            reader = NewReader(_at_least_two(sample), watched=watched)
+            try:
                 self._trial(reader)
-            if not reader.touched:
-                break
-            touched += sorted(reader.touched)
-        return touched
+            except Exception as error:
+                return reader.has_tripped, type(error)
+            return reader.has_tripped, None
+
+        named, unwatched = named_in(sample.description.setup.source, sample.absent), ending([])
+        return _those_that(lambda names: ending(names) != unwatched, named)
 
     def _with_each_stand_in(self, sample: NewRows, names: Sequence[str]) -> list[_Trial]:
         trials = []
@@ -176,6 +190,19 @@ class Probing:
         return first.shape == second.shape and np.allclose(first, second, 0, tolerance, equal_nan=True)
 
 
+def _those_that(matter: Callable[[Sequence[str]], bool], names: Sequence[str]) -> list[str]:
+    """By halving, since few of many columns do."""
+    groups, found = [names] if names else [], list[str]()
+    while groups and len(found) < _MOST_NAMED:
+        if not matter(group := groups.pop()):
+            continue
+        if middle := len(group) // 2:
+            groups += [group[middle:], group[:middle]]
+        else:
+            found += group
+    return found
+
+
 def _at_least_two(rows: NewRows) -> NewRows:
     """A plan's `squeeze` would take the axis of one row away."""
     return rows.subset([0, 0]) if len(rows) == 1 else rows
@@ -186,11 +213,13 @@ def _choices(sample: NewRows, names: Sequence[str]) -> int:
     return max((len(sample.stand_ins(one)) for one in sample.description.schema if one.name in wanted), default=0)
 
 
-def _doubtful(rows: NewRows) -> list[str]:
-    """The columns that the plan names, of text or with gaps. Only a plan that takes a frame can stumble on those."""
+def _doubtful(rows: NewRows) -> list[list[str]]:
+    """What a plan that takes a frame can stumble on: a named column of text or with gaps, or all the empty ones."""
     description = rows.description
     if "frame" not in literals.attributes(description.setup.source):
         return []
     named = {name: rows.table.columns[name] for name in named_in(description.setup.source, rows.table.columns)}
     doubtful = [name for name, one in named.items() if one.type == TEXT or one.missing().any()]
-    return [name for name in doubtful if name not in description.inputs.files][:_MOST_NAMED]
+    alone = [[name] for name in doubtful if name not in description.inputs.files][:_MOST_NAMED]
+    empty = [name for name, one in rows.table.columns.items() if not len(one.present)]
+    return [*alone, empty] if empty else alone

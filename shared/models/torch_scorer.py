@@ -72,11 +72,10 @@ class TorchScorer(scorer.Scorer):
 
     def _labels(self, plan: TorchPlan, sample: NewRows, classes: int) -> Sequence[Label]:
         """The outcome's own, if they are seen to become the model's classes. Otherwise names that mislead nobody."""
-        numbers = np.arange(min(classes, _MOST_CLASSES))
-        for planted, labels in naming.guesses(sample.description, classes, partial(self.planted_targets, plan, sample)):
+        targets_of = partial(self.planted_targets, plan, sample)
+        for planted, labels in naming.guesses(sample.description, classes, targets_of):
             planted = {name: values[:_MOST_CLASSES] for name, values in planted.items()}
-            targets = self.planted_targets(plan, sample, planted)
-            if targets is not None and np.array_equal(targets.ravel(), numbers):
+            if naming.decides(planted, sample.description, targets_of):
                 if self._is_learnt_in_order(plan, sample, planted):
                     return labels
                 break

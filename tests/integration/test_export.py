@@ -4,6 +4,7 @@ import re
 import stat
 
 import joblib
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -318,6 +319,107 @@ def test_a_column_that_the_plan_reads_is_needed_whatever_its_stand_in_gives(ward
 def test_codes_scales_and_fillings_that_come_from_the_rows_are_refused(ward, tmp_path, idiom):
     with pytest.raises(PlanError, match="another score among other rows"):
         trained(Idioms(idiom=idiom), ward, 1).export(tmp_path)
+
+
+def admissions(rows):
+    rng = np.random.default_rng(0)
+    return patients(rows, 5).assign(
+        icd=rng.choice(["I21.0", "I25.1", "J18.9"], rows),
+        admitted=pd.Timestamp("2018-01-01") + pd.to_timedelta(rng.integers(0, 1800, rows), "D"),
+        grade=rng.integers(1, 4, rows),
+        dead=rng.integers(0, 2, rows),
+        relapsed=rng.random(rows) < 0.5,
+    )
+
+
+class Written(Mlp):
+    feature: int = 0
+    outcome: int = 0
+
+    def model(self):
+        return nn.Linear(2, 2)
+
+    def data(self, source):
+        rows = source.frame().sort_index().drop(columns="patient").copy()
+        features = [
+            lambda: rows.age > 60,
+            lambda: rows.icd.str.match("I2[0-5]", na=False),
+            lambda: rows.icd.fillna("").str.contains("^I21|^I25"),
+            lambda: rows.admitted.dt.year == 2020,
+            lambda: pd.to_datetime(rows.admitted, errors="coerce").between("2020-01-01", "2020-12-31"),
+            lambda: rows.admitted.notna(),
+            lambda: rows.apply(lambda row: row["icd"][:2] == "I" + "2", axis=1),
+            lambda: rows.grade % 7 == 5,
+        ]
+        outcomes = [
+            lambda: rows.dead,
+            lambda: rows.relapsed,
+            lambda: rows.grade == 2,
+            lambda: rows.grade >= 2,
+            lambda: rows.grade.map({1: 0, 2: 1, 9: 1}).fillna(1),
+            lambda: (rows.dead == 1) | (rows.grade > 2),
+            lambda: (rows.outcome == "died") | (rows.grade > 2),
+            lambda: (rows.outcome == "died") & (rows.arm != "drug"),
+        ]
+        x = np.column_stack([rows.age / 50, features[self.feature]()]).astype("float32")
+        return torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(outcomes[self.outcome]().to_numpy(int)))
+
+
+def test_a_column_is_needed_however_the_plan_reads_it(simulate, tmp_path):
+    cohort, new = simulate({"lyon": admissions(60)}, id="patient").search("data"), admissions(6)
+    for feature, needed in enumerate(["icd", "icd", "admitted", "admitted", "admitted", "icd", "grade"], 1):
+        model = exported(trained(Written(feature=feature), cohort, 1), tmp_path)
+        assert len(model.predict(new.drop(columns="dead"))) == 6
+        with pytest.raises(Exception, match=f"needs the column '{needed}', which"):
+            model.predict(new.drop(columns=needed))
+
+
+def test_an_outcome_that_is_grouped_or_combined_is_not_needed_and_names_no_class(simulate, tmp_path):
+    cohort, new = simulate({"lyon": admissions(60)}, id="patient").search("data"), admissions(6)
+    for outcome in range(8):
+        model = exported(trained(Written(outcome=outcome), cohort, 1), tmp_path)
+        expected = ["probability_0", "probability_1"] if outcome < 2 else ["probability_class_0", "probability_class_1"]
+        for rows in (new, new[["age"]]):
+            assert list(model.predict(rows))[1:] == expected, outcome
+
+
+class CompleteCases(Logistic):
+    def data(self, source):
+        frame = source.frame().dropna()
+        return frame[FEATURES], frame.y
+
+
+def test_empty_columns_are_as_good_as_none(cohort, tmp_path):
+    model, rows = exported(trained(CompleteCases(), cohort, 1), tmp_path), hospitals()["lyon"]
+    empty = dict.fromkeys(rows.columns.difference(FEATURES))
+    pd.testing.assert_frame_equal(model.predict(rows.assign(**empty)), model.predict(rows[FEATURES]))
+
+
+class Lesions(fedmq.TorchPlan):
+    def model(self):
+        return nn.Conv3d(2, 1, 1)
+
+    def data(self, source):
+        rows = source.frame()[["T1", "T2", "lesion"]].to_numpy()
+        volumes = torch.tensor(np.array([[nibabel.load(path).get_fdata(dtype="f4") for path in row] for row in rows]))
+        return torch.utils.data.TensorDataset(volumes[:, :2], volumes[:, 2:])
+
+    def loss(self, model, batch):
+        return nn.functional.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
+
+
+def test_a_new_patient_needs_every_scan_but_the_mask(simulate, tmp_path):
+    volumes = np.random.default_rng(0).integers(0, 2, (12, 3, 4, 4, 4)).astype("float32")
+    for number, own in enumerate(volumes):
+        (folder := tmp_path / "scans" / f"sub-{number:02}").mkdir(parents=True)
+        for name, volume in zip(("T1", "T2", "lesion"), own, strict=True):
+            nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / f"{name}.nii")
+    experiment = trained(Lesions(), simulate({"lyon": tmp_path / "scans"}).search("data"), 1)
+    model, new = exported(experiment, tmp_path), pd.DataFrame({name: [folder / f"{name}.nii"] for name in ("T1", "T2")})
+    expected = experiment.model()(torch.tensor(volumes[-1:, :2])).detach()
+    np.testing.assert_allclose(model.outputs(new), expected, atol=1e-6)
+    with pytest.raises(Exception, match="needs the column 'T2', which"):
+        model.outputs(new[["T1"]])
 
 
 def test_a_column_that_is_derived_by_site_needs_its_site(cohort, tmp_path):
