@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -91,8 +91,10 @@ class Model:
     def _scored(self, table: Table) -> Iterator[tuple[Array, NewRows]]:
         if not table.rows:
             raise DataError("There are no rows to score.")
-        with tempfile.TemporaryDirectory() as scratch:
-            yield Probing(self._plan, self._scorer).outputs(NewRows.of(table, self._description, Path(scratch)))
+        with ExitStack() as stack:
+            has_files = bool(self._description.inputs.files)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if has_files else None
+            yield Probing(self._plan, self._scorer).outputs(NewRows.of(table, self._description, scratch))
 
 
 def wanted_columns(description: Description) -> list[str]:

@@ -360,6 +360,7 @@ class Written(Mlp):
             lambda: (rows.dead == 1) | (rows.grade > 2),
             lambda: (rows.outcome == "died") | (rows.grade > 2),
             lambda: (rows.outcome == "died") & (rows.arm != "drug"),
+            lambda: rows.icd.str.match("I2[0-5]", na=False),
         ]
         x = np.column_stack([rows.age / 50, features[self.feature]()]).astype("float32")
         return torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(outcomes[self.outcome]().to_numpy(int)))
@@ -381,6 +382,8 @@ def test_an_outcome_that_is_grouped_or_combined_is_not_needed_and_names_no_class
         expected = ["probability_0", "probability_1"] if outcome < 2 else ["probability_class_0", "probability_class_1"]
         for rows in (new, new[["age"]]):
             assert list(model.predict(rows))[1:] == expected, outcome
+    unseen = exported(trained(Written(outcome=8), cohort, 1), tmp_path)  # No stand-in matches its pattern.
+    pd.testing.assert_frame_equal(unseen.predict(new[["age"]].assign(icd=None)), unseen.predict(new))
 
 
 class CompleteCases(Logistic):
