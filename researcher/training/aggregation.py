@@ -79,9 +79,9 @@ def distance(arrays: Mapping[str, Array], start: Weights, names: Sequence[str]) 
     for name in names:
         new, old = flat(arrays[name]), flat(start[name])
         for span in weights.spans(old.size, BLOCK):
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
                 change = np.subtract(new[span], old[span], dtype=np.promote_types(weights.wide(old.dtype), new.dtype))
-            part = float(np.dot(change, change))
+                part = float(np.dot(change, change))
             squares += part if math.isfinite(part) else float(np.nansum(change.astype(np.float64) ** 2))
     return math.sqrt(squares)
 

@@ -150,8 +150,8 @@ def test_a_record_number_that_is_not_named_still_keeps_a_patient_together(lab, f
         assert rows == {3 * (row // 3) + visit for row in rows for visit in range(3)}
 
 
-def test_a_run_stops_when_an_export_has_other_keys_for_its_rows(lab):
-    (experiment := Experiment(Linear(), lab.cohort(), holdout=0.3)).run(1)
+def test_a_run_stops_when_an_export_has_other_keys_for_its_rows_even_if_it_accepts_new_data(lab):
+    (experiment := Experiment(Linear(), lab.cohort(), holdout=0.3, accept_new_data=True)).run(1)
     frame = pd.read_csv(lab.folder / "lyon.csv")
     frame.round(2).to_csv(lab.folder / "lyon.csv", index=False)
     lab.owner("lyon", "dataset", "update", "data")
