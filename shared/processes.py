@@ -2,6 +2,9 @@
 
 A small shell watches a pipe whose other end only this process holds. The kernel closes that end however we die,
 and the shell then cleans up. Unlike a parent-death signal, this also works on macOS and from any thread.
+
+A child is always given its environment. An inherited one can be moved by another thread's `setenv` while the child
+starts, which then fails with "Bad address".
 """
 
 import os
@@ -37,7 +40,7 @@ class ChildProcess:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=env,
+            env=os.environ if env is None else env,
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -76,6 +79,7 @@ def scratch_folder() -> Iterator[Path]:
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
+        env=os.environ,
         start_new_session=True,
     )
     with cleaner:
