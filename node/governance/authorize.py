@@ -73,6 +73,12 @@ class Clearance:
     to_propose: bool = False
 
 
+def require_readable(source: str) -> None:
+    """An owner has to read a plan to approve it."""
+    if len(source) > MAX_SOURCE:
+        raise PolicyError(f"A plan's text has at most {MAX_SOURCE:,} characters. Send data as assets.")
+
+
 def authorize(request: Request, standing: Standing) -> Clearance:
     """Raises the refusal."""
     assert request.setup
@@ -86,8 +92,7 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     command = request.command
     if isinstance(command, Train) and (command.steps or command.epochs or 0) > policy.max_steps:
         raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")
-    if len(request.setup.source) > MAX_SOURCE:
-        raise PolicyError(f"A plan's text has at most {MAX_SOURCE:,} characters. Send data as assets.")
+    require_readable(request.setup.source)
     _require_secrecy(request, rule, standing)
     _require_private_throughout(request, rule)
     if standing.budgeted:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedmq.broker import topology
 from fedmq.broker.courier import Mail
-from fedmq.node.governance.authorize import MAX_SOURCE
+from fedmq.node.governance.authorize import require_readable
 from fedmq.node.models import approval
 from fedmq.node.site import Site
 from fedmq.node.state import models
@@ -87,10 +87,8 @@ class Reception:
         site, model = self._site, self._model
         if site.models.was_removed(model.name, model.researcher, model.request.attempt):
             raise PolicyError(f"Its owner has removed the model {model.name!r} since.")
-        if len(model.setup.source) > MAX_SOURCE:
-            raise PolicyError(f"A plan's text has at most {MAX_SOURCE:,} characters. Send data as assets.")
-        if (status := approval.status(site, model)) not in (APPROVED, PENDING):
-            raise PolicyError(f"Its owner has {status} the plan {model.setup.plan_hash[:SHORT]}.")
+        require_readable(model.setup.source)
+        self._require_not_refused(model)
         if model.command.local and not (self._state and self._state.exists()):
             raise PolicyError(f"It does not have its local layers of round {model.command.round}. Train there first.")
         self._require_room(model.size)
@@ -103,11 +101,15 @@ class Reception:
                 "room with `fedmq node model remove NAME`."
             )
 
-    def _answer(self, model: Model) -> Submitted:
-        if (status := approval.status(self._site, model)) == APPROVED:
-            return Submitted(DELIVERED)
-        if status != PENDING:
+    def _require_not_refused(self, model: Model) -> str:
+        """Returns the status of its plan."""
+        if (status := approval.status(self._site, model)) not in (APPROVED, PENDING):
             raise PolicyError(f"Its owner has {status} the plan {model.setup.plan_hash[:SHORT]}.")
+        return status
+
+    def _answer(self, model: Model) -> Submitted:
+        if self._require_not_refused(model) == APPROVED:
+            return Submitted(DELIVERED)
         return Submitted(PENDING, detail=f"To use it, its owner must run {approval.ask_owner(self._site, model)}.")
 
 
