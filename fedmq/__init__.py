@@ -64,6 +64,9 @@ if TYPE_CHECKING:
     from fedmq.shared.errors import RemoteObjectFoundError as RemoteObjectFoundError
     from fedmq.shared.errors import RoundError as RoundError
     from fedmq.shared.errors import SeparationError as SeparationError
+    from fedmq.shared.plans.analysis import Analysis as Analysis
+    from fedmq.shared.plans.analysis import column as column
+    from fedmq.shared.plans.analysis import summed as summed
     from fedmq.shared.plans.sklearn_plan import SklearnPlan as SklearnPlan
     from fedmq.shared.plans.torch_plan import TorchPlan as TorchPlan
     from fedmq.shared.scopes import current_scope as current_scope
@@ -118,6 +121,7 @@ else:
                 "RoundError",
                 "SeparationError",
             ],
+            "shared.plans.analysis": ["Analysis", "column", "summed"],
             "shared.plans.sklearn_plan": ["SklearnPlan"],
             "shared.plans.torch_plan": ["TorchPlan"],
             "shared.scopes": ["current_scope", "scope", "set_default_device"],

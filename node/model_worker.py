@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedmq.node.steps import Files
 from fedmq.shared.data.table import Table
-from fedmq.shared.models.model import Model
+from fedmq.shared.models.loading import load
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed, Finished, Score, WorkerConfig
 
@@ -13,7 +13,7 @@ from fedmq.shared.serde.messages import Computed, Finished, Score, WorkerConfig
 class ModelWorker:
     def __init__(self, config: WorkerConfig) -> None:
         assert config.path
-        self._model, self._files = Model.load(Path(config.path)), config.folders[0].path
+        self._model, self._files = load(Path(config.path)), config.folders[0].path
 
     def run(self, job: Score, files: Files, progress: Callable[[int, int], None]) -> Finished:
         table = Table.from_tree(bundle.read(files["dataset"])).located(self._files)

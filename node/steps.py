@@ -17,8 +17,19 @@ _Input = TypeVar("_Input")
 running.known_steps()  # once, in the fork server
 
 
+def arguments_in(files: Files) -> object:
+    require("arguments" in files, "A step has come without its arguments.")
+    return bundle.read(files["arguments"], allow_torch=False)
+
+
+def built_in(kind: type[Step[_Input]], job: WorkerJob, files: Files) -> Step[_Input]:
+    """The job's step, which must be of the `kind` that this worker runs."""
+    assert isinstance(job.request.command, Compute)
+    return running.rebuilt(kind, job.request.command.step, arguments_in(files))
+
+
 def run_step(
-    kind: type[Step[_Input]], rows: _Input, job: WorkerJob, files: Files, check: Callable[[Gate], None] = lambda _: None
+    step: Step[_Input], rows: _Input, job: WorkerJob, files: Files, check: Callable[[Gate], None] = lambda _: None
 ) -> Finished:
     """In the clear the result is the sums. In a secure sum it is all that the consumer needs to mask them.
 
@@ -26,8 +37,6 @@ def run_step(
     """
     command, preparation, thresholds = job.request.command, job.assignment.preparation, job.thresholds
     assert isinstance(command, Compute)
-    require("arguments" in files, "A step has come without its arguments.")
-    step = running.rebuilt(kind, command.step, bundle.read(files["arguments"], allow_torch=False))
     exact_times = bool(preparation.study and preparation.study.exact_times)
     if not job.pooling:
         check(gate := Gate(thresholds, exact_times=exact_times))
@@ -43,6 +52,7 @@ def run_step(
         secret=job.pooling.secret,
         leads=job.pooling.leads,
         exact_times=exact_times,
+        may_boost=job.may_boost,
     )
     gate.require_selection(job.selection, command.side)  # In the clear, the consumer has done this.
     check(gate)

@@ -1,7 +1,7 @@
 """The worker that has one dataset's whole table, and runs no researcher's code.
 
 It evaluates every expression. So it runs the steps that need only the table, counts the patients in a selection, and
-writes the extract that a plan's worker gets in place of the table.
+writes the extract that a plan's worker gets in place of the table. The columns that an analysis makes are handed to it.
 """
 
 from collections.abc import Callable
@@ -11,18 +11,21 @@ from functools import lru_cache, partial
 import numpy as np
 import threadpoolctl
 
-from fedmq.node.selections import Selections
-from fedmq.node.steps import Files, run_step
+from fedmq.node.selections import Selections, for_selecting
+from fedmq.node.steps import Files, built_in, run_step
 from fedmq.shared.algorithms.preparation import Prepared
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import TableStep
 from fedmq.shared.data.table import Table
+from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import (
     Computed,
     Count,
     Extract,
     Finished,
+    Lacking,
+    Preparation,
     Selection,
     SelectionCounts,
     WorkerConfig,
@@ -40,15 +43,23 @@ class TableWorker:
         self._counts = lru_cache(16)(self._count)
 
     def run(self, job: WorkerJob | Count | Extract, files: Files, progress: Callable[[int, int], None]) -> Finished:
+        if lacking := self._selections.lacking(_preparation_of(job), files):
+            return Finished(Lacking(lacking))
         if isinstance(job, Count):
             return Finished(self._counts(codec.encode(job), tuple(codec.decode_tree(files["earlier"].read()))))
         if isinstance(job, Extract):
-            table = self._selections.extract(job.preparation, job.any_expression)
-            bundle.write(files["result"], table.tree())
-            return Finished(Computed(table.rows))
+            return self._extract(job, files)
         selection = replace(job.request.selection(job.assignment), preparation=job.assignment.preparation)
         prepared, rows = self._rows(codec.encode(selection), job.any_expression)
-        return run_step(TableStep, rows, job, files, check=partial(prepared.require_broad, rows))
+        return run_step(built_in(TableStep, job, files), rows, job, files, check=partial(prepared.require_broad, rows))
+
+    def _extract(self, job: Extract, files: Files) -> Finished:
+        if job.thresholds:
+            prepared, rows = self._rows(codec.encode(Selection(job.preparation)), job.any_expression)
+            prepared.require_even(rows, Gate(job.thresholds))
+        table = self._selections.extract(job.preparation, job.any_expression, job.columns)
+        bundle.write(files["result"], table.tree())
+        return Finished(Computed(table.rows))
 
     def _count(self, count: bytes, earlier: tuple[bytes, ...]) -> SelectionCounts:
         return self._selections.counted(codec.decode(Count, count), [codec.decode(Selection, one) for one in earlier])
@@ -59,3 +70,9 @@ class TableWorker:
         indices = np.flatnonzero(self._selections.mask(selection, any_expression))
         patients = self._selections.patients[indices]
         return prepared, Rows(prepared.table, indices, patients, prepared.node, prepared.derived, any_expression)
+
+
+def _preparation_of(job: WorkerJob | Count | Extract) -> Preparation:
+    if isinstance(job, Count):
+        return for_selecting(job.selection.preparation)
+    return job.preparation if isinstance(job, Extract) else job.assignment.preparation

@@ -18,9 +18,8 @@ from fedmq.node.governance.commands import Runner, rule_of
 from fedmq.node.sandbox import channel, children, confinement, forking, libraries
 from fedmq.node.training import failures
 from fedmq.shared.serde.messages import (
-    Count,
-    Extract,
     Finished,
+    MakeColumn,
     ObjectCommand,
     Progress,
     Score,
@@ -28,7 +27,6 @@ from fedmq.shared.serde.messages import (
     WorkerJob,
 )
 
-_Job = WorkerJob | Count | Extract | Score | ObjectCommand
 _OUTPUTS = ("result", "next_state")
 
 
@@ -42,7 +40,7 @@ def serve(consumer: socket.socket) -> NoReturn:
         _settle_in(config)
         while True:
             job, descriptors = channel.receive(consumer)
-            assert isinstance(job, _Job)
+            assert isinstance(job, channel.Order)
             try:
                 with ExitStack() as stack:
                     files = {
@@ -64,6 +62,8 @@ def preload(library: str) -> None:
     # ruff: disable[F401]
     if library == "statistics":
         import fedmq.node.table_worker
+    elif library == "analysis":
+        import fedmq.node.analysis_worker
     elif library == "objects":
         import torch._dynamo  # which the meta device loads
 
@@ -81,7 +81,7 @@ def preload(library: str) -> None:
     # ruff: enable[F401]
 
 
-def _worker(config: WorkerConfig, job: _Job, files: dict[str, BinaryIO]) -> object:
+def _worker(config: WorkerConfig, job: channel.Order, files: dict[str, BinaryIO]) -> object:
     # Only now, because NumPy starts threads as it loads, and a fresh worker must be confined before it has any.
     if isinstance(job, ObjectCommand):
         from fedmq.node.objects.object_worker import ObjectWorker
@@ -91,7 +91,12 @@ def _worker(config: WorkerConfig, job: _Job, files: dict[str, BinaryIO]) -> obje
         from fedmq.node.model_worker import ModelWorker
 
         return ModelWorker(config)
-    if not isinstance(job, WorkerJob) or rule_of(job.request).runner is Runner.TABLE_WORKER:
+    runner = rule_of(job.request).runner if isinstance(job, WorkerJob) else None
+    if isinstance(job, MakeColumn) or runner is Runner.ANALYSIS_WORKER:
+        from fedmq.node.analysis_worker import AnalysisWorker
+
+        return AnalysisWorker(config, files)
+    if not isinstance(job, WorkerJob) or runner is Runner.TABLE_WORKER:
         from fedmq.node.table_worker import TableWorker
 
         return TableWorker(config, files)

@@ -16,19 +16,21 @@ from typing import TYPE_CHECKING, Any, overload
 from fedmq.researcher.client.client import Connected
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.totals import Context, Totals
-from fedmq.researcher.statistics import Secrecy, Statistics, recorded
+from fedmq.researcher.learning import Learning
+from fedmq.researcher.statistics import Secrecy, recorded
 from fedmq.researcher.study import Underway, Wanted
 from fedmq.researcher.training.options import as_secure
 from fedmq.shared import checks
-from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.expressions import writing
 from fedmq.shared.data.schema import EMPTY, Names, NodeDataset, require_none_absent
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.data.table import NODE, TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.plans import assets as asset_files
+from fedmq.shared.plans.analysis import Analysis
 from fedmq.shared.plans.plan import Plan, variable_values
 from fedmq.shared.serde.messages import (
+    BUILT_IN,
     MAX_FOLDS,
     MAX_STAGES,
     Assignment,
@@ -47,6 +49,9 @@ from fedmq.shared.trust.home import PathLike
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fedmq.researcher.analysis import Steps
+    from fedmq.researcher.models.fitted import FittedModel
+    from fedmq.shared.algorithms.analysis import OwnColumn
     from fedmq.shared.algorithms.fit import Fit
 
 _DESCRIPTIONS_SHOWN = 30
@@ -60,7 +65,7 @@ class Submission:
     missing_imports: tuple[str, ...] = ()
 
 
-class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
+class Cohort(Learning, Tabular, Sequence[NodeDataset]):
     """The datasets that `Federation.search` has found, in the order of their nodes' names. It never changes.
 
     Each statistic equals that of the pooled rows. With `secure=None` it is a secure sum wherever the cohort is large
@@ -128,14 +133,14 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
             raise DataError(f"{column!r} is text here, which has no order. Use ==, !=, in or not in.", node=texts[0])
         return self._then(criterion)
 
-    def derive(self, /, **columns: "str | Mapping[str, str] | Fit") -> "Cohort":
+    def derive(self, /, **columns: "str | Mapping[str, str] | Fit | FittedModel | OwnColumn") -> "Cohort":
         """The cohort with these columns added or replaced, in order. They are computed on the nodes, and stay there.
 
             cohort.derive(bmi="weight / (height / 100) ** 2", obese="bmi >= 30")
 
-        A value may also be a fitted model, which gives its prediction, or a dict with an expression for each node that
-        codes a thing differently, as in `pressure={"oslo": "pressure * 7.5"}`. Whatever uses such a column counts as a
-        release of each node's own.
+        A value may also be a fitted model, which gives its prediction, or what the `@column` step of an analysis gives.
+        Or it is a dict with an expression for each node that codes a thing differently, as in
+        `pressure={"oslo": "pressure * 7.5"}`. Whatever uses such a column counts as a release of each node's own.
         """
         from fedmq.researcher.preparing import derivation
 
@@ -169,6 +174,22 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
         fit, weights = propensity(self.summing(secure, timeout, model.columns), model, estimand, stabilize, positive)
         self.summing().note(f"propensity(formula={formula!r}, estimand={estimand!r}, name={name!r})", fit)
         return self._then(weights.as_change(name))
+
+    def analyse(self, analysis: Analysis, *, secure: Secrecy = None, timeout: float | None = None) -> "Steps":
+        """Your own `Analysis` on this cohort, with a method for each of its steps. The owners approve it as a plan.
+
+            nodes = cohort.analyse(Ridge())
+            total = nodes.gram(centre=means)
+            cohort = cohort.derive(error=nodes.residual(beta=beta))
+
+        The datasets must allow the use "train". `secure` and `timeout` are as for statistics.
+        """
+        from fedmq.researcher.analysis import Steps
+
+        if not isinstance(analysis, Analysis):
+            raise ConfigError(f"`analyse` takes an instance of a subclass of fedmq.Analysis, not {analysis!r:.80}.")
+        setup = Setup.of_analysis(analysis.source())
+        return Steps(analysis, setup, self._totals(secure, timeout, None, setup))
 
     def folds(self, k: int | str) -> "list[tuple[Cohort, Cohort]]":
         """Pairs of cohorts to train and to test on: `k` folds of the patients, or with "node" each node left out.
@@ -277,11 +298,16 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
 
     def summing(
         self, secure: Secrecy = None, timeout: float | None = None, columns: Sequence[Any] | None = None
-    ) -> Nodes:
+    ) -> Totals:
         """The nodes, as fedmq's own algorithms are given them. CONTRIBUTING.md shows how to write one.
 
         If it is known which `columns` are read, no other is derived.
         """
+        return self._totals(secure, timeout, columns)
+
+    def _totals(
+        self, secure: Secrecy, timeout: float | None, columns: Sequence[Any] | None, setup: Setup = BUILT_IN
+    ) -> Totals:
         checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds", optional=True)
         require_none_absent(self._absent)
         if not self._datasets:
@@ -291,12 +317,13 @@ class Cohort(Statistics, Tabular, Sequence[NodeDataset]):
             datasets = tuple(self._then(Derive(NODE, by_node={one.node: writing.quoted(one.node) for one in self})))
             secure = secure or False  # A secure sum would hide nothing.
         if columns is not None and any(dataset.preparation.stages for dataset in self):
-            from fedmq.researcher.preparing import needed
+            from fedmq.shared.algorithms.preparation import needed
 
             datasets = tuple(replace(dataset, preparation=needed(dataset.preparation, columns)) for dataset in datasets)
         if self._study:
             self._study.compare_sites(timeout)
-        context = Context(wait=WaitPolicy(timeout=timeout), record=self._study.record if self._study else None)
+        record = self._study.record if self._study else None
+        context = Context(setup=setup, wait=WaitPolicy(timeout=timeout), record=record)
         return Totals(self.client, datasets, None if secure is None else bool(as_secure(secure)), context)
 
     def _then(self, change: Change) -> "Cohort":

@@ -342,16 +342,13 @@ class Experiment:
         It gives each node's status: "delivered", "pending" until its owner approves the plan, or "offline" if it has
         not answered within `timeout` seconds, and gets the model later. Delivering the same model again is safe.
         """
-        from fedmq.researcher.models.delivery import Delivery
+        from fedmq.researcher.models import delivery
 
-        checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds")
-        if to is None or isinstance(to, Cohort):
-            to = [one.node for one in self._run.datasets] if to is None else [*(one.node for one in to), *to.absent]
-        if not (nodes := self._client.known(checks.words(to, "`to` is a cohort, or the names of nodes"))):
-            raise ConfigError("`to` names no node.")
+        nodes = delivery.recipients(self._client, to, self._run.datasets)
         with self._kept(round) as number:
             self._host()
-            return Delivery(self._client, self._trained(number), name, intended_use).to(nodes, timeout)
+            call = delivery.of_run(self._client, self._trained(number), name, intended_use, nodes)
+            return delivery.deliver(self._client, call, timeout)
 
     def aux(self) -> dict[str, dict[str, Any]]:
         """Each node's latest aux variables, as `{node: {module: arrays}}`. A secure sum has only "overall".

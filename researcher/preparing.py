@@ -5,26 +5,32 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedmq.researcher.models.fitted import FittedModel
+from fedmq.shared.algorithms.analysis import OwnColumn
 from fedmq.shared.algorithms.fit import Fit
 from fedmq.shared.algorithms.preparation import Prepared, reads
 from fedmq.shared.algorithms.validation import require_known_nodes
 from fedmq.shared.data.schema import NodeDataset
-from fedmq.shared.data.spelling import name_key
 from fedmq.shared.data.table import DATE, TEXT, Series, Table
 from fedmq.shared.errors import ConfigError, DataError
-from fedmq.shared.serde.messages import Change, Derive, Predict, Preparation
+from fedmq.shared.serde.messages import Change, Derivation, Derive
 from fedmq.shared.text import listed
 
 
 def derivation(name: str, value: object, nodes: Sequence[str]) -> Change:
     if isinstance(value, str):
         return Derive(name, value)
+    if isinstance(value, OwnColumn):
+        return value.as_change(name)
+    if isinstance(value, FittedModel):
+        return value.learned.as_change(name)
     if isinstance(value, Fit):
         require_known_nodes(value.predictor, nodes)
         return value.predictor.as_change(name)
     if not isinstance(value, Mapping) or not value or not all(isinstance(one, str) for one in value.values()):
         raise ConfigError(
-            f'{name} must be an expression such as "age >= 65", a dict of those by node, or a fitted model.'
+            f'{name} must be an expression such as "age >= 65", a dict of those by node, a fitted model, or what a '
+            "`@fedmq.column` step gives."
         )
     if unknown := [node for node in value if node not in nodes]:
         raise ConfigError(f"{listed(unknown)} is not in this cohort. Its nodes: {listed(nodes)}.")
@@ -43,24 +49,11 @@ def changed(datasets: Iterable[NodeDataset], change: Change) -> list[NodeDataset
             except DataError as error:
                 raise DataError(str(error), node=dataset.node) from None
             known[key] = {name: series.type for name, series in table.columns.items()}
-        replaced = dataset.types.own(change.name) if isinstance(change, Derive | Predict) else None
+        replaced = dataset.types.own(change.name) if isinstance(change, Derivation) else None
         preparation = dataset.preparation.with_changes([*dataset.preparation.changes, change])
         whole = tuple(name for name in dataset.whole if name != replaced)
         found.append(replace(dataset, columns=known[key], whole=whole, preparation=preparation))
     return found
-
-
-def needed(preparation: Preparation, columns: Sequence[str]) -> Preparation:
-    """Without the derived columns that neither a criterion nor these `columns` depend on."""
-    wanted, kept = {name_key(name) for name in columns if isinstance(name, str)}, []
-    for change in reversed(preparation.changes):
-        if isinstance(change, Derive | Predict):
-            if name_key(change.name) not in wanted:
-                continue
-            wanted.remove(name_key(change.name))
-        wanted.update(map(name_key, reads(change)))
-        kept.append(change)
-    return preparation.with_changes(reversed(kept))
 
 
 def _without_rows(dataset: NodeDataset) -> Table:

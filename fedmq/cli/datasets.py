@@ -24,7 +24,7 @@ _NOTES_SHOWN = 200
 @with_flags
 def add(
     name: Annotated[str, typer.Option(help="What researchers know it by. It is also a tag.")],
-    allow: Annotated[list[str], typer.Option(metavar="USE,...", help="train, evaluate, stats or pointers.")],
+    allow: Annotated[list[str], typer.Option(metavar="USE,...", help="train, evaluate, stats, boost or pointers.")],
     researcher: Annotated[list[str], typer.Option(metavar="NAME|all", help="Who may use it.")],
     path: Annotated[
         Path | None, typer.Argument(help="A table, a file of arrays, or a folder of images, scans or Parquet files.")

@@ -50,7 +50,7 @@ def show(prefix: Hash, home: HomeOption = None, as_json: JsonOption = False) -> 
         print(f"\nChanges since the approved plan {plan.previous[:12]}:", *map(visible, plan.diff), sep="\n")
     print(f"\nFields that can vary without a new approval: {visible(plan.variable)}")
     print(f"Fields that are fixed: {visible(plan.fixed)}")
-    print(f"What leaves in each round: {plan.leaves}.")
+    print(f"What leaves: {plan.leaves}.")
     assets = sorted({(a.path, a.size, a.sha256) for request in plan.requests for a in request.assets})
     print("Assets:" if assets else "Assets: none")
     for path, size, digest in assets:

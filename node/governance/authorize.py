@@ -3,23 +3,27 @@
 What may then leave the node is the gate's to say: `fedmq.shared.privacy.gate`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fedmq.node.governance.commands import PROPOSE, SUBMIT, TRAIN, Rule, rule_of
+from fedmq.node.governance.commands import BOOST, OWN_STEP, PROPOSE, SUBMIT, TRAIN, Rule, rule_of
 from fedmq.node.state import approvals
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.studies import Proposal
 from fedmq.shared.errors import BY_SITE, NEW_DATA, NOT_WITH_DP, DataError, PolicyError, ProtocolError, require
+from fedmq.shared.plans import loading
 from fedmq.shared.privacy.secure_sum import collusion
 from fedmq.shared.serde.messages import (
+    ANALYSIS,
     TRAIN_STEP,
     Compute,
     OpenSession,
     Phase,
     Request,
     Secrecy,
+    Setup,
     Side,
     Status,
     Study,
@@ -35,9 +39,9 @@ PAUSED = "Its owner resumes it with `fedmq node unpause`."
 class Standing:
     """All that a decision depends on, beside the request.
 
-    `researcher` is a name. `dataset` is the one that the request names, `approval` that of its plan and `proposal` that
-    of its study, if they exist. `study` is that study's ID. `unconfined` says why plans cannot be confined here, if
-    they cannot.
+    `researcher` is a name. `dataset` is the one that the request names, and `proposal` that of its study, if they
+    exist. `approvals` has those of its plans, by their hashes. `study` is that study's ID. `unconfined` says why plans
+    cannot be confined here, if they cannot.
     """
 
     node: str
@@ -46,7 +50,7 @@ class Standing:
     policy: Policy
     dataset: Dataset | None
     budgeted: bool
-    approval: Approval | None
+    approvals: Mapping[str, Approval | None]
     study: str
     proposal: Proposal | None
     paused: bool
@@ -59,7 +63,7 @@ class Standing:
 class Clearance:
     """The terms on which a request runs, or with `hold` the reason why it must wait.
 
-    If it is `to_submit`, its plan has yet to be put before the owner, and if `to_propose`, its study. Without
+    The plans `to_submit` have yet to be put before the owner, and if it is `to_propose`, so has its study. Without
     `any_expression`, only the plain ones are evaluated.
     """
 
@@ -68,8 +72,9 @@ class Clearance:
     confine: bool
     budgeted: bool
     any_expression: bool
+    may_boost: bool
     hold: Status | None = None
-    to_submit: bool = False
+    to_submit: tuple[Setup, ...] = ()
     to_propose: bool = False
 
 
@@ -77,6 +82,14 @@ def require_readable(source: str) -> None:
     """An owner has to read a plan to approve it."""
     if len(source) > MAX_SOURCE:
         raise PolicyError(f"A plan's text has at most {MAX_SOURCE:,} characters. Send data as assets.")
+
+
+def plans_of(request: Request, node: str) -> list[Setup]:
+    """The researcher's code that it would run: its own plan, and each analysis that makes one of its columns."""
+    assert request.setup
+    sources = dict.fromkeys(change.source for change in request.assignments[node].preparation.applied)
+    own = [request.setup] if rule_of(request).approval else []
+    return [*own, *map(Setup.of_analysis, sources)]
 
 
 def authorize(request: Request, standing: Standing) -> Clearance:
@@ -92,7 +105,12 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     command = request.command
     if isinstance(command, Train) and (command.steps or command.epochs or 0) > policy.max_steps:
         raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")
-    require_readable(request.setup.source)
+    plans = plans_of(request, standing.node)
+    for plan in plans:
+        require_readable(plan.source)
+        _require_its_kind(plan, rule if plan is request.setup else OWN_STEP)
+    if assignment.preparation.applied:
+        usable(standing, assignment.dataset, OWN_STEP.use)
     _require_secrecy(request, rule, standing)
     _require_private_throughout(request, rule)
     if standing.budgeted:
@@ -104,11 +122,12 @@ def authorize(request: Request, standing: Standing) -> Clearance:
         confine=confines(standing),
         budgeted=standing.budgeted,
         any_expression=standing.simulated or bool(study and not undecided),
+        may_boost=BOOST.use in policy.uses(dataset.name, standing.researcher),
         to_propose=bool(undecided and not standing.proposal),
     )
-    if rule.approval and policy.approval and (waiting := _unapproved(request, standing)):
-        to_submit = not (standing.approval and standing.approval.stands(request.setup, standing.now))
-        return replace(clearance, hold=undecided or waiting, to_submit=to_submit)
+    if policy.approval and (waiting := [one for plan in plans if (one := _unapproved(request, plan, standing))]):
+        to_submit = tuple(plan for plan in plans if not _stands(plan, standing))
+        return replace(clearance, hold=undecided or waiting[0], to_submit=to_submit)
     if undecided:
         return replace(clearance, hold=undecided)
     if question := open_question(dataset, standing):
@@ -239,10 +258,21 @@ def _undecided(request: Request, study: Study, standing: Standing) -> Status | N
     return None
 
 
-def _unapproved(request: Request, standing: Standing) -> Status | None:
-    assert request.setup
-    approval, short = standing.approval, request.setup.plan_hash[: approvals.SHORT]
-    if not approval or not approval.stands(request.setup, standing.now) or approval.status == approvals.PENDING:
+def _require_its_kind(plan: Setup, rule: Rule) -> None:
+    """The owner has approved the steps of an analysis, and no training or preprocessing under its name."""
+    is_analysis = loading.steps(plan.source) is not None
+    fits = is_analysis == (plan.framework == ANALYSIS) and (rule is SUBMIT or is_analysis == (rule is OWN_STEP))
+    require(fits, "An analysis runs its own steps, and any other plan runs in an experiment.")
+
+
+def _stands(plan: Setup, standing: Standing) -> bool:
+    approval = standing.approvals[plan.plan_hash]
+    return bool(approval and approval.stands(plan, standing.now))
+
+
+def _unapproved(request: Request, plan: Setup, standing: Standing) -> Status | None:
+    approval, short = standing.approvals[plan.plan_hash], plan.plan_hash[: approvals.SHORT]
+    if not approval or not _stands(plan, standing) or approval.status == approvals.PENDING:
         commands = f"`fedmq node plan show {short}`, then `fedmq node plan approve {short}`"
         return Status(request.ticket, Phase.APPROVAL, f"Its owner must run {commands}.")
     if approval.status != approvals.APPROVED:

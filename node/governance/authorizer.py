@@ -29,7 +29,7 @@ from fedmq.shared.trust.membership import Membership
 class _Stored:
     dataset: Dataset | None
     budgeted: bool
-    approval: Approval | None
+    approvals: dict[str, Approval | None]
     proposal: Proposal | None
     paused: bool
     unconfined: str | None
@@ -53,15 +53,14 @@ class Authorizer:
         assert asked.setup
         own = asked.assignments[self.membership.name]
         dataset, study = own.dataset, own.preparation.study
-        standing = self._standing(
-            researcher, dataset, asked.setup.plan_hash, study.id(researcher, dataset) if study else ""
-        )
+        plans = tuple(plan.plan_hash for plan in authorize.plans_of(asked, self.membership.name))
+        standing = self._standing(researcher, dataset, plans, study.id(researcher, dataset) if study else "")
         clearance = authorize.authorize(asked, standing)
         if study and clearance.to_propose:
             self._site.studies.submit(study, researcher, dataset, clearance.policy.max_queued)
             self._stored.cache_clear()
-        if clearance.to_submit:
-            self._site.approvals.submit(asked.setup, researcher, dataset, clearance.policy.max_queued)
+        for plan in clearance.to_submit:
+            self._site.approvals.submit(plan, researcher, dataset, clearance.policy.max_queued)
             self._stored.cache_clear()
         return replace(clearance, hold=clearance.hold and replace(clearance.hold, ticket=request.ticket))
 
@@ -96,7 +95,7 @@ class Authorizer:
             raise PolicyError(question)
         return dataset
 
-    def _standing(self, researcher: str, dataset: str, plan_hash: str = "", study: str = "") -> Standing:
+    def _standing(self, researcher: str, dataset: str, plans: tuple[str, ...] = (), study: str = "") -> Standing:
         policy, card = self._site.policy.read(), self.membership.member(name := researcher.partition(".")[0])
         if not card or topology.login(card) != researcher:
             raise PolicyError(f"{name} is no longer a member of this federation.")
@@ -108,15 +107,15 @@ class Authorizer:
             study=study,
             simulated=self._simulated,
             now=time.time(),
-            **vars(self._stored(self._site.database.version(), researcher, dataset, plan_hash, study)),
+            **vars(self._stored(self._site.database.version(), researcher, dataset, plans, study)),
         )
 
-    def _read(self, version: int, researcher: str, name: str, plan_hash: str, study: str) -> _Stored:
+    def _read(self, version: int, researcher: str, name: str, plans: tuple[str, ...], study: str) -> _Stored:
         dataset = self._site.catalog.find(name)
         return _Stored(
             dataset=dataset,
             budgeted=bool(dataset and self._site.ledger.covers(dataset)),
-            approval=self._site.approvals.find(plan_hash, researcher, name),
+            approvals={plan: self._site.approvals.find(plan, researcher, name) for plan in plans},
             proposal=self._site.studies.find(study),
             paused=self._site.paused,
             unconfined=confinement.unavailable() if self._simulated else why_unconfined(self._site),

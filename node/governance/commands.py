@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from fedmq.shared.serde.messages import (
+    ANALYSIS,
     Cancel,
     Compute,
     Deliver,
@@ -25,6 +26,7 @@ class Runner(enum.Enum):
     OBJECTS = "the researcher's worker for remote objects"
     CONSUMER = "a job in the consumer, which has the keys"
     TABLE_WORKER = "a job in a worker that has the table, and runs no researcher's code"
+    ANALYSIS_WORKER = "a job in a worker that runs the steps of an analysis"
     PLAN_WORKER = "a job in a worker that has loaded the plan"
 
 
@@ -48,6 +50,11 @@ class Rule:
     under_budget: bool = False
     journaled: bool = False
 
+    @property
+    def is_of_a_run(self) -> bool:
+        """Whether it has a run's folder on the node."""
+        return self.runner in (Runner.PLAN_WORKER, Runner.CONSUMER)
+
 
 _INBOX, _TABLE, _PLAN = Runner.INBOX, Runner.TABLE_WORKER, Runner.PLAN_WORKER
 # fmt: off
@@ -59,6 +66,8 @@ SUBMIT     = Rule(name="submit",    runner=_INBOX, use="evaluate", approval=True
 PROPOSE    = Rule(name="propose",   runner=_INBOX, under_budget=True)
 DELIVER    = Rule(name="deliver",   runner=_INBOX)  # Nothing runs until the owner uses the model.
 STATISTIC  = Rule(name="statistic", runner=_TABLE, use="stats", sums=True)
+BOOST      = Rule(name="boost",     runner=_TABLE, use="boost", sums=True)
+OWN_STEP   = Rule(name="analysis",  runner=Runner.ANALYSIS_WORKER, use="train", approval=True, sums=True)
 PREPROCESS = Rule(name="statistic", runner=_TABLE, use="train", approval=True, sums=True)
 INSPECT    = Rule(name="inspect",   runner=_PLAN,  use="evaluate", approval=True, with_dp=True, under_budget=True)
 EVALUATE   = Rule(name="evaluate",  runner=_PLAN,  use="evaluate", approval=True, sums=True, with_dp=True)
@@ -85,11 +94,17 @@ _BY_COMMAND = {
 }
 # A step that comes with a plan is part of its run, and is approved with it. Any other than these measures its model.
 _WITH_PLAN = {"moments": PREPROCESS, "categories": PREPROCESS, "inspect": INSPECT}
+# These need no other use. Each also asks the gate whether it may run, so none can pass for a statistic.
+_BOOSTING = ("tree-labels", "tree-outline", "tree-quantiles", "tree-histograms", "tree-loss")
 
 
 def rule_of(request: Request) -> Rule:
-    if isinstance(request.command, Compute) and request.setup and request.setup.source:
-        return _WITH_PLAN.get(request.command.step, EVALUATE)
+    if isinstance(request.command, Compute) and request.setup:
+        if request.setup.source:
+            is_own = request.setup.framework == ANALYSIS
+            return OWN_STEP if is_own else _WITH_PLAN.get(request.command.step, EVALUATE)
+        if request.command.step in _BOOSTING:
+            return BOOST
     return _BY_COMMAND[type(request.command)]
 
 

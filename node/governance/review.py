@@ -10,7 +10,7 @@ from fedmq.node.site import Site, operator
 from fedmq.node.state.approvals import APPROVED, EXPIRED, PENDING, REJECTED, REVOKED, SHORT, Approval
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.optim.aux_variables import may_use_declearn
-from fedmq.shared.plans.loading import summary
+from fedmq.shared.plans.loading import COLUMN, SUMMED, steps, summary
 from fedmq.shared.text import is_hidden, listed, visible
 
 # Which requests a decision is about: those in the first group of states that has any.
@@ -65,8 +65,15 @@ def review(site: Site, prefix: str) -> Review:
 
 
 def _leaves(source: str) -> str:
-    """What a round of this plan sends."""
-    always = "the model's new weights, its loss and the numbers of rows and steps; with Scaffold, its mean gradient"
+    """What a round of this plan sends, or the steps of this analysis."""
+    if (kinds := steps(source)) is not None:
+        summed, columns = ([name for name in kinds if kinds[name] == kind] for kind in (SUMMED, COLUMN))
+        return (
+            f"what these steps return, as sums over the sites: {listed(summed, len(kinds))}. The values of these steps "
+            f"stay here, as columns for later statistics and models: {listed(columns, len(kinds))}. The researcher "
+            "chooses each call's arguments, both numbers and text, and may call a step any number of times"
+        )
+    always = "each round's new weights, its loss and the numbers of rows and steps; with Scaffold, a mean gradient"
     if "collect_aux_var" in source:
         return f"{always}; and the aux variables that the text's `collect_aux_var` returns"
     if may_use_declearn(source):
@@ -76,6 +83,11 @@ def _leaves(source: str) -> str:
 
 def caution(site: Site, requests: Sequence[Approval]) -> str | None:
     """What approving these requests gives away, whatever the plan's text."""
+    if steps(site.approvals.source(requests[0].hash)) is not None:
+        return (
+            "Approve an analysis only if each @summed step adds up over many patients, whatever its arguments are. "
+            "The node holds Counters to min_cell, but cannot tell a sum from one patient's values."
+        )
     datasets = filter(None, map(site.catalog.find, sorted({request.dataset for request in requests})))
     trained = (one for one in datasets if "train" in site.policy.read().datasets.get(one.name, {}).get("allow", ()))
     if not (unbudgeted := [dataset.name for dataset in trained if not site.ledger.covers(dataset)]):

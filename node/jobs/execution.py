@@ -7,7 +7,7 @@ import math
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -94,11 +94,8 @@ class Execution(threading.Thread):
 
     def runs_under(self, now: Clearance) -> bool:
         then = self._clearance
-        return (now.dataset, now.budgeted, now.policy.thresholds) == (
-            then.dataset,
-            then.budgeted,
-            then.policy.thresholds,
-        )
+        is_same = now.dataset == then.dataset and now.policy.thresholds == then.policy.thresholds
+        return is_same and now.budgeted == then.budgeted and now.may_boost == then.may_boost
 
     def abort(self) -> None:
         """Stop without a reply."""
@@ -125,7 +122,7 @@ class Execution(threading.Thread):
 
     def _answered(self) -> Job | None:
         try:
-            with ExitStack() as self._cleanup:
+            with ExitStack() as self._cleanup, closing(self._calls):
                 self._clearance.dataset.require_unchanged()
                 is_stage = isinstance(self.job.request.command, Masking)
                 return self._mask() if is_stage else self._compute()
@@ -173,6 +170,7 @@ class Execution(threading.Thread):
             mechanism=release.charged(self._site, job, self._clearance),
             any_expression=self._clearance.any_expression,
             require_secure=self._clearance.policy.require_secure,
+            may_boost=self._clearance.may_boost,
         )
         finished, outputs = self._tried(partial(self._worked, order, inputs))
         result = finished.result

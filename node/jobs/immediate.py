@@ -12,7 +12,7 @@ from fedmq.node.state import approvals
 from fedmq.node.state.policy import USES
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.secure_sum import collusion
-from fedmq.shared.serde.messages import Found, Phase, Pong, Setup, Submitted
+from fedmq.shared.serde.messages import ANALYSIS, Found, Phase, Pong, Setup, Submitted
 from fedmq.shared.versions import versions
 
 
@@ -51,5 +51,5 @@ def missing_imports(setup: Setup) -> tuple[str, ...]:
     """The packages that a plan names and this machine lacks. Looking for a top-level package imports nothing."""
     if (names := imported(setup.source)) is None:
         raise PlanError(f"This node's Python {platform.python_version()} cannot parse the plan.")
-    packages = {setup.framework, *names} - {"__main__", "fedmq.optim"}
+    packages = {setup.framework, *names} - {"__main__", "fedmq.optim", ANALYSIS}
     return tuple(sorted(package for package in packages if not importlib.util.find_spec(package)))

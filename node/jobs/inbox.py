@@ -103,7 +103,7 @@ class Inbox:
         rule = rule_of(request)
         if not rule.journaled:
             self._transient.add(researcher, request, mail.parcels, mail.reply_to, files)
-        if rule.runner is Runner.TABLE_WORKER:  # It needs nothing from a run's folder.
+        if not rule.is_of_a_run:
             self._site.ring()
             return
         # Only a reply must outlive a power cut: a request is its sender's until it is answered.
@@ -215,7 +215,7 @@ class Inbox:
             return None
         self._require_room(mail, policy)
         folder = self._site.journal.folder(researcher, request.ticket.run)
-        if rule.runner is not Runner.TABLE_WORKER:
+        if rule.is_of_a_run:
             folder.create()
         if not rule.journaled:
             self._transient.folder.mkdir(exist_ok=True)

@@ -26,6 +26,7 @@ from fedmq.shared.serde.messages import (
     Result,
     Status,
     Ticket,
+    plan_hash,
 )
 
 _OFFERS = 64  # replies whose chunks can be asked for without repeating the request
@@ -43,6 +44,7 @@ def about(job: Job) -> dict[str, object]:
         "dataset": job.assignment.dataset,
         **study_of(job.researcher, job.assignment),
         "plan": job.setup.plan_hash,
+        **_analyses_of(job.assignment),
         "run": request.ticket.run,
         "round": request.ticket.round if rule_of(request).journaled else _round_of_model(job),
     }
@@ -53,6 +55,12 @@ def study_of(researcher: str, assignment: Assignment) -> dict[str, str]:
     if not (study := assignment.preparation.study):
         return {}
     return {"study": short_id(study, researcher, assignment.dataset), "title": study.title}
+
+
+def _analyses_of(assignment: Assignment) -> dict[str, str]:
+    """Those whose steps make some of its columns."""
+    hashes = dict.fromkeys(plan_hash(change.source) for change in assignment.preparation.applied)
+    return {"analyses": " ".join(hashes)} if hashes else {}
 
 
 def _round_of_model(job: Job) -> int:

@@ -1,26 +1,34 @@
-"""What one job asks of workers: its own work, and before that the counts and the extract of its selection."""
+"""What one job asks of workers: its own work, and before that the counts and the extract of its selection.
+
+A table's worker runs no researcher's code. It says which columns of analyses it lacks, and is asked again with those.
+"""
 
 import dataclasses
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.jobs import worker_terms
-from fedmq.node.sandbox.pool import Extracting, Pool, Worker, WorkerTerms
+from fedmq.node.sandbox.pool import Pool, Worker, WorkerTerms
 from fedmq.node.site import Site
 from fedmq.node.state.journal import Job
 from fedmq.shared.errors import PolicyError, require
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import (
+    Apply,
     Computed,
     Count,
     Extract,
     Failure,
     Finished,
+    Lacking,
+    MakeColumn,
+    Preparation,
     Progress,
     Selection,
     SelectionCounts,
@@ -53,6 +61,7 @@ class WorkerCalls:
         self._snapshot, self._still_working = site.catalog.snapshot(clearance.dataset), still_working
         self._table_terms = worker_terms.of_table(job, clearance, node=site.home.name)
         self._busy: list[Worker] = []
+        self._columns: dict[str, BinaryIO] = {}
         self.progress, self.was_aborted = Progress(0, 0), False
 
     def abort(self) -> None:
@@ -63,12 +72,11 @@ class WorkerCalls:
 
     def count(self, selection: Selection, earlier: list[bytes], thresholds: Thresholds) -> SelectionCounts:
         """`earlier` are encoded selections."""
-        self._site.scratch.mkdir(exist_ok=True)
-        with tempfile.TemporaryFile(dir=self._site.scratch) as history, self._snapshot.open("rb") as dataset:
+        with self._temporary() as history, self._snapshot.open("rb") as dataset:
             history.write(codec.encode_tree(earlier))
             history.seek(0)
             order = Count(selection, thresholds, self._clearance.any_expression)
-            counts = self._call(self._table_terms, order, {"dataset": dataset, "earlier": history}).result
+            counts = self._at_table(order, {"dataset": dataset, "earlier": history}).result
         assert isinstance(counts, SelectionCounts)
         return counts
 
@@ -77,32 +85,53 @@ class WorkerCalls:
         terms = worker_terms.terms(
             self._job, self._clearance, node=site.home.name, snapshot=self._snapshot, journal=site.journal
         )
-
-        def extracting(into: Path) -> WorkerConfig:
-            self._extract(into)
-            return dataclasses.replace(terms.config, folders=self._clearance.dataset.folders(into))
-
-        finished = self._call(terms, order, files, extracting if terms.extract else None)
+        is_table = terms == self._table_terms
+        finished = self._at_table(order, files) if is_table else self._call(terms, order, files)
         require(isinstance(finished.result, Computed), "A worker sent what answers no job.")
         return finished
 
-    def _extract(self, into: Path) -> None:
+    def close(self) -> None:
+        while self._columns:
+            self._columns.popitem()[1].close()
+
+    def _at_table(self, order: WorkerJob | Count | Extract, files: dict[str, BinaryIO]) -> Finished:
+        while isinstance((finished := self._call(self._table_terms, order, files | self._columns)).result, Lacking):
+            for origin in finished.result.origins:
+                self._make_column(origin)
+        return finished
+
+    def _make_column(self, origin: Preparation) -> None:
+        *before, change = origin.changes
+        assert isinstance(change, Apply)
+        preparation, clearance = origin.with_changes(before), self._clearance
+        extract = Extract(preparation, clearance.any_expression, columns=change.columns)
+        least = clearance.policy.min_rows if preparation.criteria and not clearance.any_expression else 0
+        with ExitStack() as stack:
+            values = stack.enter_context(self._temporary())
+            terms = worker_terms.of_analysis(self._table_terms, change.source, extract)
+            self._call(terms, MakeColumn(change, least), {"result": values})
+            stack.pop_all()
+        self._columns[origin.digest] = values
+
+    def _extract(self, terms: WorkerTerms, into: Path) -> WorkerConfig:
         """A worker that runs a plan is never given the rows or the columns outside its cohort."""
-        order = Extract(self._job.assignment.preparation, self._clearance.any_expression)
+        assert terms.extract
         with self._snapshot.open("rb") as dataset, into.open("wb") as result:
-            self._call(self._table_terms, order, {"dataset": dataset, "result": result})
+            self._at_table(terms.extract, {"dataset": dataset, "result": result})
         if self._clearance.dataset.has_files:
             from fedmq.node.datasets import snapshots  # It needs NumPy, which a consumer otherwise does without.
 
             snapshots.link_files(self._snapshot, into)
+        return dataclasses.replace(terms.config, folders=self._clearance.dataset.folders(into))
+
+    def _temporary(self) -> BinaryIO:
+        self._site.scratch.mkdir(exist_ok=True)
+        return tempfile.TemporaryFile(dir=self._site.scratch)
 
     def _call(
-        self,
-        terms: WorkerTerms,
-        order: WorkerJob | Count | Extract,
-        files: dict[str, BinaryIO],
-        extracting: Extracting | None = None,
+        self, terms: WorkerTerms, order: WorkerJob | Count | Extract | MakeColumn, files: dict[str, BinaryIO]
     ) -> Finished:
+        extracting = partial(self._extract, terms) if terms.extract else None
         keep = self._clearance.policy.concurrent_jobs + 1
         with self._pool.worker(terms, keep, extracting) as worker, ExitStack() as stack:
             self._busy.append(worker)

@@ -10,11 +10,11 @@ from pathlib import Path
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.commands import Runner, rule_of
 from fedmq.node.sandbox.pool import WorkerTerms
-from fedmq.node.state.catalog import Dataset, files_of
+from fedmq.node.state.catalog import files_of
 from fedmq.node.state.journal import Job, Journal
 from fedmq.node.state.policy import PolicyFile
 from fedmq.shared.errors import ConfigError
-from fedmq.shared.serde.messages import Preparation, WorkerConfig
+from fedmq.shared.serde.messages import Extract, Folder, WorkerConfig, plan_hash
 
 
 def threads(policy_file: PolicyFile, simulated: bool) -> int:
@@ -45,6 +45,10 @@ def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal:
     table = of_table(job, clearance, node=node)
     if rule_of(job.request).runner is Runner.TABLE_WORKER:
         return table
+    if rule_of(job.request).runner is Runner.ANALYSIS_WORKER:
+        extract = _extract(job, clearance)
+        checked = extract and dataclasses.replace(extract, thresholds=policy.thresholds)
+        return of_analysis(table, setup.source, checked, dataset.folders(snapshot))
     config = dataclasses.replace(
         table.config,
         path=_own_path(job, clearance, snapshot),
@@ -54,7 +58,15 @@ def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal:
     )
     uses_declearn = not {"declearn", "fedmq.optim"}.isdisjoint(imported(setup.source) or ())
     libraries = (setup.framework, "declearn") if uses_declearn else (setup.framework,)
-    return WorkerTerms(job.run, setup.plan_hash, libraries, dataset.snapshot, config, _extract(job, dataset))
+    return WorkerTerms(job.run, setup.plan_hash, libraries, dataset.snapshot, config, _extract(job, clearance))
+
+
+def of_analysis(
+    table: WorkerTerms, source: str, extract: Extract | None, folders: tuple[Folder, ...] = ()
+) -> WorkerTerms:
+    """Like a table's worker, it belongs to no run and has one thread."""
+    config = dataclasses.replace(table.config, folders=folders)
+    return WorkerTerms(table.run, plan_hash(source), ("analysis",), table.snapshot, config, extract)
 
 
 @lru_cache(32)
@@ -76,18 +88,17 @@ def imported(source: str) -> frozenset[str] | None:
     return frozenset({name.partition(".")[0] for name in names} | (names & {"fedmq.optim"}))
 
 
-def _extract(job: Job, dataset: Dataset) -> Preparation | None:
+def _extract(job: Job, clearance: Clearance) -> Extract | None:
     """None if the plan may have the table as it is."""
-    preparation = job.assignment.preparation
-    if preparation.study and not {*dataset.columns} <= {*preparation.study.columns, dataset.identifier}:
-        return preparation
-    return preparation if preparation.stages else None
+    preparation, dataset = job.assignment.preparation, clearance.dataset
+    is_narrower = preparation.study and not {*dataset.columns} <= {*preparation.study.columns, dataset.identifier}
+    return Extract(preparation, clearance.any_expression) if is_narrower or preparation.stages else None
 
 
 def _own_path(job: Job, clearance: Clearance, snapshot: Path) -> str | None:
     """What `source.path` is. A plan may have a file only if it may have everything in it, and all at once."""
     dataset = clearance.dataset
-    if job.setup.holdout or job.setup.private or _extract(job, dataset):
+    if job.setup.holdout or job.setup.private or _extract(job, clearance):
         return None
     if dataset.has_files:
         return str(files_of(snapshot))

@@ -8,6 +8,8 @@ from fedmq.node.state.models import NO_DATASET, Model
 
 
 def status(site: Site, model: Model) -> str:
+    if not model.setup.source:  # Boosted trees and estimators are data.
+        return APPROVED
     policy = site.policy.read()
     is_admitted = policy.objects or any(policy.uses(dataset, model.sender) for dataset in policy.datasets)
     if is_admitted and not policy.approval:

@@ -117,7 +117,7 @@ def _known_labels(dataset: Table, description: Description) -> dict[str, tuple[L
     for name, series in dataset.columns.items():
         is_personal = name in (dataset.identifier, *dataset.paths, *derived)
         if series.type == TEXT and not is_personal and len(series.categories) <= min(_MOST_LABELS, dataset.rows / 5):
-            known[name] = tuple(dict.fromkeys([*series.categories, *compared]))
+            known[name] = tuple(dict.fromkeys([*series.categories, *description.categories.get(name, ()), *compared]))
     return known
 
 

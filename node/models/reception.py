@@ -16,7 +16,7 @@ from fedmq.node.state.models import Model
 from fedmq.node.state.reading import Reading
 from fedmq.shared.errors import PolicyError, require
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import DELIVERED, Deliver, Request, Submitted
+from fedmq.shared.serde.messages import ANALYSIS, DELIVERED, Deliver, Request, Submitted
 
 _PARCELS = ["assets", "weights"]
 _LEAST_SIZE = 1 << 20  # bytes that a model counts as, so that the quota also bounds their number
@@ -30,6 +30,7 @@ class Reception:
         assert isinstance(command, Deliver) and request.setup
         labels = sorted(parcel.label for parcel in mail.parcels if parcel.digests)
         require(labels == _PARCELS and len(mail.parcels) == len(labels), "A delivery has the wrong attachments.")
+        require(request.setup.framework != ANALYSIS, "An analysis is no model.")
         self._site, self._parcels = site, mail.parcels
         researcher, own = topology.login(mail.sender), request.assignments.get(site.home.name)
         is_open = own and site.policy.read().uses(own.dataset, mail.sender.name)

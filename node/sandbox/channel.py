@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import (
+    MAX_STAGES,
     Count,
     Extract,
     Finished,
+    MakeColumn,
     ObjectCommand,
     Progress,
     Score,
@@ -21,8 +23,9 @@ from fedmq.shared.serde.messages import (
     WorkerMessage,
 )
 
-_MAX_FILES = 16
-Message = WorkerConfig | WorkerJob | Count | Extract | Score | ObjectCommand | Progress | Finished
+_MAX_FILES = 16 + MAX_STAGES  # Each stage may be a column that an analysis has made.
+Order = WorkerJob | Count | Extract | MakeColumn | Score | ObjectCommand
+Message = WorkerConfig | Order | Progress | Finished
 
 
 def send_bytes(channel: socket.socket, body: bytes, descriptors: Sequence[int] = ()) -> None:

@@ -21,16 +21,11 @@ from fedmq.node.sandbox import channel
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde.messages import (
-    Count,
     Extract,
     Failure,
     Finished,
-    ObjectCommand,
-    Preparation,
     Progress,
-    Score,
     WorkerConfig,
-    WorkerJob,
 )
 from fedmq.shared.text import visible
 
@@ -63,7 +58,7 @@ class WorkerTerms:
     libraries: tuple[str, ...]
     snapshot: str
     config: WorkerConfig
-    extract: Preparation | None = None
+    extract: Extract | None = None
 
 
 # Writes an extract of the dataset to the given path, and returns the config of a worker that may read only that.
@@ -94,7 +89,7 @@ class Worker:
             self._pid = forks.fork(terms.libraries, terms.config.device != "cpu", [theirs.fileno(), printed])
             channel.send(self._channel, dataclasses.replace(config, scratch=str(scratch)))
 
-    def start(self, job: WorkerJob | Count | Extract | Score | ObjectCommand, files: Sequence[BinaryIO]) -> None:
+    def start(self, job: channel.Order, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
         with self._talking():
             channel.send(self._channel, job, [file.fileno() for file in files])

@@ -16,7 +16,7 @@ from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import EVERYONE, Thresholds
 from fedmq.shared.text import decoded, is_name, listed
 
-USES = ("train", "evaluate", "stats", "pointers")
+USES = ("train", "evaluate", "stats", "boost", "pointers")
 
 
 def _rule(default: object, meaning: str, kind: type = int, least: int = 1) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import threadpoolctl
 
-from fedmq.node.steps import Files, run_step
+from fedmq.node.steps import Files, built_in, run_step
 from fedmq.node.training import randomness, updates
 from fedmq.node.training.local_round import LocalRound
 from fedmq.node.training.plan_data import PlanData
@@ -85,7 +85,8 @@ class PlanWorker:
         command, gate = job.request.command, Gate(job.thresholds)
         if isinstance(command, Compute):
             measured, labels = partial(self._measure, job, files), partial(self._data.labels, gate, job.budgeted)
-            return run_step(PlanStep, _StepRows(self._data, command.side, measured, labels), job, files)
+            rows = _StepRows(self._data, command.side, measured, labels)
+            return run_step(built_in(PlanStep, job, files), rows, job, files)
         self._measured = {}
         if isinstance(command, Train):
             return self._train(job, files, progress)

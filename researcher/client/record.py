@@ -5,18 +5,20 @@
     calls/       a file for each call, with its result as text and its figure
 
 A step that is on record is not asked again. So a script replays with the nodes offline, until a dataset changes.
+Outside a study, a long call has such a directory to itself while it is unfinished.
 """
 
 import hashlib
 import json
+import shutil
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from fedmq.shared import files
-from fedmq.shared.algorithms.step import Sums
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import ConfigError, DataError, PolicyError, ProtocolError
 from fedmq.shared.serde import bundle
@@ -24,7 +26,8 @@ from fedmq.shared.serde.messages import Failure, Study
 from fedmq.shared.text import listed
 
 FORMAT = 1
-Parts = Mapping[tuple[str, ...], Sums]
+_UNFINISHED_SECONDS = 30 * 86_400  # for which a call that was killed can go on
+_Total = TypeVar("_Total")
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,21 @@ class Record:
     def __init__(self, directory: Path) -> None:
         self.directory, self.offline = directory, frozenset[str]()
 
+    @classmethod
+    @contextmanager
+    def unfinished(cls, home: Path, call: str, datasets: Sequence[NodeDataset]) -> Iterator[Self]:
+        """It stays if the block does not end well. The same call in another thread or process waits for this one."""
+        digest = hashlib.sha256(bundle.serialize([call, _rows(datasets)])).hexdigest()
+        (directory := home / "unfinished" / digest).mkdir(parents=True, exist_ok=True)
+        directory.touch()
+        for other in directory.parent.iterdir():
+            if other.stat().st_mtime < time.time() - _UNFINISHED_SECONDS:
+                shutil.rmtree(other, ignore_errors=True)
+        with files.locked(directory):
+            (directory / "totals").mkdir(exist_ok=True)
+            yield cls(directory)
+            shutil.rmtree(directory / "totals")
+
     @property
     def exists(self) -> bool:
         return (self.directory / "study.json").exists()
@@ -86,7 +104,7 @@ class Record:
         stored = {"terms": asdict(outset.terms), "datasets": [dataset.stored() for dataset in outset.datasets]}
         files.write_versioned(self.directory / "study.json", FORMAT, vars(outset) | stored)
 
-    def total(self, question: object, datasets: Sequence[NodeDataset], ask: Callable[[], Parts]) -> Parts:
+    def total(self, question: object, datasets: Sequence[NodeDataset], ask: Callable[[], _Total]) -> _Total:
         """A refusal is replayed only while its nodes are offline, since an owner may have changed their mind."""
         about = {"revisions": _revisions(datasets), "rows": _rows(datasets), "question": question}
         path = self.directory / "totals" / hashlib.sha256(bundle.serialize(about)).hexdigest()
@@ -105,7 +123,7 @@ class Record:
                 "when they are online."
             )
         try:
-            parts = dict(ask())
+            parts = ask()
         except (DataError, PolicyError) as error:
             if error.node:
                 refusal = (type(error).__name__, str(error).removeprefix(f"{error.node}: "))

@@ -1,10 +1,13 @@
 """The researcher's one call for any step: step in, total out, clear or secure."""
 
+import copy
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.record import Record
-from fedmq.shared.algorithms.step import Nodes, Step, Sums
+from fedmq.shared.algorithms.step import Nodes, ResumableNodes, Step, Sums, UnlikeSums
 from fedmq.shared.data.schema import NodeDataset, Schema
 from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError, RoundError, SessionLostError, require
 from fedmq.shared.privacy.secure_sum import exact
@@ -35,6 +38,7 @@ from fedmq.shared.serde.messages import (
 from fedmq.shared.text import listed
 from fedmq.shared.versions import PROTOCOL
 
+_Result = TypeVar("_Result")
 MAX_SUMS = 1 << 30  # bytes of one node's answer to a step
 _TTL = 300  # seconds. A step that nobody waits for any more need not wait for a node that is away.
 _SESSIONS = 10  # that one step may lose, to restarts and changes of policy
@@ -55,7 +59,10 @@ class NodesMissing(RoundError):
 
 @dataclass(frozen=True)
 class Context:
-    """What goes with each step beside its arguments. The defaults are those of a statistic, which belongs to no run."""
+    """What goes with each step beside its arguments. The defaults are those of a statistic, which belongs to no run.
+
+    If it `is_pinned`, each dataset must still be the one that the search found.
+    """
 
     run: str | None = None
     attempt: int = field(default_factory=time.time_ns)
@@ -68,6 +75,7 @@ class Context:
     watcher: Watcher = field(default_factory=lambda: Notices().watch)
     traffic: Traffic = field(default_factory=Traffic)
     record: Record | None = None
+    is_pinned: bool = False
 
 
 def can_be_secure(datasets: Sequence[NodeDataset]) -> bool:
@@ -75,7 +83,7 @@ def can_be_secure(datasets: Sequence[NodeDataset]) -> bool:
     return max(2, *(one.min_secure_nodes for one in datasets)) <= len(datasets) <= exact.MAX_NODES
 
 
-class Totals(Nodes):
+class Totals(ResumableNodes):
     """With `secure=None`, sums are secure wherever they can be."""
 
     def __init__(self, client: Client, datasets: Sequence[NodeDataset], secure: bool | None, context: Context) -> None:
@@ -96,6 +104,28 @@ class Totals(Nodes):
     def each(self) -> Mapping[str, Nodes]:
         return {one.node: Totals(self._client, [one], False, self._context) for one in self.schema.datasets}
 
+    def side(self, side: Side, holdout: float) -> "Totals":
+        return self._with(side=side, setup=replace(self._context.setup, holdout=holdout)) if holdout else self
+
+    @contextmanager
+    def resumable(self, call: str) -> Iterator["Totals"]:
+        """The same nodes, with a record. Outside a study it lies in the researcher's home, until the call has ended."""
+        if self._context.record:
+            yield self
+            return
+        with Record.unfinished(self._client.home.path, call, self.schema.datasets) as record:
+            yield self._with(record=record)
+
+    def checkpointed(self, question: object, work: Callable[[ResumableNodes], _Result]) -> _Result:
+        assert self._context.record
+        unrecorded = self._with(record=None, is_pinned=True)
+        return self._context.record.total([PROTOCOL, question], self.schema.datasets, lambda: work(unrecorded))
+
+    def _with(self, **changes: Any) -> "Totals":
+        other = copy.copy(self)
+        vars(other).update(_context=replace(self._context, **changes))
+        return other
+
     def note(self, call: str, result: object) -> None:
         if record := self._context.record:
             from fedmq.researcher.client import showing  # It needs pandas and matplotlib.
@@ -105,6 +135,8 @@ class Totals(Nodes):
     def parts(self, step: Step[Any]) -> Mapping[tuple[str, ...], Sums]:
         arguments = asdict(step)  # type: ignore[call-overload]
         question = {"protocol": PROTOCOL, "step": step.name, "arguments": arguments, "secure": self.is_secure}
+        if (setup := self._context.setup) != BUILT_IN:
+            question |= {"plan": setup.plan_hash, "holdout": setup.holdout, "side": int(self._context.side)}
         try:
             if not (record := self._context.record):
                 return self._asked(step.name, arguments)
@@ -157,11 +189,11 @@ class Totals(Nodes):
             parcels = [arguments, self._client.parcel("counts", stages)] if stages else [arguments]
             answers = self._ask(channel, call.number, replace(command, secure=call), parcels)
             session.unsent_keys = ()
-            replies = [answer.tree() for answer in answers.values()]
+            replies = {node: answer.tree() for node, answer in answers.items()}
             try:
                 if (total := _total(replies)) is not None:
                     return total
-                stages.append([reply["counts"] for reply in replies])
+                stages.append([reply["counts"] for reply in replies.values()])
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 raise ProtocolError(f"The masked sums from {listed(answers)} are malformed: {error!r}.") from error
             require(all(stages[-1]), f"The masks of {listed(answers)} do not cancel: they were asked different things.")
@@ -176,7 +208,7 @@ class Totals(Nodes):
         attached = [*context.attached, *parcels]
         call = Call(request, list(self._assignments), attached, self._client.scratch, max_reply, _TTL)
         answers = self._all_answers(channel, call)
-        for one in self.schema.datasets if context.record else ():
+        for one in self.schema.datasets if context.record or context.is_pinned else ():
             if answers[one.node].expect(Computed).revision != one.revision:
                 raise RoundError("Its dataset was updated after the search. Search again.", node=one.node)
         return answers
@@ -197,8 +229,10 @@ def _checked(node: str, tree: object) -> Sums:
     return tree
 
 
-def _total(replies: Sequence[Mapping[str, Any]]) -> Sums | None:
+def _total(replies: Mapping[str, Mapping[str, Any]]) -> Sums | None:
     """None if the nodes need their pooled counts first."""
-    shapes = replies[0]["shapes"]
-    require(all(reply["shapes"] == shapes for reply in replies), "The nodes' sums differ in their shapes.")
-    return shapes and exact.total([reply["sums"] for reply in replies], exact.Shapes(**shapes))
+    shapes, *others = (reply["shapes"] for reply in replies.values())
+    if any(other != shapes for other in others):
+        kinds = {node: (reply["shapes"] or {}).values() for node, reply in replies.items()}
+        raise UnlikeSums({node: dict(ChainMap(*own)) for node, own in kinds.items()})
+    return shapes and exact.total([reply["sums"] for reply in replies.values()], exact.Shapes(**shapes))

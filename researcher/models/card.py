@@ -1,17 +1,18 @@
 """A model's card (Mitchell et al. 2019), in Markdown: what it is for, what it has seen, and how well it did."""
 
-import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from fedmq.researcher.models.markdown import code, escaped, interval, number, table
 from fedmq.researcher.training import spending
 from fedmq.researcher.training.lineage import may_be_best
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.settings import spelled
 from fedmq.shared.data.spelling import Spelled
+from fedmq.shared.errors import ConfigError
 from fedmq.shared.models.description import Description
 from fedmq.shared.plans.loading import summary
-from fedmq.shared.text import listed, shortened, visible
+from fedmq.shared.serde.messages import Preparation
+from fedmq.shared.text import listed, shortened
 
 _MOST_COLUMNS = 500
 _NO_USE = (
@@ -32,20 +33,26 @@ scores = load().predict(rows)  # a DataFrame with the columns above
 def text(run: Run, description: Description, targets: Sequence[str], intended_use: str) -> str:
     """The same model and the same evaluations always give the same text."""
     manifest, round = run.manifest, description.round
-    name = _code(summary(run.source).get("PLAN", "Model"))
+    name = code(summary(run.source).get("PLAN", "Model"))
     sections = {
-        "Intended use": [_escaped(intended_use.strip()) or _NO_USE],
         "Training data": _data(run, round),
         "Performance": _performance(run, round),
-        "Inputs": _inputs(description),
+        "Inputs": inputs(description),
         "Outputs": _outputs(run, description, targets),
         "Privacy": _privacy(run, round),
-        "Settings": [_pairs("Setting", {**manifest.experiment.fields, **manifest.experiment.settings})],
-        "Versions": [_pairs("Package", {**manifest.versions, "plan (SHA-256)": manifest.experiment.plan})],
-        "Use": [_USE],
+        "Settings": [pairs("Setting", {**manifest.experiment.fields, **manifest.experiment.settings})],
+        "Versions": [pairs("Package", {**manifest.versions, "plan (SHA-256)": manifest.experiment.plan})],
     }
-    blocks = [f"# {name}", f"The model after round {round} of the run `{run.id}`, by {_code(manifest.researcher)}."]
-    for heading, paragraphs in sections.items():
+    subtitle = f"The model after round {round} of the run `{run.id}`, by {code(manifest.researcher)}."
+    return assembled(name, subtitle, intended_use, sections)
+
+
+def assembled(title: str, subtitle: str, intended_use: str, sections: Mapping[str, Sequence[str]]) -> str:
+    if not isinstance(intended_use, str):
+        raise ConfigError(f"intended_use must be text, not {intended_use!r}.")
+    every = {"Intended use": [escaped(intended_use.strip()) or _NO_USE], **sections, "Use": [_USE]}
+    blocks = [f"# {title}", subtitle]
+    for heading, paragraphs in every.items():
         blocks += [f"## {heading}", *filter(None, paragraphs)]
     return "\n\n".join(blocks) + "\n"
 
@@ -57,24 +64,29 @@ def _data(run: Run, round: int) -> list[str]:
     rows, changes = [], []
     for node in sorted({node for record in records for node in record.rows}):
         own = [record for record in records if node in record.rows]
-        rows.append([_code(node), _code(datasets.get(node, "(has left)")), f"{own[-1].rows[node]:,}", str(len(own))])
+        rows.append([code(node), code(datasets.get(node, "(has left)")), f"{own[-1].rows[node]:,}", str(len(own))])
         if later := [one for one in own if one.revisions[node] != own[0].revisions[node]]:
-            changes.append(f"From round {later[0].report.round} on, {_code(node)} had other data than at first.")
+            changes.append(f"From round {later[0].report.round} on, {code(node)} had other data than at first.")
     holdout = run.settings.holdout
     forks = (
-        f"Up to round {one.round} it was the run `{one.id}`, on {listed(map(_code, one.datasets), 100)}, with "
-        f"{listed(map(_code, one.criteria), 100) if one.criteria else 'no criteria'}."
+        f"Up to round {one.round} it was the run `{one.id}`, on {listed(map(code, one.datasets), 100)}, with "
+        f"{listed(map(code, one.criteria), 100) if one.criteria else 'no criteria'}."
         for one in lineage
     )
-    preparation = run.datasets[0].preparation
     return [
-        _table(["Site", "Dataset", "Training rows", "Rounds"], rows),
+        table(["Site", "Dataset", "Training rows", "Rounds"], rows),
         f"About {holdout:.0%} of the patients were held out, and are not among these." if holdout else "",
-        "Criteria and derived columns:" if preparation.stages else "There were no criteria: every row counted.",
-        "\n".join(f"- {_code(line)}" for line in preparation.described),
-        f"It is part of the study {_code(preparation.study.title)}." if preparation.study else "",
+        *preparation(run.datasets[0].preparation),
         *changes,
         *forks,
+    ]
+
+
+def preparation(cohort: Preparation) -> list[str]:
+    return [
+        "Criteria and derived columns:" if cohort.stages else "There were no criteria: every row counted.",
+        "\n".join(f"- {code(line)}" for line in cohort.described),
+        f"It is part of the study {code(cohort.study.title)}." if cohort.study else "",
     ]
 
 
@@ -84,48 +96,48 @@ def _performance(run: Run, round: int) -> list[str]:
     if record.validated != [] and may_be_best(run.manifest.lineage, round):  # A fork's changes may have undone them.
         on = "the held-out rows" if record.validated else "the held-out rows of some sites"
         for name, value in record.report.metrics.items():
-            rows[on, name] = [_code(on), "", _code(name), _number(value), _interval(record.intervals.get(name))]
+            rows[on, name] = [code(on), "", code(name), number(value), interval(record.intervals.get(name))]
     for one in (one for one in run.directory.evaluations() if one["round"] == round):
         on, count = one["on"], f"{sum(one['rows'].values()):,}"
         for name, value in one["overall"].items():
-            shown = _number(value) + (" (estimated)" if name in one["estimated"] else "")
-            rows[on, name] = [_code(on), count, _code(name), shown, _interval(one.get("intervals", {}).get(name))]
+            shown = number(value) + (" (estimated)" if name in one["estimated"] else "")
+            rows[on, name] = [code(on), count, code(name), shown, interval(one.get("intervals", {}).get(name))]
     if not rows:
         return ["**This model has not been measured.** Call `evaluate` for its round, and export or deliver it again."]
     was_chosen = run.settings.keep_best and round == run.best()
     return [
-        _table(["Measured on", "Rows", "Metric", "Value", "95% interval"], rows.values()),
+        table(["Measured on", "Rows", "Metric", "Value", "95% interval"], rows.values()),
         "This round was chosen by the held-out rows, so its figures on those are optimistic." if was_chosen else "",
     ]
 
 
-def _inputs(description: Description) -> list[str]:
+def inputs(description: Description) -> list[str]:
     recipe = description.recipe
     fill, scale, categories = Spelled(recipe.fill), Spelled(recipe.scale), Spelled(recipe.categories)
     derived = Spelled({change.name: change for change in description.derivations})
-    inputs, features = description.inputs, set(description.inputs.features)
+    taken, features = description.inputs, set(description.inputs.features)
     rows = []
     for column in description.setup.columns:
         if features and column.name not in features:
             continue
         name, steps = column.name, ["derived, as above"] if column.name in derived else []
         if name in fill:
-            steps.append(f"a gap becomes {_code(fill[name]) if isinstance(fill[name], str) else _number(fill[name])}")
+            steps.append(f"a gap becomes {code(fill[name]) if isinstance(fill[name], str) else number(fill[name])}")
         if name in scale:
-            steps.append(f"less {_number(scale[name][0])}, divided by {_number(scale[name][1])}")
+            steps.append(f"less {number(scale[name][0])}, divided by {number(scale[name][1])}")
         if name in categories:
-            steps.append(f"one of {listed(map(_code, categories[name]), 50)}")
+            steps.append(f"one of {listed(map(code, categories[name]), 50)}")
         kind = "file" if name in description.inputs.files else column.type
         shape = " × ".join(map(str, column.shape))
-        rows.append([_code(name), f"{kind}, {shape}" if shape else kind, "; ".join(steps)])
+        rows.append([code(name), f"{kind}, {shape}" if shape else kind, "; ".join(steps)])
     return [
         "Give the columns by these names, in the units and labels of the sites' datasets. The model preprocesses them.",
         "A column is derived by site, so say which in an export, with `load(site=...)`."
         if description.is_by_site
         else "",
-        f"The scans are in the orientation {_code(inputs.orientation)}." if inputs.orientation else "",
+        f"The scans are in the orientation {code(taken.orientation)}." if taken.orientation else "",
         "" if features else "The plan's `data` takes what it needs of these columns. The outcome may be left out.",
-        _table(["Column", "Type", "Preprocessing"], rows[:_MOST_COLUMNS]),
+        table(["Column", "Type", "Preprocessing"], rows[:_MOST_COLUMNS]),
         f"model.json has the other {len(rows) - _MOST_COLUMNS:,}." if len(rows) > _MOST_COLUMNS else "",
     ]
 
@@ -135,9 +147,9 @@ def _outputs(run: Run, description: Description, targets: Sequence[str]) -> list
     named = [values for name, values in labels.categories.items() if not targets or name in targets]
     classes = labels.classes or (named[0] if len(named) == 1 else ())
     return [
-        f"It predicts {listed(map(_code, targets))}." if targets else "It predicts the target of the plan's `data`.",
-        f"Its classes are {listed(map(_code, classes), 100)}, in this order." if classes else "",
-        f"Each site has its own layers {listed(map(_code, run.local))}, so its model is its own." if run.local else "",
+        f"It predicts {listed(map(code, targets))}." if targets else "It predicts the target of the plan's `data`.",
+        f"Its classes are {listed(map(code, classes), 100)}, in this order." if classes else "",
+        f"Each site has its own layers {listed(map(code, run.local))}, so its model is its own." if run.local else "",
     ]
 
 
@@ -149,41 +161,16 @@ def _privacy(run: Run, round: int) -> list[str]:
     exact = [ancestor.round for ancestor in run.manifest.lineage if not ancestor.settings["dp"]]
     return [
         f"It was trained with differential privacy. For each patient, at a delta of {dp.delta:g}, the run has spent:",
-        _table(["Site", "Epsilon"], ([_code(node), _number(epsilon)] for node, epsilon in spent.items())),
+        table(["Site", "Epsilon"], ([code(node), number(epsilon)] for node, epsilon in spent.items())),
         f"Up to round {exact[-1]} it had none, and those rounds' data is not covered." if exact else "",
         secure,
     ]
 
 
-def _pairs(heading: str, values: Mapping[str, object]) -> str:
+def pairs(heading: str, values: Mapping[str, object]) -> str:
     shown = {key: "yes" if key == "preprocess" else spelled(value) for key, value in values.items() if _is_set(value)}
-    return _table([heading, "Value"], ([_code(key), _code(shortened(value))] for key, value in shown.items()))
+    return table([heading, "Value"], ([code(key), code(shortened(value))] for key, value in shown.items()))
 
 
 def _is_set(value: object) -> bool:
     return value is not None and value != []
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *([cell.replace("|", r"\|") for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _number(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) and math.isfinite(value) else str(value)
-
-
-def _interval(ends: Sequence[float] | None) -> str:
-    return f"{_number(ends[0])} to {_number(ends[1])}" if ends else ""
-
-
-def _code(value: object) -> str:
-    """Whatever it holds stays text."""
-    shown = visible(str(value))
-    fence = "`" * (1 + max(map(len, re.findall("`+", shown)), default=0))
-    return f"{fence} {shown} {fence}" if len(fence) > 1 else f"`{shown or ' '}`"
-
-
-def _escaped(words: str) -> str:
-    """A researcher's own paragraphs, which can bring no link, picture or HTML."""
-    return re.sub(r"([\\`\[\]<&]|^#)", r"\\\1", visible(words, keep="\n"), flags=re.MULTILINE)

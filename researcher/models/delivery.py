@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fedmq.broker.parcels import Outgoing
 from fedmq.researcher.client.channel import Answer, Call
@@ -12,10 +13,16 @@ from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.models.trained import Trained
 from fedmq.researcher.training.checks import require_local_layers, require_own
+from fedmq.shared import checks
+from fedmq.shared.algorithms.step import Summable
+from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import ConfigError, PolicyError
-from fedmq.shared.serde.messages import MAX_CARD, REFUSED, Deliver, Request, Submitted, Ticket
+from fedmq.shared.models.description import Description
+from fedmq.shared.serde.messages import MAX_CARD, REFUSED, Assignment, Deliver, Request, Submitted, Ticket
 from fedmq.shared.text import Tabular, checked_name, listed, visible
+from fedmq.shared.weights import Weights
 
+_NO_RUN = "built-in"
 _OFFLINE = "It gets the model when it is back. After a week, or if the broker loses it, deliver it again."
 
 
@@ -32,52 +39,82 @@ class Deliveries(Tabular, dict[str, str]):
         return [["node", "status", ""], *([node, one.status, one.detail] for node, one in self._answers.items())]
 
 
+def recipients(client: Client, to: object, datasets: Sequence[NodeDataset]) -> list[str]:
+    """The nodes that `to` names, as a cohort or by their names. With None, those of the `datasets`."""
+    if to is None or isinstance(to, Summable):
+        cohort: Any = datasets if to is None else to
+        to = [*(dataset.node for dataset in cohort), *getattr(to, "absent", ())]
+    if not (nodes := client.known(checks.words(to, "`to` is a cohort, or the names of nodes"))):
+        raise ConfigError("`to` names no node.")
+    return nodes
+
+
+def of_run(client: Client, trained: Trained, name: str, intended_use: str, nodes: Sequence[str]) -> Call:
+    run, round = trained.run, trained.round
+    require_local_layers(run, nodes, round, "Deliver it to the others, with `to=`")
+    if run.local:
+        require_own(run)
+    trained.rehearse()
+    command = _command(name, run.id, trained.description, tuple(run.local), trained.card(intended_use), nodes)
+    assignments = {
+        one.node: run.assignment(one, run.state_of(one.node, round)) for one in run.datasets if one.node in nodes
+    }
+    request = Request(Ticket(run.id, 0, secrets.token_hex(8)), time.time_ns(), command, run.setup, assignments)
+    assets = Outgoing("assets", run.directory.path / "assets", shared=True)
+    return Call(request, nodes, [client.parcel("weights", trained.weights), assets])
+
+
 @dataclass(frozen=True)
-class Delivery:
-    client: Client
-    trained: Trained
+class Offer:
+    """A built-in model, which was fitted on these `datasets`."""
+
     name: str
-    intended_use: str
+    description: Description
+    card: str
+    weights: Weights
+    datasets: Sequence[NodeDataset]
 
-    def to(self, nodes: Sequence[str], timeout: float) -> Deliveries:
-        """A refusal is raised once the others have answered."""
-        answers = dict.fromkeys(nodes, Submitted("offline", detail=_OFFLINE))
-        answers |= {node: one.expect(Submitted) for node, one in self._answers(self._call(nodes), timeout).items()}
-        if refused := [node for node, answer in answers.items() if answer.status == REFUSED]:
-            others = listed(f"{node} ({answer.status})" for node, answer in answers.items() if node not in refused)
-            reasons = "".join(f"\n{node}: {visible(answers[node].detail[:500])}" for node in refused)
-            raise PolicyError(f"{listed(refused)} refused the model. The others: {others}.{reasons}")
-        return Deliveries(answers)
 
-    def _call(self, nodes: Sequence[str]) -> Call:
-        trained, run, round = self.trained, self.trained.run, self.trained.round
-        checked_name(self.name, "model")
-        require_local_layers(run, nodes, round, "Deliver it to the others, with `to=`")
-        inputs = trained.description.inputs
-        if trained.description.is_by_site and (strangers := [node for node in nodes if node not in inputs.sites]):
-            raise ConfigError(
-                f"A column of this model is derived by site, and {listed(strangers)} is not among them. Deliver it to "
-                "the others, with `to=`, and send an export there."
-            )
-        if run.local:
-            require_own(run)
-        trained.rehearse()
-        if len(card := trained.card(self.intended_use)) > MAX_CARD:
-            raise ConfigError(f"A model's card has at most {MAX_CARD:,} characters. Shorten its intended use.")
-        command = Deliver(self.name, run.id, round, inputs, tuple(run.local), card)
-        assignments = {
-            one.node: run.assignment(one, run.state_of(one.node, round)) for one in run.datasets if one.node in nodes
-        }
-        request = Request(Ticket(run.id, 0, secrets.token_hex(8)), time.time_ns(), command, run.setup, assignments)
-        assets = Outgoing("assets", run.directory.path / "assets", shared=True)
-        return Call(request, nodes, [self.client.parcel("weights", trained.weights), assets])
+def of_built_in(client: Client, offer: Offer, nodes: Sequence[str]) -> Call:
+    command = _command(offer.name, _NO_RUN, offer.description, (), offer.card, nodes)
+    assignments = {one.node: Assignment(one.dataset) for one in offer.datasets if one.node in nodes}
+    ticket = Ticket(_NO_RUN, 0, secrets.token_hex(8))
+    request = Request(ticket, time.time_ns(), command, offer.description.setup, assignments)
+    return Call(request, nodes, [client.parcel("weights", offer.weights), client.parcel("assets", {})])
 
-    def _answers(self, call: Call, timeout: float) -> dict[str, Answer]:
-        """The `timeout` counts from when all of the model has left."""
-        answers: dict[str, Answer] = {}
-        with self.client.own_channel() as channel:
-            channel.post([call])
-            watcher = Notices().watch
-            while channel.open_calls and channel.is_sending:
-                answers |= channel.wait(WaitPolicy(0, 0.1), watcher)
-            return answers | channel.wait(WaitPolicy(0, timeout), watcher)
+
+def _command(
+    name: str, run: str, description: Description, local: tuple[str, ...], card: str, nodes: Sequence[str]
+) -> Deliver:
+    inputs = description.inputs
+    if description.is_by_site and (strangers := [node for node in nodes if node not in inputs.sites]):
+        raise ConfigError(
+            f"A column of this model is derived by site, and {listed(strangers)} is not among them. Deliver it to "
+            "the others, with `to=`, and send an export there."
+        )
+    if len(card) > MAX_CARD:
+        raise ConfigError(f"A model's card has at most {MAX_CARD:,} characters. Shorten its intended use.")
+    return Deliver(checked_name(name, "model"), run, description.round, inputs, local, card)
+
+
+def deliver(client: Client, call: Call, timeout: float) -> Deliveries:
+    """A refusal is raised once the others have answered."""
+    checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds")
+    answers = dict.fromkeys(call.nodes, Submitted("offline", detail=_OFFLINE))
+    answers |= {node: one.expect(Submitted) for node, one in _answers(client, call, timeout).items()}
+    if refused := [node for node, answer in answers.items() if answer.status == REFUSED]:
+        others = listed(f"{node} ({answer.status})" for node, answer in answers.items() if node not in refused)
+        reasons = "".join(f"\n{node}: {visible(answers[node].detail[:500])}" for node in refused)
+        raise PolicyError(f"{listed(refused)} refused the model. The others: {others}.{reasons}")
+    return Deliveries(answers)
+
+
+def _answers(client: Client, call: Call, timeout: float) -> dict[str, Answer]:
+    """The `timeout` counts from when all of the model has left."""
+    answers: dict[str, Answer] = {}
+    with client.own_channel() as channel:
+        channel.post([call])
+        watcher = Notices().watch
+        while channel.open_calls and channel.is_sending:
+            answers |= channel.wait(WaitPolicy(0, 0.1), watcher)
+        return answers | channel.wait(WaitPolicy(0, timeout), watcher)

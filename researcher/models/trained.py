@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fedmq.researcher.models import card, made_up
+from fedmq.researcher.models import card, inputs, made_up
 from fedmq.researcher.training.checks import require_whole_model
 from fedmq.researcher.training.run import Run
 from fedmq.shared.errors import ConfigError, PlanError
 from fedmq.shared.models import writing
 from fedmq.shared.models.description import Description
-from fedmq.shared.models.model import Model
+from fedmq.shared.models.plan_model import PlanModel
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Inputs, Preparation
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import Weights
 
@@ -37,17 +36,7 @@ class Trained:
         return made_up.columns_taken(self.run.plan, self._described(features=()))
 
     def _described(self, features: tuple[str, ...]) -> Description:
-        datasets = self.run.datasets
-        inputs = Inputs(
-            data_type=datasets[0].data_type,
-            identifier=next((one.identifier for one in datasets if one.identifier), None),
-            features=features,
-            files=tuple(datasets[0].files),
-            orientation=datasets[0].orientation if len({one.orientation for one in datasets}) == 1 else "",
-            preparation=Preparation().with_changes(datasets[0].preparation.changes),
-            sites=tuple(one.node for one in datasets),
-        )
-        return Description(self.run.setup, self.round, inputs)
+        return Description(self.run.setup, self.round, inputs.of_cohort(self.run.datasets, features))
 
     @cached_property
     def weights(self) -> Weights:
@@ -58,8 +47,6 @@ class Trained:
         return bundle.load(self.run.directory.path / "assets")
 
     def card(self, intended_use: str) -> str:
-        if not isinstance(intended_use, str):
-            raise ConfigError(f"intended_use must be text, not {intended_use!r}.")
         return card.text(self.run, self.description, self._taken[1], intended_use)
 
     def export(self, folder: Path, intended_use: str) -> None:
@@ -69,8 +56,9 @@ class Trained:
 
     def rehearse(self) -> None:
         """Refuse here a plan that cannot score new patients. With a file of one, a hospital could not tell."""
+        inputs.require_reproducible(self.description)
         description = made_up.as_prepared(self.description)
-        model = Model(description, self.weights, self.run.plan.assets)
+        model = PlanModel(description, self.weights, self.run.plan.assets)
         for rows in () if description.inputs.files else made_up.rehearsals(description):
             try:
                 with warnings.catch_warnings(action="ignore"):

@@ -11,6 +11,7 @@ from fedmq.shared.algorithms.metrics import PREDICTS
 from fedmq.shared.data import literals
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import NOT_WITH_DP, ConfigError, PlanError
+from fedmq.shared.plans.analysis import Analysis
 from fedmq.shared.plans.plan import Plan, overrides, own_loop
 from fedmq.shared.text import listed
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 
 def check_plan(plan: Plan) -> None:
+    if isinstance(plan, Analysis):
+        raise ConfigError("An Analysis has no rounds. Call its steps, as in `cohort.analyse(analysis).step()`.")
     if not isinstance(plan, Plan):
         hint = f" Call it: {plan.__name__}()." if isinstance(plan, type) else ""
         raise PlanError(f"The plan must be an instance of a TorchPlan or a SklearnPlan, not {plan!r}.{hint}")

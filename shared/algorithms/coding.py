@@ -94,11 +94,16 @@ def _outcome(formula: Formula, labels: Sequence[Label] | None, positive: Label |
     if len(labels) != 2:
         words = f"An outcome of text has two labels, and this has {len(labels)}: {listed(map(repr, labels))}."
         raise DataError(formula.problem(f"{words} Make one of two with `derive`.", formula.outcome))
+    return replace(factor, levels=event_last(factor.name, labels, positive))
+
+
+def event_last(name: str, labels: Sequence[Label], positive: Label | None) -> list[Label]:
+    """The two labels of an outcome."""
     event = spelling.affirmative(labels) if positive in (None, EITHER) else Places(labels).get(positive)
     event = 1 if event is None and positive == EITHER else event
     if event is None:
-        raise ConfigError(f"Say which label of {factor.name!r} is the event: positive={labels[0]!r} or {labels[1]!r}.")
-    return replace(factor, levels=[labels[1 - event], labels[event]])
+        raise ConfigError(f"Say which label of {name!r} is the event: positive={labels[0]!r} or {labels[1]!r}.")
+    return [labels[1 - event], labels[event]]
 
 
 def _factor(variable: Variable, formula: Formula, found: Levels, nodes: Nodes, order: Levels | None) -> Factor:

@@ -154,14 +154,8 @@ class Fit(Tabular):
 
             train.glm(formula="died ~ age + sex").evaluate("auc", "calibration_slope", on=test)
         """
-        if on is None and secure is None and timeout is None:
-            nodes = self._connected().nodes
-        elif isinstance(on, Summable):
-            nodes = on.summing(secure, timeout, validation.columns(self.predictor))
-        else:
-            raise ConfigError("`on` must be a cohort. With `secure` or `timeout`, it must be given.")
-        names = checks.words(metrics, 'Metrics are given by name, as in "auc"')
-        result = validation.evaluate(nodes, self.predictor, names, positive)
+        nodes = validation.nodes_for(self.predictor, self.origin.nodes if self.origin else None, on, secure, timeout)
+        result = validation.evaluate(nodes, self.predictor, metrics, positive)
         nodes.note(f"evaluate({listed(result.overall)}) of {self._outline}", result)
         return result
 
@@ -173,7 +167,7 @@ class Fit(Tabular):
 
     def _connected(self) -> Origin:
         if not self.origin:
-            raise ConfigError("This copy of the model is not connected to the nodes. Fit it again, or pass `on`.")
+            raise ConfigError(validation.NOT_CONNECTED)
         return self.origin
 
     def _coefficients(self, word: str) -> Sequence[str]:

@@ -35,8 +35,22 @@ def least_squares(evaluate: Evaluate, beta: Array, labels: Sequence[str]) -> tup
     return beta, current
 
 
+def uphill(beta: Array, current: Derivatives) -> tuple[Array, float]:
+    """Newton's step, and the gain that it promises."""
+    values, vectors = np.linalg.eigh(current.information)
+    step = vectors @ (vectors.T @ current.score / np.maximum(abs(values), 1e-16 * abs(values).max(initial=0) + 1e-300))
+    return step, float(current.score @ step)
+
+
 def maximised(
-    evaluate: Evaluate, beta: Array, labels: Sequence[str], *, is_concave: bool = True, is_logistic: bool = False
+    evaluate: Evaluate,
+    beta: Array,
+    labels: Sequence[str],
+    *,
+    is_concave: bool = True,
+    is_logistic: bool = False,
+    uphill: Callable[[Array, Derivatives], tuple[Array, float]] = uphill,
+    most_steps: int = _STEPS,
 ) -> tuple[Array, Derivatives]:
     """Under separation the likelihood creeps up to a limit, while the steps stay long.
 
@@ -47,9 +61,9 @@ def maximised(
         require_independent(current.information, labels)
     negligible, last_gain = 1e-12 * abs(current.likelihood), np.inf
     creeping = refusals = 0
-    for _ in range(_STEPS):
-        step = _uphill(current)
-        gain, size = float(current.score @ step), (abs(step) / np.maximum(1, abs(beta))).max(initial=0)
+    for _ in range(most_steps):
+        step, gain = uphill(beta, current)
+        size = (abs(step) / np.maximum(1, abs(beta))).max(initial=0)
         is_noise = size < 1e-6 and last_gain / 2 <= gain < negligible
         if size < 1e-10 or is_noise:
             return beta, current
@@ -94,11 +108,6 @@ def require_independent(information: Array, labels: Sequence[str]) -> None:
     if weights.any():
         involved = listed(label for label, weight in zip(labels, weights, strict=True) if weight > 1e-4)
         raise CollinearityError(f"{involved}: these are collinear, or constant within each stratum. Leave one out.")
-
-
-def _uphill(current: Derivatives) -> Array:
-    values, vectors = np.linalg.eigh(current.information)
-    return vectors @ (vectors.T @ current.score / np.maximum(abs(values), 1e-16 * abs(values).max(initial=0) + 1e-300))
 
 
 def _moving(step: Array, labels: Sequence[str]) -> str:

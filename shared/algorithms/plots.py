@@ -76,6 +76,14 @@ def calibration(bins: pd.DataFrame, ax: "Axes | None") -> "Axes":
     return ax
 
 
+def bars(values: pd.Series, what: str, ax: "Axes | None") -> "Axes":
+    ax = axes(ax, 1.2 + 0.3 * len(values))
+    ax.barh(np.arange(len(values)), values)
+    ax.set_yticks(np.arange(len(values)), list(map(literal, values.index)))
+    ax.set(xlabel=what, ylim=(len(values) - 0.5, -0.5))
+    return ax
+
+
 def forest(summary: pd.DataFrame, ratio: str | None, ax: "Axes | None", last_is_pooled: bool = False) -> "Axes":
     from matplotlib import ticker
 

@@ -12,11 +12,11 @@ import pydantic
 from scipy.special import expit
 
 from fedmq.shared.algorithms.factors import UNLISTED, Design, Factor, columns_of, require_not_few
-from fedmq.shared.algorithms.rows import Patients, Rows
+from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.term_checks import TermChecks
 from fedmq.shared.data import spelling
 from fedmq.shared.data.table import FLOAT, TEXT, Series, Table
-from fedmq.shared.errors import ConfigError, DataError, ProtocolError, require
+from fedmq.shared.errors import ConfigError, DataError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Predict
 from fedmq.shared.serde.tensors import Array
@@ -66,7 +66,10 @@ class Predictor:
         return columns_of([*self.design.factors, *([self.outcome] if self.weighting else [])])
 
     def as_change(self, name: str) -> Predict:
-        return Predict(name, _adapter().dump_json(self).decode(), self.by_site)
+        return Predict(name, self.as_json(), self.by_site)
+
+    def as_json(self) -> str:
+        return _adapter().dump_json(self).decode()
 
     def linear(self, rows: Rows) -> Array:
         """NaN where a value is missing, or a label is not one of the model's."""
@@ -103,19 +106,12 @@ class Predictor:
         return checks, present.patients[~known].count()
 
     def of_frame(self, frame: pd.DataFrame) -> pd.Series:
-        if not isinstance(frame, pd.DataFrame):
-            raise ConfigError(f"`predict` takes a DataFrame, with its columns' names, not a {type(frame).__name__}.")
-        given = spelling.Spelled({spelling.plain(str(name)): frame[name] for name in frame})
-        needed = list(dict.fromkeys(factor.column or _NODE_COLUMN for factor in self.design.factors))
-        if absent := [name for name in needed if name not in given]:
-            raise DataError(f"The table has no column {listed(map(repr, absent))}, which the model needs.")
-        every = np.arange(len(frame))
-        rows = Rows(Table({name: _as_series(given[name]) for name in needed}), every, Patients(every, False))
+        rows = rows_of(frame, list(dict.fromkeys(factor.column or _NODE_COLUMN for factor in self.design.factors)))
         values = []
         for factor in self.design.factors:
             values.append(replace(factor, column=factor.column or _NODE_COLUMN).values(rows))
             if factor.levels is not None and (values[-1] == UNLISTED).any():
-                unknown = given[factor.column or _NODE_COLUMN][values[-1] == UNLISTED].unique().tolist()
+                unknown = rows[values[-1] == UNLISTED].labels(factor.column or _NODE_COLUMN)[1]
                 raise DataError(
                     f"The model knows no level {listed(map(repr, unknown))} of {factor.name}. "
                     f"Its levels: {listed(map(repr, factor.levels))}."
@@ -132,12 +128,14 @@ class Predictor:
         return linear
 
 
-@lru_cache(16)
-def restored(text: str) -> Predictor:
-    try:
-        return _adapter().validate_json(text)
-    except pydantic.ValidationError:
-        raise ProtocolError("A model is malformed.") from None
+def rows_of(frame: pd.DataFrame, columns: Sequence[str]) -> Rows:
+    """A user's own rows, in the `columns` that a model needs."""
+    if not isinstance(frame, pd.DataFrame):
+        raise ConfigError(f"`predict` takes a DataFrame, with its columns' names, not a {type(frame).__name__}.")
+    given = spelling.Spelled({spelling.plain(str(name)): frame[name] for name in frame})
+    if absent := [name for name in columns if name not in given]:
+        raise DataError(f"The table has no column {listed(map(repr, absent))}, which the model needs.")
+    return Rows.of(Table({name: _as_series(given[name]) for name in columns}))
 
 
 @lru_cache(1)

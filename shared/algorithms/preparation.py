@@ -1,19 +1,21 @@
 """A table as a cohort's criteria and derived columns leave it. Researchers check a stage on a table without rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import numpy as np
 
-from fedmq.shared.algorithms import predictions
-from fedmq.shared.algorithms.rows import Patients, Rows
+from fedmq.shared.algorithms import built_in
+from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.data import spelling, split
 from fedmq.shared.data.expressions import evaluation, syntax
-from fedmq.shared.data.table import BOOLEAN, Series, Table
+from fedmq.shared.data.spelling import name_key
+from fedmq.shared.data.table import BOOLEAN, FLOAT, Series, Table
 from fedmq.shared.errors import ConfigError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate
-from fedmq.shared.serde.messages import Change, Derive, Fold, Predict, Study, Where
+from fedmq.shared.serde.messages import Apply, Change, Derivation, Derive, Fold, Predict, Preparation, Study, Where
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import pointed
 
@@ -24,7 +26,8 @@ MAX_NAME = 200  # characters
 class Prepared:
     """`table` still has all of the `original`'s rows, of which the criteria have `kept` some.
 
-    `models` has each that made a column, with what had been prepared by then.
+    `models` has each that made a column, with what had been prepared by then. An analysis has made the `applied`
+    columns or what they come from, and has read the true-or-false columns in `flags_read`.
     """
 
     node: str
@@ -32,13 +35,28 @@ class Prepared:
     table: Table
     kept: Array
     derived: frozenset[str] = frozenset()
-    models: tuple[tuple[predictions.Predictor, "Prepared"], ...] = ()
+    models: tuple[tuple[built_in.BuiltIn, "Prepared"], ...] = ()
+    applied: frozenset[str] = frozenset()
+    flags_read: tuple[tuple[str, Series], ...] = ()
 
     @classmethod
     def of(cls, node: str, table: Table, study: Study | None) -> Self:
         return cls(node, table, table.only(study.columns) if study else table, np.ones(table.rows, bool))
 
-    def after(self, change: Change, any_expression: bool) -> Self:
+    def after(self, change: Change, any_expression: bool, made: Array | None = None) -> Self:
+        """For the step of an analysis, `made` has its value in each row that is kept."""
+        found = self._after(change, any_expression, made)
+        if not isinstance(change, Apply) and not any(map(self._is_applied, reads(change) if self.applied else ())):
+            return found
+        if isinstance(change, Where) and not any_expression:  # No later selection could be compared with this one.
+            raise PolicyError(
+                "A criterion on a column that an analysis has made needs a study that the owner has approved. Begin "
+                "one with `cohort.study(directory, title=...)`."
+            )
+        names = [found.table.columns.own(change.name)] if isinstance(change, Derivation) else []
+        return replace(found, applied=self.applied.union(names))
+
+    def _after(self, change: Change, any_expression: bool, made: Array | None) -> Self:
         match change:
             case Where(expression):
                 _require_allowed(expression, any_expression)
@@ -52,11 +70,14 @@ class Prepared:
                 _require_allowed(own, any_expression)
                 return self._with(name, evaluation.evaluated(own, self.table))
             case Predict(name, model, by_site):
-                predictor = predictions.restored(model)
+                predictor = built_in.restored(model)
                 require(by_site or not predictor.by_site, "A prediction by site does not say that it is one.")
-                every = np.arange(self.table.rows)
-                column = predictor.column(Rows(self.table, every, Patients(every, False), self.node))
+                column = predictor.column(Rows.of(self.table, self.node))
                 return replace(self._with(name, column), models=(*self.models, (predictor, self)))
+            case Apply(name):
+                values = np.full(self.table.rows, np.nan)
+                values[self.kept] = np.nan if made is None else made
+                return replace(self._with(name, Series(FLOAT, values)), flags_read=self._flags())
 
     def require_broad(self, rows: Rows, gate: Gate) -> None:
         """Outside a study, nothing that was derived may set a few of these rows apart, whatever the step does with it.
@@ -65,14 +86,32 @@ class Prepared:
         """
         if rows.any_expression:
             return
-        for name in sorted(self.derived):
-            if (series := self.table.columns[name]).type == BOOLEAN:
-                present = rows.present(name)
-                sides = present.patients.rarer_side(series.values[present.indices], gate)
-                gate.require_rarer_side(sides, repr(name), "Derive a broader column")
+        for name, series in self._flags():
+            present = ~series.missing(rows.indices)
+            sides = rows.patients[present].rarer_side(series.values[rows.indices[present]], gate)
+            gate.require_rarer_side(sides, repr(name), "Derive a broader column")
         for at, (predictor, then) in enumerate(self.models):
             own = rows.remembered(f"model {at}", "", partial(replace, rows, table=then.table, derived=then.derived))
             predictor.require_broad(own, gate)
+
+    def require_even(self, rows: Rows, gate: Gate) -> None:
+        """For an analysis, whose steps do not declare what they do with a derived column, as built-in ones do."""
+        self.require_broad(rows, gate)
+        for name in sorted(() if rows.any_expression else self.derived):
+            if self.table.columns[name].type == FLOAT:
+                present, remedy = rows.present(name), "Derive a broader column, or begin a study"
+                values = present.floats(name)
+                gate.require_rarer_side(present.patients.rarer_side(values, gate), repr(name), remedy)
+                gate.require_even(present.patients.magnitudes(values), repr(name), remedy)
+
+    def _flags(self) -> tuple[tuple[str, Series], ...]:
+        """The true-or-false columns that were derived, also those that an analysis read before they were replaced."""
+        own = [(name, self.table.columns[name]) for name in sorted(self.derived)]
+        flags = [*self.flags_read, *((name, series) for name, series in own if series.type == BOOLEAN)]
+        return tuple({id(series): (name, series) for name, series in flags}.values())
+
+    def _is_applied(self, name: str) -> bool:
+        return self.table.columns.own(name) in self.applied
 
     def _with(self, name: str, series: Series) -> Self:
         if not 0 < len(name) <= MAX_NAME or name != spelling.plain(name):
@@ -95,8 +134,23 @@ def reads(change: Change) -> list[str]:
             kept = [name] if by_node else []
             return [*kept, *(column for one in expressions for column in syntax.parsed(one).columns)]
         case Predict():
-            return predictions.restored(change.model).columns
+            return built_in.restored(change.model).columns
+        case Apply():
+            return list(change.columns)
     return []
+
+
+def needed(preparation: Preparation, columns: Sequence[str]) -> Preparation:
+    """Without the derived columns that neither a criterion nor these `columns` depend on."""
+    wanted, kept = {name_key(name) for name in columns if isinstance(name, str)}, []
+    for change in reversed(preparation.changes):
+        if isinstance(change, Derivation):
+            if name_key(change.name) not in wanted:
+                continue
+            wanted.remove(name_key(change.name))
+        wanted.update(map(name_key, reads(change)))
+        kept.append(change)
+    return preparation.with_changes(reversed(kept))
 
 
 def _require_allowed(expression: str, any_expression: bool) -> None:

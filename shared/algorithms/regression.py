@@ -13,7 +13,7 @@ from fedmq.shared.algorithms.preparation import reads
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.spelling import name_key
 from fedmq.shared.errors import CollinearityError, DataError, PolicyError
-from fedmq.shared.serde.messages import Derive, Predict
+from fedmq.shared.serde.messages import Derivation, Derive
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
@@ -98,11 +98,11 @@ def standardised(nodes: Nodes, coded: Coded, *, is_relative: bool = False) -> St
 
 
 def are_estimated(nodes: Nodes, weights: str | None) -> bool:
-    """Whether the weights come from a model. Those count no patients, so only robust errors are right."""
+    """Whether a model or an analysis made the weights. Those count no patients, so only robust errors are right."""
     sources = {name_key(weights)}
     for change in reversed(nodes.schema.datasets[0].preparation.changes):
-        if isinstance(change, Derive | Predict) and name_key(change.name) in sources:
-            if isinstance(change, Predict):
+        if isinstance(change, Derivation) and name_key(change.name) in sources:
+            if not isinstance(change, Derive):
                 return True
             sources = sources - {name_key(change.name)} | set(map(name_key, reads(change)))
     return False

@@ -44,6 +44,11 @@ class Patients:
             cells = np.unique(self.numbers.astype(np.int64) * size + cells) % size
         return np.bincount(cells, minlength=size)
 
+    def behind(self, rows: Array) -> Array:
+        """The fewest patients that each of these numbers of rows can be of."""
+        through = np.sort(np.bincount(self.numbers))[::-1].cumsum()
+        return np.where(rows > 0, np.minimum(np.searchsorted(through, rows) + 1, max(self.count(), 1)), 0)
+
     def rarer_side(self, values: Array, gate: Gate) -> Array:
         if not self.repeat:  # only for speed
             by_value = np.unique(values, return_counts=True)[1]
@@ -94,6 +99,12 @@ class Rows:
     derived: frozenset[str] = frozenset()
     any_expression: bool = False
     _memory: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, table: Table, node: str = "") -> "Rows":
+        """All of them, for a model's predictions, to which it makes no difference whose they are."""
+        every = np.arange(table.rows)
+        return cls(table, every, Patients(every, repeat=False), node)
 
     def __getitem__(self, kept: Array) -> "Rows":
         return replace(self, indices=self.indices[kept], patients=self.patients[kept])

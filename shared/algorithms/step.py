@@ -7,7 +7,7 @@ file as its steps. It need not know whether a sum is clear or secure, and it has
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -17,11 +17,13 @@ from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.data.schema import Schema
 from fedmq.shared.errors import DataError, ProtocolError
 from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.serde.messages import Side
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 Sums = Mapping[str, Array]  # integers or floats, with the same names and shapes at every node
 _Input = TypeVar("_Input")
+_Result = TypeVar("_Result")
 
 
 def _flat(value: object) -> Array:
@@ -89,6 +91,18 @@ class Nodes(ABC):
         return added(self.parts(step))
 
 
+class ResumableNodes(Nodes):
+    """The nodes of a long algorithm, which may hold rows out, and goes on where it was killed."""
+
+    @abstractmethod
+    def side(self, side: Side, holdout: float) -> "ResumableNodes":
+        """The same nodes, for the rows on one side of a holdout."""
+
+    @abstractmethod
+    def checkpointed(self, question: object, work: Callable[["ResumableNodes"], _Result]) -> _Result:
+        """What `work` makes of these nodes, which must follow from `question`. It is stored, and its totals are not."""
+
+
 @runtime_checkable
 class Summable(Protocol):
     """A cohort, as what lies below it knows it."""
@@ -98,12 +112,25 @@ class Summable(Protocol):
     ) -> Nodes: ...
 
 
+class UnlikeSums(ProtocolError):
+    """`shapes` has those of each node's sums, by their names."""
+
+    def __init__(self, shapes: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
+        super().__init__(f"The sums from {listed(shapes)} do not fit together.")
+        self.shapes = shapes
+
+
+def require_alike(parts: Mapping[tuple[str, ...], Sums]) -> None:
+    shapes = {listed(nodes): {name: array.shape for name, array in sums.items()} for nodes, sums in parts.items()}
+    first, *others = shapes.values()
+    if any(other != first for other in others):
+        raise UnlikeSums(shapes)
+
+
 def added(parts: Mapping[tuple[str, ...], Sums]) -> Sums:
     """Floats are rounded once, so the total has the same bits as a secure sum."""
     first, *others = sums = list(parts.values())
-    shapes = [{name: array.shape for name, array in one.items()} for one in sums]
-    if any(other != shapes[0] for other in shapes):
-        raise ProtocolError(f"The sums from {listed(node for nodes in parts for node in nodes)} do not fit together.")
+    require_alike(parts)
     if not all(np.isfinite(array).all() for one in sums for array in one.values()):
         raise DataError("A sum is not finite, or too large for floating-point numbers. Rescale the columns.")
     return {name: _added(np.stack([one[name] for one in sums])) for name in first} if others else first

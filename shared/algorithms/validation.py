@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
-from fedmq.shared.algorithms import evaluation, metrics, running
+from fedmq.shared import checks
+from fedmq.shared.algorithms import built_in, evaluation, metrics, running
+from fedmq.shared.algorithms.built_in import BuiltIn
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.algorithms.factors import columns_of, plain, require_not_few, with_values
 from fedmq.shared.algorithms.groups import ONE_GROUP, CountRows
@@ -14,7 +17,7 @@ from fedmq.shared.algorithms.metrics import Family, Predictions
 from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
 from fedmq.shared.algorithms.predictions import Predictor
 from fedmq.shared.algorithms.rows import Patients, Rows
-from fedmq.shared.algorithms.step import Nodes, Step, Sums, TableStep
+from fedmq.shared.algorithms.step import Nodes, Step, Summable, Sums, TableStep
 from fedmq.shared.algorithms.timeline import kinds_of, times_of
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError, require
@@ -22,9 +25,17 @@ from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.messages import Labels, Side
 from fedmq.shared.text import listed, suggestion
 
-_USUAL = {"binomial": ("auc", "brier"), "gaussian": ("mse",), "poisson": ("mse",), "cox": ("c_index",)}
+NOT_CONNECTED = "This copy of the model is not connected to the nodes. Fit it again, or pass `on`."
+_USUAL = {
+    "binomial": ("auc", "brier"),
+    "gaussian": ("mse",),
+    "poisson": ("mse",),
+    "cox": ("c_index",),
+    "multinomial": ("accuracy", "auc"),
+}
 _FAMILIES = {
     "binomial": (Family.MEAN, *metrics.OF_CLASSES),
+    "multinomial": (Family.MEAN, Family.CORRECT, Family.CONFUSION, Family.RANKS, Family.CHANCES),
     "gaussian": (Family.ERRORS,),
     "poisson": (Family.ERRORS,),
     "cox": (Family.PAIRS,),
@@ -49,55 +60,62 @@ class _Scores:
 
 @dataclass(frozen=True)
 class Scored(TableStep):
-    """A `step` that would measure a plan's model, on the predictions of this one."""
+    """A `step` that would measure a plan's model, on the predictions of this `model`, which is in JSON."""
 
     name = "validation"
-    model: Predictor
+    model: str
     step: str
     arguments: Mapping[str, Any]
 
     @property
     def by_site(self) -> bool:
-        return self.model.by_site
+        return built_in.restored(self.model).by_site
 
     def sums(self, rows: Rows, gate: Gate) -> Sums:
-        model, step = self.model, running.rebuilt(PlanStep, self.step, self.arguments)
-        is_sound = len(model.outcome.levels or (0, 1)) == 2 and bool(model.time) == (model.family == "cox")
+        model, step = built_in.restored(self.model), running.rebuilt(PlanStep, self.step, self.arguments)
+        has_two = model.family == "multinomial" or len(model.outcome.levels or (0, 1)) == 2
+        is_sound = has_two and bool(model.time) == (model.family == "cox")
         require(is_sound and {*getattr(step, "metrics", ["none"])} <= {*_suitable(model)}, "A validation is malformed.")
         rows = rows.remembered(
-            "outcomes", repr(model), lambda: rows.present(*columns_of([model.outcome, *plain(model.time)]))
+            "outcomes", self.model, lambda: rows.present(*columns_of([model.outcome, *plain(model.time)]))
         )
         model.require_broad(rows, gate)
         kept, undefined = rows.remembered("defined", "", lambda: with_values(rows, [model.outcome]))
         require_not_few(undefined, rows, gate)
-        scores = rows.remembered("scores", "", lambda: self._scores(kept))
+        scores = rows.remembered("scores", "", lambda: _scores(model, kept))
         if found := scores.found.predictions:  # The researcher chose the coefficients, and may have made the outcome.
-            made = [found.scores, *([found.targets] if found.targets.ndim == 1 and model.outcome.is_made(rows) else [])]
+            made = [
+                *found.matrix.T,
+                *([found.targets] if found.targets.ndim == 1 and model.outcome.is_made(rows) else []),
+            ]
             classes = np.array([scores.patients.magnitudes(values) for values in made])
             gate.require_even(classes, "the model's predictions or its outcome", "Leave out an extreme feature")
         return step.sums(scores, gate)
 
-    def _scores(self, rows: Rows) -> _Scores:
-        model = self.model
-        known = np.isfinite(linear := model.linear(rows))
-        rows, linear = rows[known], linear[known]
-        if model.family not in ("binomial", "cox"):
-            return _Scores(rows.patients, Measured(Predictions(model.response(linear), model.outcome.values(rows)), {}))
-        events = kinds_of(rows, model.outcome)
-        if (events < 0).any():
-            raise DataError(f"{model.outcome.name!r} has a label here that the model does not know.")
-        if model.time:
-            return _Scores(
-                rows.patients, Measured(Predictions(linear, np.column_stack([times_of(rows, model.time), events])), {})
-            )
+
+def _scores(model: BuiltIn, rows: Rows) -> _Scores:
+    linear = model.linear(rows)
+    known = np.isfinite(linear if linear.ndim == 1 else linear.sum(axis=1))
+    rows, linear = rows[known], linear[known]
+    if model.family in ("gaussian", "poisson"):
+        return _Scores(rows.patients, Measured(Predictions(model.response(linear), model.outcome.values(rows)), {}))
+    events = kinds_of(rows, model.outcome)
+    if (events < 0).any():
+        raise DataError(f"{model.outcome.name!r} has a label here that the model does not know.")
+    if model.time:
+        targets = np.column_stack([times_of(rows, model.time), events])
+        return _Scores(rows.patients, Measured(Predictions(linear, targets), {}))
+    if model.family == "multinomial":
+        loss = -log_softmax(linear, axis=1)[np.arange(len(rows)), events].sum()
+    else:
         loss = np.logaddexp(0, np.where(events, -linear, linear)).sum()
-        return _Scores(rows.patients, Measured(Predictions(linear, events), {"loss": (loss, len(rows))}))
+    return _Scores(rows.patients, Measured(Predictions(linear, events), {"loss": (loss, len(rows))}))
 
 
 class _Scoring(Nodes):
     """The same nodes, for the steps that measure a model."""
 
-    def __init__(self, nodes: Nodes, model: Predictor) -> None:
+    def __init__(self, nodes: Nodes, model: str) -> None:
         self._nodes, self._model = nodes, model
         self.schema, self.is_secure, self.pools_counts = nodes.schema, nodes.is_secure, nodes.pools_counts
 
@@ -115,16 +133,30 @@ class _Scoring(Nodes):
         self._nodes.note(call, result)
 
 
-def _suitable(model: Predictor) -> list[str]:
-    return metrics.among(metrics.BUILT_IN, *_FAMILIES[model.family])
+def _suitable(model: BuiltIn) -> list[str]:
+    return metrics.among(metrics.BUILT_IN, *_FAMILIES.get(model.family, ()))
 
 
-def columns(model: Predictor) -> list[str]:
-    return columns_of([*model.design.factors, model.outcome, *plain(model.time)])
+def columns(model: BuiltIn) -> list[str]:
+    return list(dict.fromkeys([*model.columns, *columns_of([model.outcome, *plain(model.time)])]))
 
 
-def evaluate(nodes: Nodes, model: Predictor, names: Sequence[str], positive: Label | None) -> Evaluation:
-    suitable = _suitable(model)
+def nodes_for(model: BuiltIn, own: Nodes | None, on: object, secure: bool | None, timeout: float | None) -> Nodes:
+    """Those of the cohort `on`, or else the model's `own`, if it is still connected to them."""
+    if isinstance(on, Summable):
+        return on.summing(secure, timeout, columns(model))
+    if on is not None or secure is not None or timeout is not None:
+        raise ConfigError("`on` must be a cohort. With `secure` or `timeout`, it must be given.")
+    if not own:
+        raise ConfigError(NOT_CONNECTED)
+    return own
+
+
+def evaluate(nodes: Nodes, model: BuiltIn, given: object, positive: Label | None) -> Evaluation:
+    """`given` are the names of the metrics."""
+    names = checks.words(given, 'Metrics are given by name, as in "auc"')
+    if not (suitable := _suitable(model)):
+        raise ConfigError(f"A model of {model.family} has no outcome, so there is nothing to measure it by.")
     if unsuitable := [name for name in names if name not in suitable]:
         hint = suggestion(unsuitable[0], suitable)
         raise ConfigError(
@@ -133,15 +165,15 @@ def evaluate(nodes: Nodes, model: Predictor, names: Sequence[str], positive: Lab
     nodes.schema.require(*columns(model))
     require_known_nodes(model, [dataset.node for dataset in nodes.schema.datasets])
     everyone = int(nodes.sum(CountRows(ONE_GROUP))["rows"][0])
-    scoring = _Scoring((nodes.in_the_clear() or nodes) if model.by_site else nodes, model)
+    scoring = _Scoring((nodes.in_the_clear() or nodes) if model.by_site else nodes, model.as_json())
     labels = Labels(classes=tuple(model.outcome.levels or (0, 1)))
     event = labels.classes[1] if positive is None else positive
     found = evaluation.evaluate(scoring, scoring.in_the_clear(), names or _USUAL[model.family], labels, event)
     return replace(found, dropped=everyone - sum(found.rows.values()))
 
 
-def require_known_nodes(model: Predictor, nodes: Sequence[str]) -> None:
-    for factor in model.design.factors:
+def require_known_nodes(model: BuiltIn, nodes: Sequence[str]) -> None:
+    for factor in model.design.factors if isinstance(model, Predictor) else ():
         if factor.column is None and (unknown := [node for node in nodes if node not in (factor.levels or ())]):
             raise DataError(
                 f"The model has a term for each of its own nodes, and none for {listed(unknown)}. Use `mixed`."

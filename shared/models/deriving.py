@@ -7,7 +7,7 @@ from fedmq.shared.algorithms.preparation import Prepared, reads
 from fedmq.shared.data.spelling import Spelled, name_key
 from fedmq.shared.data.table import Table
 from fedmq.shared.models.description import Description
-from fedmq.shared.serde.messages import Derive
+from fedmq.shared.serde.messages import Apply, Derive
 
 
 def sources(description: Description, columns: Sequence[str]) -> list[str]:
@@ -27,7 +27,8 @@ def derived(table: Table, description: Description) -> tuple[Table, dict[str, li
             if not (own := change.expression_at(description.site)):
                 continue
             change = Derive(change.name, own)
-        if absent := [name for name in reads(change) if name not in table.columns]:
+        is_applied = isinstance(change, Apply)  # A model that needs such a column is neither exported nor delivered.
+        if absent := [change.name] if is_applied else [name for name in reads(change) if name not in table.columns]:
             known = Spelled(lacking)
             lacking[change.name] = [source for name in absent for source in known.get(name, [name])]
             stale = table.columns.own(change.name)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from fedmq.shared.data.recipe import Recipe
 from fedmq.shared.data.spelling import Label, Spelled
 from fedmq.shared.data.table import TEXT
-from fedmq.shared.serde.messages import Asset, Column, Derive, Inputs, Labels, Predict, Preparation, Setup
+from fedmq.shared.serde.messages import Asset, Column, Derivation, Inputs, Labels, Preparation, Setup
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Description:
         return self.inputs.preparation.by_site
 
     @property
-    def derivations(self) -> list[Derive | Predict]:
+    def derivations(self) -> list[Derivation]:
         """Without the criteria, since every new patient gets a score."""
-        return [change for change in self.inputs.preparation.changes if isinstance(change, Derive | Predict)]
+        return [change for change in self.inputs.preparation.changes if isinstance(change, Derivation)]
 
     def stored(self) -> dict[str, object]:
         """In JSON, without the plan's text."""

@@ -2,8 +2,8 @@
 
 MODEL_CARD.md        what it was trained on, and how well it did
 model.json           its `Description`, and the hashes of the plan, the weights and the card
-plan.py              the text that the owners approved
-weights.safetensors  each tensor by its name in the model
+plan.py              the text that the owners approved. Boosted trees and estimators have none.
+weights.safetensors  each tensor by its name in the model, or the JSON of one without a plan
 assets/              the experiment's files
 predict.py           what loads it, with runtime/ and requirements.txt
 """
@@ -22,7 +22,7 @@ CARD, DESCRIPTION, PLAN, WEIGHTS, ASSETS = "MODEL_CARD.md", "model.json", "plan.
 
 def describe(folder: Path, description: Description) -> None:
     """Once the other files are written."""
-    hashes = {name: _sha256(folder / name) for name in (PLAN, WEIGHTS, CARD)}
+    hashes = {name: _sha256(folder / name) for name in (PLAN, WEIGHTS, CARD) if (folder / name).exists()}
     files.write_versioned(folder / DESCRIPTION, FORMAT, description.stored() | {"sha256": hashes})
 
 
@@ -33,12 +33,13 @@ def changed_files(folder: Path) -> list[str]:
 
 
 def description_in(folder: Path, site: str | None = None) -> Description:
-    if not all((folder / name).is_file() for name in (DESCRIPTION, PLAN, WEIGHTS)):
+    stored = files.read_versioned(folder / DESCRIPTION, FORMAT) if (folder / DESCRIPTION).is_file() else {}
+    has_plan = PLAN in stored.get("sha256", ())
+    if not stored or not (folder / WEIGHTS).is_file() or (has_plan and not (folder / PLAN).is_file()):
         raise ConfigError(f"{folder} does not hold a whole exported model.")
     if changed := [name for name in changed_files(folder) if name != CARD]:
         raise ConfigError(f"{folder / changed[0]} has changed, so this is not the model that was measured.")
-    stored = files.read_versioned(folder / DESCRIPTION, FORMAT)
-    description = Description.restored(stored, (folder / PLAN).read_bytes().decode())
+    description = Description.restored(stored, (folder / PLAN).read_bytes().decode() if has_plan else "")
     return replace(description, site=site) if site else description
 
 

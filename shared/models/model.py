@@ -1,59 +1,32 @@
-"""A trained model that scores raw rows, by the plan's own `data` and `predict`."""
+"""A model that scores raw rows, whether a plan has trained it or fedmq itself has fitted it."""
 
-import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from fedmq.shared.data import literals
 from fedmq.shared.data.table import Table
-from fedmq.shared.errors import ConfigError, DataError, PlanError
-from fedmq.shared.models import folder, frames
+from fedmq.shared.errors import ConfigError, DataError
+from fedmq.shared.models import frames
 from fedmq.shared.models.description import Description
-from fedmq.shared.models.new_rows import NewRows
-from fedmq.shared.models.probing import Probing
-from fedmq.shared.models.scorer import Columns, Scorer
-from fedmq.shared.plans import loading
-from fedmq.shared.plans.plan import copied, set_context
+from fedmq.shared.models.scorer import Columns
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
-from fedmq.shared.weights import Weights
-
-_TRAINING_HOOKS = ("loss", "optimizer", "step", "train_round")
 
 
-class Model:
-    """`model` is the torch module or the estimator, which takes what the plan's `data` makes of the rows."""
+class Model(ABC):
+    """`model` is the torch module, the estimator, or a built-in model's trees or coefficients."""
 
-    def __init__(self, description: Description, weights: Weights, assets: Mapping[str, Path]) -> None:
-        setup, self._description = description.setup, description
-        if kept := literals.kept_for(setup.source, ("data", "predict"), _TRAINING_HOOKS):
-            raise PlanError(
-                f"The plan's scores depend on self.{kept[0]}, which each node sets as it trains, and which is no part "
-                "of the model. Keep it in a buffer of the model, and train again."
-            )
+    model: Any
+
+    def __init__(self, description: Description) -> None:
         if description.is_by_site and description.site not in description.inputs.sites:
             raise ConfigError(
                 f"A column of this model is derived by site, for {listed(description.inputs.sites)}. Say whose rows "
                 f"yours are like, in an export, as in `load(site={next(iter(description.inputs.sites), '')!r})`."
             )
-        self._plan = loading.load(_with_own_imports(setup.source), setup.fields)
-        set_context(self._plan, assets=assets)
-        self._scorer = _scorer(self._plan, description, weights)
-        self.model = self._scorer.model
-        set_context(self._plan, round=description.round)
-
-    @classmethod
-    def load(cls, path: Path, site: str | None = None) -> Self:
-        description = folder.description_in(path, site)
-        names = (asset.path.split("/")[:2] for asset in description.setup.assets)
-        assets = {parts[0]: path.joinpath(folder.ASSETS, *parts) for parts in names}
-        return cls(description, _weights(path / folder.WEIGHTS, description), assets)
+        self._description = description
 
     def predict(self, rows: pd.DataFrame) -> pd.DataFrame:
         """The prediction and the probabilities of each row, under the index of `rows`.
@@ -62,20 +35,12 @@ class Model:
         """
         return pd.DataFrame(self.scores(self._table(rows)), rows.index)
 
+    @abstractmethod
     def outputs(self, rows: pd.DataFrame) -> Array:
         """What the model itself gives for each row, such as its logits, or the map of a segmentation."""
-        with self._scored(self._table(rows)) as (outputs, _):
-            return outputs
 
-    def scores(self, table: Table) -> Columns:
-        with self._scored(table) as (outputs, rows):
-            if sum(length > 1 for length in outputs.shape[1:]) > 1:
-                raise ConfigError(
-                    f"The model gives an array of the shape {outputs.shape[1:]} for each row, which a table of scores "
-                    "cannot hold. Take those from the exported model's `outputs`."
-                )
-            with np.errstate(all="ignore"):  # A stand-in may be outside of a logarithm's domain.
-                return self._scorer.columns(copied(self._plan), outputs.reshape(len(rows), -1), rows.subset([0]))
+    @abstractmethod
+    def scores(self, table: Table) -> Columns: ...
 
     def _table(self, rows: pd.DataFrame) -> Table:
         if not isinstance(rows, pd.DataFrame):
@@ -86,15 +51,6 @@ class Model:
         if orientation := self._description.inputs.orientation:
             _require_orientation(table, self._description.inputs.files, orientation)
         return table
-
-    @contextmanager
-    def _scored(self, table: Table) -> Iterator[tuple[Array, NewRows]]:
-        if not table.rows:
-            raise DataError("There are no rows to score.")
-        with ExitStack() as stack:
-            has_files = bool(self._description.inputs.files)
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if has_files else None
-            yield Probing(self._plan, self._scorer).outputs(NewRows.of(table, self._description, scratch))
 
 
 def wanted_columns(description: Description) -> list[str]:
@@ -114,31 +70,3 @@ def _require_orientation(table: Table, columns: Sequence[str], wanted: str) -> N
     for path in (path for name in columns if name in table.columns for path in table.columns[name].categories):
         if (own := "".join(map(str, nibabel.aff2axcodes(nibabel.load(path).affine)))) != wanted:
             raise DataError(f"{path} is in the orientation {own}, and the model takes {wanted}. Turn it first.")
-
-
-def _scorer(plan: Any, description: Description, weights: Weights) -> Scorer:
-    if description.setup.framework == "torch":
-        from fedmq.shared.models.torch_scorer import TorchScorer
-
-        return TorchScorer(plan, description, weights)
-    from fedmq.shared.models.sklearn_scorer import SklearnScorer
-
-    return SklearnScorer(plan, description, weights)
-
-
-def _weights(path: Path, description: Description) -> Weights:
-    if description.setup.framework == "torch":
-        from fedmq.shared.models import torch_scorer
-
-        return torch_scorer.read(path)
-    from fedmq.shared.models import sklearn_scorer
-
-    return sklearn_scorer.read(path)
-
-
-def _with_own_imports(source: str) -> str:
-    """In an export this package has another name, and the plan's imports of fedmq must lead to it."""
-    if (package := __name__.partition(".")[0]) == "fedmq":
-        return source
-    source = re.sub(r"(?m)^(\s*import) fedmq(\.optim)?$", r"\1 fedmq as fedmq", source)
-    return re.sub(r"(?m)^(\s*(?:import|from)) fedmq\b", rf"\1 {package}", source)

@@ -39,7 +39,8 @@ def write(folder: Path, description: Description, weights: Weights) -> None:
 def _entry_points(description: Description) -> list[str]:
     """The modules that are loaded first, or only for this kind of model."""
     framework = description.setup.framework
-    modules = ["models.model", f"models.{framework}_scorer", f"plans.{framework}_plan"]
+    of_a_plan = ["models.plan_model", f"models.{framework}_scorer", f"plans.{framework}_plan"]
+    modules = ["models.loading", *(of_a_plan if description.setup.source else ["models.built_in_model"])]
     if description.inputs.data_type == "images":
         modules.append("data.torch_images")
     if description.derivations:

@@ -21,7 +21,8 @@ _DRAFT = ".draft-"
 
 def write(path: Path, description: Description, weights: Weights, assets: Mapping[str, Array], card: str) -> None:
     """Fill an empty folder with all that fedmq itself needs to load the model."""
-    files.write(path / folder.PLAN, description.setup.source)
+    if description.setup.source:
+        files.write(path / folder.PLAN, description.setup.source)
     files.write(path / folder.CARD, card)
     save_file({name: np.require(array, requirements="C") for name, array in weights.items()}, path / folder.WEIGHTS)
     asset_files.unpack(assets, description.setup.assets, path / folder.ASSETS)

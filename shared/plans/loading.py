@@ -3,6 +3,10 @@
 PLAN = Heart                     the class
 FIXED = {'target': 'disease'}    the fields whose values are part of what is approved
 VARIABLE = ('lr', 'hidden')      the fields that a request may set
+
+That of an analysis has a fourth. It is read without running the text, by the owner's review and by the worker alike:
+
+ANALYSIS_STEPS = {'gram': 'summed', 'residual': 'column'}
 """
 
 import ast
@@ -10,6 +14,7 @@ import linecache
 import sys
 import types
 from collections.abc import Mapping
+from functools import lru_cache
 
 from fedmq.shared.errors import PlanError
 from fedmq.shared.optim import registry
@@ -17,7 +22,9 @@ from fedmq.shared.plans.plan import Plan, variable_values
 from fedmq.shared.serde.messages import plan_hash
 
 FILE_PREFIX = "<plan "
-TRAILER = ("PLAN", "FIXED", "VARIABLE")
+STEPS = "ANALYSIS_STEPS"
+TRAILER = ("PLAN", "FIXED", "VARIABLE", STEPS)
+SUMMED, COLUMN = "summed", "column"
 
 
 def load(source: str, fields: Mapping[str, object]) -> Plan:
@@ -45,7 +52,7 @@ def module_name(source: str) -> str:
 
 
 def summary(source: str) -> dict[str, str]:
-    """The values of PLAN, FIXED and VARIABLE as text, read without running anything. Empty if it cannot be parsed."""
+    """The values of the last assignments as text, read without running anything. Empty if it cannot be parsed."""
     try:
         return {
             statement.targets[0].id: ast.unparse(statement.value)
@@ -55,4 +62,15 @@ def summary(source: str) -> dict[str, str]:
             and statement.targets[0].id in TRAILER
         }
     except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+
+
+@lru_cache(32)
+def steps(source: str) -> Mapping[str, str] | None:
+    """The kind of each step of an analysis, by its name. None for any other plan."""
+    if STEPS not in source or not (written := summary(source).get(STEPS)):
+        return None
+    try:
+        return {str(name): kind for name, kind in ast.literal_eval(written).items() if kind in (SUMMED, COLUMN)}
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         return {}

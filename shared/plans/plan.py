@@ -16,7 +16,7 @@ _P = TypeVar("_P", bound="Plan")
 
 @dataclass_transform(kw_only_default=True)
 class Plan:
-    """The base of `TorchPlan` and `SklearnPlan`.
+    """The base of `TorchPlan`, `SklearnPlan` and `Analysis`.
 
     A plan's annotated class attributes are its fields, and the keyword arguments of its constructor. A field that
     holds numbers, booleans, None or `Literal` choices may change without a new approval. Any other value, such as
@@ -25,7 +25,7 @@ class Plan:
     Attributes that hooks may read, and must not set:
         round: The number of the current round. The first is 1.
         assets: For each name in the experiment's `assets`, the path of that file or folder.
-        framework: "torch" or "sklearn".
+        framework: "torch", "sklearn" or "analysis".
     """
 
     framework: ClassVar[str]
@@ -77,7 +77,7 @@ class Plan:
 
 
 def _is_library_class(cls: type) -> bool:
-    """Whether fedmq defines this class. `Plan`, `TorchPlan` and `SklearnPlan` must stay in one package for this."""
+    """Whether fedmq defines this class. `Plan` and its kinds must stay in one package for this."""
     return cls.__module__.startswith(f"{__package__}.")
 
 

@@ -42,7 +42,8 @@ def weight_classes(log_weights: Array) -> Array:
 class Gate:
     """`pooled` is None in the clear. In a secure sum it has the totals so far, and `secret` is the nodes' own key.
 
-    Of the nodes of a sum, exactly one `leads`. With `exact_times`, the owner lets a time have a single event.
+    Of the nodes of a sum, exactly one `leads`. With `exact_times`, the owner lets a time have a single event. If
+    the owner says that it `may_boost`, and counts are pooled, the sum `takes_trees`: their cells may be of one patient.
     """
 
     def __init__(
@@ -53,10 +54,12 @@ class Gate:
         secret: bytes = b"",
         leads: bool = True,
         exact_times: bool = False,
+        may_boost: bool = False,
     ) -> None:
         self.thresholds, self.secret, self.leads, self.exact_times = thresholds, secret, leads, exact_times
         self.secure = pooled is not None
         self.pools = self.secure and not thresholds.local
+        self.takes_trees = self.pools and may_boost
         self.passes_alone = True  # whether this node's own counts have met every rule
         self.in_doubt = False  # whether it has gone on past counts that only their total can clear
         self._pooled = np.zeros(0, np.int64) if pooled is None else pooled

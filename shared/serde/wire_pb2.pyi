@@ -515,16 +515,18 @@ class Preparation(_message.Message):
     def __init__(self, stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., study: _Optional[_Union[Study, _Mapping]] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("where", "fold", "derive", "predict")
+    __slots__ = ("where", "fold", "derive", "predict", "apply")
     WHERE_FIELD_NUMBER: _ClassVar[int]
     FOLD_FIELD_NUMBER: _ClassVar[int]
     DERIVE_FIELD_NUMBER: _ClassVar[int]
     PREDICT_FIELD_NUMBER: _ClassVar[int]
+    APPLY_FIELD_NUMBER: _ClassVar[int]
     where: Where
     fold: Fold
     derive: Derive
     predict: Predict
-    def __init__(self, where: _Optional[_Union[Where, _Mapping]] = ..., fold: _Optional[_Union[Fold, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., predict: _Optional[_Union[Predict, _Mapping]] = ...) -> None: ...
+    apply: Apply
+    def __init__(self, where: _Optional[_Union[Where, _Mapping]] = ..., fold: _Optional[_Union[Fold, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., predict: _Optional[_Union[Predict, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ...) -> None: ...
 
 class Where(_message.Message):
     __slots__ = ("expression",)
@@ -568,6 +570,20 @@ class Predict(_message.Message):
     model: str
     by_site: bool
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., by_site: bool = ...) -> None: ...
+
+class Apply(_message.Message):
+    __slots__ = ("name", "source", "step", "columns", "call")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    step: str
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    call: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., step: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., call: _Optional[str] = ...) -> None: ...
 
 class Study(_message.Message):
     __slots__ = ("title", "purpose", "reference", "columns", "until", "exact_times")
@@ -1140,7 +1156,7 @@ class CountsReceipt(_message.Message):
     def __init__(self, call: _Optional[int] = ..., request: _Optional[bytes] = ..., question: _Optional[bytes] = ..., known: _Optional[int] = ..., digest: _Optional[bytes] = ..., own: _Optional[bytes] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("config", "job", "progress", "finished", "object_command", "count", "extract", "score")
+    __slots__ = ("config", "job", "progress", "finished", "object_command", "count", "extract", "score", "make_column")
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -1149,6 +1165,7 @@ class WorkerMessage(_message.Message):
     COUNT_FIELD_NUMBER: _ClassVar[int]
     EXTRACT_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    MAKE_COLUMN_FIELD_NUMBER: _ClassVar[int]
     config: WorkerConfig
     job: WorkerJob
     progress: Progress
@@ -1157,7 +1174,8 @@ class WorkerMessage(_message.Message):
     count: Count
     extract: Extract
     score: Score
-    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., extract: _Optional[_Union[Extract, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
+    make_column: MakeColumn
+    def __init__(self, config: _Optional[_Union[WorkerConfig, _Mapping]] = ..., job: _Optional[_Union[WorkerJob, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., object_command: _Optional[_Union[ObjectCommand, _Mapping]] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., extract: _Optional[_Union[Extract, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., make_column: _Optional[_Union[MakeColumn, _Mapping]] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("files",)
@@ -1198,7 +1216,7 @@ class Folder(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class WorkerJob(_message.Message):
-    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism", "any_expression", "require_secure")
+    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism", "any_expression", "require_secure", "may_boost")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
@@ -1210,6 +1228,7 @@ class WorkerJob(_message.Message):
     MECHANISM_FIELD_NUMBER: _ClassVar[int]
     ANY_EXPRESSION_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_SECURE_FIELD_NUMBER: _ClassVar[int]
+    MAY_BOOST_FIELD_NUMBER: _ClassVar[int]
     request: Request
     files: _containers.RepeatedScalarFieldContainer[str]
     thresholds: Thresholds
@@ -1221,7 +1240,8 @@ class WorkerJob(_message.Message):
     mechanism: Mechanism
     any_expression: bool
     require_secure: bool
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ..., any_expression: bool = ..., require_secure: bool = ...) -> None: ...
+    may_boost: bool
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ..., any_expression: bool = ..., require_secure: bool = ..., may_boost: bool = ...) -> None: ...
 
 class Count(_message.Message):
     __slots__ = ("selection", "thresholds", "any_expression", "files")
@@ -1236,14 +1256,34 @@ class Count(_message.Message):
     def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., any_expression: bool = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Extract(_message.Message):
-    __slots__ = ("preparation", "any_expression", "files")
+    __slots__ = ("preparation", "any_expression", "files", "columns", "thresholds")
     PREPARATION_FIELD_NUMBER: _ClassVar[int]
     ANY_EXPRESSION_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
     preparation: Preparation
     any_expression: bool
     files: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, preparation: _Optional[_Union[Preparation, _Mapping]] = ..., any_expression: bool = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    thresholds: Thresholds
+    def __init__(self, preparation: _Optional[_Union[Preparation, _Mapping]] = ..., any_expression: bool = ..., files: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ...) -> None: ...
+
+class MakeColumn(_message.Message):
+    __slots__ = ("change", "least", "files")
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    LEAST_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    change: Apply
+    least: int
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, change: _Optional[_Union[Apply, _Mapping]] = ..., least: _Optional[int] = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Lacking(_message.Message):
+    __slots__ = ("origins",)
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    origins: _containers.RepeatedCompositeFieldContainer[Preparation]
+    def __init__(self, origins: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ...) -> None: ...
 
 class SelectionCounts(_message.Message):
     __slots__ = ("filtered", "included", "excluded", "selected", "other_side", "too_near", "nearest")
@@ -1312,11 +1352,12 @@ class Progress(_message.Message):
     def __init__(self, done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class Finished(_message.Message):
-    __slots__ = ("failure", "computed", "returned", "selection_counts", "patients", "update_patients", "left_processes")
+    __slots__ = ("failure", "computed", "returned", "selection_counts", "lacking", "patients", "update_patients", "left_processes")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
     SELECTION_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    LACKING_FIELD_NUMBER: _ClassVar[int]
     PATIENTS_FIELD_NUMBER: _ClassVar[int]
     UPDATE_PATIENTS_FIELD_NUMBER: _ClassVar[int]
     LEFT_PROCESSES_FIELD_NUMBER: _ClassVar[int]
@@ -1324,7 +1365,8 @@ class Finished(_message.Message):
     computed: Computed
     returned: Returned
     selection_counts: SelectionCounts
+    lacking: Lacking
     patients: int
     update_patients: int
     left_processes: bool
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., selection_counts: _Optional[_Union[SelectionCounts, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ..., left_processes: bool = ...) -> None: ...
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., returned: _Optional[_Union[Returned, _Mapping]] = ..., selection_counts: _Optional[_Union[SelectionCounts, _Mapping]] = ..., lacking: _Optional[_Union[Lacking, _Mapping]] = ..., patients: _Optional[int] = ..., update_patients: _Optional[int] = ..., left_processes: bool = ...) -> None: ...

@@ -35,7 +35,8 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 
 def test_the_statistic_that_contributors_are_shown_is_real():
     real = "".join(
-        (ROOT / path).read_text() for path in ("shared/algorithms/histogram.py", "tests/integration/test_methods.py")
+        (ROOT / path).read_text()
+        for path in ("shared/algorithms/histogram.py", "tests/integration/contract/test_methods.py")
     )
     shown = re.findall(r"^```py\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL | re.MULTILINE)
     assert shown and all(block in real for block in shown)

@@ -52,3 +52,8 @@ def study_sites():
             change=rng.normal(seed + 0.4 * ward + 0.02 * frame.age + (frame.arm == "drug") * (1 + 0.7 * seed), 1) + own,
         )
     return sites
+
+
+SITES = study_sites()
+POOLED = pd.concat([frame.assign(site=name) for name, frame in SITES.items()], ignore_index=True)
+COMPLETE = POOLED.dropna().reset_index(drop=True)

@@ -6,7 +6,7 @@
     model = load()
     scores = model.predict(pd.read_csv("patients.csv"))
 
-Loading runs plan.py, which is the text that the hospitals approved.
+Loading runs plan.py, if there is one, which is the text that the hospitals approved.
 """
 
 import importlib
@@ -18,7 +18,7 @@ from typing import Any
 
 
 def load(site: str | None = None) -> Any:
-    """The model, with `predict(rows)`, `outputs(rows)`, and the torch module or the estimator as `model`.
+    """The model, with `predict(rows)`, `outputs(rows)`, and the module, estimator or trees as `model`.
 
     Give the `site` where the card shows a column that is derived by site.
     """
@@ -28,4 +28,4 @@ def load(site: str | None = None) -> Any:
     assert spec and spec.loader
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
-    return importlib.import_module(f"{name}.shared.models.model").Model.load(folder, site)
+    return importlib.import_module(f"{name}.shared.models.loading").load(folder, site)

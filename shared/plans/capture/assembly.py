@@ -29,14 +29,15 @@ from fedmq.shared.plans.capture.imports import Libraries
 from fedmq.shared.plans.plan import Plan, values_of, variable_values
 
 
-def capture(plan: Plan) -> str:
-    """The plan's text. It is run once here, to check that it stands alone and gives the same plan."""
+def capture(plan: Plan, steps: dict[str, str] | None = None) -> str:
+    """The plan's text, with the `steps` of an analysis. It is run here, to check that it gives the same plan alone."""
     module = _Module(Libraries(type(plan).__module__))
     variable = variable_values(plan)
     name = module.bind(type(plan), type(plan).__name__, {})
     fixed = {key: value for key, value in values_of(plan).items() if key not in variable}
     spelled = ", ".join(f"{key!r}: {module.spell(value, f'The field {key}', set())}" for key, value in fixed.items())
-    source = module.text(f"PLAN = {name}\nFIXED = {{{spelled}}}\nVARIABLE = {tuple(variable)!r}\n")
+    trailer = f"PLAN = {name}\nFIXED = {{{spelled}}}\nVARIABLE = {tuple(variable)!r}\n"
+    source = module.text(f"{trailer}{loading.STEPS} = {steps!r}\n" if steps else trailer)
     try:
         loading.load(source, variable)
     except Exception as error:

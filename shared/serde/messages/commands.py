@@ -15,6 +15,7 @@ from fedmq.shared.serde.messages.values import ObjectRequestMessage
 from fedmq.shared.text import is_name
 
 TRAIN_STEP = "train"  # the one ticket under which a round may be trained into a secure sum
+ANALYSIS = "analysis"  # in the place of a plan's framework
 PRECISIONS = ("bf16", "fp16")
 MAX_CARD = 1 << 20  # characters of a model card
 LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
@@ -46,7 +47,7 @@ class Request:
     def __post_init__(self) -> None:
         require(self.setup or isinstance(self.command, Planless), "A request lacks its plan.")
         require(
-            not self.setup or self.setup.source or isinstance(self.command, Compute | OpenSession | Masking | Propose),
+            not self.setup or self.setup.source or isinstance(self.command, _WithoutText),
             "A plan is empty.",
         )
         require(self.attempt < 2**63, "A request has an invalid attempt.")
@@ -142,11 +143,16 @@ class Setup:
 
     def __post_init__(self) -> None:
         require(
-            self.framework in ("torch", "sklearn") or not self.source,
+            self.framework in ("torch", "sklearn", ANALYSIS) or not self.source,
             "A plan is for an unknown framework. Upgrade fedmq.",
         )
         require(isinstance(self.fields, dict), "A plan's fields are malformed.")
         require(0 <= self.holdout < 1 and self.batch_size != 0, "A request has impossible settings.")
+
+    @classmethod
+    def of_analysis(cls, source: str) -> Setup:
+        """All else comes with each call of a step."""
+        return cls(source, ANALYSIS, {})
 
     @property
     def plan_hash(self) -> str:
@@ -419,4 +425,5 @@ class Pull:
 
 Action = Operate | Search | ObjectRequestMessage | Disclose | Pull
 Planless = Search | Ping | Cancel | Remote
+_WithoutText = Compute | OpenSession | Masking | Propose | Deliver
 Command = Planless | Submit | Propose | Deliver | Train | Masking | Gradients | OpenSession | Compute

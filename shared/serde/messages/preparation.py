@@ -10,7 +10,7 @@ from datetime import date, datetime
 from typing import Any, get_args
 
 from fedmq.shared.errors import require
-from fedmq.shared.text import shortened
+from fedmq.shared.text import is_name, shortened
 
 MAX_STAGES = 200
 MAX_FOLDS = 100
@@ -71,7 +71,30 @@ class Predict:
         return f"{self.name} = the output of the model {hashlib.sha256(self.model.encode()).hexdigest()[:12]}"
 
 
-Change = Where | Fold | Derive | Predict
+@dataclass(frozen=True)
+class Apply:
+    """Adds or replaces a column, by a `step` of the analysis in `source`, which sees these `columns`.
+
+    `call` has the step's arguments, in Base64.
+    """
+
+    name: str
+    source: str
+    step: str
+    columns: tuple[str, ...]
+    call: str
+
+    def __post_init__(self) -> None:
+        require(self.source and self.columns and is_name(self.step), "The column of an analysis is malformed.")
+        object.__setattr__(self, "columns", tuple(self.columns))  # JSON gives a list.
+
+    def __str__(self) -> str:
+        analysis, arguments = (hashlib.sha256(text.encode()).hexdigest()[:12] for text in (self.source, self.call))
+        return f"{self.name} = the step {self.step} of the analysis {analysis}, with the arguments {arguments}"
+
+
+Derivation = Derive | Predict | Apply
+Change = Where | Fold | Derivation
 
 
 @dataclass(frozen=True)
@@ -143,12 +166,20 @@ class Preparation:
         return [change for change in self.changes if isinstance(change, Where | Fold)]
 
     @property
+    def applied(self) -> list[Apply]:
+        return [change for change in self.changes if isinstance(change, Apply)]
+
+    @property
     def by_site(self) -> bool:
         """Whether it treats the nodes differently, and so could put one site's own sums into a total."""
         return any(
             (isinstance(change, Derive) and change.by_node) or (isinstance(change, Predict) and change.by_site)
             for change in self.changes
         )
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.stored(), sort_keys=True).encode()).hexdigest()
 
     def selecting(self) -> Preparation:
         """Only as much as decides which rows are kept."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fedmq.shared.serde.messages.commands import Assignment, Remote, Request, Selection, Thresholds
-from fedmq.shared.serde.messages.preparation import Preparation
+from fedmq.shared.serde.messages.preparation import Apply, Preparation
 from fedmq.shared.serde.messages.replies import Listing, Result
 
 
 @dataclass(frozen=True)
 class WorkerMessage:
-    message: WorkerConfig | WorkerJob | Count | Extract | Score | ObjectCommand | Progress | Finished
+    message: WorkerConfig | WorkerJob | Count | Extract | MakeColumn | Score | ObjectCommand | Progress | Finished
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class WorkerJob:
 
     A `budgeted` dataset discloses no labels. Jobs with equal `inputs` have the same
     weights and state. A step in a secure sum has `pooling`. Without `any_expression`, only those that need no study are
-    evaluated. Under `require_secure`, no step may put one site's own sums into a total.
+    evaluated. Under `require_secure`, no step may put one site's own sums into a total. It `may_boost` if the
+    dataset allows that use.
     """
 
     request: Request
@@ -66,6 +67,7 @@ class WorkerJob:
     mechanism: Mechanism | None = None
     any_expression: bool = False
     require_secure: bool = False
+    may_boost: bool = False
 
     @property
     def assignment(self) -> Assignment:
@@ -85,11 +87,32 @@ class Count:
 
 @dataclass(frozen=True)
 class Extract:
-    """Has a table's worker write the prepared table, which is all that a plan's worker is given."""
+    """Has a table's worker write the prepared table, which is all that a plan's worker is given.
+
+    With `columns`, it has only those. With `thresholds`, its derived columns must meet them.
+    """
 
     preparation: Preparation
     any_expression: bool
     files: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    thresholds: Thresholds | None = None
+
+
+@dataclass(frozen=True)
+class MakeColumn:
+    """Has an analysis's worker write the values of a `@column` step, if its rows are of at `least` so many patients."""
+
+    change: Apply
+    least: int
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """A table's worker needs columns that only an analysis can make: the last stage of each of these `origins`."""
+
+    origins: tuple[Preparation, ...]
 
 
 @dataclass(frozen=True)
@@ -167,7 +190,7 @@ class Finished:
     A worker whose job has `left_processes` is ended, and they with it.
     """
 
-    result: Result | SelectionCounts
+    result: Result | SelectionCounts | Lacking
     patients: int = 0
     update_patients: int = 0
     left_processes: bool = False

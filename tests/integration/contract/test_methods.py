@@ -1,6 +1,4 @@
-"""The contract of every method: one node, many in the clear and many in a secure sum all give the pooled analysis."""
-
-from contextlib import ExitStack
+"""Each statistic, against the library that a statistician would use on the pooled rows."""
 
 import lifelines
 import numpy as np
@@ -14,43 +12,15 @@ from sklearn import metrics
 from statsmodels.stats.meta_analysis import combine_effects
 from statsmodels.stats.oneway import anova_oneway
 
-from fedmq import Policy, simulation
 from support import oracles
-from support.clinics import study_sites
+from support.clinics import COMPLETE, POOLED, SITES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SITES = study_sites()
-POOLED = pd.concat([frame.assign(site=name) for name, frame in SITES.items()], ignore_index=True)
-COMPLETE = POOLED.dropna().reset_index(drop=True)
-WAYS = {"one node": ("whole", None), "clear": ("dealt", False), "secure": ("dealt", True)}
-
-
-@pytest.fixture(scope="module")
-def federation(forks, tmp_path_factory):
-    nodes = {name: {"dealt": frame.assign(site=name)} for name, frame in SITES.items()} | {"pool": {"whole": POOLED}}
-    members = simulation.enrol(tmp_path_factory.mktemp("methods"), nodes, Policy(), "patient")
-    with simulation.in_memory(ExitStack(), *members, forks, 0) as opened:
-        yield opened
-
-
-@pytest.fixture(params=WAYS)
-def way(request):
-    return request.param
-
-
-@pytest.fixture
-def cohort(federation, way):
-    return federation.search(WAYS[way][0])
 
 
 @pytest.fixture
 def exact(cohort, tmp_path):
     return cohort.study(tmp_path, title="Exact times", exact_times=True)
-
-
-@pytest.fixture
-def secure(way):
-    return WAYS[way][1]
 
 
 def close(found, expected, rtol=1e-6):

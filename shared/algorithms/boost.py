@@ -1,0 +1,540 @@
+"""Gradient-boosted trees (Friedman 2001), grown from summed histograms as in XGBoost (Chen and Guestrin 2016).
+
+The cuts come from the pooled quantiles. Each row's gradient and Hessian are rounded to integers, so a histogram has
+the same bits however the rows are dealt. One sum grows a level of a tree: the nodes describe the smaller child of each
+split, and the other follows by subtraction.
+
+A node's margins are a cache. A step names the trees that it should have by their digest, and brings only the newer
+ones. A node that lacks them says so, and is sent them all.
+"""
+
+import hashlib
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, logit, logsumexp, xlogy
+
+from fedmq.shared.algorithms import built_in, forest
+from fedmq.shared.algorithms.categories import Categories, TooManyLabels, categories
+from fedmq.shared.algorithms.factors import Factor, plain
+from fedmq.shared.algorithms.forest import MISSING, Feature, Forest, Leaves, Tree
+from fedmq.shared.algorithms.groups import ONE_GROUP, has_weight
+from fedmq.shared.algorithms.learned import Family
+from fedmq.shared.algorithms.quantiles import Quantiles
+from fedmq.shared.algorithms.rows import Rows
+from fedmq.shared.algorithms.step import Nodes, ResumableNodes, Sums, TableStep
+from fedmq.shared.algorithms.tree_options import Options, outcome_of
+from fedmq.shared.errors import DataError, PolicyError, require
+from fedmq.shared.privacy.gate import Gate, weight_classes
+from fedmq.shared.privacy.randomness import Stream
+from fedmq.shared.serde.messages import Side
+from fedmq.shared.serde.tensors import Array
+
+_ONE, _MOST = 2.0**31, 2.0**35  # the largest usual gradient as an integer, and the largest of all
+_PATIENT = 1 << 20  # what a patient's rows together count as
+_GRADIENT, _HESSIAN, _ROWS, _PATIENTS = range(4)  # a histogram's channels. The last is there if patients repeat.
+_POISSON_STEP = 0.7  # XGBoost's max_delta_step for counts
+_BLOCK = 1 << 18  # values that go into a histogram at a time, and then stay in the processor's cache
+_MOST_WORDS = 1 << 22  # in one sum of histograms
+_MOST_QUANTILES = 600  # in one step, whose columns a node holds sorted
+_FEW_VALUES = 10  # With no more, whole numbers could be classes.
+
+# The nodes' half.
+
+
+def _require_allowed(gate: Gate) -> None:
+    if not gate.takes_trees:
+        raise PolicyError("Trees are grown only in a secure sum with pooled counts, on datasets that allow 'boost'.")
+
+
+class TreeLabels(Categories):
+    name = "tree-labels"
+
+    def sums(self, rows: Rows, gate: Gate) -> Sums:
+        _require_allowed(gate)
+        return super().sums(rows, gate)
+
+
+class TreeQuantiles(Quantiles):
+    """Also of derived columns, whose values the histograms would show anyway."""
+
+    name = "tree-quantiles"
+
+    def groups(self, rows: Rows, gate: Gate) -> list[Rows]:
+        _require_allowed(gate)
+        return [rows.present(*(factor.name for factor in self.needs))]
+
+
+def _usable(rows: Rows, target: str, weights: str | None, gate: Gate) -> Rows:
+    _require_allowed(gate)
+    present = rows.remembered(
+        "with an outcome", (target, weights), lambda: rows.present(*filter(None, (target, weights)))
+    )
+    return present[present.numbers(weights) > 0] if weights else present
+
+
+@dataclass(frozen=True)
+class TreeOutline(TableStep):
+    """What the researcher must know before the first tree. A target of text has no sizes."""
+
+    name = "tree-outline"
+    target: str
+    is_text: bool
+    weights: str | None
+
+    def sums(self, rows: Rows, gate: Gate) -> Sums:
+        used = _usable(rows, self.target, self.weights, gate)
+        gate.require_complete(used.patients.count(), repr(self.target))
+        if self.weights:
+            has_weight(rows.present(self.target, self.weights), self.weights, gate)
+        values = np.zeros(0) if self.is_text else used.numbers(self.target)
+        weights = used.numbers(self.weights) if self.weights else np.ones(1)
+        return {
+            "rows": np.array([len(used), len(rows) - len(used)]),
+            "repeat": np.array(used.patients.count() < len(used)),
+            "negative": np.array((values < 0).any()),
+            "fractional": np.array((values % 1 != 0).any()),
+            "values": weight_classes(np.log(abs(values[values != 0]))),
+            "weights": weight_classes(np.log(weights)),
+            "min_cell": gate.once(gate.thresholds.min_cell),
+        }
+
+
+@dataclass(frozen=True)
+class Task:
+    """`model` is a forest without trees, in JSON. The `units` are about the largest gradient and Hessian."""
+
+    model: str
+    weights: str | None
+    units: tuple[float, float]
+    patients_repeat: bool
+
+
+class _Sample:
+    """A node's rows in bins, and their `margins` under the trees with this `digest`."""
+
+    def __init__(self, task: Task, rows: Rows) -> None:
+        model = built_in.restored(task.model)
+        assert isinstance(model, Forest)
+        self.task, self.model, self.patients, self.bins = task, model, rows.patients, model.bins(rows)
+        self.y = model.outcome.values(rows)
+        if model.classes and not (self.y >= 0).all():
+            raise PolicyError(
+                f"A class of {model.outcome.name!r} has fewer patients than min_cell. Merge it, by `derive`."
+            )
+        self.weights = rows.numbers(task.weights) if task.weights else np.ones(len(rows))
+        self.margins, self.digest = np.zeros((model.outputs, len(rows)), np.float32), b""
+        self.begun: dict[int, tuple[Tree, Leaves]] = {}  # for each output, the latest tree and its leaves
+        self._totals: tuple[bytes | None, Array] = None, np.zeros(0)
+        self._summands: tuple[tuple[bytes, int], Array] = (b"", -1), np.zeros(0)
+
+    def leaves(self, output: int, tree: Tree) -> Leaves:
+        self.begun[output] = tree, tree.leaves(self.bins, self.begun.get(output))
+        return self.begun[output][1]
+
+    def targets(self, output: int) -> Array:
+        return self.y == output if self.model.family == "multinomial" else self.y
+
+    def loss(self) -> Array:
+        """Each row's: the negative log-likelihood of its class, its squared error, or its Poisson deviance."""
+        margins, y = self.margins.astype(np.float64), self.y
+        match self.model.family:
+            case "binomial":
+                return np.logaddexp(0, np.where(y == 1, -margins[0], margins[0]))
+            case "multinomial":
+                return self._log_totals() - margins[y.astype(np.int64), np.arange(len(y))]
+            case "poisson":
+                return 2 * (xlogy(y, y) - y * margins[0] - y + np.exp(margins[0]))
+        return (margins[0] - y) ** 2
+
+    def summands(self, output: int) -> Array:
+        """What each row adds to the channels of a histogram."""
+        if self._summands[0] != (self.digest, output):
+            mean, hessian = self._mean_and_hessian(output)
+            parts = zip((mean - self.targets(output), hessian), self.task.units, strict=True)
+            channels = [*(self.whole(part, unit) for part, unit in parts), np.ones(len(mean), np.int64)]
+            if self.task.patients_repeat:  # The shares of a leaf add up to no more than its patients.
+                channels.append(_PATIENT // np.bincount(self.patients.numbers)[self.patients.numbers])
+            self._summands = (self.digest, output), np.column_stack(channels)
+        return self._summands[1]
+
+    def whole(self, values: Array, unit: float) -> Array:
+        return np.rint(np.nan_to_num(values * self.weights * (_ONE / unit)).clip(-_MOST, _MOST)).astype(np.int64)
+
+    def histogram(self, rows: Array, summands: Array, width: int) -> Array:
+        """By feature, bin and channel. It is a product with the rows' indicators, which SciPy has compiled."""
+        features = self.bins.shape[1]
+        size, offsets = max(1, _BLOCK // features), np.arange(features, dtype=np.int32) * width
+        ones, starts = (
+            np.ones(min(size, len(rows)) * features, np.int64),
+            np.arange(size + 1, dtype=np.int32) * features,
+        )
+        total = np.zeros((features * width, summands.shape[1]), np.int64)
+        for block in (rows[start : start + size] for start in range(0, len(rows), size)):
+            cells = np.add(self.bins.take(block, axis=0), offsets, dtype=np.int32).ravel()
+            indicators = sparse.csc_array(
+                (ones[: cells.size], cells, starts[: len(block) + 1]), (len(total), len(block))
+            )
+            total += indicators @ summands.take(block, axis=0)
+        return total.reshape(features, width, -1)
+
+    def _mean_and_hessian(self, output: int) -> tuple[Array, Array]:
+        margins = self.margins[output].astype(np.float64)
+        match self.model.family:
+            case "binomial":
+                return (chance := expit(margins)), chance * (1 - chance)
+            case "multinomial":
+                return (chance := np.exp(margins - self._log_totals())), 2 * chance * (1 - chance)
+            case "poisson":
+                return np.exp(margins), np.exp(margins + _POISSON_STEP)
+        return margins, np.ones(len(margins))
+
+    def _log_totals(self) -> Array:
+        if self._totals[0] != self.digest:
+            self._totals = self.digest, logsumexp(self.margins.astype(np.float64), axis=0)
+        return self._totals[1]
+
+
+def _digest(earlier: bytes, trees: Sequence[Tree]) -> bytes:
+    for tree in trees:
+        earlier = hashlib.sha256(earlier + repr((list(tree.splits), list(tree.values))).encode()).digest()
+    return earlier
+
+
+@dataclass(frozen=True)
+class _UnderTrees(TableStep):
+    """The sums under the trees that have the digest `earlier`, and then these `trees`, in whole rounds."""
+
+    task: Task
+    earlier: bytes
+    trees: Sequence[Tree]
+
+    def sums(self, rows: Rows, gate: Gate) -> Sums:
+        model = built_in.restored(self.task.model)
+        require(isinstance(model, Forest) and not len(self.trees) % model.outputs, "A step of boosting is malformed.")
+        assert model.outcome.column
+        _require_allowed(gate)
+        usable = partial(_usable, rows, model.outcome.column, self.task.weights, gate)
+        sample = rows.remembered("trees", self.task, lambda: _Sample(self.task, usable()))
+        # Margins hold only for the nodes whose pooled counts their leaves have passed with, and for this kind of step.
+        scope = gate.secret + self.name.encode()
+        before, after = scope + self.earlier, scope + _digest(self.earlier, self.trees)
+        is_lacking = bool(self.earlier) and sample.digest not in (before, after)
+        is_new = not is_lacking and sample.digest != after
+        margins = (sample.margins.copy() if self.earlier else np.zeros_like(sample.margins)) if is_new else None
+        patients = []
+        for number, tree in enumerate(self.trees):
+            leaves = sample.leaves(output := number % sample.model.outputs, tree)
+            patients += forest.patients_in(leaves, sample.patients)
+            if margins is not None:
+                tree.add_to(margins[output], leaves)
+        self.check(sample, patients, gate)
+        if margins is not None and not gate.in_doubt:
+            sample.margins, sample.digest = margins, after
+        found = self.summed(sample, is_wanted=not (is_lacking or gate.in_doubt))
+        if is_lacking:  # Without its part, the total would be that of fewer nodes.
+            found = Stream().words(found.size, np.int64).reshape(found.shape)
+        return {"found": found, "lacking": np.array(is_lacking)}
+
+    def check(self, sample: _Sample, patients: list[int], gate: Gate) -> None:
+        """`patients` are those in each leaf of the `trees`."""
+
+    @abstractmethod
+    def summed(self, sample: _Sample, is_wanted: bool) -> Array:
+        """Integers. Unless they are wanted, only their shape matters."""
+
+
+@dataclass(frozen=True)
+class TreeHistograms(_UnderTrees):
+    """A histogram for each of the `wanted` leaves, given as (output, node), of the trees that are `growing`."""
+
+    name = "tree-histograms"
+    growing: Sequence[Tree]
+    wanted: Sequence[tuple[int, int]]
+
+    def check(self, sample: _Sample, patients: list[int], gate: Gate) -> None:
+        require(len(self.growing) == sample.model.outputs, "A step of boosting is malformed.")
+        for output, tree in enumerate(self.growing):
+            patients += forest.patients_in(sample.leaves(output, tree), sample.patients)
+        gate.require_cells(patients, "A leaf", "Raise `min_leaf`")
+
+    def summed(self, sample: _Sample, is_wanted: bool) -> Array:
+        shape = _shape(sample.model, self.task)
+        are_leaves = all(node in sample.begun.get(output, (None, ()))[1] for output, node in self.wanted)
+        require(are_leaves and (len(self.wanted) - 1) * math.prod(shape) < _MOST_WORDS, "A step wants no leaves.")
+        found = np.zeros((len(self.wanted), *shape), np.int64)
+        for at, (output, node) in enumerate(self.wanted if is_wanted else ()):
+            found[at] = sample.histogram(sample.begun[output][1][node], sample.summands(output), width=shape[1])
+        return found
+
+
+class TreeLoss(_UnderTrees):
+    """The weighted sums of 1, of the loss and of each output's target. The loss has the square of the first unit."""
+
+    name = "tree-loss"
+
+    def summed(self, sample: _Sample, is_wanted: bool) -> Array:
+        units, targets = self.task.units, map(sample.targets, range(sample.model.outputs))
+        sums = [sample.whole(np.ones(len(sample.y)), units[1]), sample.whole(sample.loss(), _loss_unit(self.task))]
+        return np.array([*(one.sum() for one in sums), *(sample.whole(one, units[0]).sum() for one in targets)])
+
+
+def _shape(model: Forest, task: Task) -> tuple[int, int, int]:
+    return len(model.features), max(feature.size for feature in model.features), 3 + task.patients_repeat
+
+
+def _loss_unit(task: Task) -> float:
+    return 4 * task.units[0] ** 2 / task.units[1]
+
+
+# The researcher's half.
+
+
+@dataclass
+class Grown:
+    """A tree as it grows, with the `gains` of its splits, and the sum of the Hessians in each node as its `covers`."""
+
+    splits: list[forest.Split] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    gains: list[float] = field(default_factory=list)
+    covers: list[float] = field(default_factory=list)
+
+    @property
+    def tree(self) -> Tree:
+        return Tree(tuple(self.splits), tuple(self.values))
+
+
+@dataclass(frozen=True)
+class Boosted:
+    """`losses` are those of the held-out rows after each round, also beyond the best one."""
+
+    forest: Forest
+    grown: Sequence[Grown]
+    rows: int
+    dropped: int
+    losses: Sequence[float]
+
+
+def boost(nodes: ResumableNodes, options: Options) -> Boosted:
+    target, is_text = options.target, not nodes.schema.is_numeric(options.target)
+    outline = nodes.sum(TreeOutline(target, is_text, options.weights))
+    rows, dropped = outline["rows"].tolist()
+    if options.min_leaf < (min_cell := int(outline["min_cell"])):
+        raise PolicyError(f"The owners allow no leaf of fewer than {min_cell} patients (min_cell). Raise `min_leaf`.")
+    if not rows:
+        raise DataError(f"No row has a value in {target!r}.")
+    family, outcome = _objective(nodes, options, is_text, outline)
+    training = nodes.side(Side.TRAINING, options.holdout)
+    model = Forest(family, outcome, _features(nodes, training, options))
+    heaviest, largest = _largest(outline["weights"]), 1.0 if model.classes else _largest(outline["values"])
+    units = heaviest * largest, heaviest * (2 * largest if family == "poisson" else 1.0)
+    growth = _Growth(model, Task(model.as_json(), options.weights, units, bool(outline["repeat"])), options, min_cell)
+    grown, losses = growth.run(nodes)
+    return Boosted(replace(model, trees=[one.tree for one in grown]), grown, rows, dropped, losses)
+
+
+def _objective(nodes: Nodes, options: Options, is_text: bool, outline: Sums) -> tuple[Family, Factor]:
+    family, target = options.family, options.target
+    if family in ("gaussian", "poisson") or (not family and outline["fractional"]):
+        if is_text or (family == "poisson" and outline["negative"]):
+            raise DataError(f"{target!r} is text or has a negative value, so {options.objective!r} cannot model it.")
+        return outcome_of(options, family or "gaussian", None)
+    most = forest.MAX_CLASSES if family or is_text else _FEW_VALUES
+    try:
+        found = categories(nodes, [target], options.needs, most, step=TreeLabels)
+    except TooManyLabels:
+        found = None
+    if not found or len(found.levels[target]) > most:
+        if family or is_text:
+            raise DataError(f"{target!r} has more than {most} classes. Merge some, with `derive`.")
+        return outcome_of(options, "gaussian", None)
+    if found.keeping_back:
+        remedy = "Merge it with `derive`" if family or is_text else 'For a number, pass objective="regression"'
+        raise PolicyError(f"A class of {target!r} has fewer patients than min_cell. {remedy}.")
+    return outcome_of(options, family, found.levels[target])
+
+
+def _features(nodes: Nodes, training: Nodes, options: Options) -> list[Feature]:
+    labelled = [name for name in options.features if options.is_categorical(name, nodes.schema)]
+    numeric, bins = [name for name in options.features if name not in labelled], options.bins
+    cuts = _cuts(training, numeric, np.arange(1, bins) / bins, options)
+    # A column with many ties has bins to spare, for values that are too rare to be among those quantiles.
+    tails = 0.5 ** np.arange(2, 12) / bins
+    finer = np.concatenate([tails, np.arange(1, 2 * bins) / (2 * bins), 1 - tails])
+    cuts |= _cuts(training, [name for name in numeric if len(cuts[name]) < bins / 2], finer, options)
+    features = {name: Feature(name, cuts[name]) for name in numeric}
+    for name in labelled:
+        try:
+            found = categories(nodes, [name], [name, *options.needs], forest.MAX_BINS, step=TreeLabels)
+        except TooManyLabels:
+            found = None
+        if not found or len(found.levels[name]) > forest.MAX_BINS:
+            raise DataError(f"{name!r} has more than {forest.MAX_BINS} labels. Derive broader ones, or leave it out.")
+        features[name] = Feature(name, labels=found.levels[name], has_rare=bool(found.keeping_back))
+    return [features[name] for name in options.features]
+
+
+def _cuts(nodes: Nodes, columns: Sequence[str], q: Array, options: Options) -> dict[str, list[float]]:
+    """Just above each quantile, and also just below one that many rows have."""
+    found, size = {}, max(1, _MOST_QUANTILES // len(q))
+    for some in (columns[start : start + size] for start in range(0, len(columns), size)):
+        sums = nodes.sum(TreeQuantiles(some, ONE_GROUP, plain(*options.needs), q, overall=False, usual_weight=1.0))
+        for name, [values], [given] in zip(some, sums["values"], sums["given"], strict=True):
+            single = values[given > 0].clip(-forest.LARGEST, forest.LARGEST).astype(np.float32)
+            distinct, times = np.unique(single, return_counts=True)
+            above = np.maximum(np.nextafter(distinct, np.float32(np.inf)), distinct + np.float32(1e-30))
+            cuts = np.unique(np.concatenate([above, distinct[times > 1]]))
+            kept = np.linspace(0, len(cuts) - 1, min(len(cuts), options.bins - 1)).round().astype(np.int64)
+            found[name] = cuts[kept].tolist()
+    return found
+
+
+def _largest(classes: Array) -> float:
+    """From `weight_classes`."""
+    return math.exp(np.flatnonzero(classes)[-1] - len(classes) // 2) if classes.any() else 1.0
+
+
+class _Growth:
+    """The rounds of one model. Its first `trees` are a constant for each output, the best model without features."""
+
+    def __init__(self, model: Forest, task: Task, options: Options, min_cell: int) -> None:
+        self._model, self._task, self._options, self._min_cell = model, task, options, min_cell
+        self._trees, self._digests = list[Tree](), {0: b""}  # by the number of trees
+        self._sent: dict[Side, int] = {}  # how many of them the nodes should have
+        self._is_labelled = np.array([feature.labels is not None for feature in model.features])
+
+    def run(self, nodes: ResumableNodes) -> tuple[list[Grown], list[float]]:
+        options, outputs = self._options, self._model.outputs
+        base = self._base(nodes)
+        self._add([Tree((), (float(one),)) for one in base])
+        grown, losses, best = list[Grown](), list[float](), 0
+        for number in range(options.trees):
+            question = [hashlib.sha256(repr(self._task).encode()).digest(), self._digests[len(self._trees)]]
+            stored, loss = nodes.checkpointed([*question, options.of_a_tree], self._round)
+            grown += (new := [Grown(**one) for one in stored])
+            self._add([one.tree for one in new])
+            losses += [loss] if options.holdout else []
+            best = number if not options.holdout or loss < losses[best] else best
+            if number - best >= options.patience:
+                break
+        for first, constant in zip(grown, base, strict=False):  # so that the model needs no intercept
+            first.values = (np.array(first.values, np.float32) + constant).tolist()
+        return grown[: (best + 1) * outputs], losses
+
+    def _base(self, nodes: ResumableNodes) -> Array:
+        weight, _, *targets = self._asked(nodes, Side.TRAINING, self._trees, TreeLoss).tolist()
+        self._sent.clear()
+        means = np.array(targets) * self._task.units[0] / (weight * self._task.units[1])
+        if self._model.family != "gaussian" and not ((means > 0) & ((means < 1) | (not self._model.classes))).all():
+            raise DataError(
+                f"{self._options.target!r} lacks a class or has one value, in the rows that are trained on."
+            )
+        links: Mapping[str, Callable[[Array], Array]] = {"binomial": logit, "gaussian": np.asarray}
+        return links.get(self._model.family, np.log)(means).astype(np.float32)
+
+    def _add(self, trees: Sequence[Tree]) -> None:
+        self._digests[len(self._trees) + len(trees)] = _digest(self._digests[len(self._trees)], trees)
+        self._trees += trees
+
+    def _asked(
+        self, nodes: ResumableNodes, side: Side, trees: Sequence[Tree], step: Callable[..., _UnderTrees]
+    ) -> Array:
+        nodes = nodes.side(side, self._options.holdout)
+        sent, self._sent[side] = self._sent.get(side, 0), len(trees)
+        sums = nodes.sum(step(self._task, self._digests[sent], trees[sent:]))
+        if sums["lacking"]:
+            sums = nodes.sum(step(self._task, b"", trees))
+        return sums["found"]
+
+    def _round(self, nodes: ResumableNodes) -> tuple[list[dict[str, Any]], float]:
+        """A tree for each output, and then the loss of the held-out rows."""
+        growing = [Grown() for _ in range(self._model.outputs)]
+        roots = [(output, 0) for output in range(len(growing))]
+        level = dict(zip(roots, self._histograms(nodes, growing, roots), strict=True))
+        for (output, _), histogram in level.items():
+            self._add_node(growing[output], histogram[0].sum(axis=0))
+        for levels_left in reversed(range(self._options.depth)):
+            pairs = {}  # from the smaller child of each split, to the larger one and to their parent's histogram
+            for (output, node), histogram in level.items():
+                if (children := self._split(growing[output], node, histogram)) and levels_left:
+                    pairs[output, children[0]] = (output, children[1]), histogram
+            level = {}
+            for smaller, histogram in zip(pairs, self._histograms(nodes, growing, list(pairs)), strict=True):
+                larger, parent = pairs[smaller]
+                level |= {smaller: histogram, larger: parent - histogram}
+        loss = math.nan
+        if self._options.holdout:
+            weight, total, *_ = self._asked(
+                nodes, Side.HELD_OUT, [*self._trees, *(one.tree for one in growing)], TreeLoss
+            )
+            loss = float(total * _loss_unit(self._task) / (weight * self._task.units[1]))
+        return list(map(asdict, growing)), loss
+
+    def _histograms(
+        self, nodes: ResumableNodes, growing: Sequence[Grown], wanted: Sequence[tuple[int, int]]
+    ) -> Iterator[Array]:
+        size = math.ceil(_MOST_WORDS / math.prod(_shape(self._model, self._task)))
+        step = partial(TreeHistograms, growing=[Tree(tuple(one.splits)) for one in growing])
+        for start in range(0, len(wanted), size):
+            yield from self._asked(
+                nodes, Side.TRAINING, self._trees, partial(step, wanted=wanted[start : start + size])
+            )
+
+    def _split(self, grown: Grown, node: int, histogram: Array) -> tuple[int, int] | None:
+        """Split the node where that gains most. Returns its children, the smaller first, if either could be split."""
+        total, present = histogram[0].sum(axis=0), histogram[:, 1 + MISSING :]
+        # Labels are taken in the order of their own leaves' values (Fisher 1958), and numbers in their own.
+        ranks = np.where(self._is_labelled[:, None], self._value(present), 0)
+        order = np.argsort(ranks, axis=1, kind="stable")
+        below = np.take_along_axis(present, order[..., None], axis=1).cumsum(axis=1)
+        lefts = np.stack([below, below + histogram[:, None, MISSING]])
+        gains = self._score(lefts) + self._score(total - lefts) - self._score(total)
+        gains[~(self._is_enough(lefts) & self._is_enough(total - lefts))] = 0
+        missing_is_left, feature, last = best = np.unravel_index(gains.argmax(), gains.shape)
+        if not gains[best] > 1e-10 * self._score(total):
+            return None
+        left, right = lefts[best], total - lefts[best]
+        goes_right = np.zeros(histogram.shape[1], bool)
+        goes_right[MISSING], goes_right[1 + order[feature, last + 1 :]] = not missing_is_left, True
+        # What no row here has, a missing value or a label, goes with most of the rows.
+        unseen = (histogram[feature, :, _ROWS] == 0) & (
+            self._is_labelled[feature] | (np.arange(len(goes_right)) == MISSING)
+        )
+        goes_right[unseen] = right[_ROWS] > left[_ROWS]
+        children = forest.children(len(grown.splits))
+        grown.splits.append((node, int(feature), forest.as_bits(goes_right[: self._model.features[feature].size])))
+        grown.gains.append(float(gains[best]))
+        self._add_node(grown, left)
+        self._add_node(grown, right)
+        if max(left[_ROWS], right[_ROWS]) < 2 * self._options.min_leaf:
+            return None
+        return children if left[_ROWS] <= right[_ROWS] else children[::-1]
+
+    def _add_node(self, grown: Grown, sums: Array) -> None:
+        grown.values.append(float(np.float32(self._options.rate * self._value(sums))))
+        grown.covers.append(float(sums[_HESSIAN] * self._task.units[1] / _ONE))
+
+    def _is_enough(self, sums: Array) -> Array:
+        enough = sums[..., _ROWS] >= self._options.min_leaf
+        return enough & (sums[..., _PATIENTS] >= self._min_cell * _PATIENT) if self._task.patients_repeat else enough
+
+    def _derivatives(self, sums: Array) -> tuple[Array, Array]:
+        gradient, hessian = (sums[..., at] * (self._task.units[at] / _ONE) for at in (_GRADIENT, _HESSIAN))
+        return gradient, np.maximum(hessian + self._options.l2, self._task.units[1] / _ONE)
+
+    def _value(self, sums: Array) -> Array:
+        """Newton's step for a leaf with these sums."""
+        gradient, hessian = self._derivatives(sums)
+        most = _POISSON_STEP if self._model.family == "poisson" else np.inf
+        return np.clip(-gradient / hessian, -most, most)
+
+    def _score(self, sums: Array) -> Array:
+        """Twice the loss that this step saves."""
+        (gradient, hessian), value = self._derivatives(sums), self._value(sums)
+        return -(2 * gradient + hessian * value) * value
