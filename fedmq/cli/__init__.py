@@ -32,7 +32,7 @@ def demo(
     rounds: Annotated[int, typer.Option(min=1, help="Rounds of training.")] = 10,
     broker: Annotated[Broker, typer.Option(help="What the nodes talk through.")] = Broker.RABBITMQ,
 ) -> None:
-    """Train across four simulated hospitals, and compare with each alone."""
+    """Train across four simulated hospitals, compare with each alone, and run a short study."""
     from fedmq import demo
 
     demo.run(rounds, broker.value)

@@ -42,7 +42,7 @@ _GRADIENT, _HESSIAN, _ROWS, _PATIENTS = range(4)  # a histogram's channels. The 
 _POISSON_STEP = 0.7  # XGBoost's max_delta_step for counts
 _BLOCK = 1 << 18  # values that go into a histogram at a time, and then stay in the processor's cache
 _MOST_WORDS = 1 << 22  # in one sum of histograms
-_MOST_QUANTILES = 600  # in one step, whose columns a node holds sorted
+_MOST_QUANTILES = 256  # in one step, whose columns a node holds sorted
 _FEW_VALUES = 10  # With no more, whole numbers could be classes.
 
 # The nodes' half.

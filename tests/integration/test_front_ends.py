@@ -125,7 +125,8 @@ def test_a_wheel_holds_every_module_and_runs_the_demo(tmp_path):
     subprocess.run([sys.executable, "-c", check], check=True, **elsewhere)
     demo = subprocess.run([sys.executable, "-m", "fedmq", "demo"], capture_output=True, **elsewhere)
     scores = dict(re.findall(r"^([a-z ]+?) +\d+ +\d+% +(\S+)", demo.stdout, re.MULTILINE))
-    assert len(scores) == 6, demo.stderr
+    assert len(scores) == 7, demo.stderr
+    assert scores["federated exactly"] == scores["pooled in one place"] and "odds ratio" in demo.stdout
     assert float(scores["federated"]) >= max(float(score) for name, score in scores.items() if "alone" in name)
 
 
