@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Hashable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -19,8 +21,7 @@ from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import literals, split
 from fedmq.shared.data.reader import Reader
 from fedmq.shared.data.source import Source
-from fedmq.shared.data.spelling import Places
-from fedmq.shared.data.table import TEXT, Table
+from fedmq.shared.data.table import INTEGER, Series, Table
 from fedmq.shared.errors import PlanError, PolicyError, ProtocolError, require
 from fedmq.shared.plans import loading
 from fedmq.shared.plans.analysis import Analysis
@@ -49,7 +50,8 @@ class AnalysisWorker:
         threadpoolctl.threadpool_limits(config.threads)
         randomness.replace_entropy()
         folder = config.folders[0].path if config.folders else None
-        self._node, self._table = config.node, Table.from_tree(bundle.read(files["dataset"])).located(folder)
+        stored = Table.from_tree(bundle.read(files["dataset"]))
+        self._node, self._table = config.node, _without_identifiers(stored.located(folder))
         self._rows = lru_cache(1)(lambda text, filtered: _Rows(text, self._table, self._node, filtered))
 
     def run(self, job: WorkerJob | MakeColumn, files: Files, progress: Callable[[int, int], None]) -> Finished:
@@ -74,27 +76,23 @@ class _Rows:
     table: Table
     node: str
     filtered: bool
+    sound_forms: set[Hashable] = field(default_factory=set)
     _latest: tuple[str, bytes, object] | None = None
 
     @cached_property
     def patients(self) -> Patients:
         return Patients.of(split.patients(self.table))
 
-    def result(self, step: str, call: bytes, without_one_row: bool = False) -> object:
-        if without_one_row:
-            return self._called(step, loading.SUMMED, call, self.table.rows - 1)
+    def result(self, step: str, call: bytes, some: Array | None = None) -> object:
+        if some is not None:
+            with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
+                return self._called(step, loading.SUMMED, call, some)
         if not self._latest or self._latest[:2] != (step, call):
-            self._latest = step, call, self._called(step, loading.SUMMED, call, self.table.rows)
+            self._latest = step, call, self._called(step, loading.SUMMED, call, np.arange(self.table.rows))
         return self._latest[2]
 
-    def values_among(self, keys: Collection[str], call: bytes) -> bool:
-        if not (
-            unspelled := set(keys) - literals.quoted(self.text) - {key for key in keys if key in self.table.columns}
-        ):
-            return False
-        decoded = Call.decoded(call)
-        given = Places(_texts([decoded.fields, decoded.arguments]))
-        return any(key in self._labels and key not in given for key in unspelled)
+    def may_quote(self, key: str) -> bool:
+        return key in self.table.columns or key in literals.quoted(self.text)
 
     def column(self, order: MakeColumn) -> Array:
         step, rows = order.change.step, self.table.rows
@@ -105,7 +103,7 @@ class _Rows:
             )
         if not rows:
             return np.zeros(0)
-        values = self._called(step, loading.COLUMN, base64.b64decode(order.change.call), rows)
+        values = self._called(step, loading.COLUMN, base64.b64decode(order.change.call), np.arange(rows))
         if isinstance(values, pd.Series) and len(values) == rows and set(values.index) == set(range(rows)):
             values = values.sort_index()  # as pandas would align it with `source.frame()`
         elif isinstance(values, pd.Series):
@@ -120,7 +118,7 @@ class _Rows:
             )
         return np.where(np.isfinite(array), array, np.nan).astype(np.float64).ravel()
 
-    def _called(self, step: str, kind: str, encoded: bytes, rows: int) -> object:
+    def _called(self, step: str, kind: str, encoded: bytes, rows: Array) -> object:
         """The text is run anew for each call, so that a result cannot depend on which calls this worker has had."""
         if (loading.steps(self.text) or {}).get(step) != kind:  # This is the list that the owner was shown.
             raise PolicyError(f"The approved analysis has no @{kind} step {step}.")
@@ -130,17 +128,12 @@ class _Rows:
         analysis = loading.load(self.text, call.fields)
         require(isinstance(analysis, Analysis), "This plan is no analysis.")
         setup = Setup(self.text, ANALYSIS, {}, columns=call.columns, labels=Labels())
-        source = Source(Reader(self.table, setup), np.arange(rows), training=True, path=None)
+        source = Source(Reader(self.table, setup), rows, training=True, path=None)
         return getattr(analysis, step)(source, **call.arguments)
 
-    @cached_property
-    def _labels(self) -> Places:
-        return Places(label for one in self.table.columns.values() if one.type == TEXT for label in one.categories)
 
-
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple | set):
-        for inner in value.items() if isinstance(value, dict) else value:
-            yield from _texts(inner)
+def _without_identifiers(table: Table) -> Table:
+    """A step can tell which rows are one patient's, and no more: a column would carry the rest into statistics."""
+    if not table.identifier:
+        return table
+    return replace(table, columns=table.columns | {table.identifier: Series(INTEGER, split.patients(table))})

@@ -111,6 +111,11 @@ def authorize(request: Request, standing: Standing) -> Clearance:
         _require_its_kind(plan, rule if plan is request.setup else OWN_STEP)
     if assignment.preparation.applied:
         usable(standing, assignment.dataset, OWN_STEP.use)
+    if assignment.preparation.applies_between_criteria and not (study or standing.simulated):
+        raise PolicyError(  # The gate sees only the last selection.
+            "The column of an analysis comes between two criteria or folds. Derive it before them all or after them "
+            "all, or begin a study, with `cohort.study(directory, title=...)`."
+        )
     _require_secrecy(request, rule, standing)
     _require_private_throughout(request, rule)
     if standing.budgeted:

@@ -86,7 +86,9 @@ def caution(site: Site, requests: Sequence[Approval]) -> str | None:
     if steps(site.approvals.source(requests[0].hash)) is not None:
         return (
             "Approve an analysis only if each @summed step adds up over many patients, whatever its arguments are. "
-            "The node holds Counters to min_cell, but cannot tell a sum from one patient's values."
+            "The node cannot tell a sum from one patient's values, and takes each count in a Counter to be of rows. "
+            "Statistics of a @column step's values can leave, so check that it does not copy one patient's or this "
+            "site's figures into the other rows."
         )
     datasets = filter(None, map(site.catalog.find, sorted({request.dataset for request in requests})))
     trained = (one for one in datasets if "train" in site.policy.read().datasets.get(one.name, {}).get("allow", ()))

@@ -104,7 +104,9 @@ class WorkerCalls:
         *before, change = origin.changes
         assert isinstance(change, Apply)
         preparation, clearance = origin.with_changes(before), self._clearance
-        extract = Extract(preparation, clearance.any_expression, columns=change.columns)
+        extract = Extract(
+            preparation, clearance.any_expression, columns=change.columns, thresholds=clearance.policy.thresholds
+        )
         least = clearance.policy.min_rows if preparation.criteria and not clearance.any_expression else 0
         with ExitStack() as stack:
             values = stack.enter_context(self._temporary())

@@ -15,6 +15,7 @@ from fedmq.node.state.approvals import APPROVED, PENDING, SHORT
 from fedmq.node.state.models import Model
 from fedmq.node.state.reading import Reading
 from fedmq.shared.errors import PolicyError, require
+from fedmq.shared.plans import loading
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import ANALYSIS, DELIVERED, Deliver, Request, Submitted
 
@@ -30,7 +31,7 @@ class Reception:
         assert isinstance(command, Deliver) and request.setup
         labels = sorted(parcel.label for parcel in mail.parcels if parcel.digests)
         require(labels == _PARCELS and len(mail.parcels) == len(labels), "A delivery has the wrong attachments.")
-        require(request.setup.framework != ANALYSIS, "An analysis is no model.")
+        require(request.setup.source or not request.setup.assets, "A model without a plan has no assets.")
         self._site, self._parcels = site, mail.parcels
         researcher, own = topology.login(mail.sender), request.assignments.get(site.home.name)
         is_open = own and site.policy.read().uses(own.dataset, mail.sender.name)
@@ -89,6 +90,9 @@ class Reception:
         if site.models.was_removed(model.name, model.researcher, model.request.attempt):
             raise PolicyError(f"Its owner has removed the model {model.name!r} since.")
         require_readable(model.setup.source)
+        require(
+            model.setup.framework != ANALYSIS and loading.steps(model.setup.source) is None, "An analysis is no model."
+        )
         self._require_not_refused(model)
         if model.command.local and not (self._state and self._state.exists()):
             raise PolicyError(f"It does not have its local layers of round {model.command.round}. Train there first.")

@@ -13,6 +13,7 @@ from fedmq.shared.errors import DataError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
+_LARGEST = 1e100  # A larger number could make the output overflow for one chosen patient.
 CLUSTERS_NEED_A_STUDY = (
     "Clusters part the patients wherever their centres say, which could single one out. So they need a study that the "
     "owner has approved. Begin one with `cohort.study(directory, title=...)`."
@@ -32,6 +33,8 @@ class Affine(Learned):
         super().__post_init__()
         widths = {len(self.features), len(self.centres), *map(len, self.coefficients)}
         require(len(widths) == 1 and len(self.coefficients) == self.outputs > 0, "A model is malformed.")
+        numbers = np.concatenate([self.centres, self.intercepts, *self.coefficients])
+        require(self.family != "poisson" and (abs(numbers) < _LARGEST).all(), "A model is malformed.")
 
     @property
     def outputs(self) -> int:
@@ -54,7 +57,10 @@ class Affine(Learned):
 
     def require_broad(self, rows: Rows, gate: Gate) -> None:
         """Its features are held to the rules for a regression's terms."""
-        if self.family == "clusters" and not rows.any_expression:
+        if rows.any_expression:
+            return
+        if self.family == "clusters":
             raise PolicyError(CLUSTERS_NEED_A_STUDY)
         design = Design(plain(*self.features), [[(at, 0)] for at in range(len(self.features))])
-        Predictor("gaussian", design, self.centres, self.coefficients[0], self.outcome).require_broad(rows, gate)
+        zeros = [0.0] * len(self.features)
+        Predictor("gaussian", design, zeros, zeros, self.outcome).require_broad(rows, gate)

@@ -1,14 +1,15 @@
 """The steps of a researcher's own `Analysis`, on the mechanism of the built-in ones.
 
 A node takes the result of a `@summed` method apart into its leaves, each named by its path. Arrays and numbers go as
-floats, so that one node's 0 and another's 0.5 add up. A Counter takes two steps: the nodes first name the labels that
-enough patients have, and then count them.
+floats, so that one node's 0 and another's 0.5 add up. A result with Counters takes three steps: its form, the labels
+that enough patients have, and only then its values.
 """
 
 import base64
+import itertools
 import json
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from numbers import Integral
 from typing import Any, Protocol, Self
@@ -17,9 +18,9 @@ import numpy as np
 
 from fedmq.shared.algorithms.categories import Levels, name_labels, read_labels
 from fedmq.shared.algorithms.rows import Patients
-from fedmq.shared.algorithms.step import Nodes, Step, Sums, UnlikeSums, added, require_alike
+from fedmq.shared.algorithms.step import Nodes, Step, Sums, UnlikeSums
 from fedmq.shared.data.spelling import Label, Places
-from fedmq.shared.errors import PlanError, PolicyError, ProtocolError
+from fedmq.shared.errors import PlanError, ProtocolError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Apply, Column, Side
@@ -32,6 +33,7 @@ MAX_DEPTH = 8  # dicts and tuples within each other
 _LARGEST_FLOAT, _LARGEST_INTEGER = 1e70, 2**53 // 1024
 _SUM, _COUNTS, _FRACTIONAL = "sum ", "counts ", "fractional"
 _SPELLED_OUT = "\0"  # begins the label of a key that is neither text nor a number
+_EMPTY_DICT, _EMPTY_TUPLE = -2, -1  # end the path of one that has no leaf
 
 Path = tuple[str | int, ...]  # keys of dicts, and places in tuples
 
@@ -81,43 +83,47 @@ class AnalysisRows(Protocol):
     @property
     def filtered(self) -> bool: ...
 
-    def result(self, step: str, call: bytes, without_one_row: bool = False) -> object: ...
+    @property
+    def sound_forms(self) -> set[Hashable]:
+        """The forms of results that were found not to depend on these rows."""
 
-    def values_among(self, keys: Collection[str], call: bytes) -> bool:
-        """Whether one of these texts comes from the rows, and not from the analysis's text or arguments."""
+    def result(self, step: str, call: bytes, some: Array | None = None) -> object:
+        """Of all the rows, or of `some`."""
+
+    def may_quote(self, key: str) -> bool:
+        """Whether the analysis's text or the names of the columns have it, so that it says nothing of the rows."""
 
 
 @dataclass(frozen=True)
 class OwnStep(Step[AnalysisRows]):
-    """The method of this `name`. Without the `levels` of its Counters, a result with any only names their labels."""
+    """The method of this `name`. If it `is_naming`, it gives its Counters' labels, which become its `levels`."""
 
     name: str  # type: ignore[misc]
     call: bytes
+    is_naming: bool = False
     levels: Levels | None = None
 
     def sums(self, rows: AnalysisRows, gate: Gate) -> Sums:
         gate.require_patients(rows.patients.count(), Side.EVERY)
         if rows.filtered and gate.pools:  # Even an error would tell of a few rows, so the total must pass first.
             gate.pool(np.zeros(1, np.int64))
-        leaves = self._checked(rows)
+        leaves = self._checked(rows, gate)
         counters = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Counter)}
-        if counters and self.levels is None:
+        if self.is_naming:
             found = {path: _patients(counter, rows.patients) for path, counter in counters.items()}
-            markers = {_COUNTS + path: np.zeros(0) for path in counters}
-            return {**name_labels(found, {}, gate, gate.thresholds.min_cell), **markers}
+            return name_labels(found, {}, gate, gate.thresholds.min_cell)
         arrays = {path: leaf for path, leaf in leaves.items() if not isinstance(leaf, Counter)}
+        if counters and self.levels is None:  # No sum leaves before the counts beside it have passed.
+            form = {_SUM + path: np.zeros(array.shape, np.int64) for path, array in arrays.items()}
+            return form | {_COUNTS + path: np.zeros(0, np.int64) for path in counters}
         sums = {_SUM + path: array.astype(np.float64) for path, array in arrays.items()}
         sums |= {_COUNTS + path: self._counted(path, counter, rows, gate) for path, counter in counters.items()}
         return sums | {_FRACTIONAL: np.array([array.dtype.kind == "f" for array in arrays.values()], bool)}
 
-    def _checked(self, rows: AnalysisRows) -> dict[str, Array | Counter[Label]]:
+    def _checked(self, rows: AnalysisRows, gate: Gate) -> dict[str, Array | Counter[Label]]:
         """In the order of their names, which is then the same at every node."""
         found = dict(_leaves(self.name, rows.result(self.name, self.call)))
-        if rows.values_among({key for path in found for key in path if isinstance(key, str)}, self.call):
-            raise PolicyError(
-                f"The step {self.name} returns a dict whose keys are labels from the rows, which could be one "
-                "patient's. Count the labels in a Counter, and pass them to this step as an argument."
-            )
+        self._require_fixed_form(found, rows, parts=max(2, gate.thresholds.min_cell))
         leaves = {path: _summand(_subject(self.name, path), leaf) for path, leaf in found.items()}
         arrays = {path: leaf for path, leaf in leaves.items() if not isinstance(leaf, Counter)}
         labels = sum(len(leaf) for leaf in leaves.values() if isinstance(leaf, Counter))
@@ -126,21 +132,29 @@ class OwnStep(Step[AnalysisRows]):
                 f"The result of the step {self.name} is too large. It may have {MAX_NUMBERS:,} numbers in "
                 f"{MAX_LEAVES:,} arrays, and {MAX_LEAVES:,} labels. Ask for it in parts."
             )
-        self._require_not_by_row(arrays, rows)
         return dict(sorted((json.dumps(path), leaf) for path, leaf in leaves.items()))
 
-    def _require_not_by_row(self, arrays: Mapping[Path, Array], rows: AnalysisRows) -> None:
-        """An axis may be as long as the rows by chance. Then it stays so with one row less."""
-        size = len(rows.patients.numbers)
-        if not size or not (suspects := [path for path, array in arrays.items() if size in array.shape]):
+    def _require_fixed_form(self, found: Mapping[Path, object], rows: AnalysisRows, parts: int) -> None:
+        """Keys and shapes leave unmasked. What all `parts` of the patients give alike is not that of fewer patients."""
+        form = {path: _form(leaf) for path, leaf in found.items()}
+        if (key := (self.name, parts, *form.items())) in rows.sound_forms:
             return
-        fewer = dict(_leaves(self.name, rows.result(self.name, self.call, without_one_row=True)))
-        for path in suspects:
-            if np.array(fewer.get(path), object).shape != arrays[path].shape:
-                raise PolicyError(
-                    f"{_subject(self.name, path)} has a value for each row, and so is no sum. Add it up over the "
-                    "rows, or keep it on the nodes with @fedmq.column."
+        numbers = rows.patients.numbers
+        dealt = np.random.default_rng(0).permutation(numbers.max(initial=0) + 1)[numbers] % parts
+        for part in range(parts):
+            try:
+                result = rows.result(self.name, self.call, np.flatnonzero(dealt == part))
+            except Exception:  # It may need more rows.
+                continue
+            other = {path: _form(leaf) for path, leaf in _leaves(self.name, result)}
+            for path in (path for path in form | other if form.get(path) != other.get(path)):
+                shown = tuple(itertools.takewhile(lambda key: isinstance(key, int) or rows.may_quote(key), path))
+                raise PlanError(
+                    f"{_subject(self.name, shown)} has keys or a shape that depend on the rows, which they would show. "
+                    "Add up into the same keys and shapes whatever the rows are, as np.bincount does with `minlength`. "
+                    "Count labels in a Counter, and keep a value for each row on the nodes with @fedmq.column."
                 )
+        rows.sound_forms.add(key)
 
     def _counted(self, path: str, counter: Counter[Label], rows: AnalysisRows, gate: Gate) -> Array:
         levels = (self.levels or {}).get(path, ())
@@ -161,8 +175,17 @@ def _leaves(step: str, value: object, path: Path = ()) -> Iterator[tuple[Path, o
         raise PlanError(f"The result of the step {step} has more than {MAX_DEPTH} dicts or tuples within each other.")
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
         raise PlanError(f"The step {step} returns a dict whose keys are not all text. For counts, return a Counter.")
+    if not value:
+        yield (*path, _EMPTY_DICT if isinstance(value, dict) else _EMPTY_TUPLE), 0
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         yield from _leaves(step, inner, (*path, key))
+
+
+def _form(leaf: object) -> tuple[int, ...]:
+    """What is no array is refused later, or is a Counter."""
+    if isinstance(leaf, list):
+        return len(leaf), *_form(leaf[0] if leaf else None)
+    return leaf.shape if isinstance(leaf, np.ndarray) else ()
 
 
 def _summand(subject: str, leaf: object) -> Array | Counter[Label]:
@@ -235,13 +258,10 @@ def _at(path: Sequence[str | int]) -> str:
 def total(nodes: Nodes, step: OwnStep) -> Any:
     """The result of a `@summed` method, added up, in the form that the method gave it."""
     try:
-        parts, levels = nodes.parts(step), dict[str, list[Label]]()
-        if any("slots" in part for part in parts.values()):
-            markers = {own: {key: part[key] for key in part if key.startswith(_COUNTS)} for own, part in parts.items()}
-            require_alike(markers)
-            levels = read_labels(parts.values()).levels
-            parts = nodes.parts(replace(step, levels=levels))
-        sums = added(parts)
+        sums, levels = nodes.sum(step), dict[str, list[Label]]()
+        if any(name.startswith(_COUNTS) for name in sums):
+            levels = read_labels(nodes.parts(replace(step, is_naming=True)).values()).levels
+            sums = nodes.sum(replace(step, levels=levels))
     except UnlikeSums as unlike:
         raise _unlike(step.name, unlike.shapes, names_nodes=not nodes.is_secure) from None
     leaves: dict[str, object] = {}
@@ -260,8 +280,10 @@ def _assembled(leaves: Sequence[tuple[Sequence[str | int], object]]) -> object:
     branches: dict[str | int, list[tuple[Sequence[str | int], object]]] = {}
     for (key, *rest), leaf in leaves:
         branches.setdefault(key, []).append((rest, leaf))
-    if branches and all(isinstance(key, int) for key in branches):
-        return tuple(_assembled(branches.get(place, [])) for place in range(int(max(branches)) + 1))
+    if _EMPTY_DICT in branches:
+        return {}
+    if all(isinstance(key, int) for key in branches):
+        return tuple(_assembled(branches[place]) for place in range(int(max(branches)) + 1))
     return {key: _assembled(branch) for key, branch in branches.items()}
 
 
@@ -273,9 +295,7 @@ def _unlike(step: str, shapes: Mapping[str, Mapping[str, Sequence[int]]], names_
             return f"of the shape {tuple(own[_SUM + path])}" if own[_SUM + path] else "a number"
         return "a Counter" if _COUNTS + path in own else "missing"
 
-    names = sorted({name for own in shapes.values() for name in own})  # Counters first: they hide a node's arrays.
-    if not all(shapes.values()):  # Such a node has stopped to pool its labels.
-        return PlanError(f"The step {step} returns a Counter at some nodes only. Return an empty one at the others.")
+    names = sorted({name for own in shapes.values() for name in own})
     for path in (name.partition(" ")[2] for name in names if name.startswith((_SUM, _COUNTS))):
         kinds: dict[str, list[str]] = {}
         for node, own in shapes.items():

@@ -34,7 +34,7 @@ from fedmq.shared.algorithms.newton import Derivatives
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, Vector
 from fedmq.shared.data.spelling import Label, Places
-from fedmq.shared.errors import ConfigError, ConvergenceError, DataError, PolicyError, require
+from fedmq.shared.errors import ConfigError, ConvergenceError, DataError, ExtremeWeightsError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate, weight_classes
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
@@ -50,7 +50,8 @@ _ITERATIVE = ("sag", "saga", "lsqr", "sparse_cg")  # Ridge's solvers that only a
 class SoftmaxStep(Regression):
     """The log-likelihood and score of a multinomial model, and its information in a part for each pair of classes.
 
-    A pair's part is left out if a few patients would have all of its weight. It is then too small to be missed.
+    If a few patients have all of a pair's weight, its border is sharp and could be moved past one of them. A study
+    allows that among several classes. That part is then left out, and is too small to be missed.
     """
 
     name = "softmax"
@@ -65,12 +66,12 @@ class SoftmaxStep(Regression):
         log_chances, weights = log_softmax(x @ self.beta.reshape(classes, -1).T, axis=1), self.class_weights[y]
         self._require_spread(sample, log_chances, gate)
         pairs, upper = list(itertools.combinations(range(classes), 2)), np.triu_indices(x.shape[1])
-        information = np.zeros((len(pairs), len(upper[0])))
+        information, is_strict = np.zeros((len(pairs), len(upper[0]))), classes == 2 or not rows.any_expression
         for at, (first, second) in enumerate(pairs):
             log_weights = log_chances[:, first] + log_chances[:, second] + np.log(weights)
-            if classes == 2:
+            if is_strict:
                 gate.require_spread(sample.heaviest(log_weights))
-            if classes == 2 or gate.passes(weight_classes(sample.heaviest(log_weights)), gate.fit_for_weights):
+            if is_strict or gate.passes(weight_classes(sample.heaviest(log_weights)), gate.fit_for_weights):
                 information[at] = gram(x, np.exp(log_weights))[upper]
         residuals = (y[:, None] == np.arange(classes)) - np.exp(log_chances)
         return {
@@ -178,7 +179,8 @@ class Fitted:
 
 
 def fit(nodes: Nodes, given: Any, target: str | None, features: Sequence[str], dropna: bool) -> Fitted:
-    scaler, estimator = parts_of(whole := clone(given) if hasattr(given, "get_params") else given)
+    parts_of(given)
+    scaler, estimator = parts_of(whole := clone(given))
     fitter, is_supervised = _FITTERS[type(estimator)], type(estimator) not in (PCA, KMeans)
     if is_supervised == (target is None):
         advice = "needs a `target`" if is_supervised else "takes no `target`. Name its columns with `features=`"
@@ -204,6 +206,9 @@ def fit(nodes: Nodes, given: Any, target: str | None, features: Sequence[str], d
         fitter(estimator, data)
     except ConvergenceError as error:
         error.advise(f"Or raise max_iter, which is {estimator.max_iter}.")
+        raise
+    except ExtremeWeightsError as error:
+        error.advise("A smaller C also helps. More than two classes that lie far apart need a study.")
         raise
     estimator.n_features_in_, estimator.feature_names_in_ = len(features), np.array(features, object)
     if scaler and not _gives_frames(scaler, features):

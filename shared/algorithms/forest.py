@@ -12,7 +12,7 @@ from fedmq.shared.algorithms.factors import UNLISTED, Factor
 from fedmq.shared.algorithms.learned import Learned
 from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.data.spelling import Label
-from fedmq.shared.errors import DataError, require
+from fedmq.shared.errors import DataError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
@@ -153,19 +153,12 @@ class Forest(Learned):
             feature.require_known(rows)
 
     def require_broad(self, rows: Rows, gate: Gate) -> None:
-        """A sum that takes trees could show as much by its histograms."""
+        """Trees can single out anyone, also with broad leaves. A sum that takes trees shows as much in histograms."""
         if rows.any_expression:
             return
-
-        def counted() -> Array:
-            bins = self.bins(rows)
-            return np.array([count for tree in self.trees for count in patients_in(tree.leaves(bins), rows.patients)])
-
-        patients = rows.remembered("leaves", self.as_json(), counted)
-        gate.passes_alone &= bool(gate.fit_for_cells(patients).all())
-        gate.require(
-            patients,
-            lambda patients: gate.takes_trees or gate.fit_for_cells(patients),
-            f"A leaf of the trees has fewer of these patients than its min_cell, {gate.thresholds.min_cell}. Begin a "
-            "study, with `cohort.study(directory, title=...)`, or use a secure sum of datasets that allow boost.",
-        )
+        if not gate.takes_trees:
+            raise PolicyError(
+                "The predictions of trees could single out a patient. So they need a secure sum of datasets that allow "
+                "'boost', or else a study. Begin one with `cohort.study(directory, title=...)`."
+            )
+        gate.passes_alone = False  # So no site is asked for figures of its own.

@@ -27,7 +27,8 @@ class Prepared:
     """`table` still has all of the `original`'s rows, of which the criteria have `kept` some.
 
     `models` has each that made a column, with what had been prepared by then. An analysis has made the `applied`
-    columns or what they come from, and has read the true-or-false columns in `flags_read`.
+    columns or what they come from, and has read the true-or-false columns in `flags_read`. Each mask in
+    `undefined` has the rows for which it gave no value, although no gap in its columns accounts for that.
     """
 
     node: str
@@ -38,6 +39,7 @@ class Prepared:
     models: tuple[tuple[built_in.BuiltIn, "Prepared"], ...] = ()
     applied: frozenset[str] = frozenset()
     flags_read: tuple[tuple[str, Series], ...] = ()
+    undefined: tuple[Array, ...] = ()
 
     @classmethod
     def of(cls, node: str, table: Table, study: Study | None) -> Self:
@@ -74,10 +76,11 @@ class Prepared:
                 require(by_site or not predictor.by_site, "A prediction by site does not say that it is one.")
                 column = predictor.column(Rows.of(self.table, self.node))
                 return replace(self._with(name, column), models=(*self.models, (predictor, self)))
-            case Apply(name):
+            case Apply(name, columns=columns):
                 values = np.full(self.table.rows, np.nan)
                 values[self.kept] = np.nan if made is None else made
-                return replace(self._with(name, Series(FLOAT, values)), flags_read=self._flags())
+                undefined = (*self.undefined, self._unexplained(np.isnan(values), columns))
+                return replace(self._with(name, Series(FLOAT, values)), flags_read=self._flags(), undefined=undefined)
 
     def require_broad(self, rows: Rows, gate: Gate) -> None:
         """Outside a study, nothing that was derived may set a few of these rows apart, whatever the step does with it.
@@ -90,6 +93,9 @@ class Prepared:
             present = ~series.missing(rows.indices)
             sides = rows.patients[present].rarer_side(series.values[rows.indices[present]], gate)
             gate.require_rarer_side(sides, repr(name), "Derive a broader column")
+        for mask in self.undefined:
+            what = "The set of rows for which the step of an analysis gives NaN"
+            gate.require_cells(rows.patients[mask[rows.indices]].count(), what, "Give all a value, or begin a study")
         for at, (predictor, then) in enumerate(self.models):
             own = rows.remembered(f"model {at}", "", partial(replace, rows, table=then.table, derived=then.derived))
             predictor.require_broad(own, gate)
@@ -109,6 +115,15 @@ class Prepared:
         own = [(name, self.table.columns[name]) for name in sorted(self.derived)]
         flags = [*self.flags_read, *((name, series) for name, series in own if series.type == BOOLEAN)]
         return tuple({id(series): (name, series) for name, series in flags}.values())
+
+    def _unexplained(self, is_missing: Array, columns: Sequence[str]) -> Array:
+        """A column explains its own gaps, if all of those are among the missing values."""
+        unexplained = is_missing & self.kept
+        for name in columns if unexplained.any() else ():
+            if name in self.table.columns and (series := self.table.columns[name]).values.ndim == 1:
+                gaps = series.missing()
+                unexplained &= ~gaps if is_missing[gaps].all() else True
+        return unexplained
 
     def _is_applied(self, name: str) -> bool:
         return self.table.columns.own(name) in self.applied

@@ -120,17 +120,12 @@ class UnlikeSums(ProtocolError):
         self.shapes = shapes
 
 
-def require_alike(parts: Mapping[tuple[str, ...], Sums]) -> None:
-    shapes = {listed(nodes): {name: array.shape for name, array in sums.items()} for nodes, sums in parts.items()}
-    first, *others = shapes.values()
-    if any(other != first for other in others):
-        raise UnlikeSums(shapes)
-
-
 def added(parts: Mapping[tuple[str, ...], Sums]) -> Sums:
     """Floats are rounded once, so the total has the same bits as a secure sum."""
     first, *others = sums = list(parts.values())
-    require_alike(parts)
+    shapes = [{name: array.shape for name, array in one.items()} for one in sums]
+    if any(other != shapes[0] for other in shapes):
+        raise UnlikeSums(dict(zip(map(listed, parts), shapes, strict=True)))
     if not all(np.isfinite(array).all() for one in sums for array in one.values()):
         raise DataError("A sum is not finite, or too large for floating-point numbers. Rescale the columns.")
     return {name: _added(np.stack([one[name] for one in sums])) for name in first} if others else first

@@ -20,6 +20,7 @@ from fedmq.shared.errors import PlanError
 from fedmq.shared.optim import registry
 from fedmq.shared.plans.plan import Plan, variable_values
 from fedmq.shared.serde.messages import plan_hash
+from fedmq.shared.text import is_name
 
 FILE_PREFIX = "<plan "
 STEPS = "ANALYSIS_STEPS"
@@ -71,6 +72,7 @@ def steps(source: str) -> Mapping[str, str] | None:
     if STEPS not in source or not (written := summary(source).get(STEPS)):
         return None
     try:
-        return {str(name): kind for name, kind in ast.literal_eval(written).items() if kind in (SUMMED, COLUMN)}
+        listed = ast.literal_eval(written).items()
+        return {name: kind for name, kind in listed if is_name(name) and kind in (SUMMED, COLUMN)}
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         return {}

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmq.shared.errors import ExtremeWeightsError, PolicyError, require
-from fedmq.shared.privacy.secure_sum import exact
+from fedmq.shared.privacy.secure_sum import limbs
 from fedmq.shared.serde.messages import SelectionCounts, Side, Thresholds
 from fedmq.shared.serde.tensors import Array
 
@@ -100,7 +100,7 @@ class Gate:
 
     def pool_floats(self, values: Array) -> Array:
         """Like `pool`, for a vector of floats."""
-        return exact.from_limbs(self.pool(exact.as_limbs(values)).copy())
+        return limbs.from_limbs(self.pool(limbs.as_limbs(values)).copy())
 
     def require_pooling(self, what: str, remedy: str) -> None:
         """For a step that only works if the nodes of a secure sum show each other their counts."""

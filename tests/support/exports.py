@@ -10,9 +10,11 @@ import pandas as pd
 _WITHOUT_FEDMQ = """
 import sys
 
+ABSENT = {"fedmq", "declearn", "google", "pika", "pydantic", "cryptography", "duckdb"}
+
 class Uninstalled:
     def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in {"fedmq", "declearn", "google", "pika", "pydantic", "cryptography", "duckdb"}:
+        if name.partition(".")[0] in ABSENT - NEEDS:
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Uninstalled())
@@ -23,11 +25,12 @@ def loaded(folder, **options):
     return runpy.run_path(str(folder / "predict.py"))["load"](**options)
 
 
-def without_fedmq(code, rows, folder):
+def without_fedmq(code, rows, folder, needs=()):
     """The DataFrame `scores` that the code makes of `rows`, in a process that cannot import fedmq."""
     rows.to_csv(folder / "rows.csv", index=False)
     script = (
-        f"{_WITHOUT_FEDMQ}\nimport pandas as pd\nrows = pd.read_csv('rows.csv')\n{code}\nscores.to_csv('scores.csv')"
+        f"NEEDS = {set(needs)}{_WITHOUT_FEDMQ}\nimport pandas as pd\n"
+        f"rows = pd.read_csv('rows.csv')\n{code}\nscores.to_csv('scores.csv')"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -31,7 +31,7 @@ class World:
     def node(self, name):
         home = self.add("node", name).path
         hospitals()[name].assign(secret_column=1).to_csv(self.folder / f"{name}.csv", index=False)
-        offer(home, self.folder / f"{name}.csv", "heart")
+        offer(home, self.folder / f"{name}.csv", "heart", allow="train,stats,boost,pointers")
         set_rules(home, **self._rules)
         return Service.fedmq(self.folder / f"{name}.log", "Connected", "node", "start", "--home", home)
 

@@ -170,6 +170,12 @@ class Preparation:
         return [change for change in self.changes if isinstance(change, Apply)]
 
     @property
+    def applies_between_criteria(self) -> bool:
+        """Whether an analysis makes a column from other rows than all, or than those that are kept in the end."""
+        places = [at for at, change in enumerate(self.changes) if isinstance(change, Where | Fold)]
+        return bool(places) and any(isinstance(change, Apply) for change in self.changes[places[0] : places[-1]])
+
+    @property
     def by_site(self) -> bool:
         """Whether it treats the nodes differently, and so could put one site's own sums into a total."""
         return any(
