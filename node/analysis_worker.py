@@ -5,7 +5,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -13,6 +13,7 @@ import pandas as pd
 import pydantic
 import threadpoolctl
 
+from fedmq.node.analysis_tables import as_pooled
 from fedmq.node.steps import Files, arguments_in, run_step
 from fedmq.node.training import randomness
 from fedmq.shared import generators, seeds
@@ -21,7 +22,7 @@ from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import literals, split
 from fedmq.shared.data.reader import Reader
 from fedmq.shared.data.source import Source
-from fedmq.shared.data.table import INTEGER, Series, Table
+from fedmq.shared.data.table import Table
 from fedmq.shared.errors import PlanError, PolicyError, ProtocolError, require
 from fedmq.shared.plans import loading
 from fedmq.shared.plans.analysis import Analysis
@@ -50,8 +51,7 @@ class AnalysisWorker:
         threadpoolctl.threadpool_limits(config.threads)
         randomness.replace_entropy()
         folder = config.folders[0].path if config.folders else None
-        stored = Table.from_tree(bundle.read(files["dataset"]))
-        self._node, self._table = config.node, _without_identifiers(stored.located(folder))
+        self._node, self._table = config.node, Table.from_tree(bundle.read(files["dataset"])).located(folder)
         self._rows = lru_cache(1)(lambda text, filtered: _Rows(text, self._table, self._node, filtered))
 
     def run(self, job: WorkerJob | MakeColumn, files: Files, progress: Callable[[int, int], None]) -> Finished:
@@ -128,12 +128,6 @@ class _Rows:
         analysis = loading.load(self.text, call.fields)
         require(isinstance(analysis, Analysis), "This plan is no analysis.")
         setup = Setup(self.text, ANALYSIS, {}, columns=call.columns, labels=Labels())
-        source = Source(Reader(self.table, setup), rows, training=True, path=None)
+        table = as_pooled(self.table, self.patients.numbers, self.text, call)
+        source = Source(Reader(table, setup), rows, training=True, path=None)
         return getattr(analysis, step)(source, **call.arguments)
-
-
-def _without_identifiers(table: Table) -> Table:
-    """A step can tell which rows are one patient's, and no more: a column would carry the rest into statistics."""
-    if not table.identifier:
-        return table
-    return replace(table, columns=table.columns | {table.identifier: Series(INTEGER, split.patients(table))})

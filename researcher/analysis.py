@@ -50,7 +50,8 @@ class Steps:
     def _run(self, step: str, /, *arguments: object, **keywords: object) -> Any:
         call = self._call(step, self._by_name(step, arguments, keywords))
         if self._kinds[step] == loading.COLUMN:
-            return OwnColumn(self._setup.source, step, tuple(column.name for column in self._columns), call)
+            columns, preparation = tuple(one.name for one in self._columns), self._nodes.schema.datasets[0].preparation
+            return OwnColumn(self._setup.source, step, columns, call, preparation)
         total = analysis.total(self._nodes, OwnStep(step, call))
         subject = f"{self._class.__name__}.{step}, of the analysis {self._setup.plan_hash[:12]}"
         self._nodes.note(subject, f"Its latest total: {_outline(total)}")

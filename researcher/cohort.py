@@ -144,8 +144,10 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         """
         from fedmq.researcher.preparing import derivation
 
-        changes = [derivation(name, value, self._nodes()) for name, value in columns.items()]
-        return functools.reduce(Cohort._then, changes, self)
+        def with_column(cohort: Cohort, name: str) -> Cohort:
+            return Cohort._then(cohort, derivation(name, columns[name], self._nodes(), cohort))
+
+        return functools.reduce(with_column, columns, self)
 
     def propensity(
         self,

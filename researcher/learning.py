@@ -164,6 +164,8 @@ class Learning(Statistics):
 
 def _features(schema: Schema, given: Names | None, *others: str | None) -> list[str]:
     """By default, all columns but the `others` and the identifier."""
+    if isinstance(others[0], list | tuple):
+        raise ConfigError("A model has one target. Give a list of columns as `features=`.")
     schema.require(*(taken := [name for name in others if name is not None]))
     keys = set(map(name_key, taken))
     every = [column.name for column in schema.common_columns() if name_key(column.name) not in keys]

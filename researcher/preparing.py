@@ -9,7 +9,7 @@ from fedmq.researcher.models.fitted import FittedModel
 from fedmq.shared.algorithms.analysis import OwnColumn
 from fedmq.shared.algorithms.fit import Fit
 from fedmq.shared.algorithms.preparation import Prepared, reads
-from fedmq.shared.algorithms.validation import require_known_nodes
+from fedmq.shared.algorithms.validation import require_derived_alike, require_known_nodes
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.data.table import DATE, TEXT, Series, Table
 from fedmq.shared.errors import ConfigError, DataError
@@ -17,14 +17,17 @@ from fedmq.shared.serde.messages import Change, Derivation, Derive
 from fedmq.shared.text import listed
 
 
-def derivation(name: str, value: object, nodes: Sequence[str]) -> Change:
+def derivation(name: str, value: object, nodes: Sequence[str], datasets: Sequence[NodeDataset]) -> Change:
     if isinstance(value, str):
         return Derive(name, value)
     if isinstance(value, OwnColumn):
+        require_derived_alike(value.columns, value.preparation, datasets)
         return value.as_change(name)
     if isinstance(value, FittedModel):
+        require_derived_alike(value.learned.columns, value.preparation, datasets)
         return value.learned.as_change(name)
     if isinstance(value, Fit):
+        require_derived_alike(value.predictor.columns, value.preparation, datasets)
         require_known_nodes(value.predictor, nodes)
         return value.predictor.as_change(name)
     if not isinstance(value, Mapping) or not value or not all(isinstance(one, str) for one in value.values()):

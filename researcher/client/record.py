@@ -71,7 +71,7 @@ class Record:
     @classmethod
     @contextmanager
     def unfinished(cls, home: Path, call: str, datasets: Sequence[NodeDataset]) -> Iterator[Self]:
-        """It stays if the block does not end well. The same call in another thread or process waits for this one."""
+        """It stays unless the block ends well or is refused. The same call in another process waits for this one."""
         digest = hashlib.sha256(bundle.serialize([call, _rows(datasets)])).hexdigest()
         (directory := home / "unfinished" / digest).mkdir(parents=True, exist_ok=True)
         directory.touch()
@@ -80,7 +80,11 @@ class Record:
                 shutil.rmtree(other, ignore_errors=True)
         with files.locked(directory):
             (directory / "totals").mkdir(exist_ok=True)
-            yield cls(directory)
+            try:
+                yield cls(directory)
+            except (ConfigError, DataError, PolicyError):  # By the next try, an owner may have changed the rules.
+                shutil.rmtree(directory / "totals")
+                raise
             shutil.rmtree(directory / "totals")
 
     @property

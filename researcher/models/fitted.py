@@ -48,7 +48,7 @@ class FittedModel(Tabular):
     """Boosted trees, or an estimator from `cohort.model`. It prints as a table of its features."""
 
     def __init__(self, learned: Forest | Affine, training: fitted_card.Training, connection: Connection) -> None:
-        self.learned, self._training = learned, training
+        self.learned, self._training, self.preparation = learned, training, training.datasets[0].preparation
         self._connection: Connection | None = connection
         self._evaluations: list[tuple[str, Evaluation]] = []
 
@@ -102,6 +102,7 @@ class FittedModel(Tabular):
         """
         own = self._connection.nodes if self._connection else None
         nodes = validation.nodes_for(self.learned, own, on, secure, timeout)
+        validation.require_derived_alike(validation.columns(self.learned), self.preparation, nodes.schema.datasets)
         result = validation.evaluate(nodes, self.learned, metrics, positive)
         nodes.note(f"evaluate({listed(result.overall)}) of {self._outline}", result)
         where = self._training.describe(nodes.schema.datasets)

@@ -23,7 +23,7 @@ from fedmq.shared.data.spelling import Label, Places
 from fedmq.shared.errors import PlanError, ProtocolError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Apply, Column, Side
+from fedmq.shared.serde.messages import Apply, Column, Preparation, Side
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
@@ -66,6 +66,7 @@ class OwnColumn:
     step: str
     columns: tuple[str, ...]
     call: bytes
+    preparation: Preparation  # of the analysed cohort
 
     def __repr__(self) -> str:
         return f"<the column of the step {self.step}, which stays on the nodes: pass it to cohort.derive>"

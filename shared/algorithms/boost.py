@@ -355,7 +355,9 @@ def _objective(nodes: Nodes, options: Options, is_text: bool, outline: Sums) -> 
             raise DataError(f"{target!r} has more than {most} classes. Merge some, with `derive`.")
         return outcome_of(options, "gaussian", None)
     if found.keeping_back:
-        remedy = "Merge it with `derive`" if family or is_text else 'For a number, pass objective="regression"'
+        remedy = (
+            "Merge it with `derive`" if family or is_text else 'For a number, pass objective="regression" or "poisson"'
+        )
         raise PolicyError(f"A class of {target!r} has fewer patients than min_cell. {remedy}.")
     return outcome_of(options, family, found.levels[target])
 

@@ -24,6 +24,7 @@ from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, LogisticRe
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
+from fedmq.shared import checks
 from fedmq.shared.algorithms import newton
 from fedmq.shared.algorithms.affine import CLUSTERS_NEED_A_STUDY
 from fedmq.shared.algorithms.categories import TooManyLabels, categories
@@ -41,6 +42,7 @@ from fedmq.shared.text import listed
 
 MAX_COEFFICIENTS = 1_000  # of a logistic regression, over all of its classes
 MAX_CLASSES, MAX_CLUSTERS = 30, 200
+_QUANTILES = "cohort.quantiles(features, [0.2, 0.5, 0.8]).to_numpy()"
 _ITERATIVE = ("sag", "saga", "lsqr", "sparse_cg")  # Ridge's solvers that only approach the one answer
 
 # The nodes' half.
@@ -185,7 +187,7 @@ def fit(nodes: Nodes, given: Any, target: str | None, features: Sequence[str], d
     if is_supervised == (target is None):
         advice = "needs a `target`" if is_supervised else "takes no `target`. Name its columns with `features=`"
         raise ConfigError(f"{type(estimator).__name__} {advice}.")
-    _require_honoured(estimator, len(features))
+    _require_honoured(estimator, len(features), is_scaled=bool(scaler))
     outcome = None if target is None else Factor(target, target)
     if outcome and type(estimator) is LogisticRegression:
         outcome = replace(outcome, levels=_classes(nodes, outcome.name, features))
@@ -227,7 +229,7 @@ def parts_of(estimator: Any) -> tuple[Any, Any]:
     return before[0] if before else None, last
 
 
-def _require_honoured(estimator: Any, features: int) -> None:
+def _require_honoured(estimator: Any, features: int, is_scaled: bool) -> None:
     def refuse(name: str, reason: str) -> NoReturn:
         raise ConfigError(f"{type(estimator).__name__}'s {name}={parameters[name]!r:.60} cannot be honoured: {reason}.")
 
@@ -243,12 +245,13 @@ def _require_honoured(estimator: Any, features: int) -> None:
     if type(estimator) is KMeans and (isinstance(estimator.init, str) or callable(estimator.init)):
         refuse(
             "init",
-            "it would make single patients the first centres. Give your own, with a row for each cluster, such as "
-            "init=cohort.quantiles(features, [0.2, 0.5, 0.8]).to_numpy()",
+            "it would make single patients the first centres. Give your own, with a row for each cluster, such as init="
+            + ("np.outer([-1, 0, 1], np.ones(len(features))), in standard deviations" if is_scaled else _QUANTILES),
         )
     # scikit-learn checks the other parameters, on rows that are made up.
     trial = clone(estimator).set_params(**({"class_weight": None} if "class_weight" in parameters else {}))
-    size = 2 * (features + min(getattr(estimator, "n_clusters", 0) or 0, MAX_CLUSTERS) + 2)
+    checks.number("n_clusters", parameters.get("n_clusters", 1), lambda k: k <= MAX_CLUSTERS, f"at most {MAX_CLUSTERS}")
+    size = 2 * features + MAX_CLUSTERS
     try:
         with warnings.catch_warnings(action="ignore"):
             trial.fit(np.random.default_rng(0).normal(size=(size, features)), np.arange(size) % 2)

@@ -17,6 +17,7 @@ from fedmq.shared.algorithms.step import Nodes, Summable
 from fedmq.shared.data.schema import Names
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError
+from fedmq.shared.serde.messages import Preparation
 from fedmq.shared.text import Tabular, listed, suggestion
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Fit(Tabular):
     errors: str = "model"
     clusters: int | None = None
     predictor: Predictor
+    preparation: Preparation
     origin: Origin | None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,6 +157,7 @@ class Fit(Tabular):
             train.glm(formula="died ~ age + sex").evaluate("auc", "calibration_slope", on=test)
         """
         nodes = validation.nodes_for(self.predictor, self.origin.nodes if self.origin else None, on, secure, timeout)
+        validation.require_derived_alike(validation.columns(self.predictor), self.preparation, nodes.schema.datasets)
         result = validation.evaluate(nodes, self.predictor, metrics, positive)
         nodes.note(f"evaluate({listed(result.overall)}) of {self._outline}", result)
         return result

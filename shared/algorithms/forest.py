@@ -12,6 +12,7 @@ from fedmq.shared.algorithms.factors import UNLISTED, Factor
 from fedmq.shared.algorithms.learned import Learned
 from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.data.spelling import Label
+from fedmq.shared.data.table import TEXT
 from fedmq.shared.errors import DataError, PolicyError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
@@ -50,12 +51,16 @@ class Feature:
         above = np.searchsorted(np.array(self.cuts, np.float32), values, side="right")
         return np.where(np.isnan(values), MISSING, 1 + above)
 
-    def require_known(self, rows: Rows) -> None:
+    def is_unknown(self, rows: Rows) -> Array:
+        """Whether a row has a label that cannot be one which the model has met."""
         if self.labels is None:
-            return
-        unknown = rows[self._places(rows) == UNLISTED].labels(self.column)[1]
-        is_text = {isinstance(label, str) for label in (*self.labels, *unknown)}
-        if unknown and (not self.has_rare or len(is_text) > 1):
+            return np.zeros(len(rows), bool)
+        is_text = rows.table.columns[self.column].type == TEXT
+        may_be_rare = self.has_rare and all(isinstance(label, str) == is_text for label in self.labels)
+        return (self._places(rows) == UNLISTED) & (not may_be_rare)
+
+    def require_known(self, rows: Rows) -> None:
+        if self.labels is not None and (unknown := rows[self.is_unknown(rows)].labels(self.column)[1]):
             raise DataError(
                 f"The model knows no label {listed(map(repr, unknown))} of {self.column!r}. Its labels: "
                 f"{listed(map(repr, self.labels))}. Leave the value empty, and it counts as missing."
@@ -146,6 +151,8 @@ class Forest(Learned):
         bins, margins = self.bins(rows), np.zeros((self.outputs, len(rows)), np.float32)
         for number, tree in enumerate(self.trees):
             tree.add_to(margins[number % self.outputs], tree.leaves(bins))
+        for feature in self.features:
+            margins[:, feature.is_unknown(rows)] = np.nan
         return margins.T
 
     def require_known(self, rows: Rows) -> None:

@@ -13,7 +13,7 @@ from fedmq.shared.algorithms.preparation import reads
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.spelling import name_key
 from fedmq.shared.errors import CollinearityError, DataError, PolicyError
-from fedmq.shared.serde.messages import Derivation, Derive
+from fedmq.shared.serde.messages import Derivation, Derive, Preparation
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
@@ -29,6 +29,7 @@ class Standardised:
     dropped: int
     outcome_mean: float
     offset_mean: float
+    preparation: Preparation
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -61,6 +62,7 @@ class Standardised:
             "family": family,
             "params": pd.Series(back @ beta, labels),
             "covariance": pd.DataFrame(back @ covariance @ back.T, labels, labels),
+            "preparation": self.preparation,
             "rows": self.rows,
             "dropped": self.dropped,
             "terms": {term: [labels[at] for at in places] for term, places in self.coded.terms.items()},
@@ -94,7 +96,8 @@ def standardised(nodes: Nodes, coded: Coded, *, is_relative: bool = False) -> St
             f"{listed(constant)} has one value in all rows, so it is collinear with the baseline. Leave it out."
         )
     weight, outcome, offset = sums["weighted"].tolist()
-    return Standardised(coded, means, scales, rows, dropped, outcome / weight, offset / weight)
+    preparation = nodes.schema.datasets[0].preparation
+    return Standardised(coded, means, scales, rows, dropped, outcome / weight, offset / weight, preparation)
 
 
 def are_estimated(nodes: Nodes, weights: str | None) -> bool:

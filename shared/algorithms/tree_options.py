@@ -13,6 +13,7 @@ from fedmq.shared.algorithms.learned import Family
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.data.schema import Schema
 from fedmq.shared.data.spelling import Label, Spelled, name_key
+from fedmq.shared.data.table import BOOLEAN
 from fedmq.shared.errors import ConfigError, DataError, PolicyError
 from fedmq.shared.text import listed
 
@@ -74,7 +75,8 @@ class Options:
         return list(map(float, (self.depth, self.rate, self.min_leaf, self.l2, self.holdout)))
 
     def is_categorical(self, name: str, schema: Schema) -> bool:
-        return not schema.is_numeric(name) or name in Spelled(dict.fromkeys(self.categorical))
+        is_named = name in Spelled(dict.fromkeys(self.categorical)) and schema.types(name) != {BOOLEAN}
+        return is_named or not schema.is_numeric(name)
 
     def require_fitting(self, nodes: Nodes) -> None:
         nodes.schema.require(self.target, *self.needs)
@@ -82,9 +84,10 @@ class Options:
         Formula.of_features(self.target, self.features).require_fitting(nodes.schema, ())
         if not nodes.is_secure:
             least = max(2, *(dataset.min_secure_nodes for dataset in nodes.schema.datasets))
+            is_enough = len(nodes.schema.datasets) >= least
+            remedy = "Leave out secure=False" if is_enough else f"That takes at least {least} nodes (min_secure_nodes)"
             raise PolicyError(
-                "A tree's histograms have cells of single patients, so they leave a node only in a secure sum. Leave "
-                f"out secure=False, and use a cohort of at least {least} nodes (min_secure_nodes)."
+                f"A tree's histograms have cells of single patients, so they leave only in a secure sum. {remedy}."
             )
         if not nodes.pools_counts:
             raise PolicyError(

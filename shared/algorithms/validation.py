@@ -19,11 +19,12 @@ from fedmq.shared.algorithms.predictions import Predictor
 from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.algorithms.step import Nodes, Step, Summable, Sums, TableStep
 from fedmq.shared.algorithms.timeline import kinds_of, times_of
-from fedmq.shared.data.spelling import Label
+from fedmq.shared.data.schema import NodeDataset
+from fedmq.shared.data.spelling import Label, Spelled
 from fedmq.shared.errors import ConfigError, DataError, ProtocolError, require
 from fedmq.shared.privacy.gate import Gate
-from fedmq.shared.serde.messages import Labels, Side
-from fedmq.shared.text import listed, suggestion
+from fedmq.shared.serde.messages import Change, Derivation, Labels, Preparation, Side
+from fedmq.shared.text import listed, shortened, suggestion
 
 NOT_CONNECTED = "This copy of the model is not connected to the nodes. Fit it again, or pass `on`."
 _USUAL = {
@@ -170,6 +171,21 @@ def evaluate(nodes: Nodes, model: BuiltIn, given: object, positive: Label | None
     event = labels.classes[1] if positive is None else positive
     found = evaluation.evaluate(scoring, scoring.in_the_clear(), names or _USUAL[model.family], labels, event)
     return replace(found, dropped=everyone - sum(found.rows.values()))
+
+
+def require_derived_alike(needed: Sequence[str], fitted_on: Preparation, used_on: Sequence[NodeDataset]) -> None:
+    """A column that was derived for the fit may have a namesake in the datasets, in another unit."""
+
+    def derived(preparation: Preparation) -> Spelled[Change]:
+        return Spelled({one.name: one for one in preparation.changes if isinstance(one, Derivation)})
+
+    then = derived(fitted_on)
+    for dataset in used_on[:1]:
+        if others := [name for name in needed if name in then and name not in derived(dataset.preparation)]:
+            raise DataError(
+                f"This was made on a cohort with {shortened(str(then[others[0]]))}, and this one does not derive "
+                f"that column. Derive it here too, if need be as itself: `derive({others[0]}={others[0]!r})`."
+            )
 
 
 def require_known_nodes(model: BuiltIn, nodes: Sequence[str]) -> None:

@@ -44,7 +44,7 @@ class Reader:
         agreed = {columns.own(name): name for name in self._types if name in columns}
         names = agreed | {name: name for name in columns if name not in agreed}
         written = [label for label in literals.compared(self._setup.source) if isinstance(label, str)]
-        values = {name: _respelled(columns[own], written).plain(rows) for own, name in names.items()}
+        values = {name: respelled(columns[own], written).plain(rows) for own, name in names.items()}
         frame = pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
         for own, name in names.items():
             if zone := columns[own].zone:
@@ -136,7 +136,7 @@ UNKNOWN_LABEL = (
 _REMEDY = "Leave it out with `features=[...]`, or give the experiment a fedmq.Preprocessor."
 
 
-def _respelled(series: Series, written: list[str]) -> Series:
+def respelled(series: Series, written: list[str]) -> Series:
     """A text column with its labels spelled as in `written`, wherever one of those is the same label."""
     if series.type != TEXT or not written:
         return series

@@ -72,8 +72,7 @@ def steps_of(analysis: type[Analysis]) -> dict[str, str]:
     for name in steps:
         if hasattr(Analysis, name) or not is_name(name):
             raise PlanError(f"A step cannot be named {name}. Give it another name, which begins with an ASCII letter.")
-        try:
-            inspect.signature(getattr(analysis, name)).bind_partial("self", "source")
-        except TypeError:
-            raise PlanError(f"The step {name} must take the rows first, as in `def {name}(self, source)`.") from None
+        kinds = [one.kind for one in inspect.signature(getattr(analysis, name)).parameters.values()]
+        if len(kinds) < 2 or inspect.Parameter.VAR_POSITIONAL in kinds:
+            raise PlanError(f"The step {name} takes the rows and then named arguments, as in `(self, source, beta)`.")
     return steps

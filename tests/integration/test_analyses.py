@@ -281,3 +281,26 @@ def test_the_combat_example_gives_neurocombats_values(simulate):
     federation = simulate({name: rows.drop(columns="site") for name, rows in pooled.groupby("site")})
     cohort = example["harmonised"](federation.search(), tuple(regions), ("age", "male"))
     assert cohort.where(" AND ".join(f"abs({name}_combat - {name}_oracle) < 1e-5" for name in regions)).count() == 1200
+
+
+class ByGroup(fedmq.Analysis):
+    @fedmq.summed
+    def sums(self, source, labels):
+        frame, kinds = source.frame(), source.arrays("kind", ["a"])[1]
+        by_label = [[frame.a[frame.kind == label].sum(), (kinds == label).sum()] for label in labels]
+        return by_label, (frame.large**2).sum(), frame.select_dtypes("number").sum().to_numpy()
+
+
+def test_each_node_shows_a_step_its_part_of_the_pooled_table(simulate):
+    sites = {
+        node: rows[["a"]].assign(kind=np.where(rows.y, "icu", "ward"), large=10**9)
+        for node, rows in hospitals().items()
+    }
+    sites["lyon"]["crp"], sites["nice"]["hb"], sites["oslo"]["hb"] = 1000, 1, 1
+    sites["oslo"]["large"] += 0.5
+    pooled = pd.concat(sites.values())
+    sites["nice"]["kind"] = sites["nice"].kind.str.upper()
+    by_label, squares, by_column = simulate(sites).search().analyse(ByGroup()).sums(["icu", "ward"])
+    assert_allclose(by_label, pooled.groupby("kind").a.agg(["sum", "size"]))
+    assert squares == pytest.approx((pooled.large**2).sum())
+    assert_allclose(by_column, pooled.select_dtypes("number").sum())

@@ -64,6 +64,11 @@ def test_trees_need_their_own_use_and_a_secure_sum_of_pooled_counts(lab):
         cohort.summing(secure=False).sum(step)
     with pytest.raises(PolicyError, match="only in a secure sum"):
         cohort.derive(a={"lyon": "b"}).summing().sum(step)
+    lab.set_rules("nice", min_cell=30)
+    with pytest.raises(PolicyError, match="no leaf of fewer than 30"):
+        cohort.boost("y", FEATURES, trees=1)
+    lab.set_rules("nice", min_cell=5)
+    assert cohort.boost("y", FEATURES, trees=1).trees == 1
     lab.set_rules("nice", secure_thresholds=True)
     with pytest.raises(PolicyError, match="do not pool their counts"):
         federation.search("trees").boost("y", FEATURES)
@@ -268,3 +273,15 @@ def test_a_study_keeps_trees_and_no_histograms_and_more_trees_go_on_from_them(si
     assert not any(b"tree-histograms" in path.read_bytes() for path in (tmp_path / "study/totals").iterdir())
     cli("study", "report", tmp_path / "study")
     assert "importance" in next((tmp_path / "study").glob("*.html")).read_text()
+
+
+def test_a_model_is_not_used_on_the_namesake_of_a_column_that_was_derived_for_it(sites):
+    raw = sites.search()
+    scaled = raw.derive(a="a * 10")
+    estimator = scaled.model(scaled.fit(LogisticRegression(), "y", ["a"]))
+    for model in (scaled.boost("y", ["a"], trees=1), estimator, scaled.glm("y", ["a"])):
+        with pytest.raises(DataError, match=r"a cohort with a = a \* 10"):
+            model.evaluate("brier", on=raw)
+        with pytest.raises(DataError, match=r"a cohort with a = a \* 10"):
+            raw.derive(risk=model)
+        assert raw.derive(a="a * 10", risk=model).count() == 450

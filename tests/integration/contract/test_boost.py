@@ -148,6 +148,8 @@ def test_rare_labels_count_as_missing_and_other_new_ones_are_refused(simulate):
     model = cohort.boost("cost", ["drug", "ward"], trees=2)
     assert model.categories["drug"] == ["b", "é"] and (model.rows, model.dropped) == (589, 11)
     assert model.predict(rows.assign(drug="other")).equals(model.predict(rows.assign(drug=None)))
+    without_one = cohort.where("ward != 'w3'").boost("cost", ["ward"], trees=1)
+    assert without_one.evaluate(on=cohort).dropped == ((rows.ward == "w3") | rows.cost.isna()).sum()
     with pytest.raises(DataError, match="no label 'w9' of 'ward'"):
         model.predict(rows.assign(ward="w9"))
 
