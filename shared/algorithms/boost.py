@@ -11,7 +11,7 @@ ones. A node that lacks them says so, and is sent them all.
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from scipy import sparse
 from scipy.special import expit, logit, logsumexp, xlogy
 
 from fedmq.shared.algorithms import built_in, forest
-from fedmq.shared.algorithms.categories import Categories, TooManyLabels, categories
+from fedmq.shared.algorithms.categories import Categories, few_labels
 from fedmq.shared.algorithms.factors import Factor, plain
 from fedmq.shared.algorithms.forest import MISSING, Feature, Forest, Leaves, Tree
 from fedmq.shared.algorithms.groups import ONE_GROUP, has_weight
@@ -44,6 +44,8 @@ _BLOCK = 1 << 18  # values that go into a histogram at a time, and then stay in 
 _MOST_WORDS = 1 << 22  # in one sum of histograms
 _MOST_QUANTILES = 256  # in one step, whose columns a node holds sorted
 _FEW_VALUES = 10  # With no more, whole numbers could be classes.
+_LEAST_SPREAD = 1e-5  # of a target, beside its mean
+_SUBTRACT = "so single precision cannot hold it. Subtract a constant from it, with `derive`."
 
 # The nodes' half.
 
@@ -73,9 +75,8 @@ class TreeQuantiles(Quantiles):
 
 def _usable(rows: Rows, target: str, weights: str | None, gate: Gate) -> Rows:
     _require_allowed(gate)
-    present = rows.remembered(
-        "with an outcome", (target, weights), lambda: rows.present(*filter(None, (target, weights)))
-    )
+    needed = [target, weights] if weights else [target]
+    present = rows.remembered("with an outcome", (target, weights), lambda: rows.present(*needed))
     return present[present.numbers(weights) > 0] if weights else present
 
 
@@ -171,17 +172,13 @@ class _Sample:
         """By feature, bin and channel. It is a product with the rows' indicators, which SciPy has compiled."""
         features = self.bins.shape[1]
         size, offsets = max(1, _BLOCK // features), np.arange(features, dtype=np.int32) * width
-        ones, starts = (
-            np.ones(min(size, len(rows)) * features, np.int64),
-            np.arange(size + 1, dtype=np.int32) * features,
-        )
+        ones = np.ones(min(size, len(rows)) * features, np.int64)
+        starts = np.arange(size + 1, dtype=np.int32) * features
         total = np.zeros((features * width, summands.shape[1]), np.int64)
         for block in (rows[start : start + size] for start in range(0, len(rows), size)):
             cells = np.add(self.bins.take(block, axis=0), offsets, dtype=np.int32).ravel()
-            indicators = sparse.csc_array(
-                (ones[: cells.size], cells, starts[: len(block) + 1]), (len(total), len(block))
-            )
-            total += indicators @ summands.take(block, axis=0)
+            by_row = ones[: cells.size], cells, starts[: len(block) + 1]
+            total += sparse.csc_array(by_row, shape=(len(total), len(block))) @ summands.take(block, axis=0)
         return total.reshape(features, width, -1)
 
     def _mean_and_hessian(self, output: int) -> tuple[Array, Array]:
@@ -226,8 +223,9 @@ class _UnderTrees(TableStep):
         scope = gate.secret + self.name.encode()
         before, after = scope + self.earlier, scope + _digest(self.earlier, self.trees)
         is_lacking = bool(self.earlier) and sample.digest not in (before, after)
-        is_new = not is_lacking and sample.digest != after
-        margins = (sample.margins.copy() if self.earlier else np.zeros_like(sample.margins)) if is_new else None
+        margins = None  # unless they change
+        if not is_lacking and sample.digest != after:
+            margins = sample.margins.copy() if self.earlier else np.zeros_like(sample.margins)
         patients = []
         for number, tree in enumerate(self.trees):
             leaves = sample.leaves(output := number % sample.model.outputs, tree)
@@ -275,14 +273,21 @@ class TreeHistograms(_UnderTrees):
 
 
 class TreeLoss(_UnderTrees):
-    """The weighted sums of 1, of the loss and of each output's target. The loss has the square of the first unit."""
+    """The weighted sums of 1, of the loss and of each output's target.
+
+    A squared error can be tiny beside the square of the largest target, so the loss has a second, finer word.
+    """
 
     name = "tree-loss"
 
     def summed(self, sample: _Sample, is_wanted: bool) -> Array:
-        units, targets = self.task.units, map(sample.targets, range(sample.model.outputs))
-        sums = [sample.whole(np.ones(len(sample.y)), units[1]), sample.whole(sample.loss(), _loss_unit(self.task))]
-        return np.array([*(one.sum() for one in sums), *(sample.whole(one, units[0]).sum() for one in targets)])
+        gradient_unit, hessian_unit = self.task.units
+        weight = sample.whole(np.ones(len(sample.y)), hessian_unit)
+        loss, unit = sample.loss(), _loss_unit(self.task)
+        coarse = sample.whole(loss, unit)
+        fine = sample.whole(loss - coarse * (unit / _ONE) / sample.weights, unit / _ONE)
+        targets = (sample.whole(sample.targets(output), gradient_unit) for output in range(sample.model.outputs))
+        return np.array([one.sum() for one in (weight, coarse, fine, *targets)])
 
 
 def _shape(model: Forest, task: Task) -> tuple[int, int, int]:
@@ -332,7 +337,8 @@ def boost(nodes: ResumableNodes, options: Options) -> Boosted:
     family, outcome = _objective(nodes, options, is_text, outline)
     training = nodes.side(Side.TRAINING, options.holdout)
     model = Forest(family, outcome, _features(nodes, training, options))
-    heaviest, largest = _largest(outline["weights"]), 1.0 if model.classes else _largest(outline["values"])
+    heaviest = _largest(outline["weights"])
+    largest = 1.0 if model.classes else _largest(outline["values"])
     units = heaviest * largest, heaviest * (2 * largest if family == "poisson" else 1.0)
     growth = _Growth(model, Task(model.as_json(), options.weights, units, bool(outline["repeat"])), options, min_cell)
     grown, losses = growth.run(nodes)
@@ -346,19 +352,13 @@ def _objective(nodes: Nodes, options: Options, is_text: bool, outline: Sums) -> 
             raise DataError(f"{target!r} is text or has a negative value, so {options.objective!r} cannot model it.")
         return outcome_of(options, family or "gaussian", None)
     most = forest.MAX_CLASSES if family or is_text else _FEW_VALUES
-    try:
-        found = categories(nodes, [target], options.needs, most, step=TreeLabels)
-    except TooManyLabels:
-        found = None
-    if not found or len(found.levels[target]) > most:
+    if not (found := few_labels(nodes, target, options.needs, most, TreeLabels)):
         if family or is_text:
             raise DataError(f"{target!r} has more than {most} classes. Merge some, with `derive`.")
         return outcome_of(options, "gaussian", None)
     if found.keeping_back:
-        remedy = (
-            "Merge it with `derive`" if family or is_text else 'For a number, pass objective="regression" or "poisson"'
-        )
-        raise PolicyError(f"A class of {target!r} has fewer patients than min_cell. {remedy}.")
+        if_a_number = "" if family or is_text else ' If it is a number, pass objective="regression" or "poisson".'
+        raise PolicyError(f"A class of {target!r} has fewer patients than min_cell. Merge it by `derive`.{if_a_number}")
     return outcome_of(options, family, found.levels[target])
 
 
@@ -372,11 +372,7 @@ def _features(nodes: Nodes, training: Nodes, options: Options) -> list[Feature]:
     cuts |= _cuts(training, [name for name in numeric if len(cuts[name]) < bins / 2], finer, options)
     features = {name: Feature(name, cuts[name]) for name in numeric}
     for name in labelled:
-        try:
-            found = categories(nodes, [name], [name, *options.needs], forest.MAX_BINS, step=TreeLabels)
-        except TooManyLabels:
-            found = None
-        if not found or len(found.levels[name]) > forest.MAX_BINS:
+        if not (found := few_labels(nodes, name, [name, *options.needs], forest.MAX_BINS, TreeLabels)):
             raise DataError(f"{name!r} has more than {forest.MAX_BINS} labels. Derive broader ones, or leave it out.")
         features[name] = Feature(name, labels=found.levels[name], has_rare=bool(found.keeping_back))
     return [features[name] for name in options.features]
@@ -390,6 +386,8 @@ def _cuts(nodes: Nodes, columns: Sequence[str], q: Array, options: Options) -> d
         for name, [values], [given] in zip(some, sums["values"], sums["given"], strict=True):
             single = values[given > 0].clip(-forest.LARGEST, forest.LARGEST).astype(np.float32)
             distinct, times = np.unique(single, return_counts=True)
+            if 2 * len(distinct) < len(np.unique(values[given > 0])) > _FEW_VALUES:
+                raise DataError(f"{name!r} hardly varies beside its size, {_SUBTRACT}")
             above = np.maximum(np.nextafter(distinct, np.float32(np.inf)), distinct + np.float32(1e-30))
             cuts = np.unique(np.concatenate([above, distinct[times > 1]]))
             kept = np.linspace(0, len(cuts) - 1, min(len(cuts), options.bins - 1)).round().astype(np.int64)
@@ -413,32 +411,44 @@ class _Growth:
 
     def run(self, nodes: ResumableNodes) -> tuple[list[Grown], list[float]]:
         options, outputs = self._options, self._model.outputs
-        base = self._base(nodes)
-        self._add([Tree((), (float(one),)) for one in base])
+        base = self._begin(nodes)
+        task = hashlib.sha256(repr(self._task).encode()).digest()
         grown, losses, best = list[Grown](), list[float](), 0
         for number in range(options.trees):
-            question = [hashlib.sha256(repr(self._task).encode()).digest(), self._digests[len(self._trees)]]
-            stored, loss = nodes.checkpointed([*question, options.of_a_tree], self._round)
-            grown += (new := [Grown(**one) for one in stored])
+            question = [task, self._digests[len(self._trees)], options.of_a_tree]
+            stored, loss = nodes.checkpointed(question, self._round)
+            new = [Grown(**one) for one in stored]
             self._add([one.tree for one in new])
-            losses += [loss] if options.holdout else []
-            best = number if not options.holdout or loss < losses[best] else best
+            grown += new
+            if options.holdout:
+                losses.append(loss)
+            if not options.holdout or loss < losses[best]:
+                best = number
             if number - best >= options.patience:
                 break
         for first, constant in zip(grown, base, strict=False):  # so that the model needs no intercept
             first.values = (np.array(first.values, np.float32) + constant).tolist()
         return grown[: (best + 1) * outputs], losses
 
-    def _base(self, nodes: ResumableNodes) -> Array:
-        weight, _, *targets = self._asked(nodes, Side.TRAINING, self._trees, TreeLoss).tolist()
-        self._sent.clear()
-        means = np.array(targets) * self._task.units[0] / (weight * self._task.units[1])
-        if self._model.family != "gaussian" and not ((means > 0) & ((means < 1) | (not self._model.classes))).all():
-            raise DataError(
-                f"{self._options.target!r} lacks a class or has one value, in the rows that are trained on."
-            )
-        links: Mapping[str, Callable[[Array], Array]] = {"binomial": logit, "gaussian": np.asarray}
-        return links.get(self._model.family, np.log)(means).astype(np.float32)
+    def _begin(self, nodes: ResumableNodes) -> Array:
+        """Add the constant trees, and return their values."""
+        family, target = self._model.family, self._options.target
+        means = self._means(nodes, Side.TRAINING, [])[1]
+        if family != "gaussian" and not ((means > 0) & ((means < 1) | (family == "poisson"))).all():
+            raise DataError(f"{target!r} lacks a class or has one value, in the rows that are trained on.")
+        base = means if family == "gaussian" else logit(means) if family == "binomial" else np.log(means)
+        self._add([Tree((), (float(one),)) for one in base.astype(np.float32)])
+        if family == "gaussian" and self._means(nodes, Side.TRAINING, self._trees)[0] < (_LEAST_SPREAD * base[0]) ** 2:
+            raise DataError(f"{target!r} hardly varies beside its size, {_SUBTRACT}")
+        self._sent.clear()  # Histograms have margins of their own.
+        return base.astype(np.float32)
+
+    def _means(self, nodes: ResumableNodes, side: Side, trees: Sequence[Tree]) -> tuple[float, Array]:
+        """Of the loss, and of each output's target."""
+        weight, coarse, fine, *targets = self._asked(nodes, side, trees, TreeLoss).tolist()
+        gradient_unit, hessian_unit = self._task.units
+        loss = (coarse + fine / _ONE) * _loss_unit(self._task)
+        return loss / (weight * hessian_unit), np.array(targets) * gradient_unit / (weight * hessian_unit)
 
     def _add(self, trees: Sequence[Tree]) -> None:
         self._digests[len(self._trees) + len(trees)] = _digest(self._digests[len(self._trees)], trees)
@@ -470,23 +480,18 @@ class _Growth:
             for smaller, histogram in zip(pairs, self._histograms(nodes, growing, list(pairs)), strict=True):
                 larger, parent = pairs[smaller]
                 level |= {smaller: histogram, larger: parent - histogram}
-        loss = math.nan
-        if self._options.holdout:
-            weight, total, *_ = self._asked(
-                nodes, Side.HELD_OUT, [*self._trees, *(one.tree for one in growing)], TreeLoss
-            )
-            loss = float(total * _loss_unit(self._task) / (weight * self._task.units[1]))
+        trees = [*self._trees, *(one.tree for one in growing)]
+        loss = self._means(nodes, Side.HELD_OUT, trees)[0] if self._options.holdout else math.nan
         return list(map(asdict, growing)), loss
 
     def _histograms(
         self, nodes: ResumableNodes, growing: Sequence[Grown], wanted: Sequence[tuple[int, int]]
     ) -> Iterator[Array]:
         size = math.ceil(_MOST_WORDS / math.prod(_shape(self._model, self._task)))
-        step = partial(TreeHistograms, growing=[Tree(tuple(one.splits)) for one in growing])
+        trees = [Tree(tuple(one.splits)) for one in growing]
         for start in range(0, len(wanted), size):
-            yield from self._asked(
-                nodes, Side.TRAINING, self._trees, partial(step, wanted=wanted[start : start + size])
-            )
+            step = partial(TreeHistograms, growing=trees, wanted=wanted[start : start + size])
+            yield from self._asked(nodes, Side.TRAINING, self._trees, step)
 
     def _split(self, grown: Grown, node: int, histogram: Array) -> tuple[int, int] | None:
         """Split the node where that gains most. Returns its children, the smaller first, if either could be split."""
@@ -505,9 +510,8 @@ class _Growth:
         goes_right = np.zeros(histogram.shape[1], bool)
         goes_right[MISSING], goes_right[1 + order[feature, last + 1 :]] = not missing_is_left, True
         # What no row here has, a missing value or a label, goes with most of the rows.
-        unseen = (histogram[feature, :, _ROWS] == 0) & (
-            self._is_labelled[feature] | (np.arange(len(goes_right)) == MISSING)
-        )
+        unseen = histogram[feature, :, _ROWS] == 0
+        unseen[1 + MISSING :] &= self._is_labelled[feature]
         goes_right[unseen] = right[_ROWS] > left[_ROWS]
         children = forest.children(len(grown.splits))
         grown.splits.append((node, int(feature), forest.as_bits(goes_right[: self._model.features[feature].size])))

@@ -87,6 +87,17 @@ def categories(
     return replace(found, levels={column: found.levels.get(column, []) for column in columns})
 
 
+def few_labels(
+    nodes: Nodes, column: str, complete: Sequence[str], most: int, step: type[Categories] = Categories
+) -> FoundLabels | None:
+    """Those of one column, or None if it has more than `most`."""
+    try:
+        found = categories(nodes, [column], complete, most, step)
+    except TooManyLabels:
+        return None
+    return found if len(found.levels[column]) <= most else None
+
+
 def gather_labels(ask: Callable[[Levels], Iterable[Sums]], pooled: bool) -> FoundLabels:
     """The researcher's half of `name_labels`. A label that one node keeps back may have been named by another."""
     found = read_labels(ask({}))

@@ -10,14 +10,13 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 from scipy.linalg import solve_triangular
 from scipy.special import log_softmax
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, LogisticRegression, Ridge, lasso_path
@@ -27,7 +26,7 @@ from sklearn.preprocessing import StandardScaler
 from fedmq.shared import checks
 from fedmq.shared.algorithms import newton
 from fedmq.shared.algorithms.affine import CLUSTERS_NEED_A_STUDY
-from fedmq.shared.algorithms.categories import TooManyLabels, categories
+from fedmq.shared.algorithms.categories import few_labels
 from fedmq.shared.algorithms.design import DesignMoments, Model, Regression, Sample
 from fedmq.shared.algorithms.factors import Design, Factor, plain
 from fedmq.shared.algorithms.glm import GlmStep, gram
@@ -128,49 +127,58 @@ class LloydStep(Regression):
 
 @dataclass(frozen=True)
 class _Data:
-    """The complete rows, as an estimator is given them: the features less their `offsets`, over their `divisors`."""
+    """The complete `rows`, with the `means` and `deviations` of the features, and then of an outcome that is a number.
+
+    An estimator is given the features less their `offsets`, over their `divisors`.
+    """
 
     nodes: Nodes
     features: Sequence[str]
     outcome: Factor | None
+    rows: int
+    dropped: int
+    means: Array
+    deviations: Array
     offsets: Array
     divisors: Array
 
-    def model(self, intercept: bool = False, with_outcome: bool = False) -> Model:
-        """The intercept and the outcome follow the features."""
-        factors = [*plain(*self.features), *([self.outcome] if with_outcome and self.outcome else [])]
-        columns = [*([(at, 0)] for at in range(len(factors))), *([[]] if intercept else [])]
-        return Model(Design(factors, columns), self.outcome or factors[0])
-
-    @cached_property
-    def moments(self) -> tuple[int, int, Array, Array]:
-        """The rows, the incomplete ones, and the means and deviations as they are in the datasets."""
-        model = self.model(with_outcome=bool(self.outcome and not self.outcome.levels))
+    @classmethod
+    def of(cls, nodes: Nodes, features: Sequence[str], outcome: Factor | None) -> Self:
+        model = _model(features, outcome, intercept=False)
         means = np.zeros(len(model.design.columns))
         for _ in range(2):  # Around their means, large values lose no precision.
-            sums = self.nodes.sum(DesignMoments(model, means, np.ones(len(means))))
+            sums = nodes.sum(DesignMoments(model, means, np.ones(len(means))))
             rows, dropped = sums["sizes"].tolist()
             if not rows:
                 raise DataError("No row has a value in every column of the model.")
             means = means + (shift := sums["sum"] / rows)
         deviations = np.sqrt(np.maximum(sums["squares"] / rows - shift**2, 0))
-        return rows, dropped, means, np.where(deviations > 1e-14 * abs(means), deviations, 0)
+        deviations[deviations <= 1e-14 * abs(means)] = 0
+        unscaled = {"offsets": np.zeros(len(features)), "divisors": np.ones(len(features))}
+        return cls(nodes, features, outcome, rows=rows, dropped=dropped, means=means, deviations=deviations, **unscaled)
 
-    @property
-    def rows(self) -> int:
-        return self.moments[0]
+    def model(self, intercept: bool = False) -> Model:
+        return _model(self.features, self.outcome, intercept)
 
     def stand_ins(self, ddof: int = 0) -> tuple[pd.DataFrame, Array]:
         """Made-up features and outcomes, which have the means and the covariance of the real ones."""
-        rows, _, means, deviations = self.moments
-        scales, size = np.where(deviations > 0, deviations, 1), len(self.features)
-        step = GlmStep(self.model(with_outcome=True), means, scales, "gaussian", None, np.zeros(len(means)))
-        products = self.nodes.sum(step)["information"] * np.outer(deviations > 0, deviations > 0)
-        values, vectors = np.linalg.eigh(products / (rows - ddof))
+        varies = self.deviations > 0
+        scales = np.where(varies, self.deviations, 1)
+        step = GlmStep(self.model(), self.means, scales, "gaussian", trials=None, beta=np.zeros(len(scales)))
+        correlations = self.nodes.sum(step)["information"] * np.outer(varies, varies) / (self.rows - ddof)
+        values, vectors = np.linalg.eigh(correlations)
         values[values < 1e-13 * values.max()] = 0
-        half = (vectors * np.sqrt(values * (len(means) - ddof / 2))).T * scales
-        made = means + np.vstack([half, -half])
-        return pd.DataFrame((made[:, :size] - self.offsets) / self.divisors, columns=self.features), made[:, -1]
+        half = (vectors * np.sqrt(values * (len(scales) - ddof / 2))).T * scales
+        made = self.means + np.vstack([half, -half])
+        features = (made[:, : len(self.features)] - self.offsets) / self.divisors
+        return pd.DataFrame(features, columns=self.features), made[:, -1]
+
+
+def _model(features: Sequence[str], outcome: Factor | None, intercept: bool) -> Model:
+    """Its columns are the features, an outcome that is a number, and the intercept."""
+    factors = [*plain(*features), *([outcome] if outcome and not outcome.levels else [])]
+    columns = [*([(at, 0)] for at in range(len(factors))), *([[]] if intercept else [])]
+    return Model(Design(factors, columns), outcome or factors[0])
 
 
 @dataclass(frozen=True)
@@ -181,8 +189,7 @@ class Fitted:
 
 
 def fit(nodes: Nodes, given: Any, target: str | None, features: Sequence[str], dropna: bool) -> Fitted:
-    parts_of(given)
-    scaler, estimator = parts_of(whole := clone(given))
+    scaler, estimator = parts_of(whole := clone(given) if isinstance(given, BaseEstimator) else given)
     fitter, is_supervised = _FITTERS[type(estimator)], type(estimator) not in (PCA, KMeans)
     if is_supervised == (target is None):
         advice = "needs a `target`" if is_supervised else "takes no `target`. Name its columns with `features=`"
@@ -193,17 +200,13 @@ def fit(nodes: Nodes, given: Any, target: str | None, features: Sequence[str], d
         outcome = replace(outcome, levels=_classes(nodes, outcome.name, features))
     elif outcome:
         nodes.schema.require_numeric(outcome.name)
-    data = _Data(nodes, features, outcome, np.zeros(len(features)), np.ones(len(features)))
-    rows, dropped, means, deviations = data.moments
-    if dropped and not dropna:
+    data = _Data.of(nodes, features, outcome)
+    if data.dropped and not dropna:
         raise DataError(
-            f"{dropped:,} rows lack a value in the target or a feature, which scikit-learn does not take. To fit on "
-            f"the other {rows:,}, pass dropna=True."
+            f"{data.dropped:,} rows lack a value in the target or a feature, which scikit-learn does not take. To fit "
+            f"on the other {data.rows:,}, pass dropna=True."
         )
-    if scaler:
-        _fit_scaler(scaler, features, rows, means[: len(features)], deviations[: len(features)])
-        data.offsets[:] = scaler.mean_ if scaler.with_mean else 0
-        data.divisors[:] = scaler.scale_ if scaler.with_std else 1
+    data = _scaled(scaler, data) if scaler else data
     try:
         fitter(estimator, data)
     except ConvergenceError as error:
@@ -215,7 +218,7 @@ def fit(nodes: Nodes, given: Any, target: str | None, features: Sequence[str], d
     estimator.n_features_in_, estimator.feature_names_in_ = len(features), np.array(features, object)
     if scaler and not _gives_frames(scaler, features):
         del estimator.feature_names_in_
-    return Fitted(whole, rows, dropped)
+    return Fitted(whole, data.rows, data.dropped)
 
 
 def parts_of(estimator: Any) -> tuple[Any, Any]:
@@ -260,24 +263,24 @@ def _require_honoured(estimator: Any, features: int, is_scaled: bool) -> None:
 
 
 def _classes(nodes: Nodes, target: str, features: Sequence[str]) -> list[Label]:
-    try:
-        found = categories(nodes, [target], complete=[target, *features], most=MAX_CLASSES)
-    except TooManyLabels:
-        found = None
-    if not found or len(classes := found.levels[target]) > MAX_CLASSES:
+    if not (found := few_labels(nodes, target, [target, *features], MAX_CLASSES)):
         raise DataError(f"{target!r} has more than {MAX_CLASSES} values, so it is no set of classes.")
     if found.keeping_back:
         raise PolicyError(f"A class of {target!r} has fewer patients than min_cell. Merge it with `derive`.")
-    if len(classes) < 2:
+    if len(classes := found.levels[target]) < 2:
         raise DataError(f"{target!r} has one value in all rows, so there is nothing to model.")
     return classes
 
 
-def _fit_scaler(scaler: Any, features: Sequence[str], rows: int, means: Array, deviations: Array) -> None:
-    scaler.fit(pd.DataFrame([means - deviations, means + deviations], columns=features))
-    scaler.n_samples_seen_ = rows
+def _scaled(scaler: Any, data: _Data) -> _Data:
+    """Fit the scaler, and return the data as it passes them on."""
+    means, deviations = data.means[: len(data.features)], data.deviations[: len(data.features)]
+    scaler.fit(pd.DataFrame([means, means], columns=data.features))
+    scaler.n_samples_seen_ = data.rows
     if scaler.with_std:
         scaler.var_, scaler.scale_ = deviations**2, np.where(deviations > 0, deviations, 1)
+        data = replace(data, divisors=scaler.scale_)
+    return replace(data, offsets=means) if scaler.with_mean else data
 
 
 def _gives_frames(scaler: Any, features: Sequence[str]) -> bool:
@@ -300,22 +303,17 @@ def _components(estimator: Any, data: _Data) -> None:
     solver = estimator.svd_solver  # The others only approach what this one gives.
     estimator.set_params(svd_solver="full").fit(data.stand_ins(ddof=1)[0])
     estimator.set_params(svd_solver=solver)
-    estimator.n_samples_, estimator.singular_values_ = (
-        data.rows,
-        np.sqrt(estimator.explained_variance_ * (data.rows - 1)),
-    )
+    estimator.n_samples_ = data.rows
+    estimator.singular_values_ = np.sqrt(estimator.explained_variance_ * (data.rows - 1))
 
 
 def _clusters(estimator: Any, data: _Data) -> None:
-    _, _, centres, deviations = data.moments
-    middle = (centres - data.offsets) / data.divisors
-    means, tolerance = (
-        np.array(estimator.init, np.float64) - middle,
-        estimator.tol * np.mean((deviations / data.divisors) ** 2),
-    )
+    middle = (data.means - data.offsets) / data.divisors
+    means = np.array(estimator.init, np.float64) - middle
+    tolerance = estimator.tol * np.mean((data.deviations / data.divisors) ** 2)
 
     def assigned(means: Array) -> Sums:
-        return data.nodes.sum(LloydStep(data.model(), centres, data.divisors, means.ravel()))
+        return data.nodes.sum(LloydStep(data.model(), data.means, data.divisors, means.ravel()))
 
     sums, iterations = assigned(means), 0
     while iterations < estimator.max_iter:
@@ -329,11 +327,8 @@ def _clusters(estimator: Any, data: _Data) -> None:
             break
     with warnings.catch_warnings(action="ignore"):
         estimator.fit(means + middle)  # for the attributes that do not depend on the rows
-    estimator.cluster_centers_, estimator.inertia_, estimator.n_iter_ = (
-        means + middle,
-        float(sums["inertia"]),
-        iterations,
-    )
+    estimator.cluster_centers_ = means + middle
+    estimator.inertia_, estimator.n_iter_ = float(sums["inertia"]), iterations
     del estimator.labels_  # They are the patients'.
 
 
@@ -350,7 +345,7 @@ class _Logistic:
             raise ConfigError("solver='liblinear' cannot be honoured for more than two classes. Use 'lbfgs' or 'saga'.")
         if self._outputs * width > MAX_COEFFICIENTS:
             raise DataError(f"A logistic regression has at most {MAX_COEFFICIENTS:,} coefficients, over all classes.")
-        _, _, means, deviations = data.moments
+        means, deviations = data.means, data.deviations
         # liblinear penalises its intercept, which therefore cannot take up the means.
         self._centres = means if has_intercept and not is_liblinear else data.offsets
         spreads = np.hypot(deviations, means - self._centres)
@@ -359,11 +354,8 @@ class _Logistic:
         factors = np.tile(np.append(data.divisors / self._scales, of_intercept)[:width], self._outputs)
         strength, share = _penalty(estimator)
         self._l1, self._l2 = strength * share * factors, strength * (1 - share) * factors**2
-        self._arguments = (
-            data.model(has_intercept),
-            np.append(self._centres, 0)[:width],
-            np.append(self._scales, 1)[:width],
-        )
+        centres, scales = np.append(self._centres, 0)[:width], np.append(self._scales, 1)[:width]
+        self._arguments = data.model(has_intercept), centres, scales
         self._weights, self._evaluations = self._class_weights(), 0
         # Adding one vector to every class changes no chance. Where no penalty settles it, the classes add up to zero.
         is_free = (self._l1 + self._l2 == 0)[:width] & (self._outputs > 1)
@@ -384,10 +376,8 @@ class _Logistic:
         beta = beta.reshape(self._outputs, -1)
         slopes = beta[:, : len(data.features)] / self._scales
         constants = beta[:, -1] if estimator.fit_intercept else 0
-        estimator.coef_, estimator.intercept_ = (
-            slopes * data.divisors,
-            constants + slopes @ (data.offsets - self._centres),
-        )
+        estimator.coef_ = slopes * data.divisors
+        estimator.intercept_ = constants + slopes @ (data.offsets - self._centres)
         estimator.classes_ = np.array(self._classes, object if isinstance(self._classes[0], str) else None)
         estimator.n_iter_ = np.array([self._evaluations - 1], np.int32)
 

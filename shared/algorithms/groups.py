@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fedmq.shared.algorithms.categories import TooManyLabels, categories
+from fedmq.shared.algorithms.categories import few_labels
 from fedmq.shared.algorithms.crosstab import Cells, index_of
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import Nodes, Sums, TableStep
@@ -86,11 +86,7 @@ def grouping(nodes: Nodes, by: str | None, weights: str | None = None, complete:
     nodes.schema.require(*columns)
     if by is None:
         return Grouping(weights=weights)
-    try:
-        found = categories(nodes, [by], complete=[*columns, *complete], most=MAX_GROUPS)
-    except TooManyLabels:
-        found = None
-    if not found or len(found.levels[by]) > MAX_GROUPS:
+    if not (found := few_labels(nodes, by, [*columns, *complete], MAX_GROUPS)):
         raise DataError(f"{by!r} has more than {MAX_GROUPS:,} values. Derive broader groups from it.")
     if not found.levels[by] and not found.keeping_back:
         raise DataError(f"No row has a value in {by!r} and the other columns.")

@@ -174,3 +174,12 @@ def test_rare_labels_count_as_missing_and_other_new_ones_are_refused(simulate):
 def test_what_it_refuses(dealt, arguments, error, words):
     with pytest.raises(error, match=words):
         dealt.search("even").boost(**{"target": "died", "features": FEATURES, "trees": 1} | arguments)
+
+
+def test_a_column_that_single_precision_cannot_hold_is_refused_and_a_large_mean_costs_no_precision(dealt):
+    cohort = dealt.search("even").derive(stamp="1e9 + w", large="1e6 + cost")
+    for target, feature in [("stamp", "age"), ("cost", "stamp")]:
+        with pytest.raises(DataError, match="'stamp' hardly varies"):
+            cohort.boost(target, [feature])
+    large, plain = (cohort.boost(target, ["age"], trees=2, holdout=0.3) for target in ("large", "cost"))
+    assert_allclose(large.losses, plain.losses, rtol=1e-4)
