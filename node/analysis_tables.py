@@ -6,28 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from fedmq.shared.algorithms.analysis import Call
-from fedmq.shared.data import literals
-from fedmq.shared.data.reader import respelled
+from fedmq.shared.data.reader import compared_texts, respelled
 from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.serde.messages import Column
 from fedmq.shared.serde.tensors import Array
 
 
 def as_pooled(table: Table, patients: Array, text: str, call: Call) -> Table:
-    """With the cohort's columns and types, and with each label as the step's arguments or its `text` spell it.
+    """With the cohort's columns and types, and with each label as an argument or a comparison spells it.
 
     Its identifier is the number of the row's patient, since a column could carry any more into statistics.
     """
-    spellings = [
-        list(_texts([call.fields, call.arguments])),
-        [one for one in literals.quoted(text) if isinstance(one, str)],
-    ]
+    names = {column.name for column in call.columns}
+    written = [*compared_texts(text), *(one for one in _texts(list(call.arguments.values())) if one not in names)]
     columns = {}
     for column in call.columns:
-        series = table.columns.get(column.name) or _missing(column, table.rows)
-        for written in reversed(spellings) if table.columns.own(column.name) not in table.paths else ():
-            series = respelled(series, written)
-        columns[table.columns.own(column.name)] = _typed(series, column.type)
+        series, own = table.columns.get(column.name) or _missing(column, table.rows), table.columns.own(column.name)
+        columns[own] = series if own in table.paths else _typed(respelled(series, written), column.type)
     if table.identifier:
         columns[table.identifier] = Series(INTEGER, patients)
     return replace(table, columns=columns)

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import warnings
-from collections.abc import Callable, Hashable
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -15,7 +15,7 @@ import threadpoolctl
 
 from fedmq.node.analysis_tables import as_pooled
 from fedmq.node.steps import Files, arguments_in, run_step
-from fedmq.node.training import randomness
+from fedmq.node.training import hints, randomness
 from fedmq.shared import generators, seeds
 from fedmq.shared.algorithms.analysis import Call, OwnStep
 from fedmq.shared.algorithms.rows import Patients
@@ -76,7 +76,7 @@ class _Rows:
     table: Table
     node: str
     filtered: bool
-    sound_forms: set[Hashable] = field(default_factory=set)
+    parts_tried: int = 0
     _latest: tuple[str, bytes, object] | None = None
 
     @cached_property
@@ -88,7 +88,9 @@ class _Rows:
             with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
                 return self._called(step, loading.SUMMED, call, some)
         if not self._latest or self._latest[:2] != (step, call):
-            self._latest = step, call, self._called(step, loading.SUMMED, call, np.arange(self.table.rows))
+            with hints.hinting(hints.MAY_BE_EMPTY) if self.filtered else nullcontext():
+                result = self._called(step, loading.SUMMED, call, np.arange(self.table.rows))
+            self._latest, self.parts_tried = (step, call, result), 0
         return self._latest[2]
 
     def may_quote(self, key: str) -> bool:
@@ -129,5 +131,5 @@ class _Rows:
         require(isinstance(analysis, Analysis), "This plan is no analysis.")
         setup = Setup(self.text, ANALYSIS, {}, columns=call.columns, labels=Labels())
         table = as_pooled(self.table, self.patients.numbers, self.text, call)
-        source = Source(Reader(table, setup), rows, training=True, path=None)
+        source = Source(Reader(table, setup, are_spelled=True), rows, training=True, path=None)
         return getattr(analysis, step)(source, **call.arguments)

@@ -17,6 +17,7 @@ from fedmq.shared.algorithms.preparation import Prepared
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.step import TableStep
 from fedmq.shared.data.table import Table
+from fedmq.shared.errors import PolicyError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import (
@@ -30,6 +31,11 @@ from fedmq.shared.serde.messages import (
     SelectionCounts,
     WorkerConfig,
     WorkerJob,
+)
+
+_FOR_AN_ANALYSIS = (
+    "For an analysis, each node judges all derived columns alone, also in a secure sum. Analyse the cohort as it was "
+    "before that `derive`, or begin a study."
 )
 
 
@@ -56,7 +62,11 @@ class TableWorker:
     def _extract(self, job: Extract, files: Files) -> Finished:
         if job.thresholds:
             prepared, rows = self._rows(codec.encode(Selection(job.preparation)), job.any_expression)
-            prepared.require_even(rows, Gate(job.thresholds))
+            try:
+                prepared.require_even(rows, Gate(job.thresholds))
+            except PolicyError as error:
+                error.advise(_FOR_AN_ANALYSIS)
+                raise
         table = self._selections.extract(job.preparation, job.any_expression, job.columns)
         bundle.write(files["result"], table.tree())
         return Finished(Computed(table.rows))

@@ -8,6 +8,7 @@ MADE_UP_ROW = (
     "them, with `fedmq node dataset update NAME --categories COLUMN=A,B`."
 )
 ALONE = "With `dp`, `data` is given one patient's rows at a time, and `loss` a batch of one row."
+MAY_BE_EMPTY = "After `where`, a node of a secure sum may have no rows. A step then returns zeros of the usual shapes."
 _BY_KIND = {
     PermissionError: "A plan has no network, reads only its dataset and assets, and writes only to its own folder.",
     MemoryError: "It ran out of memory, or reached the node's max_memory_mib.",
@@ -25,5 +26,5 @@ def hinting(hint: str) -> Iterator[None]:
 
 
 def about(error: BaseException, kind: type[BaseException]) -> list[str]:
-    noted = [hint for hint in (MADE_UP_ROW, ALONE) if hint in getattr(error, "__notes__", ())]
+    noted = [hint for hint in (MADE_UP_ROW, ALONE, MAY_BE_EMPTY) if hint in getattr(error, "__notes__", ())]
     return [hint for cause, hint in _BY_KIND.items() if issubclass(kind, cause)] or noted[:1]

@@ -76,17 +76,18 @@ class OwnColumn:
 
 
 class AnalysisRows(Protocol):
-    """A node's rows, which a criterion may have `filtered`, with the analysis that runs on them."""
+    """A node's rows, which a criterion may have `filtered`, with the analysis that runs on them.
+
+    The latest result has kept its form on so many `parts_tried` of the rows.
+    """
+
+    parts_tried: int
 
     @property
     def patients(self) -> Patients: ...
 
     @property
     def filtered(self) -> bool: ...
-
-    @property
-    def sound_forms(self) -> set[Hashable]:
-        """The forms of results that were found not to depend on these rows."""
 
     def result(self, step: str, call: bytes, some: Array | None = None) -> object:
         """Of all the rows, or of `some`."""
@@ -138,7 +139,7 @@ class OwnStep(Step[AnalysisRows]):
     def _require_fixed_form(self, found: Mapping[Path, object], rows: AnalysisRows, parts: int) -> None:
         """Keys and shapes leave unmasked. What all `parts` of the patients give alike is not that of fewer patients."""
         form = {path: _form(leaf) for path, leaf in found.items()}
-        if (key := (self.name, parts, *form.items())) in rows.sound_forms:
+        if rows.parts_tried == parts:
             return
         numbers = rows.patients.numbers
         dealt = np.random.default_rng(0).permutation(numbers.max(initial=0) + 1)[numbers] % parts
@@ -155,7 +156,7 @@ class OwnStep(Step[AnalysisRows]):
                     "Add up into the same keys and shapes whatever the rows are, as np.bincount does with `minlength`. "
                     "Count labels in a Counter, and keep a value for each row on the nodes with @fedmq.column."
                 )
-        rows.sound_forms.add(key)
+        rows.parts_tried = parts
 
     def _counted(self, path: str, counter: Counter[Label], rows: AnalysisRows, gate: Gate) -> Array:
         levels = (self.levels or {}).get(path, ())
@@ -175,7 +176,7 @@ def _leaves(step: str, value: object, path: Path = ()) -> Iterator[tuple[Path, o
     if len(path) == MAX_DEPTH:
         raise PlanError(f"The result of the step {step} has more than {MAX_DEPTH} dicts or tuples within each other.")
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-        raise PlanError(f"The step {step} returns a dict whose keys are not all text. For counts, return a Counter.")
+        raise PlanError(f"The step {step} returns a dict whose keys are not all text. Write str(key), or a Counter.")
     if not value:
         yield (*path, _EMPTY_DICT if isinstance(value, dict) else _EMPTY_TUPLE), 0
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):

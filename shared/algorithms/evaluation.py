@@ -143,7 +143,7 @@ class Measure(Scoring, PlanStep):
             pair = np.array(means.get(name, (0, 0)), np.float64)
             sums[f"mean {name}"] = np.append(pair, 0) if np.isfinite(pair).all() else np.array([0.0, 0, 1])
         if metrics.among(self.metrics, Family.ERRORS):
-            sums[Family.ERRORS.name] = found.errors(self.centres)
+            sums[Family.ERRORS.name] = found.errors(self.centres, absolute="mae" in self.metrics)
         if metrics.among(self.metrics, Family.CORRECT):
             sums[Family.CORRECT.name] = self.classes(found).correct()
         if metrics.among(self.metrics, Family.CONFUSION):

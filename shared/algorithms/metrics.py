@@ -233,13 +233,21 @@ class Predictions:
     def matrix(self) -> Array:
         return self.scores.reshape(len(self.scores), self.outputs).astype(np.float64)
 
-    def errors(self, centres: Array) -> Array:
+    def errors(self, centres: Array, absolute: bool) -> Array:
+        """The `absolute` errors can show more than the others, so they are zero unless they are wanted."""
         if self.targets.size != self.scores.size:
             wanted = int(np.prod(self.targets.shape[1:]))
             raise PlanError(f"Regression metrics need one score for each target, not {self.outputs} for {wanted}.")
         true = self.targets.reshape(self.matrix.shape).astype(np.float64)
         centred, error = true - centres, self.matrix - true
-        parts = (np.ones_like(true), centred, centred**2, error**2, abs(error), error**4)
+        parts = (
+            np.ones_like(true),
+            centred,
+            centred**2,
+            error**2,
+            abs(error) if absolute else np.zeros_like(error),
+            error**4,
+        )
         return np.array([part.sum(axis=0) for part in parts])
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedmq.shared.algorithms import built_in
 from fedmq.shared.algorithms.rows import Rows
+from fedmq.shared.algorithms.term_checks import differences
 from fedmq.shared.data import spelling, split
 from fedmq.shared.data.expressions import evaluation, syntax
 from fedmq.shared.data.spelling import name_key
@@ -103,9 +104,13 @@ class Prepared:
     def require_even(self, rows: Rows, gate: Gate) -> None:
         """For an analysis, whose steps do not declare what they do with a derived column, as built-in ones do."""
         self.require_broad(rows, gate)
-        for name in sorted(() if rows.any_expression else self.derived):
+        if rows.any_expression:
+            return
+        counts = differences([series.values[rows.indices] == 1 for _, series in self._flags()], rows.patients)
+        gate.require_cells(counts, "The difference between two true-or-false columns", "Leave one out")
+        for name in sorted(self.derived):
             if self.table.columns[name].type == FLOAT:
-                present, remedy = rows.present(name), "Derive a broader column, or begin a study"
+                present, remedy = rows.present(name), "Derive a broader column"
                 values = present.floats(name)
                 gate.require_rarer_side(present.patients.rarer_side(values, gate), repr(name), remedy)
                 gate.require_even(present.patients.magnitudes(values), repr(name), remedy)

@@ -3,6 +3,7 @@
 The counts take longer to work out than a step of the model does. So they are kept, and put to each step's gate.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,13 +12,19 @@ import numpy as np
 
 from fedmq.shared.algorithms.crosstab import MAX_CELLS, Cells
 from fedmq.shared.algorithms.factors import Design, Factor
-from fedmq.shared.algorithms.rows import Rows
+from fedmq.shared.algorithms.rows import Patients, Rows
 from fedmq.shared.data.table import BOOLEAN
 from fedmq.shared.errors import DataError
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
 
 _LEAVE_OUT = "Leave it out of the model"
+
+
+def differences(flags: Sequence[Array], patients: Patients) -> Array:
+    """For each pair of masks, the patients in whom they differ, and those in whom they agree."""
+    pairs = (first != second for first, second in itertools.combinations(flags, 2))
+    return np.array([[patients[differ].count(), patients[~differ].count()] for differ in pairs], np.int64)
 
 
 class TermChecks:
@@ -93,13 +100,8 @@ class TermChecks:
 
     def _add_differences(self, limits: Sequence[Factor]) -> None:
         """One less another, or less its opposite, is a term too: `age >= 50` less `age > 50` could be one patient."""
-        flags, patients = [self._values(factor) == 1 for factor in limits], self._rows.patients
-        counts = [
-            [patients[(differ := first != second)].count(), patients[~differ].count()]
-            for at, first in enumerate(flags)
-            for second in flags[:at]
-        ]
-        self._add_counts(np.array(counts, np.int64), "The difference between two true-or-false terms", "Leave one out")
+        counts = differences([self._values(factor) == 1 for factor in limits], self._rows.patients)
+        self._add_counts(counts, "The difference between two true-or-false terms", "Leave one out")
 
     def _add_counts(self, patients: Array, what: str, remedy: str, unlisted: int = 0) -> None:
         check = partial(

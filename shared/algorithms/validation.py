@@ -1,5 +1,6 @@
 """Measuring a built-in model, by the same steps that measure a plan's."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from fedmq.shared.algorithms import built_in, evaluation, metrics, running
 from fedmq.shared.algorithms.built_in import BuiltIn
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.algorithms.factors import columns_of, plain, require_not_few, with_values
+from fedmq.shared.algorithms.forest import Forest
 from fedmq.shared.algorithms.groups import ONE_GROUP, CountRows
 from fedmq.shared.algorithms.metrics import Family, Predictions
 from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
@@ -91,7 +93,21 @@ class Scored(TableStep):
             ]
             classes = np.array([scores.patients.magnitudes(values) for values in made])
             gate.require_even(classes, "the model's predictions or its outcome", "Leave out an extreme feature")
+            if not rows.any_expression and not isinstance(model, Forest):
+                _require_no_sharp_edge(getattr(step, "metrics", ()), found, scores.patients, gate)
         return step.sums(scores, gate)
+
+
+def _require_no_sharp_edge(names: Sequence[str], found: Predictions, patients: Patients, gate: Gate) -> None:
+    """A loss and an absolute error bend where the coefficients say, and so add up the values of those beyond."""
+    if "mae" in names:
+        sides = patients.by_cell((found.scores > found.targets).astype(np.int64), 2)
+        gate.require_cells(sides, "The set of rows above or below their prediction", "Leave out mae")
+    if "loss" in names:
+        margins = found.matrix if found.outputs > 1 else np.column_stack([np.zeros(len(found.scores)), found.scores])
+        log_chances = list(log_softmax(margins, axis=1).T)
+        for log_weights in (*log_chances, *map(sum, itertools.combinations(log_chances, 2))):
+            gate.require_spread(patients.largest(np.asarray(log_weights)))
 
 
 def _scores(model: BuiltIn, rows: Rows) -> _Scores:
@@ -180,11 +196,12 @@ def require_derived_alike(needed: Sequence[str], fitted_on: Preparation, used_on
         return Spelled({one.name: one for one in preparation.changes if isinstance(one, Derivation)})
 
     then = derived(fitted_on)
-    for dataset in used_on[:1]:
-        if others := [name for name in needed if name in then and name not in derived(dataset.preparation)]:
+    for dataset, name in itertools.product(used_on[:1], needed):
+        if name in then and name not in derived(dataset.preparation):
+            as_it_is = f" If it is right as it is, say so: `derive({name}={name!r})`." if name in dataset.types else ""
             raise DataError(
-                f"This was made on a cohort with {shortened(str(then[others[0]]))}, and this one does not derive "
-                f"that column. Derive it here too, if need be as itself: `derive({others[0]}={others[0]!r})`."
+                f"This was made on a cohort with {shortened(str(then[name]))}, and this one does not derive that "
+                f"column. Derive it here in the same way.{as_it_is}"
             )
 
 

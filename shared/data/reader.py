@@ -25,9 +25,13 @@ Names = str | Sequence[str]
 
 
 class Reader:
-    """`table` is preprocessed. `targets` has the type of each target that the plan has asked for."""
+    """`table` is preprocessed. `targets` has the type of each target that the plan has asked for.
 
-    def __init__(self, table: Table, setup: Setup) -> None:
+    A frame's labels are spelled as the plan compares with them, unless they `are_spelled` already.
+    """
+
+    def __init__(self, table: Table, setup: Setup, are_spelled: bool = False) -> None:
+        self._written = [] if are_spelled else compared_texts(setup.source)
         self._raw = table  # before preprocessing
         self._setup = setup
         recipe = Recipe(**setup.recipe or {})
@@ -43,8 +47,7 @@ class Reader:
         # From this node's spelling of each name to the cohort's. Columns that only this node has come last.
         agreed = {columns.own(name): name for name in self._types if name in columns}
         names = agreed | {name: name for name in columns if name not in agreed}
-        written = [label for label in literals.compared(self._setup.source) if isinstance(label, str)]
-        values = {name: respelled(columns[own], written).plain(rows) for own, name in names.items()}
+        values = {name: respelled(columns[own], self._written).plain(rows) for own, name in names.items()}
         frame = pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
         for own, name in names.items():
             if zone := columns[own].zone:
@@ -134,6 +137,11 @@ UNKNOWN_LABEL = (
     "fewer rows than its min_cell, and so kept its name back."
 )
 _REMEDY = "Leave it out with `features=[...]`, or give the experiment a fedmq.Preprocessor."
+
+
+def compared_texts(source: str) -> list[str]:
+    """The texts that a plan compares something with."""
+    return [label for label in literals.compared(source) if isinstance(label, str)]
 
 
 def respelled(series: Series, written: list[str]) -> Series:

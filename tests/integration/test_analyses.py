@@ -85,6 +85,9 @@ def test_thresholds_hold_for_selections_counters_and_derived_columns(open_lab, t
     rare = cohort.derive(b=f"a >= {highest}")
     with pytest.raises(PolicyError, match="rarer side of 'b'"):
         rare.analyse(Least()).gram()
+    low, high = POOLED.a.sort_values()[119:121]
+    with pytest.raises(PolicyError, match="difference between two true-or-false columns.*before that `derive`"):
+        cohort.derive(b=f"a > {low}", c=f"a > {high}").analyse(Least()).gram()
     error = cohort.analyse(Least()).residual(BETA)
     with pytest.raises(PolicyError, match="rarer side of 'b'"):
         rare.derive(error=error, b="a > 0").describe("error")
@@ -242,7 +245,8 @@ def test_a_study_replays_its_steps_and_tells_analyses_apart(open_lab, tmp_path):
     assert first.result(60)[0] != first.result()[1]
     lab.stop("lyon")
     offline = True
-    assert run() == first.result()
+    with pytest.warns(UserWarning, match="No answer from lyon"):
+        assert run() == first.result()
 
 
 class OnErrors(fedmq.SklearnPlan):
@@ -304,3 +308,17 @@ def test_each_node_shows_a_step_its_part_of_the_pooled_table(simulate):
     assert_allclose(by_label, pooled.groupby("kind").a.agg(["sum", "size"]))
     assert squares == pytest.approx((pooled.large**2).sum())
     assert_allclose(by_column, pooled.select_dtypes("number").sum())
+
+
+class Spellings(fedmq.Analysis):
+    @fedmq.summed
+    def count(self, source, column, unit):
+        frame = source.frame()
+        strokes = frame[column].str.contains("stroke").sum()
+        return {"STROKE": strokes, "ward": (frame.ward == "icu").sum(), "unit": (frame.unit == unit).sum()}
+
+
+def test_labels_that_all_sites_spell_alike_stay_as_they_are(simulate):
+    rows = table(20, 0).assign(Stroke="stroke", ward="icu", unit="ICU")
+    total = simulate({"lyon": rows}).search().analyse(Spellings()).count("Stroke", "ICU")
+    assert total == {"STROKE": 20, "ward": 20, "unit": 20}

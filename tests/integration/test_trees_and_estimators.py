@@ -12,7 +12,7 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
@@ -23,6 +23,7 @@ from fedmq.shared.algorithms.design import Model
 from fedmq.shared.algorithms.estimators import SoftmaxStep
 from fedmq.shared.algorithms.factors import Design, Factor, plain
 from fedmq.shared.algorithms.forest import Feature, Forest, Tree, as_bits
+from fedmq.shared.algorithms.validation import evaluate
 from support import FEATURES, hospitals, table
 from support.commands import cli, offer
 from support.exports import loaded, without_fedmq
@@ -119,6 +120,20 @@ def test_outside_a_study_the_predictions_of_trees_need_a_sum_that_could_grow_the
 def test_an_estimators_prediction_cannot_overflow_for_one_patient(family, slope):
     with pytest.raises(ProtocolError):
         Affine(family, Factor("y", "y"), ["a"], [0.0], [[slope]], [0.0])
+
+
+def test_a_metric_that_bends_cannot_add_up_the_patients_beyond_a_limit(lab):
+    nodes, highest = lab.cohort().summing(), POOLED.a.nlargest(2).mean()
+    for limit in (highest, POOLED.a.median()):
+        for levels, slopes in (([0, 1], [[1e6]]), ([0, 1, 2], [[0.0], [0.0], [1e6]])):
+            family, outcome = "binomial" if len(levels) == 2 else "multinomial", Factor("y", "y", levels=levels)
+            with pytest.raises(PolicyError, match="so extreme"):
+                evaluate(nodes, Affine(family, outcome, ["a"], [limit], slopes, [0.0] * len(slopes)), "loss", None)
+    line = Affine("gaussian", Factor("value", "value"), ["a"], [highest], [[1e6]], [0.0])
+    with pytest.raises(PolicyError, match="above or below their prediction"):
+        evaluate(nodes, line, "mae", None)
+    honest = lab.cohort().model(lab.cohort().fit(LogisticRegression(), "y", FEATURES))
+    assert honest.evaluate("loss").overall["loss"] == pytest.approx(log_loss(POOLED.y, honest.predict(POOLED)))
 
 
 def test_an_estimators_step_refuses_coefficients_that_single_out_a_patient(lab):

@@ -64,7 +64,7 @@ class Giving:
     value: object
     patients = Patients(np.arange(1000), repeat=False)
     filtered = False
-    sound_forms = set()
+    parts_tried = 0
 
     def result(self, step, call, some=None):
         return self.value
