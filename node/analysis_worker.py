@@ -106,12 +106,8 @@ class _Rows:
         if not rows:
             return np.zeros(0)
         values = self._called(step, loading.COLUMN, base64.b64decode(order.change.call), np.arange(rows))
-        if isinstance(values, pd.Series) and len(values) == rows and set(values.index) == set(range(rows)):
-            values = values.sort_index()  # as pandas would align it with `source.frame()`
-        elif isinstance(values, pd.Series):
-            values = None
-        if isinstance(values, pd.Series) and pd.api.types.is_numeric_dtype(values):
-            values = values.to_numpy(np.float64, na_value=np.nan)
+        if isinstance(values, pd.Series):
+            values = _aligned(values, rows)
         array = np.asarray(values if isinstance(values, list) or type(values) is np.ndarray else None)
         if array.dtype.kind not in "biuf" or array.shape not in ((rows,), (rows, 1)):
             raise PlanError(
@@ -133,3 +129,11 @@ class _Rows:
         table = as_pooled(self.table, self.patients.numbers, self.text, call)
         source = Source(Reader(table, setup, are_spelled=True), rows, training=True, path=None)
         return getattr(analysis, step)(source, **call.arguments)
+
+
+def _aligned(values: pd.Series, rows: int) -> Array | None:
+    """As pandas would align it with `source.frame()`. None unless it has a number for each of those rows."""
+    is_whole = len(values) == rows and set(values.index) == set(range(rows))
+    if not is_whole or not pd.api.types.is_numeric_dtype(values):
+        return None
+    return values.sort_index().to_numpy(np.float64, na_value=np.nan)

@@ -30,7 +30,8 @@ from fedmq.shared.text import listed
 MAX_NUMBERS = 1_000_000  # in one result
 MAX_LEAVES = 10_000  # arrays, numbers and Counters in one result, and labels in all of its Counters
 MAX_DEPTH = 8  # dicts and tuples within each other
-_LARGEST_FLOAT, _LARGEST_INTEGER = 1e70, 2**53 // 1024
+_LARGEST_FLOAT = 1e70  # A secure sum holds a thousand of these.
+_LARGEST_INTEGER = 2**43  # A thousand of these add up exactly as floats.
 _SUM, _COUNTS, _FRACTIONAL = "sum ", "counts ", "fractional"
 _SPELLED_OUT = "\0"  # begins the label of a key that is neither text nor a number
 _EMPTY_DICT, _EMPTY_TUPLE = -2, -1  # end the path of one that has no leaf
@@ -149,8 +150,8 @@ class OwnStep(Step[AnalysisRows]):
             except Exception:  # It may need more rows.
                 continue
             other = {path: _form(leaf) for path, leaf in _leaves(self.name, result)}
-            for path in (path for path in form | other if form.get(path) != other.get(path)):
-                shown = tuple(itertools.takewhile(lambda key: isinstance(key, int) or rows.may_quote(key), path))
+            if unlike := [path for path in form | other if form.get(path) != other.get(path)]:
+                shown = tuple(itertools.takewhile(lambda key: isinstance(key, int) or rows.may_quote(key), unlike[0]))
                 raise PlanError(
                     f"{_subject(self.name, shown)} has keys or a shape that depend on the rows, which they would show. "
                     "Add up into the same keys and shapes whatever the rows are, as np.bincount does with `minlength`. "
@@ -212,9 +213,8 @@ def _summand(subject: str, leaf: object) -> Array | Counter[Label]:
         raise PlanError(
             f"{subject} has NaN or an infinite value. Leave out missing values, and return sums, not means."
         )
-    if np.abs(array.astype(np.float64)).max(initial=0) > (
-        _LARGEST_FLOAT if array.dtype.kind == "f" else _LARGEST_INTEGER
-    ):
+    largest = _LARGEST_FLOAT if array.dtype.kind == "f" else _LARGEST_INTEGER
+    if np.abs(array.astype(np.float64)).max(initial=0) > largest:
         raise PlanError(f"{subject} is too large to add up. Floats may reach {_LARGEST_FLOAT:g}, and integers 2**43.")
     return array
 

@@ -54,9 +54,9 @@ DATASET = Dataset("data", [], 50, 50, {}, None, "data.1", Reading(), None, "tabl
 
 def standing(*uses, **changes):
     policy = Policy(datasets={"data": {"allow": list(uses), "researchers": ["ann"]}})
-    approval = Approval(PLAN.plan_hash, "ann.1", "data", (), 0, APPROVED, "", "owner", 0, until=100)
+    approvals = {PLAN.plan_hash: Approval(PLAN.plan_hash, "ann.1", "data", (), 0, APPROVED, "", "owner", 0, until=100)}
     usual = Standing(
-        "lyon", frozenset(["lyon"]), "ann", policy, DATASET, False, approval, "", None, False, None, False, now=50
+        "lyon", frozenset(["lyon"]), "ann", policy, DATASET, False, approvals, "", None, False, None, False, now=50
     )
     return dataclasses.replace(usual, **changes)
 
@@ -70,6 +70,7 @@ def request(command, setup):
     [
         (Compute("moments"), BUILT_IN, "stats"),
         (Compute("a-step-of-tomorrow"), BUILT_IN, "stats"),
+        (Compute("tree-histograms"), BUILT_IN, "boost"),
         (Compute("moments"), PLAN, "train"),
         (Compute("evaluate"), PLAN, "evaluate"),
         (Submit(), PLAN, "evaluate"),
@@ -82,9 +83,9 @@ def test_each_command_needs_its_use_its_approval_and_a_node_that_is_not_paused(c
     assert authorize(asked, standing(use)).hold is None
     pytest.raises(PolicyError, authorize, asked, standing("pointers")).match(f"does not allow '{use}'")
     assert authorize(asked, standing(use, paused=True)).hold.phase == Phase.PAUSED
-    for unapproved in (standing(use, approval=None), standing(use, now=100)):
+    for unapproved in (standing(use, approvals={PLAN.plan_hash: None}), standing(use, now=100)):
         clearance = authorize(asked, unapproved)
-        assert (bool(clearance.hold), clearance.to_submit) == (setup is PLAN, setup is PLAN)
+        assert (bool(clearance.hold), clearance.to_submit) == ((True, (PLAN,)) if setup is PLAN else (False, ()))
     if not isinstance(command, Submit):
         pytest.raises(PolicyError, authorize, asked, standing(use, budgeted=True)).match("privacy budget")
     assert rule_of(asked).journaled == isinstance(command, Train)
