@@ -144,10 +144,10 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         """
         from fedmq.researcher.preparing import derivation
 
-        def with_column(cohort: Cohort, name: str) -> Cohort:
-            return Cohort._then(cohort, derivation(name, columns[name], self._nodes(), cohort))
-
-        return functools.reduce(with_column, columns, self)
+        cohort = self
+        for name, value in columns.items():
+            cohort = Cohort._then(cohort, derivation(name, value, self._nodes(), cohort))
+        return cohort
 
     def propensity(
         self,

@@ -12,7 +12,7 @@ from fedmq.node.datasets.sources import folders, images
 from fedmq.node.datasets.tables.column import read_by
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import images as image_files
-from fedmq.shared.data import literals
+from fedmq.shared.data.reader import compared_texts
 from fedmq.shared.data.spelling import Label, Spelled, name_key
 from fedmq.shared.data.table import IMAGES, SCANS, TEXT, Table
 from fedmq.shared.errors import DataError
@@ -112,7 +112,7 @@ def _table(path: Path, reading: Reading, description: Description, wanted: list[
 def _known_labels(dataset: Table, description: Description) -> dict[str, tuple[Label, ...]]:
     """A plan that compares a column with "M" would take "Male" for a woman. So a label must be one that it has met."""
     derived = Spelled({change.name: change for change in description.derivations})
-    compared = [label for label in literals.compared(description.setup.source) if isinstance(label, str)]
+    compared = compared_texts(description.setup.source)
     known = {}
     for name, series in dataset.columns.items():
         is_personal = name in (dataset.identifier, *dataset.paths, *derived)

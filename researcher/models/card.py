@@ -1,6 +1,7 @@
 """A model's card (Mitchell et al. 2019), in Markdown: what it is for, what it has seen, and how well it did."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedmq.researcher.models.markdown import code, escaped, interval, number, table
 from fedmq.researcher.training import spending
@@ -14,6 +15,7 @@ from fedmq.shared.plans.loading import summary
 from fedmq.shared.serde.messages import Preparation
 from fedmq.shared.text import listed, shortened
 
+MEASURES = ("Measured on", "Rows", "Metric", "Value", "95% interval")
 _MOST_COLUMNS = 500
 _NO_USE = (
     "Not stated yet. Say here for which patients and which decisions the model is meant, and for which it is not. It "
@@ -98,17 +100,23 @@ def _performance(run: Run, round: int) -> list[str]:
         for name, value in record.report.metrics.items():
             rows[on, name] = [code(on), "", code(name), number(value), interval(record.intervals.get(name))]
     for one in (one for one in run.directory.evaluations() if one["round"] == round):
-        on, count = one["on"], f"{sum(one['rows'].values()):,}"
-        for name, value in one["overall"].items():
-            shown = number(value) + (" (estimated)" if name in one["estimated"] else "")
-            rows[on, name] = [code(on), count, code(name), shown, interval(one.get("intervals", {}).get(name))]
+        rows |= measured(one["on"], one)
     if not rows:
         return ["**This model has not been measured.** Call `evaluate` for its round, and export or deliver it again."]
     was_chosen = run.settings.keep_best and round == run.best()
     return [
-        table(["Measured on", "Rows", "Metric", "Value", "95% interval"], rows.values()),
+        table(MEASURES, rows.values()),
         "This round was chosen by the held-out rows, so its figures on those are optimistic." if was_chosen else "",
     ]
+
+
+def measured(on: str, evaluation: Mapping[str, Any]) -> dict[tuple[str, str], list[str]]:
+    """The cells for each metric in the fields of an `Evaluation`, by the rows that it was `on` and by its name."""
+    rows, count, intervals = {}, f"{sum(evaluation['rows'].values()):,}", evaluation.get("intervals", {})
+    for name, value in evaluation["overall"].items():
+        shown = number(value) + (" (estimated)" if name in evaluation["estimated"] else "")
+        rows[on, name] = [code(on), count, code(name), shown, interval(intervals.get(name))]
+    return rows
 
 
 def inputs(description: Description) -> list[str]:

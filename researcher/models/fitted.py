@@ -101,8 +101,7 @@ class FittedModel(Tabular):
         The metrics are those of `Experiment.evaluate`. The default is auc and brier, accuracy and auc, or mse.
         """
         own = self._connection.nodes if self._connection else None
-        nodes = validation.nodes_for(self.learned, own, on, secure, timeout)
-        validation.require_derived_alike(validation.columns(self.learned), self.preparation, nodes.schema.datasets)
+        nodes = validation.nodes_for(self.learned, self.preparation, own, on, secure, timeout)
         result = validation.evaluate(nodes, self.learned, metrics, positive)
         nodes.note(f"evaluate({listed(result.overall)}) of {self._outline}", result)
         where = self._training.describe(nodes.schema.datasets)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fedmq.researcher.models import card
-from fedmq.researcher.models.markdown import code, interval, number, table
+from fedmq.researcher.models.markdown import code, table
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.algorithms.forest import Forest
 from fedmq.shared.algorithms.learned import Learned
@@ -67,15 +67,12 @@ def text(model: Learned, training: Training, description: Description, evaluatio
 
 
 def _performance(evaluations: _Evaluations) -> list[str]:
-    rows = {}
+    rows = dict[tuple[str, str], list[str]]()
     for on, found in evaluations:
-        count = f"{sum(found.rows.values()):,}"
-        for name, value in found.overall.items():
-            shown = number(value) + (" (estimated)" if name in found.estimated else "")
-            rows[on, name] = [code(on), count, code(name), shown, interval(found.intervals.get(name))]
+        rows |= card.measured(on, vars(found))
     if not rows:
         return ["**This model has not been measured.** Call its `evaluate`, and export or deliver it again."]
-    return [table(["Measured on", "Rows", "Metric", "Value", "95% interval"], rows.values())]
+    return [table(card.MEASURES, rows.values())]
 
 
 def _labels(model: Learned) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedmq.shared.data import literals
+from fedmq.shared.data.reader import compared_texts
 from fedmq.shared.data.table import BOOLEAN, DATE, INTEGER, TEXT
 from fedmq.shared.models import frames
 from fedmq.shared.models.description import Description
@@ -34,7 +35,7 @@ def rows(description: Description, wild: bool) -> pd.DataFrame:
     count, rng = max([count, *(2 * len(labels) for labels in categories.values())]), np.random.default_rng(0)
     quoted = literals.quoted(description.setup.source)
     spelled_out = sorted(value for value in quoted if isinstance(value, int | float) and abs(value) < 1e15)
-    texts = [value for value in literals.compared(description.setup.source) if isinstance(value, str)]
+    texts = compared_texts(description.setup.source)
 
     def values(column: Column) -> Array:
         if column.name in categories or column.type == TEXT:

@@ -156,8 +156,8 @@ class Fit(Tabular):
 
             train.glm(formula="died ~ age + sex").evaluate("auc", "calibration_slope", on=test)
         """
-        nodes = validation.nodes_for(self.predictor, self.origin.nodes if self.origin else None, on, secure, timeout)
-        validation.require_derived_alike(validation.columns(self.predictor), self.preparation, nodes.schema.datasets)
+        own = self.origin.nodes if self.origin else None
+        nodes = validation.nodes_for(self.predictor, self.preparation, own, on, secure, timeout)
         result = validation.evaluate(nodes, self.predictor, metrics, positive)
         nodes.note(f"evaluate({listed(result.overall)}) of {self._outline}", result)
         return result

@@ -92,9 +92,15 @@ class Learned(ABC):
         return Predict(name, self.as_json())
 
     def as_json(self) -> str:
-        return _adapter(type(self)).dump_json(self).decode()
+        return json_of(self)
+
+
+def json_of(model: object) -> str:
+    """Of any built-in model."""
+    kind: type = type(model)
+    return _adapter(kind).dump_json(model).decode()
 
 
 @cache
-def _adapter(kind: type[Learned]) -> pydantic.TypeAdapter[Any]:
+def _adapter(kind: type) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(kind)

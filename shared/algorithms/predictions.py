@@ -3,15 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-import pydantic
 from scipy.special import expit
 
 from fedmq.shared.algorithms.factors import UNLISTED, Design, Factor, columns_of, require_not_few
+from fedmq.shared.algorithms.learned import json_of
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.term_checks import TermChecks
 from fedmq.shared.data import spelling
@@ -69,7 +68,7 @@ class Predictor:
         return Predict(name, self.as_json(), self.by_site)
 
     def as_json(self) -> str:
-        return _adapter().dump_json(self).decode()
+        return json_of(self)
 
     def linear(self, rows: Rows) -> Array:
         """NaN where a value is missing, or a label is not one of the model's."""
@@ -136,11 +135,6 @@ def rows_of(frame: pd.DataFrame, columns: Sequence[str]) -> Rows:
     if absent := [name for name in columns if name not in given]:
         raise DataError(f"The table has no column {listed(map(repr, absent))}, which the model needs.")
     return Rows.of(Table({name: _as_series(given[name]) for name in columns}))
-
-
-@lru_cache(1)
-def _adapter() -> pydantic.TypeAdapter[Predictor]:
-    return pydantic.TypeAdapter(Predictor)
 
 
 def _as_series(column: pd.Series) -> Series:

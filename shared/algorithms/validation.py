@@ -158,15 +158,20 @@ def columns(model: BuiltIn) -> list[str]:
     return list(dict.fromkeys([*model.columns, *columns_of([model.outcome, *plain(model.time)])]))
 
 
-def nodes_for(model: BuiltIn, own: Nodes | None, on: object, secure: bool | None, timeout: float | None) -> Nodes:
+def nodes_for(
+    model: BuiltIn, fitted_on: Preparation, own: Nodes | None, on: object, secure: bool | None, timeout: float | None
+) -> Nodes:
     """Those of the cohort `on`, or else the model's `own`, if it is still connected to them."""
     if isinstance(on, Summable):
-        return on.summing(secure, timeout, columns(model))
-    if on is not None or secure is not None or timeout is not None:
+        nodes = on.summing(secure, timeout, columns(model))
+    elif on is not None or secure is not None or timeout is not None:
         raise ConfigError("`on` must be a cohort. With `secure` or `timeout`, it must be given.")
-    if not own:
+    elif own:
+        nodes = own
+    else:
         raise ConfigError(NOT_CONNECTED)
-    return own
+    require_derived_alike(columns(model), fitted_on, nodes.schema.datasets)
+    return nodes
 
 
 def evaluate(nodes: Nodes, model: BuiltIn, given: object, positive: Label | None) -> Evaluation:

@@ -31,7 +31,7 @@ class Reader:
     """
 
     def __init__(self, table: Table, setup: Setup, are_spelled: bool = False) -> None:
-        self._written = [] if are_spelled else compared_texts(setup.source)
+        self._are_spelled = are_spelled
         self._raw = table  # before preprocessing
         self._setup = setup
         recipe = Recipe(**setup.recipe or {})
@@ -47,7 +47,8 @@ class Reader:
         # From this node's spelling of each name to the cohort's. Columns that only this node has come last.
         agreed = {columns.own(name): name for name in self._types if name in columns}
         names = agreed | {name: name for name in columns if name not in agreed}
-        values = {name: respelled(columns[own], self._written).plain(rows) for own, name in names.items()}
+        written = [] if self._are_spelled else compared_texts(self._setup.source)
+        values = {name: respelled(columns[own], written).plain(rows) for own, name in names.items()}
         frame = pd.DataFrame({name: list(array) if array.ndim > 1 else array for name, array in values.items()})
         for own, name in names.items():
             if zone := columns[own].zone:
