@@ -25,6 +25,7 @@ from fedmq.shared.data import split
 from fedmq.shared.data.spelling import name_key
 from fedmq.shared.data.table import IMAGES, Table
 from fedmq.shared.errors import ConfigError, FedmqError
+from fedmq.shared.serde import bundle
 
 
 def migrate(database: Database, home: Path, lock: Path) -> None:
@@ -51,6 +52,7 @@ def _snapshots(database: Database) -> list[str]:
 
 
 def _from_1(database: Database, folder: Path) -> None:
+    bundle.add_checksums(folder.parent)
     database.execute("ALTER TABLE plans ADD COLUMN shown TEXT")
     database.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
     _charge_reservations(database)

@@ -14,8 +14,10 @@ from fedmq.shared.serde.messages import (
     Ping,
     Propose,
     Remote,
+    Remove,
     Request,
     Search,
+    Settle,
     Submit,
     Train,
 )
@@ -61,6 +63,8 @@ _INBOX, _TABLE, _PLAN = Runner.INBOX, Runner.TABLE_WORKER, Runner.PLAN_WORKER
 PING       = Rule(name="ping",      runner=_INBOX)
 SEARCH     = Rule(name="search",    runner=_INBOX)
 CANCEL     = Rule(name="cancel",    runner=_INBOX)
+SETTLE     = Rule(name="settle",    runner=_INBOX)
+REMOVE     = Rule(name="remove",    runner=_INBOX)
 SESSION    = Rule(name="session",   runner=_INBOX, with_dp=True)
 SUBMIT     = Rule(name="submit",    runner=_INBOX, use="evaluate", approval=True, with_dp=True, under_budget=True)
 PROPOSE    = Rule(name="propose",   runner=_INBOX, under_budget=True)
@@ -82,6 +86,8 @@ _BY_COMMAND = {
     Ping: PING,
     Search: SEARCH,
     Cancel: CANCEL,
+    Settle: SETTLE,
+    Remove: REMOVE,
     OpenSession: SESSION,
     Submit: SUBMIT,
     Propose: PROPOSE,

@@ -36,11 +36,13 @@ from fedmq.shared.serde.messages import (
     Ping,
     Planless,
     Propose,
+    Remove,
     Reply,
     Request,
     Result,
     Role,
     Search,
+    Settle,
     Status,
     Submitted,
 )
@@ -161,6 +163,8 @@ class Inbox:
                 return immediate.search(self._site, mail.sender.name, tags)
             case Cancel() as cancel:
                 self._cancel(researcher, cancel)
+            case Settle() | Remove():
+                pass
             case OpenSession():
                 return self._sessions.open(researcher, request, self._authorizer.clear(researcher, request))
             case Propose():

@@ -5,6 +5,7 @@ growing intervals. A reminder is the request itself, so it makes good whatever w
 chunks, the reply, or the node's memory of all three.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -90,6 +91,8 @@ class Collection:
         if isinstance(message, Reply):
             awaited.reply, awaited.state, awaited.detail = message, DONE, ""
             self.answered.append(node)
+        elif message.phase == Phase.ASK_AGAIN:
+            awaited.state, awaited.detail, awaited.quiet_since = SENT, "", -math.inf
         else:
             awaited.state, awaited.detail = _PHASES[message.phase], visible(message.detail[:300])
             if message.phase == Phase.WORKING:

@@ -13,7 +13,7 @@ from fedmq.researcher.training import best
 from fedmq.researcher.training.manifest import UNKNOWN_REVISION
 from fedmq.shared import files
 from fedmq.shared.data.expressions import writing
-from fedmq.shared.serde import codec
+from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import Preparation, Setup, Where
 
 FORMAT = 2
@@ -51,6 +51,7 @@ def _from_1(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     settings, setup = manifest["experiment"]["settings"], directory / "setup.bin"
     for stage in directory.glob("rounds/*.secure-*"):  # Nodes now sign other terms, so that round begins again.
         stage.unlink()
+    bundle.add_checksums(directory)
     if settings["dp"] and setup.exists():
         files.write(setup, codec.encode(dataclasses.replace(codec.decode(Setup, setup.read_bytes()), private=True)))
     if manifest["simulated"]:  # Its datasets' revisions were hashes of another format.

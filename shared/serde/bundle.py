@@ -2,11 +2,12 @@
 
 A bundle has no limit on size. It is written in one pass, and read by mapping it, so neither end copies a tensor:
 
-    MAGIC | each tensor's raw bytes, aligned | the manifest, a protobuf Document | the manifest's length, 8 bytes
+    MAGIC | each tensor's raw bytes, aligned | the manifest, a protobuf Document | its length, 8 bytes | a checksum
 """
 
 import mmap
 import os
+import shutil
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -17,7 +18,7 @@ import numpy as np
 
 from fedmq.shared import files
 from fedmq.shared.errors import ProtocolError
-from fedmq.shared.serde import codec, numpy_tensors, wire_pb2
+from fedmq.shared.serde import checksums, codec, numpy_tensors, wire_pb2
 from fedmq.shared.serde.packing import Packer, Unpacker
 from fedmq.shared.serde.tensors import Array, Blocks
 
@@ -44,14 +45,15 @@ def deserialize(data: bytes) -> Any:
 
 
 def write(file: BinaryIO, tree: object) -> None:
-    manifest = codec.encode_tree(tree, partial(_store_tensor, _Writer(file)))
-    file.write(manifest + len(manifest).to_bytes(8, "little"))
-    file.flush()
+    summed = checksums.Writer(file)
+    manifest = codec.encode_tree(tree, partial(_store_tensor, _Writer(summed)))
+    summed.write(manifest + len(manifest).to_bytes(8, "little"))
+    summed.finish()
 
 
 def read(file: BinaryIO, allow_torch: bool = True) -> Any:
     """The tree in a bundle. Its tensors are private views of the file: writing to one changes only memory."""
-    size = os.fstat(file.fileno()).st_size
+    size = checksums.verified_size(file)
     if size < len(_MAGIC) + 8 or os.pread(file.fileno(), len(_MAGIC), 0) != _MAGIC:
         raise ProtocolError("This file is not a fedmq bundle.")
     mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
@@ -70,7 +72,26 @@ def save(path: Path, tree: object) -> None:
 
 def load(path: Path, allow_torch: bool = True) -> Any:
     with path.open("rb") as file:
-        return read(file, allow_torch)
+        try:
+            return read(file, allow_torch)
+        except checksums.Damaged:
+            raise checksums.Damaged(f"{path} is damaged: its checksum does not match.") from None
+
+
+def add_checksums(folder: Path) -> None:
+    """For a migration: give one to each bundle in `folder` that lacks it. It may be interrupted and begun again."""
+    for path in filter(_lacks_checksum, sorted(folder.rglob("*"))):
+        with path.open("rb") as old, files.replacing(path) as new:
+            summed = checksums.Writer(new)
+            shutil.copyfileobj(old, summed)
+            summed.finish()
+
+
+def _lacks_checksum(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC and not checksums.is_present(file)
 
 
 def _store_tensor(packer: Packer, value: object, out: wire_pb2.Tensor) -> bool:
@@ -116,7 +137,7 @@ class _Inline(Packer, Unpacker):
 
 
 class _Writer(Packer):
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: checksums.Writer) -> None:
         self._file = file
         self._position = file.write(_MAGIC)
 

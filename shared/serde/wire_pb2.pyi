@@ -25,6 +25,7 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     APPROVAL: _ClassVar[Phase]
     PAUSED: _ClassVar[Phase]
     BLOCKED: _ClassVar[Phase]
+    ASK_AGAIN: _ClassVar[Phase]
 NODE: Role
 RESEARCHER: Role
 EVERY: Side
@@ -35,6 +36,7 @@ WORKING: Phase
 APPROVAL: Phase
 PAUSED: Phase
 BLOCKED: Phase
+ASK_AGAIN: Phase
 
 class Document(_message.Message):
     __slots__ = ("version", "root")
@@ -446,7 +448,7 @@ class Ticket(_message.Message):
     def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., step: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "propose", "deliver", "setup", "assignments", "secrecy")
+    __slots__ = ("ticket", "attempt", "search", "ping", "submit", "train", "gradients", "cancel", "remote", "masking", "open_session", "compute", "propose", "deliver", "settle", "remove", "setup", "assignments", "secrecy")
     class AssignmentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -468,6 +470,8 @@ class Request(_message.Message):
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     PROPOSE_FIELD_NUMBER: _ClassVar[int]
     DELIVER_FIELD_NUMBER: _ClassVar[int]
+    SETTLE_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     SECRECY_FIELD_NUMBER: _ClassVar[int]
@@ -485,10 +489,12 @@ class Request(_message.Message):
     compute: Compute
     propose: Propose
     deliver: Deliver
+    settle: Settle
+    remove: Remove
     setup: Setup
     assignments: _containers.MessageMap[str, Assignment]
     secrecy: Secrecy
-    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., deliver: _Optional[_Union[Deliver, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., attempt: _Optional[int] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., gradients: _Optional[_Union[Gradients, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., remote: _Optional[_Union[Remote, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., open_session: _Optional[_Union[OpenSession, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., deliver: _Optional[_Union[Deliver, _Mapping]] = ..., settle: _Optional[_Union[Settle, _Mapping]] = ..., remove: _Optional[_Union[Remove, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., assignments: _Optional[_Mapping[str, Assignment]] = ..., secrecy: _Optional[_Union[Secrecy, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("dataset", "base", "keep", "preparation", "base_run", "revisions")
@@ -870,6 +876,20 @@ class Cancel(_message.Message):
     until: int
     run: str
     def __init__(self, until: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
+
+class Settle(_message.Message):
+    __slots__ = ("run", "round")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    round: int
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ...) -> None: ...
+
+class Remove(_message.Message):
+    __slots__ = ("run",)
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    def __init__(self, run: _Optional[str] = ...) -> None: ...
 
 class Remote(_message.Message):
     __slots__ = ("operate", "search", "get", "disclose", "pull", "freed", "datasets", "payload")

@@ -35,10 +35,12 @@ def unpack(name, pictures, tmp_path):
         with closing(sqlite3.connect(path)) as database, database:
             database.execute("UPDATE datasets SET description = replace(description, ?, ?)", (old, new))
     [snapshot] = tmp_path.glob(f"lyon/datasets/{pictures}.*")
+    bundle.add_checksums(snapshot.parent)
     tree = bundle.load(snapshot)
     kind, values, labels = tree["columns"]["image"]
     tree["columns"]["image"] = kind, values, labels.replace(old, new)
     bundle.save(snapshot, tree)
+    snapshot.write_bytes(snapshot.read_bytes()[:-8])  # without a checksum, as 0.1.0 wrote it
     return expected
 
 

@@ -386,6 +386,30 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Settle:
+    """The researcher has stored this run up to `round`, and asks nothing more for now.
+
+    A node keeps only the states that its assignment names. It does nothing if the run has gone further.
+    """
+
+    run: str
+    round: int
+
+    def __post_init__(self) -> None:
+        require(is_name(self.run) and self.round < 2**62, "A request to settle a run is malformed.")
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Delete all of this run for good, with its local layers."""
+
+    run: str
+
+    def __post_init__(self) -> None:
+        require(is_name(self.run), "A request to remove a run is malformed.")
+
+
+@dataclass(frozen=True)
 class Remote:
     """One exchange with a researcher's objects on a node. Its ticket's round is a sequence number.
 
@@ -424,6 +448,6 @@ class Pull:
 
 
 Action = Operate | Search | ObjectRequestMessage | Disclose | Pull
-Planless = Search | Ping | Cancel | Remote
+Planless = Search | Ping | Cancel | Settle | Remove | Remote
 _WithoutText = Compute | OpenSession | Masking | Propose | Deliver
 Command = Planless | Submit | Propose | Deliver | Train | Masking | Gradients | OpenSession | Compute

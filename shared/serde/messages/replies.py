@@ -138,6 +138,7 @@ class Phase(enum.IntEnum):
     APPROVAL = 2
     PAUSED = 3
     BLOCKED = 4
+    ASK_AGAIN = 5  # The request has waited, and goes on only if its sender repeats it.
 
 
 @dataclass(frozen=True)
