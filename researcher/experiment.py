@@ -16,7 +16,7 @@ from fedmq.researcher.client.client import Client
 from fedmq.researcher.cohort import Cohort
 from fedmq.researcher.display.progress import Display, display
 from fedmq.researcher.federation import Federation
-from fedmq.researcher.training import calls, forking, reports, spending
+from fedmq.researcher.training import calls, ending, forking, reports, spending
 from fedmq.researcher.training.aggregators import Aggregator, Mean
 from fedmq.researcher.training.calls import Attempt, RunCalls
 from fedmq.researcher.training.checks import (
@@ -208,6 +208,7 @@ class Experiment:
         check_cohort_size(fork.settings, datasets)
         with disk_errors(fork.directory.path), parent.pinned(round) as number:
             forking.Forking(parent, number, fork, datasets, client, afresh).store()
+        self._calls.keep_for_fork()
         given = Given(plan=plan, **{name: changes.get(name) for name in ("aggregator", "server_optimizer")})
         return self._reopened(fork, client, cohort, given)
 
@@ -277,7 +278,9 @@ class Experiment:
         if not all(callable(logger) and not isinstance(logger, type) for logger in loggers):
             raise ConfigError(f"log takes fedmq.TensorBoard(...), fedmq.MLflow(...) or a function, not {log!r}.")
         self._run.refresh()
-        if self._run.done < rounds:
+        with self._calls.in_use():
+            if self._run.done >= rounds:
+                return
             with closing(display(self._run.done, rounds) if progress else Display()) as shown:
                 for report in self._train(rounds, shown, self._run.done):
                     for logger in loggers:
@@ -392,7 +395,7 @@ class Experiment:
         elif not run.settings.holdout:
             raise ConfigError("There are no rows to evaluate on. Give the experiment a `holdout`, or pass `on=cohort`.")
         self._prepare(attempt := Attempt())
-        with disk_errors(self.directory), run.pinned(round) as number:
+        with disk_errors(self.directory), self._calls.in_use(), run.pinned(round) as number:
             label = run.settings.positive if positive is None else plain_label(positive)
             result = self._calls.evaluation(attempt, names, on, number, label)
             about = {"round": number, "on": "the held-out rows" if on is None else self._described(on)}
@@ -404,12 +407,21 @@ class Experiment:
         if self._run.settings.dp:
             raise ConfigError("gradients() are exact, so they would be outside the epsilon of a run with `dp`.")
         self._prepare(attempt := Attempt())
-        with disk_errors(self.directory), self._run.pinned("last") as number:
+        with disk_errors(self.directory), self._calls.in_use(), self._run.pinned("last") as number:
             return self._calls.gradients(attempt, number)
 
     def cancel(self) -> None:
         """Stop the work on every node. One that is offline drops it when it is back. The run can be continued."""
         calls.cancel(self._client, self._run.directory)
+
+    def remove(self, *, despite_forks: bool = False) -> None:
+        """Delete all that the nodes hold of this run, with their local layers. One that is offline does so later.
+
+        The directory keeps its history and models, and can be forked. The run itself cannot be continued. A run that
+        has been forked is removed only `despite_forks`, since a fork starts from the state that the nodes hold of it.
+        """
+        with disk_errors(self.directory):
+            ending.remove(self._client, self._run.directory, despite_forks)
 
     @contextmanager
     def _kept(self, round: int | str) -> Iterator[int]:
@@ -447,7 +459,7 @@ class Experiment:
                 self._given.require_unchanged()
                 self._run.directory.require_not_cancelled(attempt.number)
                 self._prepare(attempt)
-                with self._training, disk_errors(self.directory):
+                with self._training, disk_errors(self.directory), self._calls.in_use():
                     if is_first:
                         check_training(self._run.plan, self._run.settings)
                         self._calls.channel.forget()
@@ -465,9 +477,11 @@ class Experiment:
             require_own(run)
             self._host()
             if run.needs_preprocessor:
-                run.fit_preprocessor(self._calls.training_rows(attempt))
+                with self._calls.in_use():
+                    run.fit_preprocessor(self._calls.training_rows(attempt))
             if not run.setup.labels:
-                run.begin(self._calls.labels(attempt))
+                with self._calls.in_use():
+                    run.begin(self._calls.labels(attempt))
 
     def _host(self) -> None:
         if not self._run.directory.temporary:

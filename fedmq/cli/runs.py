@@ -1,7 +1,7 @@
 """`fedmq run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,9 +10,13 @@ from fedmq.cli.common import JsonOption
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
-app = common.group("For the researcher: compare runs, look at one, export its model, or stop it.")
+if TYPE_CHECKING:
+    from fedmq.researcher.training.manifest import Manifest
+
+app = common.group("For the researcher: compare runs, look at one, export its model, stop it, or remove it.")
 
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run's directory.")]
+OwnHome = Annotated[Path | None, typer.Option(help="The researcher's home. Default: the one that ran it.")]
 
 
 @app.command("list")
@@ -109,25 +113,48 @@ def report(
 
 
 @app.command()
-def cancel(
-    directory: Directory,
-    home: Annotated[Path | None, typer.Option(help="The researcher's home. Default: the one that ran it.")] = None,
-) -> None:
+def cancel(directory: Directory, home: OwnHome = None) -> None:
     """Stop a run's work, here and on every node. The run can be continued later."""
     from fedmq.researcher.federation import connect
     from fedmq.researcher.training import calls
     from fedmq.researcher.training.run_directory import RunDirectory
-    from fedmq.shared.serde.messages import Role
-    from fedmq.shared.trust.home import Home
 
     stored = RunDirectory(directory)
-    manifest = stored.manifest()
-    home, owner = home or Path(manifest.home), manifest.researcher
-    if owner and not manifest.simulated and (name := Home.open(home, Role.RESEARCHER).name) != owner:
-        raise ConfigError(f"This run is {owner}'s, and {home} is the home of {name}.")
+    home = _home_of(manifest := stored.manifest(), home)
     stored.mark_cancelled()
     if manifest.simulated:
         return print("Cancelled. The simulation that runs it stops its own nodes.")
     with connect(home) as federation:
         offline = calls.cancel(federation.client, stored)
     return print(f"Cancelled. {listed(offline)} will drop the work when back online." if offline else "Cancelled.")
+
+
+@app.command()
+def remove(
+    directory: Directory,
+    home: OwnHome = None,
+    despite_forks: Annotated[bool, typer.Option("--despite-forks", help="Also if it has been forked.")] = False,
+) -> None:
+    """Delete all that the nodes hold of a run, with their local layers. DIR keeps its history and models."""
+    from fedmq.researcher.federation import connect
+    from fedmq.researcher.training import ending
+    from fedmq.researcher.training.run_directory import RunDirectory
+
+    stored = RunDirectory(directory)
+    home = _home_of(manifest := stored.manifest(), home)
+    if manifest.simulated:
+        ending.remove(None, stored, despite_forks)
+        return print("Removed what its simulated nodes held.")
+    with connect(home) as federation:
+        ending.remove(federation.client, stored, despite_forks)
+    return print(f"Told {listed(manifest.datasets)} to delete the run. A node that is offline does so when it is back.")
+
+
+def _home_of(manifest: "Manifest", given: Path | None) -> Path:
+    from fedmq.shared.serde.messages import Role
+    from fedmq.shared.trust.home import Home
+
+    home, owner = given or Path(manifest.home), manifest.researcher
+    if owner and not manifest.simulated and (name := Home.open(home, Role.RESEARCHER).name) != owner:
+        raise ConfigError(f"This run is {owner}'s, and {home} is the home of {name}.")
+    return home

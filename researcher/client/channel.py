@@ -118,10 +118,20 @@ Watcher = Callable[[Mapping[str, Awaited], str | None], None]  # each node's sta
 
 
 class Channel:
-    """The researcher's `Addressee`, on one mailbox. Each node has at most one open call."""
+    """The researcher's `Addressee`, on one mailbox. Each node has at most one open call.
 
-    def __init__(self, link: Link, membership: Membership, mailbox: Mailbox, interval: float) -> None:
-        self._link, self._membership, self._interval = link, membership, interval
+    `note_sent` is told the run of each request, and the nodes that it was sent to.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        membership: Membership,
+        mailbox: Mailbox,
+        interval: float,
+        note_sent: Callable[[str, Sequence[str]], None],
+    ) -> None:
+        self._link, self._membership, self._interval, self._note_sent = link, membership, interval, note_sent
         self.courier = Courier(link, membership, mailbox, self)
         self.mailbox, self._numbers = mailbox, itertools.count(1)
         self.sessions: dict[tuple[tuple[str, str], ...], OpenedSession] = {}  # by their nodes and datasets
@@ -131,7 +141,7 @@ class Channel:
         self._error: OSError | None = None
         self._same_protocol: set[str] = set()
         self._changed = threading.Condition()
-        self._listening = self._closed = self.interrupted = False
+        self._listening = self._closed = False
 
     @property
     def open_calls(self) -> set[str]:
@@ -175,11 +185,11 @@ class Channel:
         self.listen()  # Only now, so that replies which waited for a restarted researcher are expected.
         for call in calls:
             self.courier.send(call.nodes, MAIN, call.request, call.attached, call.ttl)
+            self._note_sent(call.request.ticket.run, call.nodes)
 
     def wait(self, wait: WaitPolicy, watcher: Watcher, most: int | None = None) -> dict[str, Answer]:
         """The first `most` answers, in name order. The other calls stay open. A node's failure is raised."""
         started, connections = time.monotonic(), self._link.connections
-        self.interrupted = True
         with self._changed:
             while not self._complete(wait, time.monotonic() - started):
                 if connections != self._link.connections:
@@ -189,7 +199,6 @@ class Channel:
                 watcher(self._collection.nodes, self._link.trouble)
                 self._changed.wait(min(_TICK, self._interval))
             watcher(self._collection.nodes, None)
-            self.interrupted = False
             return {node: self._take(node) for node in sorted(self._collection.answered[:most])}
 
     def forget(self) -> None:

@@ -1,22 +1,25 @@
 """A researcher's mailboxes, and the waiting for replies in them.
 
 Every call in progress has a channel to itself, so threads never take each other's replies and never wait for each
-other. A run's rounds have a lasting channel, in which replies wait for a researcher who is away.
+other. A run's rounds have a lasting channel, in which replies wait for a researcher who was killed.
 """
 
+import atexit
+import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from fedmq.broker.link import Link, Mailbox
+from fedmq.broker.link import MAIN, Link, Mailbox
 from fedmq.broker.parcels import Outgoing
 from fedmq.researcher.client.channel import CLOSED, Answer, Call, Channel
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.notices import Notices
+from fedmq.researcher.client.open_runs import OpenRuns
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde import bundle
@@ -27,7 +30,6 @@ from fedmq.shared.trust.home import Home
 _CALL_LIFETIME, _RUN_LIFETIME = 3600, 7 * 86_400  # seconds that a mailbox outlives its last listener
 _NEWS_SECONDS = 2.0  # for a roster that waits in our mailbox to reach us
 _SEARCH_SECONDS = 10.0
-_OPEN_RUNS = 64  # whose mailboxes stay open; each takes two AMQP channels, and a parameter search makes thousands
 
 
 class Owners:
@@ -53,19 +55,25 @@ class Client:
         self.channels: dict[str, Channel] = {}  # by their mailboxes' names
         self._idle: list[Channel] = []
         self._scratch: Path | None = None
-        self.closed = False
-        self._open(Mailbox()).listen()  # Rosters arrive here.
+        self.closed, self._process = False, os.getpid()
+        self.runs = OpenRuns(self._tell, lambda run: self._close_channel(f"run-{run}"))
+        self._main = self._open(Mailbox())
+        self._main.listen()  # Rosters arrive here.
+        atexit.register(self._close_at_exit)
 
     def close(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        self.runs.close()
         with self._lock:
             self.closed = True
             channels, self.channels = self.channels, {}
         with self._cleanup:
             for channel in channels.values():
-                # The mailbox of an interrupted run stays, to collect the replies that are still to come.
-                lifetime = channel.mailbox.lifetime
-                keep = lifetime is None or (lifetime == _RUN_LIFETIME and channel.interrupted)
-                channel.close(delete_mailbox=not keep)
+                channel.close(delete_mailbox=channel is not self._main)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._process:  # A forked child must leave its parent's connection alone.
+            self.close()
 
     @property
     def scratch(self) -> Path:
@@ -94,9 +102,7 @@ class Client:
         try:
             yield channel
         finally:
-            with self._lock:
-                if self.channels.pop(channel.mailbox.name, None):
-                    channel.close(delete_mailbox=True)
+            self._close_channel(channel.mailbox.name)
 
     def parcel(self, label: str, tree: object) -> Outgoing:
         """A tree to attach to a call."""
@@ -112,13 +118,8 @@ class Client:
         return self._open(Mailbox(f"client-{secrets.token_hex(8)}", _CALL_LIFETIME))
 
     def run_channel(self, run: str) -> Channel:
-        with self._lock:
-            channel = self._open(Mailbox(f"run-{run}", _RUN_LIFETIME))
-            of_runs = [one for one in self.channels.values() if one.mailbox.lifetime == _RUN_LIFETIME]
-            for oldest in of_runs[:-_OPEN_RUNS]:
-                if not oldest.open_calls:
-                    self.channels.pop(oldest.mailbox.name).close(delete_mailbox=True)
-            return channel
+        """It stays open until the run is settled."""
+        return self._open(Mailbox(f"run-{run}", _RUN_LIFETIME))
 
     def ask(
         self,
@@ -166,9 +167,20 @@ class Client:
             self._require_open()
             channel = self.channels.pop(mailbox.name, None)
             self.channels[mailbox.name] = channel or Channel(
-                self._link, self.membership, mailbox, self._reminder_seconds
+                self._link, self.membership, mailbox, self._reminder_seconds, self.runs.held_by
             )
             return self.channels[mailbox.name]
+
+    def _close_channel(self, mailbox: str) -> None:
+        with self._lock:
+            channel = self.channels.pop(mailbox, None)
+        if channel:
+            channel.close(delete_mailbox=True)
+
+    def _tell(self, request: Request, nodes: Collection[str]) -> None:
+        """It has no answer, and waits at the broker for a node that is away."""
+        if members := sorted(filter(self.membership.member, nodes)):
+            self._main.courier.send(members, MAIN, request)
 
     def _require_open(self) -> None:
         if self.closed:

@@ -3,8 +3,9 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +15,9 @@ from fedmq.researcher.client.channel import Answer, Call, Channel, Traffic, Watc
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import Awaited, WaitPolicy
 from fedmq.researcher.client.notices import Notices
+from fedmq.researcher.client.open_runs import Settlement
 from fedmq.researcher.client.totals import Context, NodesMissing, Totals, can_be_secure
+from fedmq.researcher.training import ending
 from fedmq.researcher.training.aggregation import checked
 from fedmq.researcher.training.aggregators import Mean
 from fedmq.researcher.training.checks import require_local_layers
@@ -45,6 +48,7 @@ from fedmq.shared.weights import Weights
 
 _SLACK = 256 << 20  # bytes that a reply may have beyond a few times the model
 _CANCEL_SECONDS = 5
+_SENT_ONCE = ("layout", "fixed", "assets")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,26 @@ class RunCalls:
         self._client, self._run = client, run
         self._offered: dict[Path, Outgoing] = {}
         self._resumed_at, self._lock = run.done, threading.Lock()
+        self._measured_on: dict[str, NodeDataset] = {}
+        remove = partial(client.runs.remove_soon, nodes=list(run.manifest.datasets))
+        self._when_gone = weakref.finalize(self, remove if run.directory.temporary else client.runs.dropped, run.id)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around whatever asks the nodes. A while after the last such block, they drop all but their states."""
+        with self._client.runs.using(self._run.id, self._settlement):
+            if self._run.done:  # An earlier process may have been killed before it could settle the run.
+                self._client.runs.held_by(self._run.id, self._run.directory.records[-1].asked)
+            yield
+
+    def keep_for_fork(self) -> None:
+        """A fork needs the run on its nodes, also after a run without a directory is gone."""
+        self._when_gone.detach()
+
+    def _settlement(self) -> Settlement:
+        with self._lock:
+            sent_once = sum(one.parcel.size for one in self._offered.values() if one.parcel.label in _SENT_ONCE)
+        return ending.settlement(self._run, list(self._measured_on.values()), sent_once)
 
     @property
     def channel(self) -> Channel:
@@ -135,6 +159,7 @@ class RunCalls:
         """Of the weights after `round`: on every row of `on`, or else on the held-out rows."""
         run = self._run
         require_local_layers(run, [one.node for one in on or run.datasets], round, "Evaluate on the others")
+        self._measured_on |= {one.node: one for one in on or ()}
         context = self._with_model(attempt, round, {})
         if on is None:
             run.require_same_split()

@@ -118,6 +118,11 @@ def require_local_layers(run: Run, nodes: Sequence[str], round: int, remedy: str
 
 
 def require_own(run: Run) -> None:
+    """That the nodes hold the run for this researcher."""
+    if run.directory.is_removed:
+        raise ConfigError(
+            "This run was removed from its nodes. Go on from its model in a new run, with `experiment.fork(directory)`."
+        )
     if not run.is_own:
         raise ConfigError(
             f"This run is {run.manifest.researcher}'s, and the nodes keep their state of it for that researcher "

@@ -263,6 +263,8 @@ class Forking:
         travels_otherwise = bool(now) and bool(new.secure) != bool(old.secure)
         if self.afresh:
             return "As you have asked"
+        if parent.directory.is_removed:
+            return "The run was removed from its nodes"
         if not parent.is_own:
             return f"The nodes keep their state for {parent.manifest.researcher} alone"
         if fork.source != parent.source or self._parts:

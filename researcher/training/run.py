@@ -181,7 +181,9 @@ class Run:
                 f"{self.directory.path} holds another experiment: {'; '.join(changes)}. "
                 "Choose another directory, or change that back."
             )
-        same = not changes and stored.complete and (self.done or _same_first_round(stored, experiment, cohort, absent))
+        same = not changes and stored.complete
+        if not self.done:
+            same = same and not self.directory.is_removed and _same_first_round(stored, experiment, cohort, absent)
         return stored if same else None
 
     def _continued(self, cohort: Sequence[NodeDataset], absent: Sequence[str]) -> tuple[NodeDataset, ...]:

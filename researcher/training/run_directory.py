@@ -9,6 +9,7 @@ history.jsonl     a line for each committed round
 evaluations.json  the latest results of `evaluate`, for the report and the model's card
 forked.json       the rounds that other runs go on from, which are kept for good
 rounds/N.KIND     weights, server state, Scaffold variates and the stages of a secure sum, while still needed
+removed           is there once the nodes were told to delete the run
 spool/            replies on their way in
 simulated/        the state of a simulation's nodes, so that running its script again continues the run
 """
@@ -51,6 +52,7 @@ _OURS = (
     "spool",
     "simulated",
     "cancelled",
+    "removed",
 )
 
 
@@ -178,6 +180,13 @@ class RunDirectory:
         with self._threads:
             kept = [one for one in self.evaluations() if subject(one) != subject(new)]
             files.write(self.path / "evaluations.json", json.dumps([*kept, new][-_EVALUATIONS:]))
+
+    @property
+    def is_removed(self) -> bool:
+        return (self.path / "removed").exists()
+
+    def mark_removed(self) -> None:
+        files.write(self.path / "removed", "")
 
     def mark_cancelled(self) -> int:
         """Tell whichever process is running it. Every attempt that began before now is over."""

@@ -9,7 +9,7 @@ import pytest
 
 import fedmq
 from fedmq import ConfigError, Experiment, PlanError
-from support import bits, hospitals, table
+from support import bits, hospitals, table, until
 from support.plans import Linear, Logistic, Net
 
 pytestmark = pytest.mark.slow
@@ -214,9 +214,8 @@ def test_two_experiments_cannot_share_a_fresh_directory(cohort, tmp_path):
 
 
 def test_a_long_search_keeps_few_mailboxes_open(cohort):
-    experiments = [Experiment(Net(), cohort) for _ in range(70)]
-    experiments[0].run(1)
+    experiments = [Experiment(Net(), cohort) for _ in range(5)]
     for experiment in experiments:
-        experiment._calls.channel.listen()
-    assert len(cohort.client.channels) <= 66
+        experiment.run(1)
+    until(lambda: sum(name.startswith("run-") for name in list(cohort.client.channels)) <= 2)
     experiments[0].run(2)

@@ -1,0 +1,124 @@
+"""When to tell the nodes that a run is over, so that they free their disks.
+
+A script may call `run` again at once, and a node that had dropped the run's files would have to be sent them again.
+So a run is settled once it has been idle for a while, once its experiment is gone and another run has begun, or when
+the federation closes.
+"""
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from fedmq.shared.serde.messages import Remove, Request, Ticket
+
+log = logging.getLogger(__name__)
+
+_IDLE_MAILBOXES = 2  # that stay open. Each takes threads and AMQP channels, and a search makes thousands of runs.
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """The `request` that settles a run. It is sent after the run has been idle for `seconds`."""
+
+    request: Request
+    seconds: float
+
+
+@dataclass
+class _OpenRun:
+    """`holders` are the nodes that may have files of it. It `is_dropped` if no experiment stands for it any more."""
+
+    users: int = 0
+    holders: set[str] = field(default_factory=set)
+    request: Request | None = None
+    due: float = math.inf
+    is_dropped: bool = False
+
+
+class OpenRuns:
+    """`tell` sends a request that has no answer, and `close_mailbox` ends the listening for a run's replies."""
+
+    def __init__(self, tell: Callable[[Request, Collection[str]], None], close_mailbox: Callable[[str], None]) -> None:
+        self._tell, self._close_mailbox = tell, close_mailbox
+        self._runs: dict[str, _OpenRun] = {}
+        self._lock = threading.RLock()
+        self._work = queue.SimpleQueue[Callable[[], None] | None]()
+        self._thread = threading.Thread(target=self._serve, name="fedmq-runs", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def using(self, run: str, settlement: Callable[[], Settlement]) -> Iterator[None]:
+        """For the length of the block, the nodes keep all that they have of the run."""
+        with self._lock:
+            state = self._runs.setdefault(run, _OpenRun())
+            state.users, state.is_dropped = state.users + 1, False
+            for other in self._runs.values():
+                other.due = 0 if other.is_dropped else other.due
+            self._work.put(self._settle_due)
+        try:
+            yield
+        finally:
+            with self._lock:
+                state.users -= 1
+                if not state.users:
+                    state.request, state.due = None, 0  # If there is no new settlement, an old one must not be sent.
+                    self._work.put(self._settle_due)
+                    latest = settlement()
+                    state.request, state.due = latest.request, time.monotonic() + latest.seconds
+
+    def held_by(self, run: str, nodes: Collection[str]) -> None:
+        """Only those that were sent something are told, so nothing piles up for a node that has long been away."""
+        if state := self._runs.get(run):
+            state.holders.update(nodes)
+
+    def dropped(self, run: str) -> None:
+        """Its experiment is gone. The garbage collector may call this at any point, so it takes no lock."""
+        if state := self._runs.get(run):
+            state.is_dropped = True
+
+    def remove_soon(self, run: str, nodes: Collection[str]) -> None:
+        """Like `remove`, for the garbage collector."""
+        self._work.put(lambda: self.remove(run, nodes))
+
+    def remove(self, run: str, nodes: Collection[str]) -> None:
+        with self._lock:
+            holders = self._runs.pop(run, _OpenRun()).holders
+            self._tell(Request(Ticket(run, 0, "remove"), 0, Remove(run)), {*nodes, *holders})
+            self._close_mailbox(run)
+
+    def close(self) -> None:
+        self._work.put(None)
+        self._thread.join()
+        self._settle_due(now=math.inf)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                due = min((state.due for state in self._runs.values() if not state.users), default=math.inf)
+            try:
+                work = self._work.get(timeout=None if due == math.inf else max(0, due - time.monotonic()))
+            except queue.Empty:
+                work = self._settle_due
+            if work is None:
+                return
+            try:
+                work()
+            except Exception:
+                log.exception("Could not tell the nodes that a run is over.")
+
+    def _settle_due(self, now: float | None = None) -> None:
+        with self._lock:
+            idle = sorted((state.due, run) for run, state in self._runs.items() if not state.users)
+            for _, run in idle[:-_IDLE_MAILBOXES]:
+                self._close_mailbox(run)
+            for due, run in idle:
+                if due <= (now or time.monotonic()):
+                    state = self._runs.pop(run)
+                    if state.request:
+                        self._tell(state.request, state.holders & state.request.assignments.keys())
+                    self._close_mailbox(run)

@@ -1,0 +1,75 @@
+"""What the nodes are told when a run has ended, and what is left of it at the researcher."""
+
+import gc
+
+import pytest
+
+import fedmq
+from fedmq import ConfigError, Experiment
+from fedmq.broker import envelopes
+from fedmq.broker.link import MAIN
+from fedmq.shared.serde import codec
+from fedmq.shared.serde.messages import Content, Frame, Letter, Remove, Request, Settle
+from support import until
+from support.plans import Linear
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def lab(open_lab):
+    return open_lab(nodes=("lyon", "nice"), researchers=("ann",), approval=False, reminder_seconds=0.2)
+
+
+def told(lab, node, kind):
+    """The requests of this kind that the researcher has published for the node."""
+    found, membership = [], lab.homes[node].membership()
+    for post in list(lab.links["ann"].posts):
+        if node in post.to and isinstance(letter := codec.decode(Frame, post.body).body, Letter):
+            message = envelopes.unwrap(codec.decode(Content, membership.open(letter, MAIN)[2]).message)
+            if isinstance(message, Request) and isinstance(message.command, kind):
+                found.append(message)
+    return found
+
+
+def test_a_run_is_settled_once_with_the_states_that_it_keeps_and_then_goes_on(lab, tmp_path):
+    with lab.federation() as federation:
+        experiment = Experiment(Linear(), federation.search("data"), tmp_path / "run", keep_every=2)
+        for rounds in range(4):
+            experiment.run(rounds)
+    [settle] = told(lab, "nice", Settle)
+    assert settle.command == Settle(experiment._run.id, 3)
+    assert (settle.assignments["nice"].base, settle.assignments["nice"].keep) == (3, (2, 3))
+    resumed = Experiment.resume(tmp_path / "run", lab.connect())
+    resumed.run(4)
+    until(lambda: told(lab, "nice", Settle))  # once it has been idle
+    resumed.run(5)
+    assert len(resumed.history) == 5
+
+
+def test_a_run_whose_experiment_is_gone_is_settled_when_the_next_begins(lab):
+    cohort = lab.cohort()
+    Experiment(Linear(), cohort).run(1)
+    gc.collect()
+    (second := Experiment(Linear(), cohort, schedule=fedmq.Buffered(1))).run(1)
+    assert len(told(lab, "lyon", Settle)) == 1
+    cohort.client.close()
+    [counted], [working] = second._run.directory.records[0].asked, second._run.directory.records[0].open
+    assert [len(told(lab, node, Settle)) for node in (counted, working)] == [2, 1]
+
+
+def test_a_removed_run_keeps_its_model_and_goes_on_only_in_a_fork(lab, tmp_path):
+    experiment = Experiment(Linear(), lab.cohort(), tmp_path / "run")
+    experiment.run(1)
+    experiment.remove()
+    until(lambda: told(lab, "nice", Remove))
+    with pytest.raises(ConfigError, match=r"removed from its nodes.*experiment.fork\(directory\)"):
+        experiment.run(2)
+    with pytest.warns(match="starts afresh"):
+        fork = experiment.fork(tmp_path / "fork")
+    fork.run(2)
+    fork.fork(tmp_path / "second")
+    with pytest.raises(ConfigError, match="has been forked.*despite_forks=True"):
+        fork.remove()
+    fork.remove(despite_forks=True)
+    until(lambda: len(told(lab, "nice", Remove)) == 2)
