@@ -7,10 +7,14 @@ Everything that goes missing is recovered in one way: the sender sends the lette
 with a `Want` for whichever chunks it still lacks. The repeated letter travels behind all chunks sent so far, so what
 is lacking when it arrives is lost, not merely late. The courier has no timers: when to send again is for whoever
 waits for an answer to decide.
+
+A letter's `sent` orders it among the letters of one courier. Its upper bits are drawn when the courier starts, so no
+clock is involved, and of the letters before and after a restart the one that arrives later counts.
 """
 
 import dataclasses
 import logging
+import secrets
 import threading
 import time
 import weakref
@@ -22,7 +26,7 @@ from typing import Protocol
 from fedmq.broker import envelopes
 from fedmq.broker.link import MAIN, Lane, Link, Mailbox, Post
 from fedmq.broker.outbox import Outbox
-from fedmq.broker.parcels import Incoming, Outgoing
+from fedmq.broker.parcels import CHUNK, Incoming, Outgoing
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Card, Chunk, Content, Frame, Letter, Message, Parcel, Signed, Want
@@ -34,6 +38,8 @@ _INLINE = 256 << 10  # bytes of a file that ride inside the letter
 _REMEMBERED = 10_000  # letters, to recognise one that comes twice
 _MAX_TRANSFERS = 16  # unfinished, from one member
 _MISMATCH_TTL = 60  # seconds
+_SLOW_LINK = 256 << 10  # bytes a second. A letter with a ttl lasts as much longer as its files take at this speed.
+_COUNTER_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Courier:
         self._link, self._membership, self._mailbox, self._addressee = link, membership, mailbox, addressee
         self._outbox = Outbox(link)
         self._sending, self._receiving = threading.Lock(), threading.Lock()
-        self._clock = 0
+        self._clock = secrets.randbits(30) << _COUNTER_BITS
         self._offered: weakref.WeakValueDictionary[bytes, Outgoing] = weakref.WeakValueDictionary()
         self._transfers: dict[tuple[str, str], _Transfer] = {}  # the latest from each sender's mailbox
         self._seen: dict[bytes, None] = {}
@@ -121,24 +127,30 @@ class Courier:
         message: Message,
         attached: Sequence[Outgoing] = (),
         ttl: float | None = None,
+        lane: Lane = Lane.COMMAND,
     ) -> None:
-        """Queue one letter for all of `to`, and the attached files for those who were not sent them before."""
+        """Queue one letter for all of `to`, and the attached files for those who were not sent them before.
+
+        A letter whose files are not all inside it takes the bulk lane in any case. Its chunks expire with it.
+        """
         with self._sending:
             now, parcels, chunks = self._tick(), [], []
+            unsent = sum(one.parcel.size for one in attached if not one.queued.keys() >= set(to))
+            lifetime = _lifetime(ttl, unsent)
             for outgoing in attached:
-                self._offered[outgoing.parcel.id] = outgoing
+                self._offered[outgoing.parcel.id], outgoing.ttl = outgoing, ttl
                 fresh = [name for name in to if name not in outgoing.queued]
                 outgoing.queued.update(dict.fromkeys(fresh, now))
                 inline = outgoing.read(0) if fresh and outgoing.parcel.size <= _INLINE else None
                 parcels.append(dataclasses.replace(outgoing.parcel, follows=bool(fresh), inline=inline))
                 if fresh and inline is None:
-                    chunks.append(_chunks(outgoing, range(outgoing.chunks), fresh, mailbox))
+                    chunks.append(_chunks(outgoing, range(outgoing.chunks), fresh, mailbox, lifetime))
             content = codec.encode(Content(envelopes.wrap(message), tuple(parcels)))
             letter = self._membership.seal(content, to, mailbox, self._mailbox.name, now)
             behind = any(self._roster_versions.get(name, 0) < self._membership.roster.version for name in to)
             body = codec.encode(Frame(codec.VERSION, letter, self._membership.signed if behind else None))
-            lane = Lane.COMMAND if all(parcel.inline is not None for parcel in parcels) else Lane.BULK
-            for posts in (iter([Post(tuple(to), mailbox, lane, body, ttl)]), *chunks):
+            lane = lane if all(parcel.inline is not None for parcel in parcels) else Lane.BULK
+            for posts in (iter([Post(tuple(to), mailbox, lane, body, lifetime)]), *chunks):
                 self._outbox.add(lane, posts)
 
     def announce(self) -> None:
@@ -147,7 +159,7 @@ class Courier:
         self._outbox.add(Lane.COMMAND, iter([roster_post(self._membership.signed, others)]))
 
     def _tick(self) -> int:
-        self._clock = max(self._clock + 1, time.time_ns())
+        self._clock += 1
         return self._clock
 
     def _receive(self, body: bytes) -> None:
@@ -187,7 +199,7 @@ class Courier:
         if isinstance(mail.message, Want):
             return self._on_want(mail, mail.message)
         origin = (mail.sender.name, mail.reply_to)
-        if mail.parcels and origin in self._transfers and self._transfers[origin].mail.sent > mail.sent:
+        if mail.parcels and origin in self._transfers and _is_later(self._transfers[origin].mail, mail):
             return None
         try:
             files = self._addressee.admit(mail)
@@ -259,9 +271,20 @@ class Courier:
             if outgoing and want.prompted > outgoing.queued.get(name, want.prompted):
                 outgoing.queued[name] = self._tick()
                 indices = sorted(index for index in set(want.indices) if index < outgoing.chunks)
-                self._outbox.add(Lane.BULK, _chunks(outgoing, indices, [name], mail.reply_to))
+                lifetime = _lifetime(outgoing.ttl, len(indices) * CHUNK)
+                self._outbox.add(Lane.BULK, _chunks(outgoing, indices, [name], mail.reply_to, lifetime))
 
 
-def _chunks(outgoing: Outgoing, indices: Iterable[int], to: Sequence[str], mailbox: str) -> Iterator[Post]:
+def _is_later(one: Mail, other: Mail) -> bool:
+    return one.sent >> _COUNTER_BITS == other.sent >> _COUNTER_BITS and one.sent > other.sent
+
+
+def _lifetime(ttl: float | None, size: int) -> float | None:
+    return ttl and ttl + size // _SLOW_LINK
+
+
+def _chunks(
+    outgoing: Outgoing, indices: Iterable[int], to: Sequence[str], mailbox: str, ttl: float | None
+) -> Iterator[Post]:
     for index in indices:
-        yield Post(tuple(to), mailbox, Lane.BULK, codec.encode(Frame(codec.VERSION, outgoing.seal(index))))
+        yield Post(tuple(to), mailbox, Lane.BULK, codec.encode(Frame(codec.VERSION, outgoing.seal(index))), ttl)

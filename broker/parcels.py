@@ -47,6 +47,7 @@ class Outgoing:
         self.parcel = Parcel(label, id=secrets.token_bytes(16), size=size, key=secrets.token_bytes(32), digests=digests)
         self._cipher = AESGCM(self.parcel.key)
         self.queued: dict[str, int] = {}  # for each recipient, when chunks for it were last queued
+        self.ttl: float | None = None  # of the latest letter that it went with
 
     def assume_sent(self, *recipients: str) -> None:
         """Treat the file as sent to these recipients: from now on they get only the chunks that they ask for."""

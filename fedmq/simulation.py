@@ -1,5 +1,6 @@
 """A throwaway federation on this machine, made of the real nodes, keys, journals and workers."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -140,14 +141,15 @@ class _SimulatedOwners(Owners):
         with closing(Site(next(home for home in self._homes if home.name == node))) as site:
             site.releases.decide(number, APPROVED, "the simulation")
 
-    def host(self, run: str, directory: Path) -> None:
-        for home in self._homes:
-            folder = RunFolder(home.path, self._login, run)
+    def host(self, names: Sequence[str], directory: Path) -> None:
+        for home, name in itertools.product(self._homes, reversed(names)):
+            folder = RunFolder(home.path, self._login, name)
             if not folder.states.is_symlink():
                 (directory / "simulated").mkdir(0o700, exist_ok=True)
                 (kept := directory / "simulated" / home.name).mkdir(0o700, exist_ok=True)
                 for state in folder.states.glob("*"):  # A run without a directory is hosted only when it is forked.
-                    shutil.move(state, kept)
+                    if not (kept / state.name).exists():  # A round that was given up has one under an earlier name too.
+                        shutil.move(state, kept)
                 shutil.rmtree(folder.states, ignore_errors=True)
                 folder.path.mkdir(parents=True, exist_ok=True)
                 folder.states.symlink_to(kept)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedmq.researcher.client.client import Client
+from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.cohort import Cohort
 from fedmq.researcher.display.progress import Display, display
 from fedmq.researcher.federation import Federation
@@ -200,7 +201,7 @@ class Experiment:
             check_plan(plan)
         parent, client = self._run, self._client if cohort is None else cohort.client
         if not parent.setup.labels:
-            self._prepare(Attempt())
+            self._prepare(self._attempt())
         parent.refresh()
         fork = forking.changed(parent, RunDirectory(directory), plan, changes)
         fork.accepts_new_data = accept_new_data
@@ -255,7 +256,7 @@ class Experiment:
     def preprocess(self) -> "Preprocessor | None":
         """The run's own, fitted on the training rows unless it was given fitted."""
         if self._run.needs_preprocessor:
-            self._prepare(Attempt())
+            self._prepare(self._attempt())
         return self._run.preprocess
 
     def privacy_spent(self) -> dict[str, float]:
@@ -349,7 +350,7 @@ class Experiment:
 
         nodes = delivery.recipients(self._client, to, self._run.datasets)
         with self._kept(round) as number:
-            self._host()
+            self._calls.host()
             call = delivery.of_run(self._client, self._trained(number), name, intended_use, nodes)
             return delivery.deliver(self._client, call, timeout)
 
@@ -394,7 +395,7 @@ class Experiment:
             self._check_other_cohort(on)
         elif not run.settings.holdout:
             raise ConfigError("There are no rows to evaluate on. Give the experiment a `holdout`, or pass `on=cohort`.")
-        self._prepare(attempt := Attempt())
+        self._prepare(attempt := self._attempt())
         with disk_errors(self.directory), self._calls.in_use(), run.pinned(round) as number:
             label = run.settings.positive if positive is None else plain_label(positive)
             result = self._calls.evaluation(attempt, names, on, number, label)
@@ -406,7 +407,7 @@ class Experiment:
         """Each node's gradient at the current model, over its training rows, without a step."""
         if self._run.settings.dp:
             raise ConfigError("gradients() are exact, so they would be outside the epsilon of a run with `dp`.")
-        self._prepare(attempt := Attempt())
+        self._prepare(attempt := self._attempt())
         with disk_errors(self.directory), self._calls.in_use(), self._run.pinned("last") as number:
             return self._calls.gradients(attempt, number)
 
@@ -426,7 +427,7 @@ class Experiment:
     @contextmanager
     def _kept(self, round: int | str) -> Iterator[int]:
         if not self._run.setup.labels:
-            self._prepare(Attempt())
+            self._prepare(self._attempt())
         self._run.directory.refresh()
         with self._run.pinned(round) as number:
             yield number
@@ -453,9 +454,10 @@ class Experiment:
             )
 
     def _train(self, total: int, shown: Display, start: int) -> Iterator[Report]:
-        attempt, is_first = Attempt(shown), True
+        attempt, is_first = None, True
         for number in range(start + 1, total + 1):
             if number > self._run.done:
+                attempt = attempt or self._attempt(shown)
                 self._given.require_unchanged()
                 self._run.directory.require_not_cancelled(attempt.number)
                 self._prepare(attempt)
@@ -475,7 +477,7 @@ class Experiment:
         with disk_errors(self.directory), self._preparing:
             run.refresh()
             require_own(run)
-            self._host()
+            self._calls.host()
             if run.needs_preprocessor:
                 with self._calls.in_use():
                     run.fit_preprocessor(self._calls.training_rows(attempt))
@@ -483,9 +485,9 @@ class Experiment:
                 with self._calls.in_use():
                     run.begin(self._calls.labels(attempt))
 
-    def _host(self) -> None:
-        if not self._run.directory.temporary:
-            self._client.owners.host(self._run.id, self._run.directory.path)
+    def _attempt(self, shown: Display | None = None) -> Attempt:
+        with disk_errors(self.directory):
+            return Attempt(shown or Notices(), self._run.directory.next_attempt())
 
 
 def _check_cohort(cohort: Cohort, ready: bool = False) -> None:

@@ -96,7 +96,11 @@ def show(directory: Directory, as_json: JsonOption = False) -> None:
         for r in reports
     ]
     print()
-    return common.show(rows, False, "No round is done yet.")
+    common.show(rows, False, "No round is done yet.")
+    for last in reports[-1:]:
+        for node, reason in last.reasons.items():
+            print(visible(f"In round {last.round}, {node}: {reason}"))
+    return None
 
 
 @app.command()

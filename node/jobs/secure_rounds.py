@@ -16,11 +16,12 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from fedmq.node.state.journal import Job, Journal
-from fedmq.shared.errors import PolicyError, ProtocolError, RoundError, require
+from fedmq.shared.errors import PolicyError, ProtocolError, SessionLostError, require
 from fedmq.shared.privacy.secure_sum import masks, shamir
 from fedmq.shared.privacy.secure_sum.masks import PARTS, Mask
 from fedmq.shared.privacy.secure_sum.summands import Summand
 from fedmq.shared.serde import bundle, codec
+from fedmq.shared.serde.checksums import Damaged
 from fedmq.shared.serde.messages import Confirmation, Encoding, Masking, Offer, Receipt
 from fedmq.shared.serde.tensors import Blocks
 from fedmq.shared.trust.membership import Membership
@@ -123,9 +124,10 @@ class Party:
         return masks.digest("shares", self._context, owner)
 
     def _load(self, kind: str) -> Any:
-        if not self.file(kind).exists():
-            raise RoundError("This node no longer has its part of this secure sum. Ask again.")
-        return bundle.load(self.file(kind), allow_torch=False)
+        try:
+            return bundle.load(self.file(kind), allow_torch=False)
+        except (FileNotFoundError, Damaged):
+            raise SessionLostError("This node no longer has its part of this secure sum. Run it again.") from None
 
 
 def _masked_tensors(summand: Summand, share: float, agreed: Encoding | None, mask: Mask) -> dict[str, Blocks]:

@@ -6,30 +6,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedmq.broker import envelopes
 from fedmq.broker.courier import Courier, Mail
-from fedmq.broker.link import MAIN, Link, Mailbox
-from fedmq.broker.parcels import Outgoing
+from fedmq.broker.link import Link, Mailbox
 from fedmq.researcher.client.collection import Awaited, Collection, WaitPolicy
+from fedmq.researcher.client.dispatch import Call, Dispatch
+from fedmq.researcher.client.presence import Presence
 from fedmq.shared import errors
-from fedmq.shared.errors import ConfigError, ProtocolError, RoundError
+from fedmq.shared.errors import ConfigError, FedmqError, ProtocolError, RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import (
     Phase,
-    Ping,
     Pong,
     Reply,
-    Request,
     Result,
     Returned,
     Role,
     Signed,
     Status,
-    Ticket,
 )
 from fedmq.shared.text import visible
 from fedmq.shared.trust.membership import Membership
@@ -40,23 +38,7 @@ log = logging.getLogger(__name__)
 CLOSED = "This federation is closed. Do this inside its `with` block."
 _R = TypeVar("_R")
 _TICK = 0.2  # seconds between looks at the clock and the display
-_REMINDER_TTL = 300  # so that they do not pile up for a node that is away
-_WHICH_PROTOCOL = Request(Ticket("protocol", 0, "ping"), 0, Ping())
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """A request on its way to some nodes.
-
-    A reply's file goes to `spool`, and may have `max_reply` bytes. After `ttl` seconds the broker may drop the request.
-    """
-
-    request: Request
-    nodes: Sequence[str]
-    attached: Sequence[Outgoing] = ()
-    spool: Path | None = None
-    max_reply: int = 0
-    ttl: float | None = None
+NO_MEMBER = "It is no longer a member. Go on without it, with `cohort.without`."
 
 
 @dataclass(frozen=True)
@@ -91,6 +73,15 @@ class Answer:
             self.file.unlink(missing_ok=True)
 
 
+class Answers(dict[str, Answer]):
+    """By node. Each other node that was asked is in `reasons`, and also in `failed` if no answer is to come."""
+
+    def __init__(self, answers: Mapping[str, Answer], others: Mapping[str, Awaited]) -> None:
+        super().__init__(answers)
+        self.reasons = {node: awaited.why for node, awaited in others.items()}
+        self.failed = {node for node, awaited in others.items() if awaited.error}
+
+
 @dataclass
 class OpenedSession:
     """A session of secure steps. The nodes' signed keys go with each call, until one has been answered."""
@@ -115,6 +106,7 @@ class Traffic:
 
 
 Watcher = Callable[[Mapping[str, Awaited], str | None], None]  # each node's state, and any trouble with the link
+Check = Callable[[Answer], None]  # raises if a node's answer is unsound
 
 
 class Channel:
@@ -129,17 +121,18 @@ class Channel:
         membership: Membership,
         mailbox: Mailbox,
         interval: float,
+        presence: Presence,
         note_sent: Callable[[str, Sequence[str]], None],
     ) -> None:
-        self._link, self._membership, self._interval, self._note_sent = link, membership, interval, note_sent
+        self._link, self._membership, self._interval = link, membership, interval
         self.courier = Courier(link, membership, mailbox, self)
+        self._dispatch = Dispatch(self.courier, presence, interval, note_sent)
         self.mailbox, self._numbers = mailbox, itertools.count(1)
         self.sessions: dict[tuple[tuple[str, str], ...], OpenedSession] = {}  # by their nodes and datasets
         self._collection = Collection(interval)
         self._calls: dict[str, Call] = {}
         self._files: dict[str, Path] = {}
         self._error: OSError | None = None
-        self._same_protocol: set[str] = set()
         self._changed = threading.Condition()
         self._listening = self._closed = False
 
@@ -165,14 +158,15 @@ class Channel:
     def close(self, delete_mailbox: bool) -> None:
         with self._changed:
             self._closed = True
+            self._dispatch.give_up(self._calls)
             self._changed.notify_all()
         self.courier.close(delete_mailbox and self._listening)
 
-    def ask(self, call: Call, wait: WaitPolicy, watcher: Watcher) -> dict[str, Answer]:
+    def ask(self, call: Call, wait: WaitPolicy, watcher: Watcher, check: Check | None = None) -> Answers:
         self.forget()
         try:
             self.post([call])
-            return self.wait(wait, watcher)
+            return self.wait(wait, watcher, check=check)
         finally:
             self.forget()
 
@@ -183,81 +177,109 @@ class Channel:
                 self._collection.expect(call.nodes, request.ticket, request.attempt, time.monotonic())
                 self._calls |= dict.fromkeys(call.nodes, call)
         self.listen()  # Only now, so that replies which waited for a restarted researcher are expected.
-        for call in calls:
-            self.courier.send(call.nodes, MAIN, call.request, call.attached, call.ttl)
-            self._note_sent(call.request.ticket.run, call.nodes)
+        with self._changed:
+            for call in calls:
+                members = list(filter(self._membership.member, call.nodes))
+                self._dispatch.send(replace(call, nodes=members), time.monotonic())
 
-    def wait(self, wait: WaitPolicy, watcher: Watcher, most: int | None = None) -> dict[str, Answer]:
-        """The first `most` answers, in name order. The other calls stay open. A node's failure is raised."""
-        started, connections = time.monotonic(), self._link.connections
+    def wait(self, wait: WaitPolicy, watcher: Watcher, most: int | None = None, check: Check | None = None) -> Answers:
+        """The first `most` answers that pass the `check`, in name order. Calls stay open unless they have failed."""
+        started, passed = time.monotonic(), dict[str, Answer]()
+        while True:
+            new = [answer for answer in self._await(wait, watcher, started)[:most] if answer.node not in passed]
+            sound = {answer.node: answer for answer in new if self._passes(answer, check)}
+            passed |= sound
+            if len(sound) == len(new):
+                return self._take(passed)
+
+    def forget(self) -> None:
+        with self._changed:
+            self._dispatch.give_up(self._calls)
+            for path in self._files.values():
+                path.unlink(missing_ok=True)
+            self._collection, self._calls, self._files, self._error = Collection(self._interval), {}, {}, None
+
+    def _await(self, wait: WaitPolicy, watcher: Watcher, started: float) -> list[Answer]:
+        """In the order of their arrival."""
+        connections = self._link.connections
         with self._changed:
             while not self._complete(wait, time.monotonic() - started):
                 if connections != self._link.connections:
                     connections = self._link.connections
                     self._collection.reconnected(time.monotonic())
+                    self._dispatch.reconnected()
                 self._remind(time.monotonic())
                 watcher(self._collection.nodes, self._link.trouble)
                 self._changed.wait(min(_TICK, self._interval))
             watcher(self._collection.nodes, None)
-            return {node: self._take(node) for node in sorted(self._collection.answered[:most])}
-
-    def forget(self) -> None:
-        with self._changed:
-            for path in self._files.values():
-                path.unlink(missing_ok=True)
-            self._collection, self._calls, self._files, self._error = Collection(self._interval), {}, {}, None
+            return list(map(self._answer, self._collection.answered))
 
     def _complete(self, wait: WaitPolicy, waited: float) -> bool:
         if self._closed:
             raise ConfigError("The federation was closed while waiting for its nodes.")
         if self._error:
             raise self._error
-        if failed := self._collection.failure():
-            raise failed[1].error(node=failed[0])
         if not self._membership.member(self._membership.name):
             raise errors.PolicyError(f"{self._membership.name} has been revoked from this federation.")
-        for node in self._calls:
-            if not self._membership.member(node):
-                raise RoundError("It is no longer a member. Go on without it, with `cohort.without`.", node=node)
+        for node, awaited in self._collection.nodes.items():
+            if not awaited.error and not self._membership.member(node):
+                self._collection.fail(node, RoundError(NO_MEMBER, node=node))
         return self._collection.complete(wait, waited)
 
     def _remind(self, now: float) -> None:
         for node in self._calls:
             self._collection.receiving(node, self.courier.last_chunk.get(node, 0.0))
+        self._dispatch.give_up([*self._collection.answered, *self._collection.failed])
         if self.is_sending:
             self._collection.sending(now)
-        due: dict[Call, list[str]] = {}
-        for node in self._collection.to_remind(now):
-            due.setdefault(self._calls[node], []).append(node)
-        for call, nodes in due.items():
-            self.courier.send(nodes, MAIN, call.request, call.attached, call.ttl or _REMINDER_TTL)
-            # A node of an earlier protocol may be silent because it cannot read the request.
-            unknown = [node for node in nodes if node not in self._same_protocol]
-            if unknown and not envelopes.is_timeless(call.request):
-                self.courier.send(unknown, MAIN, _WHICH_PROTOCOL, ttl=_REMINDER_TTL)
+        if not self._link.trouble:
+            self._dispatch.remind({node: self._calls[node] for node in self._collection.to_remind(now)}, now)
 
     def _heard_protocol(self, node: str, pong: Pong) -> None:
+        """A node of an earlier protocol is silent because it cannot read the request, but it answers a probe."""
         stated = pong.versions.get("protocol", "")
         protocol = int(stated) if stated.isdecimal() and len(stated) < 10 else UNSTATED_PROTOCOL
-        if protocol == PROTOCOL:
-            self._same_protocol.add(node)
-        elif (call := self._calls.get(node)) and not envelopes.is_timeless(call.request):
+        if protocol != PROTOCOL and (call := self._calls.get(node)) and not envelopes.is_timeless(call.request):
             detail = who_must_upgrade(node=protocol, researcher=PROTOCOL)
             self._collection.receive(node, Status(call.request.ticket, Phase.BLOCKED, detail), time.monotonic())
 
-    def _take(self, node: str) -> Answer:
+    def _answer(self, node: str) -> Answer:
         reply = self._collection.nodes[node].reply
         assert reply
-        self._collection.forget(node)
-        del self._calls[node]
-        return Answer(node, reply.ticket.round, reply.result, self._files.pop(node, None))
+        return Answer(node, reply.ticket.round, reply.result, self._files.get(node))
+
+    def _passes(self, answer: Answer, check: Check | None) -> bool:
+        try:
+            if check:
+                check(answer)
+        except FedmqError as error:
+            if error.node != answer.node:
+                raise
+            with self._changed:
+                self._collection.fail(answer.node, error)
+            return False
+        return True
+
+    def _take(self, passed: Mapping[str, Answer]) -> Answers:
+        with self._changed:
+            others = {node: awaited for node, awaited in self._collection.nodes.items() if node not in passed}
+            answers = Answers(dict(sorted(passed.items())), others)
+            for node in (*answers, *answers.failed):
+                self._dispatch.give_up([node])
+                self._collection.forget(node)
+                del self._calls[node]
+                if (file := self._files.pop(node, None)) and node in answers.failed:
+                    file.unlink(missing_ok=True)
+            return answers
 
     def admit(self, mail: Mail) -> dict[str, Path] | None:
         node, message = mail.sender.name, mail.message
         if mail.sender.role != Role.NODE or not isinstance(message, Reply | Status):
             raise ProtocolError(f"{node} sent something other than a node's reply.")
         with self._changed:
+            self._dispatch.heard(node, message.ticket, is_awaited=self._collection.wants(node, message))
             if isinstance(message, Reply) and isinstance(message.result, Pong):
+                self._changed.notify_all()  # A request may be held for this node.
                 self._heard_protocol(node, message.result)
             if not self._collection.wants(node, message):
                 return None

@@ -16,10 +16,13 @@ from typing import Protocol
 
 from fedmq.broker.link import MAIN, Link, Mailbox
 from fedmq.broker.parcels import Outgoing
-from fedmq.researcher.client.channel import CLOSED, Answer, Call, Channel
+from fedmq.researcher.client.attempts import FIRST_ATTEMPT
+from fedmq.researcher.client.channel import CLOSED, Answer, Channel
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import TTL, Call
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.open_runs import OpenRuns
+from fedmq.researcher.client.presence import Presence
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde import bundle
@@ -40,8 +43,8 @@ class Owners:
     def release(self, node: str, number: int) -> None:
         raise PolicyError(f"Only its owner can do that, with `fedmq node release approve {number}`.", node=node)
 
-    def host(self, run: str, directory: Path) -> None:
-        """Real nodes keep their own state. A simulation's need a place that outlasts them."""
+    def host(self, names: Sequence[str], directory: Path) -> None:
+        """Real nodes keep their own state. A simulation's need a place that outlasts them, for a run of these names."""
 
 
 class Client:
@@ -56,6 +59,7 @@ class Client:
         self._idle: list[Channel] = []
         self._scratch: Path | None = None
         self.closed, self._process = False, os.getpid()
+        self._presence = Presence()
         self.runs = OpenRuns(self._tell, lambda run: self._close_channel(f"run-{run}"))
         self._main = self._open(Mailbox())
         self._main.listen()  # Rosters arrive here.
@@ -132,10 +136,11 @@ class Client:
         """Ask for something that a node answers at once."""
         with self.channel() as channel:
             ticket = Ticket(channel.mailbox.name, 0, secrets.token_hex(8))
-            request = Request(ticket, time.time_ns(), command, setup, dict(assignments or {}))
+            request = Request(ticket, FIRST_ATTEMPT, command, setup, dict(assignments or {}))
+            if isinstance(command, Search | Ping):
+                return channel.ask(Call(request, nodes, ttl=min(wait.timeout or TTL, TTL)), wait, Notices().watch)
             # A node that is away must still hear of a plan or a cancellation when it is back.
-            ttl = wait.timeout if isinstance(command, Search | Ping) else None
-            return channel.ask(Call(request, nodes, ttl=ttl), wait, Notices().watch)
+            return channel.ask(Call(request, nodes, waits_for=nodes), wait, Notices().watch)
 
     def ask_everyone(self, command: Command, timeout: float | None) -> tuple[dict[str, Answer], list[str]]:
         """The answers, and the nodes that gave none in time."""
@@ -167,7 +172,7 @@ class Client:
             self._require_open()
             channel = self.channels.pop(mailbox.name, None)
             self.channels[mailbox.name] = channel or Channel(
-                self._link, self.membership, mailbox, self._reminder_seconds, self.runs.held_by
+                self._link, self.membership, mailbox, self._reminder_seconds, self._presence, self.runs.held_by
             )
             return self.channels[mailbox.name]
 

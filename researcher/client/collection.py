@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fedmq.shared.errors import RoundError
+from fedmq.shared.errors import FedmqError, RoundError, SessionLostError
 from fedmq.shared.serde.messages import TRAIN_STEP, Failure, Phase, Reply, Status, Ticket
 from fedmq.shared.text import listed, visible
 
-SENT, OFFLINE, DONE = "sent", "offline", "done"
+SENT, OFFLINE, DONE, FAILED = "sent", "offline", "done", "failed"
 _PHASES = {
     Phase.QUEUED: "queued",
     Phase.WORKING: "working",
@@ -21,8 +21,10 @@ _PHASES = {
     Phase.PAUSED: "paused",
     Phase.BLOCKED: "blocked",
 }
+_SILENCES = {SENT: "no answer in time", OFFLINE: OFFLINE, DONE: "answered too late"}
 NEEDS_A_PERSON = (OFFLINE, _PHASES[Phase.APPROVAL], _PHASES[Phase.PAUSED], _PHASES[Phase.BLOCKED])
-_LONGEST = 5  # times the first interval
+LONGEST = 5  # times the first interval
+_MAX_DETAIL = 300  # characters
 
 
 @dataclass
@@ -37,6 +39,18 @@ class Awaited:
     detail: str = ""
     reminded: bool = False
     reply: Reply | None = None
+    error: FedmqError | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.reply or self.error)
+
+    @property
+    def why(self) -> str:
+        """Why it has given no result."""
+        if self.error:
+            return self.detail
+        return _SILENCES.get(self.state) or f"{self.state}. {self.detail}".strip(" .")
 
     @property
     def doing(self) -> str:
@@ -50,20 +64,23 @@ class Awaited:
 class WaitPolicy:
     """Go on when all have answered, or `quorum` of them: at once if `eager` or without a `timeout`, else after it.
 
-    Without a `timeout`, the others still get `grace` seconds.
+    Without a `timeout`, the others still get `grace` seconds. If it `bears_failures`, a node that fails is like one
+    that is silent, as long as the quorum can still be met.
     """
 
     quorum: int | None = None
     timeout: float | None = None
     eager: bool = False
     grace: float = 0.0
+    bears_failures: bool = False
 
 
 class Collection:
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self.nodes: dict[str, Awaited] = {}
-        self.answered: list[str] = []  # in order of arrival
+        self.answered: list[str] = []  # those with a result, in order of arrival
+        self.failed: list[str] = []
 
     def expect(self, nodes: Iterable[str], ticket: Ticket, attempt: int, now: float) -> None:
         for node in nodes:
@@ -71,13 +88,24 @@ class Collection:
             self.nodes[node] = Awaited(ticket, attempt, self._interval, now)
 
     def forget(self, node: str) -> None:
-        if self.nodes.pop(node, None) and node in self.answered:
+        self.nodes.pop(node, None)
+        for outcome in (self.answered, self.failed):
+            if node in outcome:
+                outcome.remove(node)
+
+    def fail(self, node: str, error: FedmqError) -> None:
+        """Also after it has answered, if its result turns out to be unsound."""
+        awaited = self.nodes[node]
+        cause = str(error).removeprefix(f"{node}: ").partition("\n\n")[0]
+        awaited.error, awaited.state, awaited.detail = error, FAILED, visible(" ".join(cause.split())[:_MAX_DETAIL])
+        if node in self.answered:
             self.answered.remove(node)
+        self.failed.append(node)
 
     def wants(self, node: str, message: Reply | Status) -> bool:
         """Not if it is late, repeated, unasked, or the failure of an attempt that has been given up."""
         awaited = self.nodes.get(node)
-        if not awaited or awaited.reply or awaited.ticket != message.ticket:
+        if not awaited or awaited.is_over or awaited.ticket != message.ticket:
             return False
         return not (
             isinstance(message, Reply) and isinstance(message.result, Failure) and message.attempt < awaited.attempt
@@ -88,20 +116,22 @@ class Collection:
             return
         awaited = self.nodes[node]
         awaited.quiet_since, awaited.reminded = now, False
-        if isinstance(message, Reply):
+        if isinstance(message, Reply) and isinstance(message.result, Failure):
+            self.fail(node, message.result.error(node))
+        elif isinstance(message, Reply):
             awaited.reply, awaited.state, awaited.detail = message, DONE, ""
             self.answered.append(node)
         elif message.phase == Phase.ASK_AGAIN:
             awaited.state, awaited.detail, awaited.quiet_since = SENT, "", -math.inf
         else:
-            awaited.state, awaited.detail = _PHASES[message.phase], visible(message.detail[:300])
+            awaited.state, awaited.detail = _PHASES[message.phase], visible(message.detail[:_MAX_DETAIL])
             if message.phase == Phase.WORKING:
                 awaited.interval = 2 * self._interval
 
     def receiving(self, node: str, when: float) -> None:
         """Part of the node's reply arrived at `when`."""
         awaited = self.nodes.get(node)
-        if awaited and not awaited.reply and when > awaited.quiet_since:
+        if awaited and not awaited.is_over and when > awaited.quiet_since:
             awaited.quiet_since, awaited.reminded, awaited.interval = when, False, self._interval
             awaited.state, awaited.detail = "replying", ""
 
@@ -116,35 +146,40 @@ class Collection:
 
     def to_remind(self, now: float) -> list[str]:
         """The nodes to send their request again now."""
-        due = [node for node, a in self.nodes.items() if not a.reply and now >= a.quiet_since + a.interval]
+        due = [node for node, a in self.nodes.items() if not a.is_over and now >= a.quiet_since + a.interval]
         for awaited in map(self.nodes.__getitem__, due):
             if awaited.reminded:
                 awaited.state, awaited.detail = OFFLINE, "It gets the request when it is back."
             awaited.quiet_since, awaited.reminded = now, True
-            awaited.interval = min(awaited.interval * (2 if awaited.state != SENT else 1), _LONGEST * self._interval)
+            awaited.interval = min(awaited.interval * (2 if awaited.state != SENT else 1), LONGEST * self._interval)
         return due
 
-    def failure(self) -> tuple[str, Failure] | None:
-        for node in self.answered:
-            reply = self.nodes[node].reply
-            if reply and isinstance(reply.result, Failure):
-                return node, reply.result
-        return None
-
     def complete(self, wait: WaitPolicy, waited: float) -> bool:
-        """Raises once the time is up without a quorum."""
+        """Raises a failure that cannot be borne, and once the time is up without a quorum."""
         count, asked = len(self.answered), len(self.nodes)
         quorum = asked if wait.quorum is None else min(wait.quorum, asked)
-        if count == asked or wait.timeout is None or (wait.eager and count >= quorum):
-            return count >= quorum and (count == asked or waited >= wait.grace)
+        self._require_quorum_in_reach(quorum if wait.bears_failures else asked)
+        are_all_in = count + len(self.failed) == asked
+        if are_all_in or wait.timeout is None or (wait.eager and count >= quorum):
+            return count >= quorum and (are_all_in or waited >= wait.grace)
         if waited >= wait.timeout and count < quorum:
-            silent = listed(f"{node} ({_why(a)})" for node, a in self.nodes.items() if not a.reply)
+            lacking = {node: one for node, one in self.nodes.items() if node not in self.answered}
+            causes = (f"{node} ({OFFLINE if one.state == SENT else one.why})" for node, one in lacking.items())
             raise RoundError(
                 f"After {wait.timeout:g} s, {count} of {asked} nodes have answered and {quorum} are needed. "
-                f"Missing: {silent}. Nothing is lost: run it again to go on waiting."
+                f"Missing: {listed(causes)}. Nothing is lost: run it again to go on waiting."
             )
         return waited >= wait.timeout
 
-
-def _why(awaited: Awaited) -> str:
-    return OFFLINE if awaited.state == SENT else f"{awaited.state}. {awaited.detail}".strip(" .")
+    def _require_quorum_in_reach(self, quorum: int) -> None:
+        errors = [error for node in self.failed if (error := self.nodes[node].error)]
+        for error in errors:
+            if isinstance(error, SessionLostError):  # Whoever asked can make that good for all the nodes.
+                raise error
+        left = len(self.nodes) - len(errors)
+        if left >= quorum:
+            return
+        if quorum < len(self.nodes):
+            others = "".join(f"\n{node}: {self.nodes[node].why}" for node in self.failed[1:])
+            errors[0].advise(f"\nThat leaves {left} of {len(self.nodes)} nodes, and {quorum} are needed.{others}")
+        raise errors[0]

@@ -10,7 +10,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -31,8 +31,12 @@ class Settlement:
 
 @dataclass
 class _OpenRun:
-    """`holders` are the nodes that may have files of it. It `is_dropped` if no experiment stands for it any more."""
+    """`holders` are the nodes that may have files of it. It `is_dropped` if no experiment stands for it any more.
 
+    They know it by its `name`.
+    """
+
+    name: str
     users: int = 0
     holders: set[str] = field(default_factory=set)
     request: Request | None = None
@@ -52,11 +56,11 @@ class OpenRuns:
         self._thread.start()
 
     @contextmanager
-    def using(self, run: str, settlement: Callable[[], Settlement]) -> Iterator[None]:
+    def using(self, run: str, name: str, settlement: Callable[[], Settlement]) -> Iterator[None]:
         """For the length of the block, the nodes keep all that they have of the run."""
         with self._lock:
-            state = self._runs.setdefault(run, _OpenRun())
-            state.users, state.is_dropped = state.users + 1, False
+            state = self._runs.setdefault(run, _OpenRun(name))
+            state.name, state.users, state.is_dropped = name, state.users + 1, False
             for other in self._runs.values():
                 other.due = 0 if other.is_dropped else other.due
             self._work.put(self._settle_due)
@@ -71,25 +75,37 @@ class OpenRuns:
                     latest = settlement()
                     state.request, state.due = latest.request, time.monotonic() + latest.seconds
 
-    def held_by(self, run: str, nodes: Collection[str]) -> None:
+    def held_by(self, name: str, nodes: Collection[str]) -> None:
         """Only those that were sent something are told, so nothing piles up for a node that has long been away."""
-        if state := self._runs.get(run):
-            state.holders.update(nodes)
+        for state in list(self._runs.values()):
+            if state.name == name:
+                state.holders.update(nodes)
+
+    def rename(self, run: str, name: str, settle: Request | None) -> None:
+        """Of a run that is in use. The nodes are to `settle` what they hold under its earlier name."""
+        with self._lock:
+            self._runs[run].name = name
+            if settle:
+                self._tell(settle, settle.assignments)
 
     def dropped(self, run: str) -> None:
         """Its experiment is gone. The garbage collector may call this at any point, so it takes no lock."""
         if state := self._runs.get(run):
             state.is_dropped = True
 
-    def remove_soon(self, run: str, nodes: Collection[str]) -> None:
+    def remove_soon(self, names: Sequence[str], nodes: Collection[str]) -> None:
         """Like `remove`, for the garbage collector."""
-        self._work.put(lambda: self.remove(run, nodes))
+        self._work.put(lambda: self.remove(names, nodes))
 
-    def remove(self, run: str, nodes: Collection[str]) -> None:
+    def remove(self, names: Sequence[str], nodes: Collection[str]) -> None:
+        """The first of a run's `names` is its id."""
         with self._lock:
-            holders = self._runs.pop(run, _OpenRun()).holders
-            self._tell(Request(Ticket(run, 0, "remove"), 0, Remove(run)), {*nodes, *holders})
-            self._close_mailbox(run)
+            state = self._runs.pop(names[0], None)
+            for name in names:
+                self._tell(
+                    Request(Ticket(name, 0, "remove"), 0, Remove(name)), {*nodes, *(state.holders if state else ())}
+                )
+            self._close_mailbox(names[0])
 
     def close(self) -> None:
         self._work.put(None)

@@ -10,7 +10,6 @@ Outside a study, a long call has such a directory to itself while it is unfinish
 
 import hashlib
 import json
-import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,15 +17,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from fedmq.researcher.client import stored, unfinished
 from fedmq.shared import files
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import ConfigError, DataError, PolicyError, ProtocolError
 from fedmq.shared.serde import bundle
+from fedmq.shared.serde.checksums import Damaged
 from fedmq.shared.serde.messages import Failure, Study
 from fedmq.shared.text import listed
 
 FORMAT = 1
-_UNFINISHED_SECONDS = 30 * 86_400  # for which a call that was killed can go on
 _Total = TypeVar("_Total")
 
 
@@ -53,13 +53,17 @@ class Shown:
 
 @dataclass(frozen=True)
 class Noted:
-    """A `call` on the rows and columns that the `stages` made, with each node's dataset at its revision."""
+    """A `call` on the rows and columns that the `stages` made, with each node's dataset at its revision.
+
+    It was the study's call of this `number`, and first made at this `time`.
+    """
 
     call: str
     stages: Sequence[str]
     revisions: Mapping[str, int]
     shown: Shown
     time: float
+    number: int
 
 
 class Record:
@@ -71,21 +75,11 @@ class Record:
     @classmethod
     @contextmanager
     def unfinished(cls, home: Path, call: str, datasets: Sequence[NodeDataset]) -> Iterator[Self]:
-        """It stays unless the block ends well or is refused. The same call in another process waits for this one."""
+        """One for this call alone, from which it goes on if it is killed."""
         digest = hashlib.sha256(bundle.serialize([call, _rows(datasets)])).hexdigest()
-        (directory := home / "unfinished" / digest).mkdir(parents=True, exist_ok=True)
-        directory.touch()
-        for other in directory.parent.iterdir():
-            if other.stat().st_mtime < time.time() - _UNFINISHED_SECONDS:
-                shutil.rmtree(other, ignore_errors=True)
-        with files.locked(directory):
+        with unfinished.folder(home, digest) as directory:
             (directory / "totals").mkdir(exist_ok=True)
-            try:
-                yield cls(directory)
-            except (ConfigError, DataError, PolicyError):  # By the next try, an owner may have changed the rules.
-                shutil.rmtree(directory / "totals")
-                raise
-            shutil.rmtree(directory / "totals")
+            yield cls(directory)
 
     @property
     def exists(self) -> bool:
@@ -94,10 +88,10 @@ class Record:
     def outset(self) -> Outset:
         if not self.exists:
             raise ConfigError(f"{self.directory} holds no study. It is the directory that `cohort.study` was given.")
-        stored = files.read_versioned(path := self.directory / "study.json", FORMAT)
+        found = stored.read_versioned(path := self.directory / "study.json", FORMAT)
         try:
-            datasets = list(map(NodeDataset.restored, stored.pop("datasets")))
-            return Outset(terms=Study.restored(stored.pop("terms")), datasets=datasets, **stored)
+            datasets = list(map(NodeDataset.restored, found.pop("datasets")))
+            return Outset(terms=Study.restored(found.pop("terms")), datasets=datasets, **found)
         except (KeyError, TypeError, ValueError, ProtocolError) as error:
             raise ConfigError(f"{path} is damaged ({error!r}). Restore it from a backup.") from None
 
@@ -105,8 +99,8 @@ class Record:
         self.offline = frozenset(offline)
         for folder in ("totals", "calls"):
             (self.directory / folder).mkdir(parents=True, exist_ok=True)
-        stored = {"terms": asdict(outset.terms), "datasets": [dataset.stored() for dataset in outset.datasets]}
-        files.write_versioned(self.directory / "study.json", FORMAT, vars(outset) | stored)
+        plain = {"terms": asdict(outset.terms), "datasets": [dataset.stored() for dataset in outset.datasets]}
+        stored.write_versioned(self.directory / "study.json", FORMAT, vars(outset) | plain)
 
     def total(self, question: object, datasets: Sequence[NodeDataset], ask: Callable[[], _Total]) -> _Total:
         """A refusal is replayed only while its nodes are offline, since an owner may have changed their mind."""
@@ -144,24 +138,25 @@ class Record:
         if earlier and earlier.revisions == revisions and earlier.shown.table == shown.table:
             return
         stages = datasets[0].preparation.described
-        noted = Noted(call, stages, revisions, Shown(shown.table, shown.remarks, figure()), time.time())
-        files.write(path, json.dumps(asdict(noted) | ({"time": earlier.time} if earlier else {}), indent=1))
+        first = (earlier.time, earlier.number) if earlier else (time.time(), len(list(path.parent.glob("*.json"))))
+        noted = Noted(call, stages, revisions, Shown(shown.table, shown.remarks, figure()), *first)
+        files.write(path, stored.encode(asdict(noted), indent=1))
 
     def calls(self) -> list[Noted]:
         """In the order in which they were first made."""
         found = []
         for path in (self.directory / "calls").glob("*.json"):
             if not (noted := _noted(path)):
-                raise ConfigError(f"{path} is damaged. Delete it, and run the study's script again.")
+                raise ConfigError(f"{path} is damaged. Run the study's script again, or delete the file.")
             found.append(noted)
-        return sorted(found, key=lambda noted: noted.time)
+        return sorted(found, key=lambda noted: (noted.number, noted.time))
 
 
 def _noted(path: Path) -> Noted | None:
     try:
-        stored = json.loads(path.read_bytes())
-        return Noted(**stored | {"shown": Shown(**stored["shown"])})
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        found = stored.decode(path.read_bytes())
+        return Noted(shown=Shown(**found.pop("shown")), **found)
+    except (FileNotFoundError, Damaged, KeyError, TypeError):
         return None
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import secrets
-import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,9 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedmq.broker.parcels import Outgoing
-from fedmq.researcher.client.channel import Answer, Call, Channel, OpenedSession, Traffic, Watcher
+from fedmq.researcher.client.attempts import FIRST_ATTEMPT
+from fedmq.researcher.client.channel import Answer, Answers, Channel, OpenedSession, Traffic, Watcher
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.record import Record
 from fedmq.shared.algorithms.step import Nodes, ResumableNodes, Step, Sums, UnlikeSums
@@ -40,7 +41,6 @@ from fedmq.shared.versions import PROTOCOL
 
 _Result = TypeVar("_Result")
 MAX_SUMS = 1 << 30  # bytes of one node's answer to a step
-_TTL = 300  # seconds. A step that nobody waits for any more need not wait for a node that is away.
 _SESSIONS = 10  # that one step may lose, to restarts and changes of policy
 _TRIPS = 64  # for pooled counts, in one step
 _EACH_ALONE = (
@@ -50,11 +50,11 @@ _EACH_ALONE = (
 
 
 class NodesMissing(RoundError):
-    """Only the nodes that `answered` did so in time, which a quorum allows."""
+    """Only the nodes that `answered` did so in time, which a quorum allows. The others have their `reasons`."""
 
-    def __init__(self, answered: Sequence[str]) -> None:
-        super().__init__(f"Only {listed(answered)} answered in time.")
-        self.answered = answered
+    def __init__(self, answers: Answers) -> None:
+        super().__init__(f"Only {listed(answers)} answered in time.")
+        self.answered, self.reasons = list(answers), answers.reasons
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Context:
     """
 
     run: str | None = None
-    attempt: int = field(default_factory=time.time_ns)
+    attempt: int = FIRST_ATTEMPT
     setup: Setup = BUILT_IN
     side: Side = Side.EVERY
     round: int = 0
@@ -178,7 +178,7 @@ class Totals(ResumableNodes):
         ticket = Ticket(channel.mailbox.name, 0, secrets.token_hex(16))
         assignments = {one.node: Assignment(one.dataset) for one in self.schema.datasets}
         request = Request(ticket, self._context.attempt, OpenSession(), BUILT_IN, assignments)
-        answers = self._all_answers(channel, Call(request, list(assignments), ttl=_TTL))
+        answers = self._all_answers(channel, Call(request, list(assignments)))
         return OpenedSession(ticket.step, tuple(answer.expect(SessionOpened).key for answer in answers.values()))
 
     def _in_session(self, channel: Channel, session: OpenedSession, command: Compute, arguments: Outgoing) -> Sums:
@@ -206,7 +206,7 @@ class Totals(ResumableNodes):
         ticket = Ticket(context.run or channel.mailbox.name, number, "step")
         request = Request(ticket, context.attempt, command, context.setup, self._assignments)
         attached = [*context.attached, *parcels]
-        call = Call(request, list(self._assignments), attached, self._client.scratch, max_reply, _TTL)
+        call = Call(request, list(self._assignments), attached, self._client.scratch, max_reply)
         answers = self._all_answers(channel, call)
         for one in self.schema.datasets if context.record or context.is_pinned else ():
             if answers[one.node].expect(Computed).revision != one.revision:
@@ -219,7 +219,7 @@ class Totals(ResumableNodes):
         if len(answers) < len(call.nodes):
             for answer in answers.values():
                 answer.discard()
-            raise NodesMissing(list(answers))
+            raise NodesMissing(answers)
         return answers
 
 

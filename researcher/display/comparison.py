@@ -82,7 +82,7 @@ def _runs_under(folder: Path) -> list[Path]:
 def _settings(run: RunDirectory) -> dict[str, object]:
     manifest = run.manifest()
     experiment, plan = manifest.experiment, run.path / "plan.py"
-    name = summary(plan.read_bytes().decode() if plan.exists() else "").get("PLAN", "")
+    name = summary(plan.read_bytes().decode(errors="replace") if plan.exists() else "").get("PLAN", "")
     parent = manifest.lineage[-1] if manifest.lineage else None
     settings: dict[str, Any] = {
         "plan": f"{name} {experiment.plan[:8]}",

@@ -35,9 +35,14 @@ class _Lines(Display):
     def __init__(self, total: int) -> None:
         super().__init__()
         self._total = total
+        self._reasons: Mapping[str, str] = {}
 
     def finished(self, report: Report) -> None:
         self._say(f"round {report.round}/{self._total}  {_summary(report)}")
+        for node, reason in report.reasons.items():
+            if reason != self._reasons.get(node):
+                self._say(f"  {node}: {reason}")
+        self._reasons = report.reasons
 
 
 class _Board(Display):
@@ -58,7 +63,7 @@ class _Board(Display):
     def finished(self, report: Report) -> None:
         self._done, self._headline = report.round, _summary(report)
         self._losses |= report.node_losses
-        self._states |= dict.fromkeys(report.missing, ("missed the round", ""))
+        self._states |= {node: ("missed the round", report.reasons.get(node, "")) for node in report.missing}
         self._redraw()
 
     def close(self) -> None:

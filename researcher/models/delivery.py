@@ -1,19 +1,23 @@
-"""Offering a trained model to nodes. It is sent once for all, and waits at the broker for one that is away."""
+"""Offering a trained model to nodes. It is sent once for all, and waits at the broker for one that is away.
+
+At most two models wait there for a node. The researcher's home counts them, in `undelivered/NODE`.
+"""
 
 import secrets
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedmq.broker.parcels import Outgoing
-from fedmq.researcher.client.channel import Answer, Call
+from fedmq.researcher.client import attempts
+from fedmq.researcher.client.channel import Answer
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.models.trained import Trained
 from fedmq.researcher.training.checks import require_local_layers, require_own
-from fedmq.shared import checks
+from fedmq.shared import checks, files
 from fedmq.shared.algorithms.step import Summable
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import ConfigError, PolicyError
@@ -24,6 +28,8 @@ from fedmq.shared.weights import Weights
 
 _NO_RUN = "built-in"
 _OFFLINE = "It gets the model when it is back. After a week, or if the broker loses it, deliver it again."
+_NOT_SENT = "Two models were already left for it, and this one was not. Deliver it again when the node is back."
+_MOST_WAITING = 2
 
 
 class Deliveries(Tabular, dict[str, str]):
@@ -55,12 +61,12 @@ def of_run(client: Client, trained: Trained, name: str, intended_use: str, nodes
     if run.local:
         require_own(run)
     trained.rehearse()
-    command = _command(name, run.id, trained.description, tuple(run.local), trained.card(intended_use), nodes)
+    command = _command(name, run.name, trained.description, tuple(run.local), trained.card(intended_use), nodes)
     assignments = {
         one.node: run.assignment(one, run.state_of(one.node, round)) for one in run.datasets if one.node in nodes
     }
-    request = Request(Ticket(run.id, 0, secrets.token_hex(8)), time.time_ns(), command, run.setup, assignments)
-    assets = Outgoing("assets", run.directory.path / "assets", shared=True)
+    request = Request(Ticket(run.name, 0, secrets.token_hex(8)), _attempt(client), command, run.setup, assignments)
+    assets = Outgoing("assets", run.directory.whole(run.directory.path / "assets"), shared=True)
     return Call(request, nodes, [client.parcel("weights", trained.weights), assets])
 
 
@@ -79,8 +85,13 @@ def of_built_in(client: Client, offer: Offer, nodes: Sequence[str]) -> Call:
     command = _command(offer.name, _NO_RUN, offer.description, (), offer.card, nodes)
     assignments = {one.node: Assignment(one.dataset) for one in offer.datasets if one.node in nodes}
     ticket = Ticket(_NO_RUN, 0, secrets.token_hex(8))
-    request = Request(ticket, time.time_ns(), command, offer.description.setup, assignments)
+    request = Request(ticket, _attempt(client), command, offer.description.setup, assignments)
     return Call(request, nodes, [client.parcel("weights", offer.weights), client.parcel("assets", {})])
+
+
+def _attempt(client: Client) -> int:
+    """By this a node tells a new delivery from a late one, whichever run it is of."""
+    return attempts.next_number(client.home.path / "deliveries")
 
 
 def _command(
@@ -100,8 +111,19 @@ def _command(
 def deliver(client: Client, call: Call, timeout: float) -> Deliveries:
     """A refusal is raised once the others have answered."""
     checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds")
-    answers = dict.fromkeys(call.nodes, Submitted("offline", detail=_OFFLINE))
-    answers |= {node: one.expect(Submitted) for node, one in _answers(client, call, timeout).items()}
+    waiting = {node: client.home.path / "undelivered" / node for node in call.nodes}
+    counts = {node: attempts.stored_number(path) for node, path in waiting.items()}
+    call = replace(call, waits_for=[node for node in call.nodes if counts[node] < _MOST_WAITING])
+    answers = {}
+    answered = _answers(client, call, timeout)
+    for node, path in waiting.items():
+        if node in answered:
+            path.unlink(missing_ok=True)
+            answers[node] = answered[node].expect(Submitted)
+        else:
+            path.parent.mkdir(0o700, exist_ok=True)
+            files.write(path, str(counts[node] + 1))
+            answers[node] = Submitted("offline", detail=_OFFLINE if node in call.waits_for else _NOT_SENT)
     if refused := [node for node, answer in answers.items() if answer.status == REFUSED]:
         others = listed(f"{node} ({answer.status})" for node, answer in answers.items() if node not in refused)
         reasons = "".join(f"\n{node}: {visible(answers[node].detail[:500])}" for node in refused)

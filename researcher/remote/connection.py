@@ -2,15 +2,15 @@
 
 import dataclasses
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fedmq.broker.parcels import MAX_PARCEL, Outgoing
-from fedmq.researcher.client.channel import Call
+from fedmq.researcher.client.attempts import FIRST_ATTEMPT
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.remote.node import Node
 from fedmq.researcher.remote.pointer import Location
@@ -70,7 +70,7 @@ class CourierTransport(Transport):
             attached.append(Outgoing("payload", path, shared=False))
             path.unlink()
         ticket = Ticket(self._channel.mailbox.name, self._channel.next_number(), "objects")
-        request = Request(ticket, time.time_ns(), dataclasses.replace(remote, payload=inline))
+        request = Request(ticket, FIRST_ATTEMPT, dataclasses.replace(remote, payload=inline))
         call = Call(request, [self.name], attached, self._spool, MAX_PARCEL)
         answer = self._channel.ask(call, self._wait, Notices().watch)[self.name]
         failure = answer.expect(Returned).failure

@@ -8,7 +8,7 @@ from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.secure_rounds import Total
 from fedmq.shared.errors import RoundError
 from fedmq.shared.optim.aux_variables import SCAFFOLD
-from fedmq.shared.serde import bundle
+from fedmq.shared.serde import bundle, checksums
 from fedmq.shared.serde.messages import AuxVariable
 from fedmq.shared.serde.tensors import whole
 
@@ -19,8 +19,11 @@ class AuxServer(Protocol):
     def outgoing(self) -> Mapping[str, Any]:
         """What every node is told in the next round."""
 
+    def check(self, node: str, sent: Any) -> None:
+        """Raises if what the node has sent is unsound."""
+
     def accept(self, round: int, sent: Mapping[str, Any]) -> None:
-        """What each node has `sent`, which is yet to be checked."""
+        """What each node has `sent`."""
 
     def accept_total(self, round: int, total: Total) -> None:
         """The same under secure aggregation."""
@@ -39,17 +42,20 @@ class Aux:
         self._directory, self._servers = directory, servers
 
     def outgoing(self, round: int) -> Path | None:
-        """Once written it stands, so that a restart makes the same request."""
+        """Once written it stands, so that a restart makes the same request. One that is damaged is made again."""
         path = self._directory.file(round, "aux")
-        if self._servers and not path.exists():
+        if self._servers and not checksums.is_whole(path):
             bundle.save(path, [AuxVariable(name, "state", server.outgoing()) for name, server in self._servers.items()])
         return path if self._servers else None
 
+    def check(self, node: str, sent: object) -> None:
+        for name, server in self._servers.items():
+            if not isinstance(sent, dict) or name not in sent:
+                raise RoundError(f"Its reply lacks its aux variables for {name}.", node=node)
+            server.check(node, sent[name])
+
     def accept(self, round: int, sent: Mapping[str, Any]) -> None:
         for name, server in self._servers.items():
-            for node, own in sent.items():
-                if not isinstance(own, dict) or name not in own:
-                    raise RoundError(f"Its reply lacks its aux variables for {name}.", node=node)
             server.accept(round, {node: own[name] for node, own in sent.items()})
 
     def accept_total(self, round: int, total: Total) -> None:

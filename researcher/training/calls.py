@@ -2,18 +2,19 @@
 
 import dataclasses
 import threading
-import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
 from fedmq.broker.parcels import Outgoing
-from fedmq.researcher.client.channel import Answer, Call, Channel, Traffic, Watcher
+from fedmq.researcher.client.attempts import FIRST_ATTEMPT
+from fedmq.researcher.client.channel import Answers, Channel, Traffic, Watcher
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.collection import Awaited, WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.open_runs import Settlement
 from fedmq.researcher.client.totals import Context, NodesMissing, Totals, can_be_secure
@@ -24,7 +25,7 @@ from fedmq.researcher.training.checks import require_local_layers
 from fedmq.researcher.training.options import threshold_among
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import RunDirectory
-from fedmq.researcher.training.secure_rounds import SecureRound, Total, as_first_asked
+from fedmq.researcher.training.secure_rounds import Ask
 from fedmq.shared.algorithms import evaluation
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.algorithms.labels import agreed_labels
@@ -56,7 +57,7 @@ class Attempt:
     """One call of the user's. In it, what failed before is tried again, and an earlier cancellation no longer holds."""
 
     display: Notices = field(default_factory=Notices)
-    number: int = field(default_factory=time.time_ns)
+    number: int = FIRST_ATTEMPT
     traffic: Traffic = field(default_factory=Traffic)
 
 
@@ -64,20 +65,36 @@ class RunCalls:
     """Thread-safe, as long as only one thread trains."""
 
     def __init__(self, client: Client, run: Run) -> None:
-        self._client, self._run = client, run
+        self._client, self._run, self.membership = client, run, client.membership
         self._offered: dict[Path, Outgoing] = {}
         self._resumed_at, self._lock = run.done, threading.Lock()
         self._measured_on: dict[str, NodeDataset] = {}
-        remove = partial(client.runs.remove_soon, nodes=list(run.manifest.datasets))
-        self._when_gone = weakref.finalize(self, remove if run.directory.temporary else client.runs.dropped, run.id)
+        self._names = run.manifest.names
+        when_gone: Callable[[], None] = partial(client.runs.dropped, run.id)
+        if run.directory.temporary:
+            when_gone = partial(client.runs.remove_soon, self._names, list(run.manifest.datasets))
+        self._when_gone = weakref.finalize(self, when_gone)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Around whatever asks the nodes. A while after the last such block, they drop all but their states."""
-        with self._client.runs.using(self._run.id, self._settlement):
+        with self._client.runs.using(self._run.id, self._run.name, self._settlement):
             if self._run.done:  # An earlier process may have been killed before it could settle the run.
-                self._client.runs.held_by(self._run.id, self._run.directory.records[-1].asked)
+                self._client.runs.held_by(self._run.name, self._run.directory.records[-1].asked)
             yield
+
+    def host(self) -> None:
+        if not self._run.directory.temporary:
+            self._client.owners.host(self._run.manifest.names, self._run.directory.path)
+
+    def restart(self) -> None:
+        """Give up the next round, so that it can be asked for anew. In a simulation, all names share their states."""
+        run = self._run
+        settle = None if self._client.owners.simulated else ending.settling(run, run.done + 1)
+        run.restart()
+        self._names.append(run.name)
+        self._client.runs.rename(run.id, run.name, settle)
+        self.host()
 
     def keep_for_fork(self) -> None:
         """A fork needs the run on its nodes, also after a run without a directory is gone."""
@@ -123,20 +140,14 @@ class RunCalls:
             weighted = run.settings.aggregator == Mean()
             secrecy = Secrecy(tuple(sorted(assignments)), threshold_among(secure, len(assignments)), weighted)
         request = Request(
-            Ticket(run.id, round, TRAIN_STEP), attempt.number, run.settings.command, run.setup, assignments, secrecy
+            Ticket(run.name, round, TRAIN_STEP), attempt.number, run.settings.command, run.setup, assignments, secrecy
         )
         attached = self._model(round - 1) + self._offers({"aux": aux} if aux else {})
         return Call(request, list(assignments), attached, run.directory.spool, _reply_limit(attached))
 
-    def secure_training(self, attempt: Attempt, call: Call) -> Total:
-        run, membership = self._run, self._client.membership
-
-        def record(stage: str) -> Path:
-            return run.directory.file(call.request.ticket.round, f"secure-{stage}")
-
-        ask = partial(self._ask, watcher=self.watcher(attempt))
-        call = as_first_asked(call, membership.roster.federation, record)
-        return SecureRound(ask, membership, run.settings.wait, record).run(call, narrow=bool(run.settings.compression))
+    def asker(self, attempt: Attempt) -> Ask:
+        """For the stages of a secure round."""
+        return partial(self._ask, watcher=self.watcher(attempt))
 
     def gradients(self, attempt: Attempt, round: int) -> dict[str, Weights]:
         run = self._run
@@ -171,14 +182,18 @@ class RunCalls:
 
     def validation(
         self, attempt: Attempt, round: int, present: Sequence[str], fresh: Mapping[str, int]
-    ) -> tuple[Evaluation, Sequence[str]]:
-        """The metrics of the round in progress, and the nodes that they are of. `fresh` names the new states in it."""
+    ) -> tuple[Evaluation, Sequence[str], Mapping[str, str]]:
+        """The metrics of the round in progress, the nodes that they are of, and why any other was left out.
+
+        `fresh` names the new states in it.
+        """
         run, settings = self._run, self._run.settings
         if run.local:  # A node that has yet to train has no model of its own.
             present = [node for node in present if node in fresh or run.state_of(node)]
         context = dataclasses.replace(
             self._with_model(attempt, round, fresh), side=Side.HELD_OUT, wait=settings.validation_wait
         )
+        reasons: dict[str, str] = {}
         while True:
             datasets = [one for one in run.datasets if one.node in present]
             # A round that went on without some nodes must not fail because those that are left cannot be measured.
@@ -188,18 +203,22 @@ class RunCalls:
                     if not (excused and settings.secure and not can_be_secure(datasets)):
                         nodes = Totals(self._client, datasets, self._secure, context)
                         labels = run.setup.labels or Labels()
-                        return evaluation.evaluate(
-                            nodes,
-                            None,
-                            settings.validated,
-                            labels,
-                            settings.positive,
-                            own=self._own_metrics,
-                            with_plot=False,
-                        ), present
-                return Evaluation(dict.fromkeys(settings.validated, float("nan")), {}, {}), present
+                        return (
+                            evaluation.evaluate(
+                                nodes,
+                                None,
+                                settings.validated,
+                                labels,
+                                settings.positive,
+                                own=self._own_metrics,
+                                with_plot=False,
+                            ),
+                            present,
+                            reasons,
+                        )
+                return Evaluation(dict.fromkeys(settings.validated, float("nan")), {}, {}), present, reasons
             except NodesMissing as missing:
-                present = missing.answered
+                present, reasons = missing.answered, reasons | missing.reasons
 
     def withdraw(self, kept: set[Path]) -> None:
         """Forget the files of rounds that are gone or about to be written anew."""
@@ -207,7 +226,7 @@ class RunCalls:
             kept = kept | set(self._run.sent_once.values())
             self._offered = {path: offer for path, offer in self._offered.items() if path in kept}
 
-    def _ask(self, call: Call, wait: WaitPolicy, watcher: Watcher) -> dict[str, Answer]:
+    def _ask(self, call: Call, wait: WaitPolicy, watcher: Watcher) -> Answers:
         return self.channel.ask(call, wait, watcher)
 
     @cached_property
@@ -221,7 +240,7 @@ class RunCalls:
     def _context(self, attempt: Attempt) -> Context:
         run = self._run
         return Context(
-            run=run.id,
+            run=run.name,
             attempt=attempt.number,
             setup=run.setup,
             wait=run.settings.wait_for_all,
@@ -246,7 +265,7 @@ class RunCalls:
         with self._lock:
             for label, path in paths.items():
                 if path not in self._offered:
-                    self._offered[path] = Outgoing(label, path, shared=True)
+                    self._offered[path] = Outgoing(label, self._run.directory.whole(path), shared=True)
                     if self._resumed_at and label in self._run.sent_once:
                         self._offered[path].assume_sent(*(one.node for one in self._run.datasets))
             return [self._offered[path] for path in paths.values()]
@@ -256,7 +275,7 @@ def cancel(client: Client, directory: RunDirectory) -> list[str]:
     """Stop the run in `directory`, here and on its nodes. Returns those that will hear of it when they are back."""
     manifest, now = directory.manifest(), directory.mark_cancelled()
     nodes = [one.node for one in manifest.cohort if client.membership.member(one.node)]
-    answers = client.ask(Cancel(manifest.id, now), nodes, WaitPolicy(0, _CANCEL_SECONDS))
+    answers = client.ask(Cancel(manifest.names[-1], now), nodes, WaitPolicy(0, _CANCEL_SECONDS))
     return [node for node in nodes if node not in answers]
 
 

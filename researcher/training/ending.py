@@ -17,17 +17,22 @@ _BYTES_A_SECOND = 1 << 20  # A run also stays open for as long as it would take 
 
 
 def settlement(run: Run, others: Collection[NodeDataset], sent_once: int) -> Settlement:
-    """`others` have only measured its models. A node that is at work for a later `Buffered` round is left alone."""
+    """`others` have only measured its models. `sent_once` is the size of its assets."""
     with run.lock:
         run.directory.refresh()
+        return Settlement(settling(run, run.done, others), _IDLE_SECONDS + sent_once / _BYTES_A_SECOND)
+
+
+def settling(run: Run, round: int, others: Collection[NodeDataset] = ()) -> Request:
+    """Nothing more is wanted up to `round`. A node that is at work for a later `Buffered` round is left alone."""
+    with run.lock:
         keep, working = run.rounds_to_keep(), run.directory.records[-1].open if run.done else {}
         datasets = {one.node: one for one in (*others, *run.datasets) if one.node not in working}
         assignments = {}
         for node, dataset in datasets.items():
             full = run.assignment(dataset, run.state_of(node), keep)
             assignments[node] = Assignment(full.dataset, base=full.base, keep=full.keep, base_run=full.base_run)
-        request = Request(Ticket(run.id, run.done, "settle"), 0, Settle(run.id, run.done), assignments=assignments)
-    return Settlement(request, _IDLE_SECONDS + sent_once / _BYTES_A_SECOND)
+        return Request(Ticket(run.name, round, "settle"), 0, Settle(run.name, round), assignments=assignments)
 
 
 def remove(client: Client | None, directory: RunDirectory, despite_forks: bool) -> None:
@@ -46,4 +51,4 @@ def remove(client: Client | None, directory: RunDirectory, despite_forks: bool) 
     directory.mark_removed()
     shutil.rmtree(directory.path / "simulated", ignore_errors=True)
     if client:
-        client.runs.remove(manifest.id, manifest.datasets.keys())
+        client.runs.remove(manifest.names, manifest.datasets.keys())

@@ -28,7 +28,7 @@ from fedmq.shared.errors import ConfigError, PlanError
 from fedmq.shared.layout import Layout
 from fedmq.shared.optim.aux_variables import MODULES, SCAFFOLD
 from fedmq.shared.plans.plan import Plan, set_context, values_of, variable_values
-from fedmq.shared.serde import bundle, codec
+from fedmq.shared.serde import bundle, checksums
 from fedmq.shared.serde.messages import plan_hash
 from fedmq.shared.text import listed, suggestion
 from fedmq.shared.versions import versions
@@ -161,6 +161,7 @@ class Forking:
             complete=False,
             lineage=(*elders, self._ancestor),
             left={},
+            restarts=(),
             versions=versions(),
         ).owned_by(self.client)
         directory.write_manifest(manifest)
@@ -176,11 +177,11 @@ class Forking:
             bundle.save(directory.file(self.round), dict(layout.packed(parts.shared)))
             manifest = dataclasses.replace(manifest, trainable=list(parts.trainable), fixed=bool(parts.fixed))
         if self._heirs:
-            self.client.owners.host(parent.id, parent.directory.path)
+            self.client.owners.host(parent.manifest.names, parent.directory.path)
         for round in {self.round, *self._ancestor.rivals}:
             self._carry_round(round)
         directory.begin_with(self._records())
-        files.write(directory.path / "setup.bin", codec.encode(self.fork.with_own_terms(parent.setup)))
+        directory.write_setup(self.fork.with_own_terms(parent.setup))
         parent.directory.note_forked({self.round, *self._ancestor.rivals})
         directory.write_manifest(dataclasses.replace(manifest, complete=True))
         if told := [one.node for one in self.cohort if one.node in self._ancestor.afresh]:
@@ -211,7 +212,7 @@ class Forking:
                 return
             raise ConfigError(f"The run no longer has all of its state of round {self.round}. Pass afresh=True.")
         copy.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with path.open("rb") as original, files.replacing(copy) as file:
+        with self.parent.directory.whole(path).open("rb") as original, files.replacing(copy) as file:
             shutil.copyfileobj(original, file)
 
     def _records(self) -> list[Record]:
@@ -296,7 +297,7 @@ class Forking:
     @property
     def _keeps_server_state(self) -> bool:
         follows_nodes = MODULES in self._exchanged[1] and not self._heirs
-        is_gone = self.afresh and not self.parent.directory.file(self.round, "server").exists()
+        is_gone = self.afresh and not checksums.is_whole(self.parent.directory.file(self.round, "server"))
         return self._has_same_server and not (self._parts or follows_nodes or is_gone)
 
     @cached_property
@@ -322,6 +323,7 @@ class Forking:
             criteria=parent.datasets[0].preparation.described,
             afresh=[node for node in self._with_state if node not in self._heirs],
             rivals=rivals,
+            restarts=tuple(one for one in parent.manifest.restarts if one.round <= self.round),
         )
 
 

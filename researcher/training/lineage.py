@@ -2,7 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Restart(NamedTuple):
+    """A secure `round` was given up after these `nodes` had been asked. Since then they know the run by this `name`."""
+
+    round: int
+    name: str
+    nodes: Sequence[str]
+
+
+def name_in(id: str, restarts: Sequence[Restart], round: int) -> str:
+    """The name under which the nodes have trained that round of the run `id`."""
+    return next((one.name for one in reversed(restarts) if one.round <= round), id)
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,7 @@ class Ancestor:
     criteria: Sequence[str]
     afresh: Sequence[str]
     rivals: Sequence[int]
+    restarts: Sequence[Restart] = ()
 
 
 Lineage = Sequence[Ancestor]  # the eldest first

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from fedmq.broker import topology
 from fedmq.researcher.client.client import Client
-from fedmq.researcher.training.lineage import Ancestor, Lineage
+from fedmq.researcher.training.lineage import Ancestor, Lineage, Restart
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.serde.messages import Column
 
@@ -35,7 +35,7 @@ class Manifest:
     `trainable` and `fixed` are known from round 0 on: the weights that a gradient moves, and whether any are sent only
     once. `preprocess` is the one that the run has fitted. A run with an `other_split` was begun by a release that held
     out other rows. `accepted` has the revision of each dataset that the run was told to go on with after a change.
-    The nodes keep their state for the researcher's `login`.
+    The nodes keep their state for the researcher's `login`, under the run's `id` or the name of one of its `restarts`.
     """
 
     id: str
@@ -55,6 +55,12 @@ class Manifest:
     accepted: Mapping[str, int] = field(default_factory=dict)
     lineage: Lineage = ()
     left: Mapping[str, str] = field(default_factory=dict)
+    restarts: Sequence[Restart] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """All that the nodes know the run by. The last is the one that it has now."""
+        return [self.id, *(restart.name for restart in self.restarts)]
 
     @property
     def datasets(self) -> dict[str, str]:
@@ -88,6 +94,11 @@ class Manifest:
             "experiment": Definition(**stored["experiment"]),
             "cohort": tuple(map(NodeDataset.restored, stored["cohort"])),
             "columns": tuple(Column(*column[:3], *map(tuple, column[3:])) for column in stored.get("columns", ())),
-            "lineage": tuple(Ancestor(**ancestor) for ancestor in stored.get("lineage", ())),
+            "lineage": tuple(Ancestor(**one | {"restarts": _restarts(one)}) for one in stored.get("lineage", ())),
+            "restarts": _restarts(stored),
         }
         return cls(**{**stored, **typed})
+
+
+def _restarts(stored: Mapping[str, Any]) -> tuple[Restart, ...]:
+    return tuple(Restart(*one) for one in stored.get("restarts", ()))

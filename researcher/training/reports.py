@@ -1,7 +1,7 @@
 """What a round tells the researcher, and what the run's history keeps of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,7 +14,8 @@ class Report:
 
     `loss` is the training loss, weighted by rows, and `metrics` are those of `validate`. `nodes` were counted and
     `missing` were asked in vain. `bytes_up` is what the researcher sent, and `bytes_down` what it received.
-    `update_norms` has the length of each node's change to the parameters, unless a secure sum hides that.
+    `update_norms` has the length of each node's change to the parameters, unless a secure sum hides that. `reasons`
+    says why each missing node was not counted, and why any other was left out of the metrics.
     """
 
     round: int
@@ -27,6 +28,7 @@ class Report:
     bytes_down: int
     node_losses: Mapping[str, float]
     update_norms: Mapping[str, float]
+    reasons: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,22 @@
 import math
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from fedmq.researcher.client.channel import Answer, Call, Traffic
+from fedmq.researcher.client.channel import Answer, Traffic
+from fedmq.researcher.client.dispatch import Call
+from fedmq.researcher.training import spending
 from fedmq.researcher.training.aggregation import Aggregate, Part, Stale, distance, moved, restored, weighed
 from fedmq.researcher.training.aggregators import Update
 from fedmq.researcher.training.aux import Aux
 from fedmq.researcher.training.calls import Attempt, RunCalls
 from fedmq.researcher.training.reports import Record, Report
 from fedmq.researcher.training.run import Run
+from fedmq.researcher.training.secure_training import SecureTraining
 from fedmq.shared.algorithms.evaluation import Evaluation
-from fedmq.shared.errors import BudgetExceededError, RoundError
+from fedmq.shared.errors import RoundError
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Computed
 from fedmq.shared.serde.tensors import Array, Blocks
@@ -28,15 +31,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Trained:
-    """What the counted nodes gave. Under secure aggregation there is one part for all, and no node's own figures."""
+    """What the counted nodes gave. Under secure aggregation there is one part for all, and no node's own figures.
+
+    `reasons` says why each other node was not counted. Those that have `failed` are no longer at work.
+    """
 
     rows: Mapping[str, int]
     revisions: Mapping[str, int]
     loss: float
     parts: Sequence[Part]
+    reasons: Mapping[str, str]
+    failed: Collection[str] = ()
     losses: Mapping[str, float] = field(default_factory=dict)
     weights: Mapping[str, float] = field(default_factory=dict)
     norms: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Update:
+    """One node's answer, once it has been checked."""
+
+    result: Computed
+    arrays: Mapping[str, Array]
+    aux: object
 
 
 class Rounds:
@@ -45,9 +62,8 @@ class Rounds:
 
     def next(self, attempt: Attempt) -> Report:
         run, started, attempt = self._run, time.monotonic(), replace(attempt, traffic=Traffic())
-        number, dp = run.done + 1, run.settings.dp
-        if dp and dp.rounds and number > dp.rounds:
-            raise BudgetExceededError(f"{dp} is spent after its {dp.rounds} rounds, and nothing of it is left.")
+        number = run.done + 1
+        spending.require_rounds_left(run.settings.dp, run.manifest, run.done)
         self._trim()
         asked, current = self._asked(number), run.arrays(number - 1)
         with attempt.traffic.of(self._calls.channel):
@@ -56,9 +72,13 @@ class Rounds:
         self._write_weights(number, trained.parts, current)
         counted = {node: asked[node] for node in trained.rows}
         unanswered = {node: round for node, round in asked.items() if node not in counted}
-        still_open = run.settings.schedule.carried_over(unanswered)
+        still_open = run.settings.schedule.carried_over(
+            {node: round for node, round in unanswered.items() if node not in trained.failed}
+        )
         missing = tuple(node for node in unanswered if node not in still_open)
-        measured, validated = self._validate(attempt, counted, missing)
+        measured, validated, unmeasured = self._validate(attempt, counted, missing)
+        reasons = {node: trained.reasons[node] for node in missing}
+        reasons |= {node: f"not validated: {reason}" for node, reason in unmeasured.items()}
         report = Report(
             round=number,
             loss=trained.loss,
@@ -70,6 +90,7 @@ class Rounds:
             bytes_down=attempt.traffic.received,
             node_losses=trained.losses,
             update_norms=trained.norms,
+            reasons=reasons,
         )
         record = Record(
             report,
@@ -87,19 +108,20 @@ class Rounds:
 
     def _validate(
         self, attempt: Attempt, counted: Mapping[str, int], missing: Sequence[str]
-    ) -> tuple[Evaluation, list[str] | None]:
+    ) -> tuple[Evaluation, list[str] | None, Mapping[str, str]]:
+        """The metrics, the nodes if all of them were measured, and why any that was asked was not."""
         run, everyone = self._run, [one.node for one in self._run.datasets]
         if not run.settings.validated:
-            return Evaluation({}, {}, {}), []
+            return Evaluation({}, {}, {}), [], {}
         present = [node for node in everyone if node not in missing]
-        evaluation, measured = self._calls.validation(attempt, run.done + 1, present, fresh=counted)
+        evaluation, measured, reasons = self._calls.validation(attempt, run.done + 1, present, fresh=counted)
         absent = [node for node in everyone if node not in measured]
         if absent and run.settings.keep_best:
             warnings.warn(
                 f"A round was validated without {listed(absent)}. keep_best prefers any that had all nodes.",
                 stacklevel=2,
             )
-        return evaluation, None if absent else everyone
+        return evaluation, None if absent else everyone, reasons
 
     def _open(self) -> Mapping[str, int]:
         return self._run.directory.records[-1].open if self._run.done else {}
@@ -120,13 +142,20 @@ class Rounds:
 
     def _in_clear(self, attempt: Attempt, asked: Mapping[str, int], current: Weights) -> _Trained:
         run, number = self._run, self._run.done + 1
-        calls, watcher = self._new_calls(attempt, asked), self._calls.watcher(attempt)
-        answers = run.settings.schedule.collect(self._calls.channel, calls, watcher)
-        results = {node: _sound(answer, bool(run.settings.dp)) for node, answer in answers.items()}
         starts = {round: run.arrays(round - 1) for round in set(asked.values()) - {number}} | {number: current}
-        trees = {node: answer.tree() for node, answer in answers.items()}
-        arrays = {node: restored(node, trees[node], starts[answers[node].round], run.layout) for node in answers}
-        self._aux.accept(number, {node: tree.get("aux") for node, tree in trees.items()})
+        checked: dict[str, _Update] = {}
+
+        def check(answer: Answer) -> None:
+            result, tree = _sound(answer, bool(run.settings.dp)), answer.tree()
+            own = restored(answer.node, tree, starts[answer.round], run.layout)
+            self._aux.check(answer.node, tree.get("aux"))
+            checked[answer.node] = _Update(result, own, tree.get("aux"))
+
+        calls, watcher = self._new_calls(attempt, asked), self._calls.watcher(attempt)
+        answers = run.settings.schedule.collect(self._calls.channel, calls, watcher, check)
+        results = {node: checked[node].result for node in answers}
+        arrays = {node: checked[node].arrays for node in answers}
+        self._aux.accept(number, {node: checked[node].aux for node in answers})
         rows = {node: result.rows for node, result in results.items()}
         updates = [Update(node, rows[node], run.layout.view(arrays[node]), results[node].steps) for node in answers]
         counts = dict(zip(answers, weighed(run.settings.aggregator, updates), strict=True))
@@ -140,7 +169,9 @@ class Rounds:
         revisions = {node: result.revision for node, result in results.items()}
         trainable = run.layout.arrays_of(run.trainable)
         norms = {node: distance(arrays[node], starts[answers[node].round], trainable) for node in answers}
-        return _Trained(rows, revisions, loss, parts, losses, weights=self._on_lasting_scale(counts), norms=norms)
+        return _Trained(
+            rows, revisions, loss, parts, answers.reasons, answers.failed, losses, self._on_lasting_scale(counts), norms
+        )
 
     def _on_lasting_scale(self, counts: Mapping[str, float]) -> dict[str, float]:
         """An aggregator weighs on any scale, so its weights are put on that of the earlier rounds."""
@@ -150,13 +181,16 @@ class Rounds:
         return {node: count * (then / now if then and now else 1) for node, count in counts.items()}
 
     def _in_secret(self, attempt: Attempt, asked: Mapping[str, int], current: Weights) -> _Trained:
-        total = self._calls.secure_training(attempt, *self._new_calls(attempt, asked))
+        datasets = [one for one in self._run.datasets if one.node in asked]
+        total = SecureTraining(self._run, self._calls, attempt, self._aux).total(datasets)
         self._aux.accept_total(self._run.done + 1, total)
         old = self._run.layout.unpacked(current)
         mean = self._run.layout.packed(OneAtATime(old, lambda name: moved(old[name], total.sums[f"weights/{name}"])))
         known = total.sums["loss weight"][0]
         loss = float(total.sums["loss"][0] / known) if known else math.nan
-        return _Trained(total.rows, {node: total.revisions[node] for node in total.rows}, loss, [Part(mean, 1.0)])
+        return _Trained(
+            total.rows, {node: total.revisions[node] for node in total.rows}, loss, [Part(mean, 1.0)], total.reasons
+        )
 
     def _write_weights(self, number: int, parts: Sequence[Part], current: Weights) -> None:
         run, layout = self._run, self._run.layout

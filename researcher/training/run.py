@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from fedmq.researcher.client.client import Client
-from fedmq.researcher.training import best, lineage, revisions
+from fedmq.researcher.training import best, lineage, mending, revisions
+from fedmq.researcher.training.lineage import Restart
 from fedmq.researcher.training.manifest import Definition, Manifest
+from fedmq.researcher.training.mending import damage_errors
 from fedmq.researcher.training.reports import Record
 from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.settings import Settings, as_json, differences, restored_preprocessor
@@ -30,12 +32,12 @@ from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans import loading
 from fedmq.shared.plans.plan import Plan, copied, set_context, variable_values
-from fedmq.shared.serde import bundle, codec
+from fedmq.shared.serde import bundle, checksums
 from fedmq.shared.serde.messages import BUILT_IN, Asset, Assignment, Labels, Setup, plan_hash
 from fedmq.shared.serde.tensors import Array, raw_bytes
 from fedmq.shared.text import listed
 from fedmq.shared.versions import versions
-from fedmq.shared.weights import Weights, wide
+from fedmq.shared.weights import Parts, Weights, wide
 
 if TYPE_CHECKING:
     from fedmq.shared.algorithms.preprocessor import Preprocessor
@@ -61,14 +63,27 @@ class Run:
         manifest, path = directory.manifest(), directory.path
         if not manifest.complete:
             raise ConfigError(f"The run in {path} was interrupted while it was created. Run its script again.")
-        source, experiment = (path / "plan.py").read_bytes().decode(), manifest.experiment
+        source, experiment = (path / "plan.py").read_bytes().decode(errors="replace"), manifest.experiment
         if plan_hash(source) != experiment.plan:
-            raise ConfigError(f"{path / 'plan.py'} was changed, so it is no longer the plan of this run.")
+            raise ConfigError(
+                f"{path / 'plan.py'} was changed or damaged, so it is no longer the plan of this run. Run the run's "
+                "script again, or restore the file from a backup."
+            )
         return cls(directory, loading.load(source, experiment.fields), source, settings(experiment.settings))
 
     @property
     def id(self) -> str:
         return self.manifest.id
+
+    @property
+    def name(self) -> str:
+        """What the nodes know it by."""
+        return self.manifest.names[-1]
+
+    def restart(self) -> None:
+        """Take a new name, under which the next round can be asked for anew."""
+        restart = Restart(self.done + 1, secrets.token_hex(8), [one.node for one in self.datasets])
+        self._store(restarts=(*self.manifest.restarts, restart))
 
     @property
     def datasets(self) -> Sequence[NodeDataset]:
@@ -131,11 +146,15 @@ class Run:
         self.directory.refresh()
         if stored := self._continuable(experiment, cohort, absent):
             self.manifest = dataclasses.replace(stored, experiment=experiment, versions=versions())
+            if not checksums.is_whole(self.directory.path / "assets"):
+                asset_files.pack(assets, self.directory.path / "assets")
         else:
             require_none_absent(absent)
             if not cohort:
                 raise DataError(EMPTY)
             Schema(cohort).require_one_orientation()
+            if self.directory.exists and (replaced := self.directory.manifest()).login and replaced.is_of(client):
+                client.runs.remove(replaced.names, replaced.datasets.keys())
             self.manifest = Manifest(secrets.token_hex(8), experiment, versions=versions())
             self.directory.write_manifest(self.manifest)
             self.directory.clear()
@@ -166,7 +185,8 @@ class Run:
         if client:
             self.manifest = self.manifest.owned_by(client) if self.is_own else self.manifest
             self.directory.write_manifest(self.manifest)
-        self._load()
+        with damage_errors(self.directory.path):
+            self._load()
 
     def _continuable(
         self, experiment: Definition, cohort: Sequence[NodeDataset], absent: Sequence[str]
@@ -206,11 +226,15 @@ class Run:
         self.directory.tidy()
         path = self.directory.path
         assets = tuple(Asset(name, *rest) for name, rest in self.manifest.experiment.assets.items())
+        mending.restore_plan(path / "plan.py", self.source)
+        mending.drop_damaged_assets(path / "assets.d", assets)
         set_context(self.plan, assets=asset_files.unpack(bundle.load(path / "assets"), assets, path / "assets.d"))
         recipe = self._preprocessor_state and self._preprocessor_state["fitted"]
         columns = tuple(self.manifest.columns)
         self.setup = self.with_own_terms(dataclasses.replace(BUILT_IN, columns=columns, assets=assets, recipe=recipe))
         self.refresh()
+        if self.setup.labels:
+            self.directory.mend_setup()
 
     def with_own_terms(self, setup: Setup) -> Setup:
         """With this run's plan and settings, and the way in which `setup` reads the data."""
@@ -234,11 +258,13 @@ class Run:
             if self.directory.manifest().id != self.id:
                 raise ConfigError(f"Another experiment has taken {self.directory.path}. Give each its own directory.")
             self.directory.refresh()
-            if not self.setup.labels and (path := self.directory.path / "setup.bin").exists():
+            self.manifest = dataclasses.replace(self.manifest, restarts=self.directory.manifest().restarts)
+            if not self.setup.labels and (setup := self.directory.setup()):
                 self.manifest = self.directory.manifest()
-                if path.with_name("layout").exists():
-                    self.layout = Layout(**bundle.load(path.with_name("layout")))
-                self.setup = codec.decode(Setup, path.read_bytes())
+                mending.remake(self.directory.first_files(), lambda: self._first_trees(self._initial(setup.labels)))
+                if (path := self.directory.path / "layout").exists():
+                    self.layout = Layout(**bundle.load(path))
+                self.setup = setup
 
     @property
     def needs_labels(self) -> bool:
@@ -269,15 +295,23 @@ class Run:
 
     def begin(self, labels: Labels) -> None:
         """Store round 0."""
-        parts = self.framework.initial(self.plan, self.settings.seed, labels, self._start)
+        parts = self._initial(labels)
         self.layout = Layout.of(parts.shared, set(parts.trainable))
-        bundle.save(self.directory.path / "fixed", parts.fixed)
-        bundle.save(self.directory.path / "layout", self.layout.stored())
-        bundle.save(self.directory.file(0), dict(self.layout.packed(parts.shared)))
+        for path, tree in zip(self.directory.first_files(), self._first_trees(parts), strict=True):
+            bundle.save(path, tree)
         self._store(trainable=list(parts.trainable), fixed=bool(parts.fixed))
         setup = dataclasses.replace(self.setup, labels=labels)
-        files.write(self.directory.path / "setup.bin", codec.encode(setup))
+        self.directory.write_setup(setup)
         self.setup, self._start = setup, None
+
+    def _initial(self, labels: Labels | None) -> Parts:
+        return self.framework.initial(self.plan, self.settings.seed, labels, self._start)
+
+    @staticmethod
+    def _first_trees(parts: Parts) -> list[object]:
+        """What the directory's `first_files` hold."""
+        layout = Layout.of(parts.shared, set(parts.trainable))
+        return [parts.fixed, layout.stored(), dict(layout.packed(parts.shared))]
 
     @property
     def sent_once(self) -> dict[str, Path]:
@@ -312,14 +346,15 @@ class Run:
     def assignment(self, dataset: NodeDataset, base: int, keep: Collection[int] = ()) -> Assignment:
         """A node's part, from its state `base`. It holds on to its states after the rounds in `keep`."""
         states = tuple(sorted({self.state_of(dataset.node, round) for round in keep} - {0}))
-        ancestor = lineage.trained_by(self.manifest.lineage, base) if base else None
+        trainer = lineage.trained_by(self.manifest.lineage, base) or self.manifest
+        base_run = lineage.name_in(trainer.id, trainer.restarts, base) if base else self.name
         is_checked = self.manifest.datasets.get(dataset.node) == dataset.dataset and not self.accepts_new_data
         return Assignment(
             dataset.dataset,
             base=base,
             keep=states,
             preparation=dataset.preparation,
-            base_run=ancestor.id if ancestor else "",
+            base_run="" if base_run == self.name else base_run,
             revisions=revisions.known(self.manifest, self.directory, dataset.node) if is_checked else (),
         )
 
@@ -335,7 +370,8 @@ class Run:
         with self.lock:
             self._pinned[number := self._resolve(round)] += 1
         try:
-            yield number
+            with damage_errors(self.directory.path):
+                yield number
         finally:
             with self.lock:
                 self._pinned[number] -= 1

@@ -9,31 +9,36 @@ history.jsonl     a line for each committed round
 evaluations.json  the latest results of `evaluate`, for the report and the model's card
 forked.json       the rounds that other runs go on from, which are kept for good
 rounds/N.KIND     weights, server state, Scaffold variates and the stages of a secure sum, while still needed
+attempt           the number of the latest call, and `cancelled` that of the latest cancellation
 removed           is there once the nodes were told to delete the run
 spool/            replies on their way in
 simulated/        the state of a simulation's nodes, so that running its script again continues the run
+*.spare           a second copy of a file that nothing could make again
+
+What is read back has a checksum, or a hash in run.json.
 """
 
-import dataclasses
 import errno
 import fcntl
-import json
 import os
 import shutil
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fedmq.researcher.training import migrations
+from fedmq.researcher.client import attempts, stored
+from fedmq.researcher.training import history, migrations
 from fedmq.researcher.training.manifest import Manifest
-from fedmq.researcher.training.reports import Record, Report
+from fedmq.researcher.training.mending import damage_errors
+from fedmq.researcher.training.reports import Record
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, RoundError
+from fedmq.shared.serde import bundle, checksums, codec
+from fedmq.shared.serde.messages import Setup
 from fedmq.shared.text import listed
 from fedmq.shared.trust.home import PathLike
 
@@ -41,11 +46,13 @@ _EVALUATIONS = 50
 _OURS = (
     "plan.py",
     "setup.bin",
+    "setup.bin.spare",
     "fixed",
     "layout",
     "assets",
     "assets.d",
     "history.jsonl",
+    "history.jsonl.spare",
     "evaluations.json",
     "forked.json",
     "rounds",
@@ -64,8 +71,8 @@ class RunDirectory:
         self.temporary = path is None
         if self.temporary:
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-        self.spool, self.records = self.path / "spool", list[Record]()
-        self._read_up_to = 0
+        self.spool, self._history = self.path / "spool", history.History(self.path / "history.jsonl")
+        self._of_format_1: list[Record] | None = None
         self._lock: int | None = None
         self._migrated = False
         self._manifest: tuple[tuple[int, int, int], Manifest] | None = None  # as last read, with its file's stamp
@@ -74,6 +81,10 @@ class RunDirectory:
     @property
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
+
+    @property
+    def records(self) -> list[Record]:
+        return self._history.records if self._of_format_1 is None else self._of_format_1
 
     def manifest(self) -> Manifest:
         if not self.exists:
@@ -88,7 +99,7 @@ class RunDirectory:
         return self._manifest[1]
 
     def write_manifest(self, manifest: Manifest) -> None:
-        files.write_versioned(self.path / "run.json", migrations.FORMAT, manifest.stored())
+        stored.write_versioned(self.path / "run.json", migrations.FORMAT, manifest.stored())
         self._manifest = None
 
     def lock(self) -> None:
@@ -108,12 +119,12 @@ class RunDirectory:
             raise ConfigError(f"Another process is using {self.path}. Stop it, or choose another directory.") from None
         if self.exists and not self._migrated:
             migrations.migrate(self.path)
-        self._migrated = True
+        self._migrated, self._of_format_1 = True, None
 
     def clear(self) -> None:
         for path in (self.path / name for name in _OURS):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        self.records, self._read_up_to = [], 0
+        self._history = history.History(self.path / "history.jsonl")
 
     def tidy(self) -> None:
         """Remove what an interrupted round left."""
@@ -125,45 +136,63 @@ class RunDirectory:
     def file(self, round: int, kind: str = "weights") -> Path:
         return self.path / "rounds" / f"{round}.{kind}"
 
+    def first_files(self) -> list[Path]:
+        """Those that follow from the plan, the seed and the starting weights."""
+        return [self.path / "fixed", self.path / "layout", self.file(0)]
+
+    def whole(self, path: Path) -> Path:
+        """A bundle that is sent or copied without being loaded is checked here."""
+        with path.open("rb") as file:
+            checksums.verified_size(file)
+        return path
+
+    def setup(self) -> Setup | None:
+        path = self.path / "setup.bin"
+        return codec.decode(Setup, stored.read_either(path, bundle.load)) if path.exists() else None
+
+    def write_setup(self, setup: Setup) -> None:
+        for path in (stored.spare(self.path / "setup.bin"), self.path / "setup.bin"):
+            bundle.save(path, codec.encode(setup))
+
+    def mend_setup(self) -> None:
+        path = self.path / "setup.bin"
+        if not (checksums.is_whole(path) and checksums.is_whole(stored.spare(path))) and (setup := self.setup()):
+            self.write_setup(setup)
+
     def keep_only(self, wanted: set[Path]) -> None:
         for path in (self.path / "rounds").iterdir():
             if path not in wanted:
                 path.unlink()
 
     def refresh(self) -> None:
-        """Read the rounds that were committed since we last looked. A line without its end was never committed."""
-        path = self.path / "history.jsonl"
-        if not path.exists():
-            return
-        with self._threads, path.open("rb") as file:
-            file.seek(self._read_up_to)
-            for line in file:
-                if line.endswith(b"\n"):
-                    self.records.append(self._parse(line))
-                    self._read_up_to += len(line)
+        """Read the rounds that were committed since we last looked."""
+        if not self._migrated and self.exists and migrations.is_needed(self.path):
+            self._of_format_1 = list(map(history.parsed, migrations.read_history(self.path)))
+        else:
+            self._of_format_1 = None
+            self._history.refresh()
 
     def commit(self, record: Record) -> None:
-        with self._threads, open(self.path / "history.jsonl", "ab", opener=_privately) as file:
-            file.truncate(self._read_up_to)
-            file.write(_line(record))
-            file.flush()
-            os.fsync(file.fileno())
-        if not self.records:
-            files.sync_folder(self.path)
-        self.refresh()
+        self._history.commit(record)
 
     def begin_with(self, records: Sequence[Record]) -> None:
         """Give a fork its parent's history."""
-        files.write(self.path / "history.jsonl", b"".join(map(_line, records)))
-        self.refresh()
+        self._history.begin_with(records)
 
     def forked(self) -> set[int]:
-        path = self.path / "forked.json"
-        return set(json.loads(path.read_bytes())) if path.exists() else set()
+        """If the list is damaged, any round that is still there may be one of them."""
+        try:
+            return set(stored.decode((self.path / "forked.json").read_bytes())["rounds"])
+        except FileNotFoundError:
+            return set()
+        except checksums.Damaged:
+            kept = {int(path.stem) for path in self.path.glob("rounds/*.weights")}
+            files.write(self.path / "forked.json", stored.encode({"rounds": sorted(kept)}))
+            return kept
 
     def note_forked(self, rounds: set[int]) -> None:
         with self._threads:
-            files.write(self.path / "forked.json", json.dumps(sorted(self.forked() | rounds)))
+            files.write(self.path / "forked.json", stored.encode({"rounds": sorted(self.forked() | rounds)}))
 
     def last_counted(self, node: str, until: int | None = None) -> Record | None:
         rounds = range(len(self.records) if until is None else min(until, len(self.records)))
@@ -171,15 +200,22 @@ class RunDirectory:
 
     def evaluations(self) -> list[dict[str, Any]]:
         path = self.path / "evaluations.json"
-        return json.loads(path.read_bytes()) if path.exists() else []
+        if not path.exists():
+            return []
+        try:
+            return stored.decode(migrations.read_evaluations(self.path))["results"]
+        except checksums.Damaged:
+            raise ConfigError(f"{path} is damaged. Call `evaluate` again, which writes it anew.") from None
 
     def note_evaluation(self, new: dict[str, Any]) -> None:
         def subject(one: dict[str, Any]) -> object:
             return one["round"], one["on"], list(one["overall"])
 
         with self._threads:
-            kept = [one for one in self.evaluations() if subject(one) != subject(new)]
-            files.write(self.path / "evaluations.json", json.dumps([*kept, new][-_EVALUATIONS:]))
+            kept = []
+            with suppress(ConfigError):
+                kept = [one for one in self.evaluations() if subject(one) != subject(new)]
+            files.write(self.path / "evaluations.json", stored.encode({"results": [*kept, new][-_EVALUATIONS:]}))
 
     @property
     def is_removed(self) -> bool:
@@ -188,31 +224,27 @@ class RunDirectory:
     def mark_removed(self) -> None:
         files.write(self.path / "removed", "")
 
+    def next_attempt(self) -> int:
+        return attempts.next_number(self.path / "attempt", above=attempts.stored_number(self.path / "cancelled"))
+
     def mark_cancelled(self) -> int:
         """Tell whichever process is running it. Every attempt that began before now is over."""
-        files.write(self.path / "cancelled", str(now := time.time_ns()))
+        files.write(self.path / "cancelled", str(now := self.next_attempt()))
         return now
 
-    def require_not_cancelled(self, since: int) -> None:
-        if (path := self.path / "cancelled").exists() and int(path.read_text()) >= since:
-            raise RoundError("The run was cancelled. Running it again continues from its last round.")
+    def is_cancelled(self, attempt: int) -> bool:
+        return attempts.stored_number(self.path / "cancelled") >= attempt
 
-    def _parse(self, line: bytes) -> Record:
-        try:
-            fields = {"update_norms": {}, "validated": [], "weights": {}, "intervals": {}} | json.loads(line)
-            fields |= {key: tuple(fields[key]) for key in ("nodes", "missing")}
-            report = Report(**{field.name: fields[field.name] for field in dataclasses.fields(Report)})
-            if report.round != len(self.records) + 1:
-                raise ValueError
-            return Record(report, **{field.name: fields[field.name] for field in dataclasses.fields(Record)[1:]})
-        except (ValueError, KeyError, TypeError):
-            raise ConfigError(f"Line {len(self.records) + 1} of {self.path / 'history.jsonl'} is damaged.") from None
+    def require_not_cancelled(self, attempt: int) -> None:
+        if self.is_cancelled(attempt):
+            raise RoundError("The run was cancelled. Running it again continues from its last round.")
 
 
 @contextmanager
 def disk_errors(directory: Path) -> Iterator[None]:
     try:
-        yield
+        with damage_errors(directory):
+            yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message = f"Cannot write to {directory}: {os.strerror(error.errno)}."
@@ -222,12 +254,3 @@ def disk_errors(directory: Path) -> Iterator[None]:
         ):
             raise ConfigError(f"Cannot use the run directory: {error}.") from error
         raise
-
-
-def _line(record: Record) -> bytes:
-    fields = vars(record.report) | {key: value for key, value in vars(record).items() if key != "report"}
-    return f"{json.dumps(fields)}\n".encode()
-
-
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

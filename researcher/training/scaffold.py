@@ -48,10 +48,12 @@ class Scaffold:
             means[name] = mean.view(zeros[name].dtype).reshape(zeros[name].shape)
         return means
 
-    def accept(self, round: int, sent: Mapping[str, object]) -> None:
-        for node, tree in sent.items():
-            zeros = self._run.zero_gradients()
-            old, change = self._of(node) or zeros, checked(node, f"{SCAFFOLD} variables", tree, zeros)
+    def check(self, node: str, sent: object) -> None:
+        checked(node, f"{SCAFFOLD} variables", sent, self._run.zero_gradients())
+
+    def accept(self, round: int, sent: Mapping[str, Weights]) -> None:
+        for node, change in sent.items():
+            old = self._of(node) or self._run.zero_gradients()
             new = {name: np.asarray(old[name] + change[name]) for name in old}
             bundle.save(self._run.directory.file(round, f"variate.{node}"), new)
 

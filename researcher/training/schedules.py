@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fedmq.researcher.client.channel import Answer, Call, Channel, Watcher
+from fedmq.researcher.client.channel import Answers, Channel, Check, Watcher
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.shared import checks, seeds
 from fedmq.shared.errors import ConfigError
 
@@ -25,10 +26,10 @@ class Schedule:
         """For how many of them, and for how long, the round waits."""
         return WaitPolicy()
 
-    def collect(self, channel: Channel, calls: Sequence[Call], watcher: Watcher) -> dict[str, Answer]:
+    def collect(self, channel: Channel, calls: Sequence[Call], watcher: Watcher, check: Check) -> Answers:
         """Send the round's requests, and return the replies that count in it."""
         [call] = calls
-        return channel.ask(call, self.wait, watcher)
+        return channel.ask(call, self.wait, watcher, check)
 
     def carried_over(self, unanswered: Mapping[str, int]) -> Mapping[str, int]:
         """Of the nodes that gave no reply, those that go on working for a later round. The others have missed it."""
@@ -42,6 +43,7 @@ class Sync(Schedule):
     With `timeout` it goes on after that many seconds if `quorum` nodes (default: all) have answered, and raises
     otherwise. With `quorum` alone it goes on as soon as that many have. `sample` asks only some nodes each round:
     a number of them, or a share. Labels, a preprocessor and `evaluate` always wait for every node.
+    With a `quorum`, a node that fails or refuses is left out as a silent one is, and `report.reasons` says why.
 
         fedmq.Experiment(plan, cohort, schedule=fedmq.Sync(quorum=8, timeout=600))
     """
@@ -60,7 +62,7 @@ class Sync(Schedule):
 
     @property
     def wait(self) -> WaitPolicy:
-        return WaitPolicy(self.quorum, self.timeout)
+        return WaitPolicy(self.quorum, self.timeout, bears_failures=True)
 
     def asks(self, nodes: Sequence[str], round: int, seed: int) -> list[str]:
         count = max(1, int(self.sample * len(nodes) + 0.5)) if isinstance(self.sample, float) else self.sample
@@ -104,11 +106,11 @@ class Buffered(Schedule):
 
     @property
     def wait(self) -> WaitPolicy:
-        return WaitPolicy(quorum=self.size)
+        return WaitPolicy(quorum=self.size, bears_failures=True)
 
-    def collect(self, channel: Channel, calls: Sequence[Call], watcher: Watcher) -> dict[str, Answer]:
+    def collect(self, channel: Channel, calls: Sequence[Call], watcher: Watcher, check: Check) -> Answers:
         channel.post(calls)
-        return channel.wait(self.wait, watcher, most=self.size)
+        return channel.wait(self.wait, watcher, most=self.size, check=check)
 
     def carried_over(self, unanswered: Mapping[str, int]) -> Mapping[str, int]:
         return unanswered

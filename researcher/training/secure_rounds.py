@@ -13,22 +13,38 @@ from typing import Any
 
 import numpy as np
 
-from fedmq.researcher.client.channel import Answer, Call
+from fedmq.researcher.client.channel import Answers
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.shared import weights
 from fedmq.shared.errors import ProtocolError, RoundError, require
 from fedmq.shared.privacy.secure_sum import masks, shamir, summands
 from fedmq.shared.privacy.secure_sum.masks import Mask
-from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import BUILT_IN, Computed, Encoding, Masking, Offer, SealedShares, Secrecy, Signed
+from fedmq.shared.serde import bundle, codec
+from fedmq.shared.serde.messages import (
+    BUILT_IN,
+    Computed,
+    Encoding,
+    Masking,
+    Offer,
+    SealedShares,
+    Secrecy,
+    Signed,
+    Statement,
+)
 from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.text import listed
 from fedmq.shared.trust.membership import Membership
 from fedmq.shared.weights import OneAtATime
 
-Ask = Callable[[Call, WaitPolicy], Mapping[str, Answer]]
+Ask = Callable[[Call, WaitPolicy], Answers]
 Record = Callable[[str], Path]  # names the file for the outcome of each stage
 _NARROW_COHORT = 64  # the most nodes that share a 16-bit sum
+UNMASKED = "unmasked-1"  # the stage after which the total is known
+
+
+class TooFewNodes(RoundError):
+    """Not enough of the nodes that a secure sum was begun with are left."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,7 @@ class Total:
     """`rows` has each node that was counted, and `sums` the flat, weighted mean of each tensor.
 
     The weights add up to `weight`. `trees` has what each node has sent beside the sum, by its module.
+    `reasons` says why a node has dropped out.
     """
 
     rows: Mapping[str, int]
@@ -43,6 +60,7 @@ class Total:
     sums: Mapping[str, Array]
     weight: int
     trees: Mapping[str, Mapping[str, object]]
+    reasons: Mapping[str, str]
 
     def added(self, module: str) -> Mapping[str, Array]:
         """The weighted sums of a module's aux variables."""
@@ -51,32 +69,29 @@ class Total:
         return OneAtATime(names, lambda name: self.weight * self.sums[prefix + name])
 
 
-def as_first_asked(call: Call, federation: str, record: Record) -> Call:
-    """A round keeps the cohort that it was first asked with, whoever has joined or left since."""
+def as_first_asked(call: Call, terms: str, record: Record) -> Call:
+    """A round keeps the cohort that it was first asked with on these `terms`, whoever has joined or left since."""
     request = call.request
     assert request.secrecy
-    # A simulation that is run again has new nodes, which know nothing of what the earlier ones offered.
-    if not record("cohort").exists() or bundle.load(record("cohort"))[0] != federation:
+    if not record("cohort").exists() or bundle.load(record("cohort"))[0] != terms:
         for path in list(record("*").parent.glob(record("*").name)):
             path.unlink()
-        bundle.save(record("cohort"), (federation, vars(request.secrecy)))
+        bundle.save(record("cohort"), (terms, vars(request.secrecy)))
     secrecy = Secrecy(**bundle.load(record("cohort"))[1])
     other_threshold = request.secrecy != secrecy and request.secrecy.cohort == secrecy.cohort
     if other_threshold and not record("offers").exists():
         secrecy = request.secrecy  # An owner may have refused the threshold that the round was first asked with.
-        bundle.save(record("cohort"), (federation, vars(secrecy)))
+        bundle.save(record("cohort"), (terms, vars(secrecy)))
     nodes = [node for node in call.nodes if node in secrecy.cohort]
     if len(nodes) < secrecy.threshold:
-        raise RoundError(
-            f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}, and a secure round keeps its "
-            "nodes. Finish it with them, or fork the run with `cohort=`."
-        )
+        raise TooFewNodes(f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}. Run it again.")
     return dataclasses.replace(call, request=dataclasses.replace(request, secrecy=secrecy), nodes=nodes)
 
 
 class SecureRound:
     def __init__(self, ask: Ask, membership: Membership, wait: WaitPolicy, record: Record) -> None:
         self._ask, self._membership, self._wait, self._record = ask, membership, wait, record
+        self._reasons: dict[str, str] = {}
 
     def run(self, call: Call, narrow: bool) -> Total:
         """With `narrow`, the update is summed in 16 bits."""
@@ -84,7 +99,7 @@ class SecureRound:
         assert secrecy
         self._call, self._secrecy, self._least = call, secrecy, secrecy.threshold
         self._first = self._once("offers", self._gather_offers)
-        self._read_offers(self._first["statements"].values())
+        self._read_offers(self._first["statements"])
         members, vector, mask = self._sum(0, list(self._offers), None)
         outline = next(mask.on_blocks(0, [vector["outline"].copy()]))
         agreed = Encoding(
@@ -93,7 +108,7 @@ class SecureRound:
         survivors, vector, mask = self._sum(1, members, agreed)
         means = _means(vector, mask, agreed, self._count(survivors) / self._count(members))
         rows = {node: self._offers[node].rows for node in survivors}
-        return Total(rows, self._first["revisions"], means, self._count(survivors), self._first["trees"])
+        return Total(rows, self._first["revisions"], means, self._count(survivors), self._first["trees"], self._reasons)
 
     def _once(self, stage: str, compute: Callable[[], object]) -> Any:
         if not self._record(stage).exists():
@@ -102,21 +117,26 @@ class SecureRound:
 
     def _gather_offers(self) -> dict[str, object]:
         answers = self._ask(self._call, self._counting(self._call.nodes))
+        self._reasons |= answers.reasons
         trees = {node: answer.tree() for node, answer in answers.items()}
-        self._read_offers(tree["statement"] for tree in trees.values())
+        statements = {node: tree["statement"] for node, tree in trees.items()}
+        authors = masks.verified(self._membership, Offer, _signed(statements.values()), None)
+        require(list(authors) == list(statements), "The nodes' offers are not their own.")
+        self._read_offers(statements)
         self._require(self._least, list(trees))
         [layout, *others] = [tree["layout"] for tree in trees.values()]
         require(all(other == layout for other in others), f"The results of {listed(trees)} differ in their shapes.")
         return {
-            "statements": {node: tree["statement"] for node, tree in trees.items()},
+            "statements": statements,
             "sealed": {node: tree["sealed"] for node, tree in trees.items()},
             "trees": {node: tree["trees"] for node, tree in trees.items()},
             "revisions": {node: answers[node].expect(Computed).revision for node in trees},
         }
 
-    def _read_offers(self, statements: Iterable[Sequence[bytes]]) -> None:
+    def _read_offers(self, statements: Mapping[str, Sequence[bytes]]) -> None:
         """A set that some owner would refuse must not be stored, since it could never be changed."""
-        self._offers = masks.verified(self._membership, Offer, _signed(statements), None)
+        contents = {node: codec.decode(Statement, body).content for node, (body, _) in statements.items()}
+        self._offers = {node: content for node, content in contents.items() if isinstance(content, Offer)}
         self._least = max([self._least, *(offer.least for offer in self._offers.values())])
 
     def _sum(
@@ -136,7 +156,7 @@ class SecureRound:
 
         first = self._once(f"masked-{part}", masked)
         survivors = list(first["receipts"])
-        soonest = WaitPolicy(self._secrecy.threshold, self._wait.timeout, eager=True)
+        soonest = WaitPolicy(self._secrecy.threshold, self._wait.timeout, eager=True, bears_failures=True)
 
         def confirmed() -> list[object]:
             trees = self._stage(Masking("confirm", part, _signed(first["receipts"].values())), survivors, soonest)
@@ -176,6 +196,7 @@ class SecureRound:
             assignments={node: request.assignments[node] for node in present},
         )
         answers = self._ask(dataclasses.replace(self._call, request=step, nodes=present, attached=()), wait)
+        self._reasons |= answers.reasons if command.verb == "mask" else {}
         return {node: answer.tree() for node, answer in answers.items()}
 
     def _counting(self, nodes: Sequence[str]) -> WaitPolicy:
@@ -186,7 +207,7 @@ class SecureRound:
 
     def _require(self, count: int, nodes: Sequence[str]) -> None:
         if len(nodes) < count:
-            raise RoundError(
+            raise TooFewNodes(
                 f"By its threshold and its nodes' min_secure_nodes, this secure sum needs {count} nodes. "
                 f"It has only: {listed(nodes)}."
             )

@@ -15,7 +15,7 @@ from fedmq.shared.optim.aux_variables import MODULES
 from fedmq.shared.optim.exchange import Exchange, Trees, filled, require_sound
 from fedmq.shared.optim.pipeline import Optimizer, copied, state_by_name
 from fedmq.shared.optim.plugin_values import as_arrays
-from fedmq.shared.serde import bundle
+from fedmq.shared.serde import bundle, checksums
 from fedmq.shared.weights import Weights
 
 
@@ -28,13 +28,16 @@ class Server:
 
     def outgoing(self) -> Trees:
         """Collecting may change a module, so it happens once in a round, and the state after it is stored."""
-        if not self._collected.exists():
+        if not checksums.is_whole(self._collected):
             optimizer = self._after_last_round()
             bundle.save(self._collected, (Exchange(optimizer.modules).collect(), optimizer.save_state()))
         return bundle.load(self._collected)[0]
 
+    def check(self, node: str, sent: Any) -> None:
+        require_sound(sent, node)
+
     def accept(self, round: int, sent: Mapping[str, Any]) -> None:
-        self._exchange().process([require_sound(trees, node) for node, trees in sent.items()])
+        self._exchange().process(list(sent.values()))
         bundle.save(self._run.directory.file(round, "replied"), dict(sent))
 
     def accept_total(self, round: int, total: Total) -> None:

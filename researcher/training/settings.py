@@ -143,11 +143,11 @@ class Settings:
     def wait(self) -> WaitPolicy:
         """In a round. Whoever names a threshold and a timeout means to go on with that many."""
         own, threshold = self.schedule.wait, self.secure.threshold if self.secure else None
-        return WaitPolicy(own.quorum or threshold, own.timeout) if own.timeout else own
+        return dataclasses.replace(own, quorum=own.quorum or threshold) if own.timeout else own
 
     @property
     def validation_wait(self) -> WaitPolicy:
-        return self.wait if self.wait.timeout else WaitPolicy(self.wait.quorum, grace=_GRACE_SECONDS)
+        return self.wait if self.wait.timeout else dataclasses.replace(self.wait, grace=_GRACE_SECONDS)
 
     @property
     def wait_for_all(self) -> WaitPolicy:

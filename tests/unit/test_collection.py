@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmq import RoundError
+from fedmq import PlanError, RoundError
 from fedmq.researcher.client.collection import OFFLINE, Collection, WaitPolicy
 from fedmq.shared.serde.messages import Computed, Failure, Phase, Reply, Status, Ticket
 
@@ -39,8 +39,13 @@ def test_only_a_nodes_first_reply_to_this_question_counts(events):
         if isinstance(message, Reply) and message.ticket == NOW and node in NODES:
             given_up = isinstance(message.result, Failure) and message.attempt < 5
             first = first if given_up else {node: message} | first
-        assert {name: collection.nodes[name].reply for name in collection.answered} == first
-        assert collection.complete(WaitPolicy(), now) == (len(first) == 3)
+        results = {name: reply for name, reply in first.items() if not isinstance(reply.result, Failure)}
+        assert {name: collection.nodes[name].reply for name in collection.answered} == results
+        assert set(collection.failed) == first.keys() - results.keys()
+        if collection.failed:
+            pytest.raises(PlanError, collection.complete, WaitPolicy(), now)
+        else:
+            assert collection.complete(WaitPolicy(), now) == (len(first) == 3)
     assert set(collection.to_remind(now + 16)) == set(NODES) - first.keys()
 
 

@@ -1,0 +1,102 @@
+"""A secure round as a run asks for it: among the nodes that are still members, and anew if it cannot be finished.
+
+A node answers a round for one cohort only, and that stays so. A round that has lost its cohort is therefore asked
+again under a new name for the run, as the first round of a fork would be. The nodes allow nothing for this that they
+did not allow any researcher before, and hold the new sum to all their rules. The researcher keeps nothing of the first
+try, which is given up only while its total is still masked, so there are never two sums of one round to subtract.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fedmq.researcher.client.channel import NO_MEMBER
+from fedmq.researcher.training import spending
+from fedmq.researcher.training.aux import Aux
+from fedmq.researcher.training.calls import Attempt, RunCalls
+from fedmq.researcher.training.run import Run
+from fedmq.researcher.training.secure_rounds import UNMASKED, SecureRound, TooFewNodes, Total, as_first_asked
+from fedmq.shared.data.schema import NodeDataset
+from fedmq.shared.errors import FedmqError, PolicyError, ProtocolError, RoundError, SessionLostError
+from fedmq.shared.serde import bundle, checksums
+
+_TRIES = 3
+
+
+class SecureTraining:
+    """Of the run's next round."""
+
+    def __init__(self, run: Run, calls: RunCalls, attempt: Attempt, aux: Aux) -> None:
+        self._run, self._calls, self._attempt, self._aux = run, calls, attempt, aux
+        self._round, self._membership = run.done + 1, calls.membership
+
+    def total(self, datasets: Sequence[NodeDataset]) -> Total:
+        if not all(map(checksums.is_whole, self._stages())):
+            self._restart()
+        for tries_left in reversed(range(_TRIES)):
+            members = self._members(datasets)
+            try:
+                total = self._tried(members)
+            except FedmqError as error:
+                if not tries_left or not self._cannot_be_finished(error, datasets):
+                    raise
+                self._members(datasets)  # Without a quorum, it is the researcher who says to go on.
+                self._restart()
+            else:
+                gone = {one.node: NO_MEMBER for one in datasets if one not in members}
+                missed = {one.node: "not part of this sum" for one in datasets if one.node not in total.rows}
+                return replace(total, reasons=missed | dict(total.reasons) | gone)
+        raise AssertionError
+
+    def _tried(self, datasets: Sequence[NodeDataset]) -> Total:
+        call = self._calls.training(self._attempt, self._round, datasets, self._aux.outgoing(self._round))
+        if self._has_lost_a_member() and not self._record(UNMASKED).exists():
+            raise TooFewNodes("A node of this secure sum is no longer a member. Run it again.")
+        call = as_first_asked(call, self._terms, self._record)
+        ask, settings = self._calls.asker(self._attempt), self._run.settings
+        return SecureRound(ask, self._membership, settings.wait, self._record).run(call, bool(settings.compression))
+
+    def _members(self, datasets: Sequence[NodeDataset]) -> list[NodeDataset]:
+        """A quorum lets the round go on without those that were revoked."""
+        members = [one for one in datasets if self._membership.member(one.node)]
+        if len(members) < min(self._run.settings.wait.quorum or len(datasets), len(datasets)):
+            raise RoundError(NO_MEMBER, node=next(one.node for one in datasets if one not in members))
+        return members
+
+    def _cannot_be_finished(self, error: FedmqError, datasets: Sequence[NodeDataset]) -> bool:
+        """A node that is only late or failing is no reason: the round can be finished once it is back."""
+        if self._record(UNMASKED).exists() or self._run.directory.is_cancelled(self._attempt.number):
+            return False
+        if isinstance(error, SessionLostError) or self._has_lost_a_member():
+            return True
+        members = {one.node for one in datasets if self._membership.member(one.node)}
+        is_of_others = bool(self._begun_with()) and set(self._begun_with()) != members
+        return is_of_others and isinstance(error, TooFewNodes | PolicyError | ProtocolError)
+
+    def _has_lost_a_member(self) -> bool:
+        """Nodes take no further part in a sum whose cohort has someone who was revoked."""
+        return not all(map(self._membership.member, self._begun_with()))
+
+    def _begun_with(self) -> Sequence[str]:
+        if not self._record("cohort").exists():
+            return ()
+        terms, secrecy = bundle.load(self._record("cohort"))
+        return secrecy["cohort"] if terms == self._terms else ()
+
+    def _restart(self) -> None:
+        run = self._run
+        spending.require_rounds_left(run.settings.dp, run.manifest, run.done, more=2)
+        self._calls.restart()
+        for path in self._stages():
+            path.unlink()
+
+    @property
+    def _terms(self) -> str:
+        """A simulation that is run again has new nodes, which know nothing of what the earlier ones offered."""
+        return f"{self._membership.roster.federation} {self._run.name}"
+
+    def _record(self, stage: str) -> Path:
+        return self._run.directory.file(self._round, f"secure-{stage}")
+
+    def _stages(self) -> list[Path]:
+        return list(self._record("*").parent.glob(self._record("*").name))
