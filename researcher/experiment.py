@@ -204,7 +204,7 @@ class Experiment:
             self._prepare(self._attempt())
         parent.refresh()
         fork = forking.changed(parent, RunDirectory(directory), plan, changes)
-        fork.accepts_new_data = accept_new_data
+        fork.accepts_new_data = accept_new_data or parent.accepts_new_data
         datasets = parent.datasets if cohort is None else cohort
         check_cohort_size(fork.settings, datasets)
         with disk_errors(fork.directory.path), parent.pinned(round) as number:

@@ -15,7 +15,7 @@ _DIGITS = 19
 
 def next_number(path: Path, above: int = 0) -> int:
     """Several processes may draw from one file."""
-    with files.locked(path.with_name(f"{path.name}.lock")):
+    with files.locked(path.parent):
         number = max(stored_number(path) + 1, above + 1, time.time_ns())
         files.write(path, str(number))
     return number

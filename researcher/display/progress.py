@@ -35,14 +35,13 @@ class _Lines(Display):
     def __init__(self, total: int) -> None:
         super().__init__()
         self._total = total
-        self._reasons: Mapping[str, str] = {}
+        self._reasons: set[tuple[str, str]] = set()
 
     def finished(self, report: Report) -> None:
         self._say(f"round {report.round}/{self._total}  {_summary(report)}")
-        for node, reason in report.reasons.items():
-            if reason != self._reasons.get(node):
-                self._say(f"  {node}: {reason}")
-        self._reasons = report.reasons
+        for node, reason in sorted(report.reasons.items() - self._reasons):
+            self._say(f"  {node}: {reason}")
+        self._reasons.update(report.reasons.items())
 
 
 class _Board(Display):

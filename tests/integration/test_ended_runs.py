@@ -1,16 +1,19 @@
-"""What the nodes are told when a run has ended, and what is left of it at the researcher."""
+"""What is left of runs: what the nodes are told, and what the broker and the researcher hold."""
 
 import gc
+import math
 
+import psutil
 import pytest
+import torch
 
 import fedmq
 from fedmq import ConfigError, Experiment
 from fedmq.broker import envelopes
-from fedmq.broker.link import MAIN
+from fedmq.broker.link import MAIN, Lane
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Content, Frame, Letter, Remove, Request, Settle
-from support import until
+from support import table, until
 from support.plans import Linear
 
 pytestmark = pytest.mark.slow
@@ -73,3 +76,49 @@ def test_a_removed_run_keeps_its_model_and_goes_on_only_in_a_fork(lab, tmp_path)
         fork.remove()
     fork.remove(despite_forks=True)
     until(lambda: len(told(lab, "nice", Remove)) == 2)
+
+
+class Wide(Linear):
+    width: int = 10
+
+    def model(self):
+        model = super().model()
+        model.register_buffer("ballast", torch.zeros(self.width))
+        return model
+
+
+def waiting_for(lab, node):
+    """The bytes at the broker, and those of them that do not expire."""
+    messages = [one for lane in Lane for one in lab.broker.declare(node, MAIN, lane).messages]
+    return sum(len(one.body) for one in messages), sum(len(one.body) for one in messages if one.expires == math.inf)
+
+
+@pytest.mark.parametrize("width", [50_000, 500_000], ids=["inline", "in chunks"])
+def test_the_broker_holds_two_rounds_for_a_node_that_is_offline_and_they_expire(lab, width):
+    cohort, size = lab.cohort(), 4 * width
+    lab.stop("nice")
+    for schedule in (fedmq.Sync(quorum=1), fedmq.Buffered(1)):
+        (experiment := Experiment(Wide(width=width), cohort, schedule=schedule)).run(8)
+    with lab.federation() as federation:  # A new process has not heard the node, and sends it no round at all.
+        Experiment(Wide(width=width), fedmq.Cohort(federation, cohort), schedule=fedmq.Sync(quorum=1)).run(3)
+    held, lasting = waiting_for(lab, "nice")
+    assert size < held < 3 * size and lasting < 5000
+
+    for number in range(4):
+        statuses = experiment.deliver(f"model{number}", to="nice", timeout=0.05)
+    assert "Deliver it again when the node is back" in str(statuses) and waiting_for(lab, "nice")[1] < 2.5 * size
+    lab.start("nice")
+    assert experiment.deliver("model3", to="nice", timeout=60) == {"nice": "delivered"}
+    assert next(Experiment(Wide(width=width), cohort).rounds(1)).nodes == ("lyon", "nice")
+
+
+def test_many_runs_leave_the_researcher_as_it_was(simulate):
+    cohort, gone = simulate({"lyon": table(60, 1)}).search(), []
+    for _ in range(6):
+        (experiment := Experiment(Linear(), cohort)).run(1)
+        gone.append(experiment.directory)
+    del experiment
+    gc.collect()
+    until(lambda: not [name for name in list(cohort.client.channels) if name.startswith("run-")])
+    held = [file.path for file in psutil.Process().open_files()]
+    assert not [path for path in gone if path.exists() or any(file.startswith(str(path)) for file in held)]
