@@ -10,7 +10,7 @@ from fedmq import ConfigError, DataError, Experiment, PolicyError, ProtocolError
 from support import hospitals, table
 from support.commands import cli
 from support.network import Network
-from support.plans import Linear, flat, gradient
+from support.plans import Linear, Logistic, flat, gradient
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The cohort changes", "ignore:.*starts afresh")]
 
@@ -203,3 +203,19 @@ def test_the_advice_for_a_node_without_local_layers_and_for_a_run_that_was_never
         Experiment.resume(tmp_path / "run", cohort._federation)
     Experiment(Linear(), cohort, tmp_path / "run")
     assert Experiment.resume(tmp_path / "run", cohort._federation).history.empty
+
+    options = {"weights": Logistic().model().fit([[0, 0, 0], [1, 1, 1]], [0, 1])}
+    Experiment(Logistic(), cohort, tmp_path / "unstarted", **options)
+    with pytest.raises(ConfigError, match="never started.*Run its script again"):
+        Experiment.resume(tmp_path / "unstarted", cohort._federation)
+    Experiment(Logistic(), cohort, tmp_path / "unstarted", **options).run(1)
+    assert len(Experiment.resume(tmp_path / "unstarted", cohort._federation).history) == 1
+
+
+def test_the_advice_for_a_fork_from_a_round_whose_server_state_is_gone(cohort, tmp_path):
+    (experiment := Experiment(Linear(), cohort.only("lyon"), server_optimizer=fedmq.optim.FedAvgM())).run(1)
+    (experiment.directory / "rounds" / "1.server").unlink()
+    with pytest.raises(ConfigError, match="no longer has all of its state.*Pass afresh=True"):
+        experiment.fork(tmp_path / "fork")
+    (fork := experiment.fork(tmp_path / "fork", afresh=True)).run(2)
+    assert len(fork.history) == 2

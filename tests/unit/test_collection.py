@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fedmq import PlanError, RoundError
 from fedmq.researcher.client.collection import OFFLINE, Collection, WaitPolicy
+from fedmq.researcher.client.presence import Presence
 from fedmq.shared.serde.messages import Computed, Failure, Phase, Reply, Status, Ticket
 
 NODES = ["a", "b", "c"]
@@ -68,3 +69,32 @@ def test_quorum_and_timeout():
     assert not collection.complete(WaitPolicy(1, 10), 9.9) and collection.complete(WaitPolicy(1, 10), 10)
     with pytest.raises(RoundError, match=r"1 of 3 .* 2 are needed.*b \(approval pending. Ask its owner\), c \(offline"):
         collection.complete(WaitPolicy(2, 10), 10)
+
+
+def test_a_failure_is_borne_only_while_the_quorum_is_in_reach():
+    collection, wait = waiting(), WaitPolicy(2, 600, bears_failures=True)
+    collection.receive("a", Reply(NOW, 5, Failure("PlanError", "It broke.")), 1)
+    collection.receive("b", Reply(NOW, 5, Computed(1)), 1)
+    assert not collection.complete(wait, 1)
+    collection.receive("c", Reply(NOW, 5, Computed(1)), 1)
+    assert collection.complete(wait, 1)
+    collection.fail("c", RoundError("It is unsound.", node="c"))
+    with pytest.raises(PlanError, match=r"(?s)^a: It broke.*1 of 3 nodes, and 2 are needed.*c: It is unsound"):
+        collection.complete(wait, 1)
+
+
+def test_a_slow_node_earns_more_requests_only_by_reading_the_earlier_ones():
+    presence = Presence()
+    assert not presence.is_listening("a")
+    presence.heard("a", presence.probe("a").ticket, is_latest=False)
+    presence.missed("a")
+    probe = presence.probe("a")
+    assert presence.is_listening("a")
+    presence.missed("a")
+    presence.heard("a", EARLIER, is_latest=False)
+    assert not presence.is_listening("a")
+    presence.heard("a", probe.ticket, is_latest=False)
+    assert presence.is_listening("a")
+    presence.missed("a")
+    presence.heard("a", probe.ticket, is_latest=False)
+    assert not presence.is_listening("a")
