@@ -9,6 +9,7 @@ import os
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -33,6 +34,7 @@ from fedmq.shared.trust.home import Home
 _CALL_LIFETIME, _RUN_LIFETIME = 3600, 7 * 86_400  # seconds that a mailbox outlives its last listener
 _NEWS_SECONDS = 2.0  # for a roster that waits in our mailbox to reach us
 _SEARCH_SECONDS = 10.0
+_listeners: "weakref.WeakValueDictionary[tuple[str, str, str], Client]" = weakref.WeakValueDictionary()  # of runs
 
 
 class Owners:
@@ -122,8 +124,20 @@ class Client:
         return self._open(Mailbox(f"client-{secrets.token_hex(8)}", _CALL_LIFETIME))
 
     def run_channel(self, run: str) -> Channel:
-        """It stays open until the run is settled."""
-        return self._open(Mailbox(f"run-{run}", _RUN_LIFETIME))
+        """It stays open until the run is settled, or goes on through another client of this process."""
+        mailbox = Mailbox(f"run-{run}", _RUN_LIFETIME)
+        key = self._key(mailbox.name)
+        if (earlier := _listeners.get(key)) and earlier is not self:
+            earlier.hand_over(mailbox)
+        _listeners[key] = self
+        return self._open(mailbox)
+
+    def hand_over(self, mailbox: Mailbox) -> None:
+        """Stop listening, so as neither to take the other client's replies nor to delete the mailbox under it."""
+        with self._lock:
+            channel = self.channels.pop(mailbox.name, None)
+        if channel:
+            channel.close(delete_mailbox=False)
 
     def ask(
         self,
@@ -180,7 +194,11 @@ class Client:
         with self._lock:
             channel = self.channels.pop(mailbox, None)
         if channel:
+            _listeners.pop(self._key(mailbox), None)
             channel.close(delete_mailbox=True)
+
+    def _key(self, mailbox: str) -> tuple[str, str, str]:
+        return self.membership.roster.federation, self.home.name, mailbox
 
     def _tell(self, request: Request, nodes: Collection[str]) -> None:
         """It has no answer, and waits at the broker for a node that is away."""
