@@ -1,9 +1,10 @@
 """The link to RabbitMQ.
 
-It holds two connections, because a broker under a memory or disk alarm stops reading from any connection that
-publishes, acknowledgements included. A supervising thread replaces both whenever anything about either fails, and
-tries the broker's addresses in turn. Publishing does not wait for each confirm, only for room in a window of
-unconfirmed bytes, which is sent once more after a reconnection.
+It holds three connections. One only publishes, because a broker under a memory or disk alarm stops reading from any
+connection that does, acknowledgements included. Each lane has another, so that on a slow link neither a command nor a
+new mailbox waits behind weights. A supervising thread replaces all three whenever anything about one fails, and tries
+the broker's addresses in turn. Publishing does not wait for each confirm, only for room in a window of unconfirmed
+bytes, which is sent once more after a reconnection.
 """
 
 import itertools
@@ -12,40 +13,45 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pika
-from pika.adapters.thread_safe_connection import Channel
 
-from fedmq.broker import topology
+from fedmq.broker import notes, topology
 from fedmq.broker.endpoint import FAILURES, Address, Endpoint, explain
-from fedmq.broker.link import Lane, Mailbox, Post
+from fedmq.broker.link import ANOTHER_COPY, Lane, Mailbox, Post
+from fedmq.broker.subscription import Subscription
 from fedmq.shared.errors import BrokerError
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 16 << 20  # bytes published and not yet confirmed
-_PREFETCH = {Lane.COMMAND: 32, Lane.BULK: 8}
 _CONFIRM_DEADLINE = 120.0  # seconds; a cluster without a majority neither confirms nor refuses
 _CHECK_EVERY = 5.0  # pika has no callback for a channel that the broker closed
+_CLAIM_EVERY = 2.0  # while another copy has a sole mailbox. The broker logs each try.
 _LONGEST_PAUSE = 5.0
 
 
 @dataclass
 class _Session:
-    """One pair of connections, from their opening to their first failure."""
+    """One set of connections, from their opening to their first failure."""
 
     address: Address
     connections: list[pika.Connection] = field(default_factory=list)
     publisher: Any = None
-    consumers: dict[Mailbox, list[Channel]] = field(default_factory=dict)
+    subscriptions: dict[Mailbox, Subscription] = field(default_factory=dict)
     tags: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     unconfirmed: dict[int, Post] = field(default_factory=dict)
     unconfirmed_bytes: int = 0
     progressed: float = 0.0  # when the wait for the next confirm began
     alarm: str | None = None
     failure: str | None = None
+
+    @property
+    def waiting(self) -> bool:
+        """Whether another copy of this member has one of our sole mailboxes."""
+        return any(subscription.held_elsewhere for subscription in list(self.subscriptions.values()))
 
 
 def _keep_freed_memory() -> None:
@@ -88,7 +94,7 @@ class AmqpLink:
         session = self._session
         if session is None:
             return " ".join(list(self._problems.values())) or "Connecting to the broker."
-        return session.failure or session.alarm
+        return session.failure or (ANOTHER_COPY if session.waiting else session.alarm)
 
     def require_connection(self) -> None:
         """Wait for the first connection. If every address fails once, close the link and say why."""
@@ -104,18 +110,17 @@ class AmqpLink:
             self._listeners[mailbox] = receive
             if session := self._session:
                 try:
-                    self._consume(session, mailbox)
+                    self._declare(session, mailbox)
+                    self._start(session)
                 except FAILURES as error:
                     self._fail(session, error)
 
     def leave(self, mailbox: Mailbox, delete: bool) -> None:
-        with self._subscribing, suppress(*FAILURES):
+        with self._subscribing:
             self._listeners.pop(mailbox, None)
-            if session := self._session:
-                for lane, channel in zip(Lane, session.consumers.pop(mailbox, []), strict=False):
-                    if delete:
-                        channel.queue_delete(topology.queue(self._member, mailbox.name, lane), timeout=2)
-                    channel.abort(timeout=2)
+            session = self._session
+            if session and (subscription := session.subscriptions.pop(mailbox, None)):
+                subscription.leave(delete)
 
     def publish(self, post: Post) -> None:
         def has_room() -> bool:
@@ -127,6 +132,17 @@ class AmqpLink:
             session = None if self._closed else self._session
         if session:
             self._send(session, post)
+
+    def keep_note(self, body: bytes) -> None:
+        notes.keep(self._reachable(), self._member, body)
+
+    def note(self) -> bytes | None:
+        return notes.read(self._reachable(), self._member)
+
+    def _reachable(self) -> Endpoint:
+        """The endpoint, narrowed to the server that we are connected to, if any."""
+        session = self._session
+        return replace(self._endpoint, addresses=(session.address,)) if session else self._endpoint
 
     def flush(self, timeout: float) -> bool:
         """Wait until the broker has confirmed all that was published. Returns whether it has."""
@@ -207,25 +223,27 @@ class AmqpLink:
                     return
 
     def _open(self, session: _Session, resend: list[Post]) -> None:
-        for purpose in ("publishing", "consuming"):
+        for purpose in ("publishing", *Lane):
             connection = self._endpoint.connect(
                 session.address, f"{self._member} {purpose}", lambda _, reason: self._fail(session, reason)
             )
             session.connections.append(connection)
-        publishing, consuming = session.connections
-        _read_in_larger_pieces(consuming)
+        publishing, *consuming = session.connections
+        for connection in consuming:
+            _read_in_larger_pieces(connection)
         publishing.add_on_connection_blocked_callback(lambda _, frame: self._alarm(session, frame.method.reason))
         publishing.add_on_connection_unblocked_callback(lambda *_: self._alarm(session, None))
         session.publisher = publishing.channel()
         session.publisher.confirm_delivery(lambda frame: self._confirmed(session, frame))
         with self._subscribing:
             for mailbox in self._listeners:
-                self._consume(session, mailbox)
+                self._declare(session, mailbox)
             with self._changed:
                 self._session = session
                 self.connections += 1
                 self._problems.clear()
                 self._changed.notify_all()
+            self._start(session)
         log.info("Connected to the broker at %s.", session.address)
         # On a thread, since an alarm would hold up the sender, and this thread must stay free to supervise.
         threading.Thread(target=self._send, args=[session, *resend], daemon=True).start()
@@ -235,46 +253,39 @@ class AmqpLink:
         session.progressed = time.monotonic()
         log.warning(session.alarm or "The broker takes messages again.")
 
-    def _consume(self, session: _Session, mailbox: Mailbox) -> None:
-        receive = self._listeners[mailbox]
-        channels = session.consumers.setdefault(mailbox, [])
-        _, consuming = session.connections
+    def _declare(self, session: _Session, mailbox: Mailbox) -> None:
+        connections = dict(zip(Lane, session.connections[1:], strict=True))
+        subscription = Subscription(self._member, mailbox, connections, lambda error: self._fail(session, error))
+        session.subscriptions[mailbox] = subscription
+        subscription.declare(self._endpoint.quorum)
 
-        def on_message(channel: Channel, method: Any, _properties: object, body: bytes) -> None:
-            try:
-                receive(body)
-            except Exception:
-                log.exception("Dropped a message that could not be handled.")
-            with suppress(*FAILURES):
-                channel.basic_ack(method.delivery_tag)
-
-        def on_cancel(_frame: object) -> None:
-            if mailbox in self._listeners:
-                self._fail(session, pika.exceptions.ConsumerCancelled("the broker deleted our mailbox"))
-
-        # Both queues exist before either is read, since a message on one may bring an answer to the other.
-        arguments = topology.queue_arguments(mailbox, self._endpoint.quorum)
-        queues = {lane: topology.queue(self._member, mailbox.name, lane) for lane in Lane}
-        for lane, queue in queues.items():
-            channel = consuming.channel()
-            channels.append(channel)
-            channel.queue_declare(queue, durable=True, arguments=arguments)
-            key = topology.routing_key(self._member, mailbox.name, lane)
-            channel.queue_bind(queue, topology.exchange(self._member), key)
-        for channel, (lane, queue) in zip(channels, queues.items(), strict=True):
-            channel.basic_qos(prefetch_count=_PREFETCH[lane])
-            channel.add_on_cancel_callback(on_cancel)
-            channel.basic_consume(queue, on_message)
+    def _start(self, session: _Session) -> None:
+        """Begin to read each mailbox that no other copy of this member has."""
+        for mailbox, subscription in session.subscriptions.items():
+            if subscription.started:
+                continue
+            if subscription.claim():
+                if mailbox.sole:
+                    self.connections += 1
+                if subscription.held_elsewhere:
+                    log.info("The other copy of this node has gone, and this one takes over.")
+                subscription.held_elsewhere = False
+                subscription.start(self._listeners[mailbox])
+            elif not subscription.held_elsewhere:
+                log.warning(ANOTHER_COPY)
+                subscription.held_elsewhere = True
+                self._wake.set()
 
     def _watch(self, session: _Session) -> None:
         """Wait until the link is closed or the session fails. Raises for the failures that pika does not report."""
         while not (self._closed or session.failure):
-            self._wake.wait(_CHECK_EVERY)
+            self._wake.wait(_CLAIM_EVERY if session.waiting else _CHECK_EVERY)
             self._wake.clear()
             with self._subscribing:
-                channels = [session.publisher, *itertools.chain(*session.consumers.values())]
-                if not all(channel.is_open for channel in channels):
+                if not session.publisher.is_open or any(one.broken for one in session.subscriptions.values()):
                     raise pika.exceptions.ChannelWrongStateError("the broker closed a channel")
+                if session.waiting and not self._closed:
+                    self._start(session)
             if session.unconfirmed and not session.alarm and time.monotonic() > session.progressed + _CONFIRM_DEADLINE:
                 raise pika.exceptions.AMQPConnectionError("the broker stopped confirming messages")
 
@@ -286,5 +297,7 @@ class AmqpLink:
                     log.warning("%s Trying again.", session.failure)
                 self._problems[session.address] = session.failure
             self._changed.notify_all()
+        for subscription in list(session.subscriptions.values()):
+            subscription.stop()
         for connection in session.connections:
             connection.abort(timeout=0.5)

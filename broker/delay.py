@@ -34,6 +34,12 @@ class DelayedLink:
     def publish(self, post: Post) -> None:
         self._under_way.put((time.monotonic() + self._latency, post))
 
+    def keep_note(self, body: bytes) -> None:
+        self._link.keep_note(body)
+
+    def note(self) -> bytes | None:
+        return self._link.note()
+
     def close(self) -> None:
         self._closed.set()
         self._under_way.put(None)

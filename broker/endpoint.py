@@ -21,7 +21,7 @@ from fedmq.shared.trust.home import Home
 
 FAILURES = (pika.exceptions.AMQPError, OSError)  # OSError includes pika's time-outs
 _TIMEOUT = 10
-_HEARTBEAT = 20  # seconds, unless the broker asks for less. About twice this tells a stalled link from a quiet one.
+_HEARTBEAT = 10  # seconds, unless the broker asks for less. Within thrice this, both ends give a dead link up.
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,12 @@ class Endpoint:
 
     @contextmanager
     def channel(self, name: str) -> Iterator[Channel]:
-        """A channel on a short-lived connection of its own, to the first address that answers."""
+        with self.connection(name) as connection:
+            yield connection.channel()
+
+    @contextmanager
+    def connection(self, name: str) -> Iterator[pika.Connection]:
+        """A short-lived connection, to the first address that answers."""
         problems = []
         for address in self.addresses:
             try:
@@ -121,7 +126,7 @@ class Endpoint:
                 problems.append(str(error))
                 continue
             try:
-                yield connection.channel()
+                yield connection
             except FAILURES as error:
                 raise BrokerError(explain(error, address)) from error
             finally:

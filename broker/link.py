@@ -10,6 +10,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 MAIN = "main"  # the mailbox that every member has from its admission on
+ANOTHER_COPY = (
+    "Another copy of this node is serving, so this one waits. Stop one of the two. "
+    "If the other was just cut off, this one takes over within a minute."
+)
 
 
 class Lane(enum.StrEnum):
@@ -21,10 +25,15 @@ class Lane(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Mailbox:
-    """One of our own mailboxes. The broker deletes it once nobody has listened for `lifetime` seconds."""
+    """One of our own mailboxes. The broker deletes it once nobody has listened for `lifetime` seconds.
+
+    Of the links that listen to it as `sole`, one gets its messages. The others wait to take over, and say so in
+    their `trouble`.
+    """
 
     name: str = MAIN
     lifetime: int | None = None
+    sole: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Link(Protocol):
 
     @property
     def connections(self) -> int:
-        """How often the link has connected. When this grows, messages may have been lost."""
+        """Grows when the link connects or takes a sole mailbox, before it delivers. Messages may have been lost."""
 
     def listen(self, mailbox: Mailbox, receive: Callable[[bytes], None]) -> None:
         """Pass each body to `receive`, on one thread per lane, and acknowledge it when that returns."""
@@ -58,6 +67,15 @@ class Link(Protocol):
 
     def publish(self, post: Post) -> None:
         """Send a post. It blocks while the broker is away or behind, and does nothing once the link is closed."""
+
+    def keep_note(self, body: bytes) -> None:
+        """Replace this member's note at the broker. It never expires, and no other member can read or change it.
+
+        Raises `BrokerError` unless the broker confirms it within a few seconds. It may have been stored all the same.
+        """
+
+    def note(self) -> bytes | None:
+        """This member's latest note, or None if it has kept none. Raises `BrokerError` if the broker cannot tell."""
 
     def close(self) -> None:
         """Give the broker a moment to take what was published, then disconnect."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedmq.broker.link import MAIN, Lane, Mailbox, Post
+from fedmq.broker.link import ANOTHER_COPY, MAIN, Lane, Mailbox, Post
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,9 @@ class _Queue:
 class MemoryBroker:
     def __init__(self) -> None:
         self._queues: dict[tuple[str, str, Lane], _Queue] = {}
+        self.notes: dict[str, bytes] = {}
+        self.sole_listeners: dict[tuple[str, str], list[MemoryLink]] = {}  # The first is served, and the rest wait.
+        self.sole_lock = threading.Lock()
 
     def admit(self, member: str) -> None:
         """Make the member's standing mailbox, which collects messages while it is away."""
@@ -79,23 +82,58 @@ class _Consumer(threading.Thread):
 
 
 class MemoryLink:
-    trouble = None
-    connections = 1
-
     def __init__(self, broker: MemoryBroker, member: str) -> None:
         self._broker, self._member = broker, member
         self._consumers: dict[Mailbox, list[_Consumer]] = {}
+        self._waiting: dict[str, tuple[Mailbox, Callable[[bytes], None]]] = {}
         self._closed = False
+        self.connections = 1
+
+    @property
+    def trouble(self) -> str | None:
+        return ANOTHER_COPY if self._waiting else None
 
     def listen(self, mailbox: Mailbox, receive: Callable[[bytes], None]) -> None:
+        if not mailbox.sole:
+            self._consume(mailbox, receive)
+            return
+        with self._broker.sole_lock:
+            self._consumers[mailbox] = []
+            self._waiting[mailbox.name] = mailbox, receive
+            listeners = self._broker.sole_listeners.setdefault((self._member, mailbox.name), [])
+            listeners.append(self)
+            listeners[0].take_over(mailbox.name)
+
+    def take_over(self, name: str) -> None:
+        """Begin to read a sole mailbox, if this link is waiting for it."""
+        if waiting := self._waiting.get(name):
+            self.connections += 1
+            del self._waiting[name]
+            self._consume(*waiting)
+
+    def _consume(self, mailbox: Mailbox, receive: Callable[[bytes], None]) -> None:
         queues = [self._broker.declare(self._member, mailbox.name, lane) for lane in Lane]
         self._consumers[mailbox] = [_Consumer(queue, receive) for queue in queues]
 
     def leave(self, mailbox: Mailbox, delete: bool) -> None:
+        with self._broker.sole_lock:
+            waited = self._waiting.pop(mailbox.name, None)
         for consumer in self._consumers.pop(mailbox, []):
             consumer.stop()
-        if delete:
+        if delete and not waited:
             self._broker.delete(self._member, mailbox.name)
+        with self._broker.sole_lock:
+            listeners = self._broker.sole_listeners.get((self._member, mailbox.name), [])
+            if self in listeners:
+                listeners.remove(self)
+            if listeners:
+                listeners[0].take_over(mailbox.name)
+
+    def keep_note(self, body: bytes) -> None:
+        self._broker.notes[self._member] = body
+
+    def note(self) -> bytes | None:
+        return self._broker.notes.get(self._member)
 
     def publish(self, post: Post) -> None:
         if not self._closed:

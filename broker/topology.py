@@ -16,6 +16,10 @@ AUTHORITY_LOGIN = "authority"  # A member's login has a dot, so none can be this
 
 _NOTHING = "^$"  # a permission's pattern that matches no name
 _UNREAD_DAYS = 7  # Whoever still wants an answer after that long asks again anyway.
+# The default of 20 deletes what a flaky link keeps returning, and -1 means "none allowed" to RabbitMQ 3.10.
+_DELIVERY_LIMIT = 1_000_000
+
+NOTE_ARGUMENTS = {"x-queue-type": "quorum", "x-max-length": 1, "x-delivery-limit": 2**31 - 1}
 
 
 def login(card: Card) -> str:
@@ -35,12 +39,25 @@ def queue(member: str, mailbox: str, lane: Lane) -> str:
     return f"in.{routing_key(member, mailbox, lane)}"
 
 
+def lock(member: str, mailbox: str) -> str:
+    """The exclusive queue of whoever listens to this mailbox as sole."""
+    return f"in.{member}.{mailbox}.lock"
+
+
+def note(member: str) -> str:
+    """The name of the queue that holds a member's note, and of the exchange that feeds it."""
+    return f"in.{member}.note"
+
+
+def note_lock(member: str) -> str:
+    return f"in.{member}.note-lock"
+
+
 def queue_arguments(mailbox: Mailbox, quorum: bool) -> dict[str, str | int]:
     arguments: dict[str, str | int] = {"x-queue-type": "quorum" if quorum else "classic"}
     arguments["x-message-ttl"] = _UNREAD_DAYS * 86_400_000
     if quorum:
-        # The default of 20 deletes what a flaky link keeps returning, and -1 means "none allowed" to RabbitMQ 3.10.
-        arguments["x-delivery-limit"] = 1_000_000
+        arguments["x-delivery-limit"] = _DELIVERY_LIMIT
     if mailbox.lifetime:
         arguments["x-expires"] = mailbox.lifetime * 1000
     return arguments

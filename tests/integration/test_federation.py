@@ -141,6 +141,7 @@ def test_bad_messages_are_dropped_and_logged_while_the_node_serves_on(world, tap
         lambda channel: channel.queue_bind("in.nice.main.command", "post", "#"),
         lambda channel: channel.queue_declare("in.ann.run-1.command", durable=True),
         lambda channel: channel.exchange_unbind("to.lyon", "post", "lyon.#"),
+        lambda channel: channel.queue_declare(topology.lock("lyon", MAIN), exclusive=True),
     ],
 )
 def test_a_node_cannot_touch_anothers_mailbox(world, attempt):
@@ -149,6 +150,33 @@ def test_a_node_cannot_touch_anothers_mailbox(world, attempt):
         Endpoint.of(Home.open(world.folder / "nice")).channel("x") as channel,
     ):
         attempt(channel)
+
+
+def test_no_other_member_can_change_a_note(world):
+    name = topology.note("ann")
+    ann, nice = (Endpoint.of(Home.open(world.folder / member)) for member in ("ann", "nice"))
+
+    def publish(channel, exchange):
+        channel.basic_publish(exchange, name, b"forged", pika.BasicProperties(headers={"BCC": ["ann.note", name]}))
+        channel.basic_qos()  # for the refusal to arrive
+
+    with closing(AmqpLink(ann, "ann")) as link:
+        link.keep_note(b"kept")
+        with nice.channel("x") as channel:
+            publish(channel, topology.POST)
+        for attempt in (
+            lambda channel: publish(channel, name),
+            lambda channel: publish(channel, ""),
+            lambda channel: channel.basic_get(name),
+            lambda channel: channel.queue_purge(name),
+            lambda channel: channel.queue_delete(name),
+            lambda channel: channel.queue_bind(name, "to.nice", "#"),
+            lambda channel: channel.exchange_bind(name, "to.nice", "#"),
+            lambda channel: channel.queue_declare(topology.note_lock("ann"), exclusive=True),
+        ):
+            with pytest.raises(BrokerError), nice.channel("x") as channel:
+                attempt(channel)
+        assert link.note() == b"kept"
 
 
 def test_there_is_no_way_in_without_a_members_certificate(world):

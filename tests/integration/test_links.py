@@ -5,6 +5,7 @@ import queue
 import secrets
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -108,6 +109,39 @@ def test_a_command_does_not_wait_behind_bulk_and_a_failing_handler_stops_nothing
         sender.publish(Post((lyon,), MAIN, Lane.COMMAND, body))
         assert received.get(timeout=60) == body
     release.set()
+
+
+@pytest.mark.parametrize("ending", ["leave", "close"])
+def test_one_copy_has_a_sole_mailbox_and_the_next_takes_over_when_it_stops(connect, names, ending):
+    ann, lyon, _ = names
+    sender, first, second, sole = connect(ann), connect(lyon), connect(lyon), Mailbox(sole=True)
+    served, standing_by = listening(first, sole), listening(second, sole)
+    assert first.trouble is None and "Another copy of this node is serving" in second.trouble
+    before = second.connections
+    for lane in [*Lane] * 5:
+        sender.publish(Post((lyon,), MAIN, lane, b"first"))
+    assert served(10) == [b"first"] * 10
+    first.leave(sole, delete=False) if ending == "leave" else first.close()
+    until(lambda: second.trouble is None)
+    assert second.connections > before
+    sender.publish(Post((lyon,), MAIN, Lane.COMMAND, b"second"))
+    until(lambda: standing_by() == [b"second"])  # A message whose acknowledgement was under way comes again.
+
+
+def test_a_note_outlasts_its_link_and_is_replaced_only_by_its_member(connect, names):
+    ann, lyon, _ = names
+    link, other = connect(lyon), connect(ann)
+    assert link.note() is None
+    for body in (b"first", b"", b"latest"):
+        link.keep_note(body)
+        assert link.note() == body
+    link.close()
+    for lane in Lane:
+        other.publish(Post((lyon,), "note", lane, b"forged"))
+    other.keep_note(b"ann's")
+    copies = [connect(lyon), connect(lyon)]
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda copy: copy.note(), copies * 12)) == {b"latest"}
 
 
 @pytest.fixture
