@@ -11,7 +11,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,10 +19,12 @@ from typing import Any
 import pika
 
 from fedmq.broker import notes, topology
-from fedmq.broker.endpoint import FAILURES, Address, Endpoint, explain
+from fedmq.broker.address import Address
+from fedmq.broker.endpoint import Endpoint
+from fedmq.broker.failures import FAILURES, explain
 from fedmq.broker.link import ANOTHER_COPY, Lane, Mailbox, Post
 from fedmq.broker.subscription import Subscription
-from fedmq.shared.errors import BrokerError
+from fedmq.shared.errors import BrokerError, ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -93,17 +95,24 @@ class AmqpLink:
     def trouble(self) -> str | None:
         session = self._session
         if session is None:
-            return " ".join(list(self._problems.values())) or "Connecting to the broker."
+            return " ".join(dict.fromkeys(list(self._problems.values()))) or "Connecting to the broker."
         return session.failure or (ANOTHER_COPY if session.waiting else session.alarm)
 
-    def require_connection(self) -> None:
-        """Wait for the first connection. If every address fails once, close the link and say why."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._session or len(self._problems) == len(set(self._endpoint.addresses)))
-            connected, trouble = self._session, self.trouble
-        if not connected:
+    def require_connection(self, wait: float = 0) -> None:
+        """Wait for the first connection. After a try of each address and `wait` seconds, close the link and say why."""
+
+        def all_failed() -> bool:
+            return self._problems.keys() >= {*self._endpoint.addresses, *self._endpoint.former}
+
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: self._session, min(wait, threading.TIMEOUT_MAX))
+                self._changed.wait_for(lambda: self._session or all_failed())
+                if not self._session:
+                    raise BrokerError(f"{self.trouble} `fedmq doctor` checks each step.")
+        except BaseException:
             self.close()
-            raise BrokerError(f"{trouble} `fedmq doctor` checks each step.")
+            raise
 
     def listen(self, mailbox: Mailbox, receive: Callable[[bytes], None]) -> None:
         with self._subscribing:
@@ -142,7 +151,7 @@ class AmqpLink:
     def _reachable(self) -> Endpoint:
         """The endpoint, narrowed to the server that we are connected to, if any."""
         session = self._session
-        return replace(self._endpoint, addresses=(session.address,)) if session else self._endpoint
+        return replace(self._endpoint, addresses=(session.address,), former=()) if session else self._endpoint
 
     def flush(self, timeout: float) -> bool:
         """Wait until the broker has confirmed all that was published. Returns whether it has."""
@@ -202,7 +211,7 @@ class AmqpLink:
     def _supervise(self) -> None:
         resend: list[Post] = []
         pause = 0.1
-        for address in itertools.cycle(self._endpoint.addresses):
+        for address in self._addresses():
             session, started = _Session(address), time.monotonic()
             try:
                 self._open(session, resend)
@@ -221,6 +230,19 @@ class AmqpLink:
             with self._changed:
                 if self._changed.wait_for(lambda: self._closed, pause):
                     return
+
+    def _addresses(self) -> Iterator[Address]:
+        """The addresses to try, without end. A move of the broker is taken up before each try."""
+        tried: set[Address] = set()
+        while True:
+            with suppress(ConfigError, OSError):  # With a damaged home, the addresses that we know are still the best.
+                self._endpoint = self._endpoint.latest()
+            addresses = (*self._endpoint.addresses, *self._endpoint.former)
+            if tried.issuperset(addresses):
+                tried.clear()
+            address = next(address for address in addresses if address not in tried)
+            tried.add(address)
+            yield address
 
     def _open(self, session: _Session, resend: list[Post]) -> None:
         for purpose in ("publishing", *Lane):

@@ -1,9 +1,8 @@
-"""Where a broker is and how to log in, and what it means when that fails."""
+"""Where a broker is, the way to it, and how to log in."""
 
-import socket
 import ssl
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,38 +10,19 @@ from urllib.parse import unquote, urlsplit
 
 import pika
 import pika.credentials
-import pika.exceptions
 from pika.adapters.thread_safe_connection import Channel
 
 from fedmq.broker import topology
+from fedmq.broker.address import Address
+from fedmq.broker.failures import FAILURES, explain
+from fedmq.broker.proxy import Proxy, TunnelContext, from_environment
 from fedmq.shared.errors import BrokerError, ConfigError
-from fedmq.shared.text import visible
 from fedmq.shared.trust.home import Home
 
-FAILURES = (pika.exceptions.AMQPError, OSError)  # OSError includes pika's time-outs
+__all__ = ["Address", "Certificate", "Endpoint", "Password", "declare_routes"]
+
 _TIMEOUT = 10
 _HEARTBEAT = 10  # seconds, unless the broker asks for less. Within thrice this, both ends give a dead link up.
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        try:
-            parts = urlsplit(f"//{text.strip()}")
-            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
-        except ValueError:
-            host, port = "", None
-        plain = host.replace(".", "").replace("-", "").replace("_", "").replace(":", "").isalnum()
-        if not (plain and port) or parts.path or parts.username:
-            raise ConfigError(f"{text!r} is not an address. Write HOST:PORT, such as broker.example.org:5671.")
-        return cls(host, port)
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -52,11 +32,16 @@ class Certificate:
     path: Path
     key_path: Path
     authority: str
+    remedy: str = ""  # for when the files are damaged
 
-    def context(self) -> ssl.SSLContext:
+    def context(self) -> TunnelContext:
         """A TLS context. The files are read for each connection, so that a running node takes up a renewal."""
-        context = ssl.create_default_context(cadata=self.authority)
-        context.load_cert_chain(self.path, self.key_path)
+        context = TunnelContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(cadata=self.authority)
+        try:
+            context.load_cert_chain(self.path, self.key_path)
+        except OSError:
+            raise ConfigError(f"{self.path} or its key {self.key_path} is missing or damaged. {self.remedy}") from None
         return context
 
 
@@ -74,12 +59,17 @@ class Endpoint:
     login: Certificate | Password
     vhost: str = topology.VHOST
     quorum: bool = False
+    former: tuple[Address, ...] = ()  # where a broker that is moving may still be
+    home: Home | None = None  # of the member who connects
 
     @classmethod
     def of(cls, home: Home) -> Self:
-        grant = home.grant()
-        certificate = Certificate(home.certificate_path, home.tls_key_path, grant.authority_certificate)
-        return cls(tuple(map(Address.parse, grant.brokers)), certificate, quorum=grant.quorum_queues)
+        grant, roster = home.grant(), home.roster()
+        remedy = f"Run `fedmq join {home.grant_path}`, or else restore the key from a backup."
+        certificate = Certificate(home.certificate_path, home.tls_key_path, grant.authority_certificate, remedy)
+        addresses = tuple(map(Address.parse, roster.brokers or grant.brokers))
+        former = () if home.has_reached(roster.brokers) else tuple(map(Address.parse, roster.former_brokers))
+        return cls(addresses, certificate, quorum=grant.quorum_queues, former=former, home=home)
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -88,17 +78,35 @@ class Endpoint:
         address = Address(parts.hostname or "", parts.port or 5672)
         return cls((address,), password, vhost=unquote(parts.path[1:]) or "/")
 
+    def latest(self) -> "Endpoint":
+        """This endpoint as the member's home has it now, since a new roster may have moved the broker."""
+        return Endpoint.of(self.home) if self.home else self
+
+    def proxy(self, address: Address) -> Proxy | None:
+        """The proxy on the way to `address`, if any."""
+        if isinstance(self.login, Password):
+            return None
+        url = self.home.proxy() if self.home else None
+        if self.home is None or url is None:
+            return from_environment(address)
+        return Proxy.parse(url, f"`proxy` in {self.home.settings_path}") if url else None
+
     def connect(self, address: Address, name: str, on_close: Callable[..., None] | None = None) -> pika.Connection:
         security: dict[str, Any]
+        context = None
         try:
+            proxy = self.proxy(address)
             if isinstance(self.login, Certificate):
-                options = pika.SSLOptions(self.login.context(), address.host)
+                context = self.login.context()
+                context.route = (proxy, address) if proxy else None
+                options = pika.SSLOptions(context, address.host)
                 security = {"ssl_options": options, "credentials": pika.credentials.ExternalCredentials()}
             else:
                 security = {"credentials": pika.PlainCredentials(self.login.user, self.login.secret)}
+            first_hop = proxy.address if proxy else address
             parameters = pika.ConnectionParameters(
-                address.host,
-                address.port,
+                first_hop.host,
+                first_hop.port,
                 self.vhost,
                 heartbeat=lambda _, proposed: min(int(proposed) or _HEARTBEAT, _HEARTBEAT),
                 socket_timeout=_TIMEOUT,
@@ -106,9 +114,16 @@ class Endpoint:
                 client_properties={"connection_name": f"fedmq {name}"},
                 **security,
             )
-            return pika.Connection(parameters, on_close_callback=on_close, timeout=_TIMEOUT + 2)
+            connection = pika.Connection(parameters, on_close_callback=on_close, timeout=_TIMEOUT + 2)
         except Exception as error:  # pika's failures to connect share no base class.
+            if context and proxy and not context.proxy_answered:
+                raise BrokerError(proxy.unreachable()) from error
             raise BrokerError(explain(error, address)) from error
+        if self.home and self.former and address in self.addresses:
+            # From now on, an old broker that was left running cannot draw this member away from the others.
+            with suppress(OSError):
+                self.home.mark_reached(list(map(str, self.addresses)))
+        return connection
 
     @contextmanager
     def channel(self, name: str) -> Iterator[Channel]:
@@ -119,7 +134,7 @@ class Endpoint:
     def connection(self, name: str) -> Iterator[pika.Connection]:
         """A short-lived connection, to the first address that answers."""
         problems = []
-        for address in self.addresses:
+        for address in (*self.addresses, *self.former):
             try:
                 connection = self.connect(address, name)
             except BrokerError as error:
@@ -149,53 +164,3 @@ def declare_routes(endpoint: Endpoint, members: Iterable[str]) -> None:
         for binding in routes["bindings"]:
             bind = channel.queue_bind if binding["destination_type"] == "queue" else channel.exchange_bind
             bind(binding["destination"], binding["source"], binding["routing_key"])
-
-
-def explain(error: BaseException, address: Address) -> str:
-    """What went wrong with the broker at `address`, and what to do about it."""
-    causes = list(_causes(error))
-    words = " ".join(map(repr, causes))
-
-    def caused_by(kind: type[BaseException]) -> bool:
-        return any(isinstance(cause, kind) for cause in causes)
-
-    if caused_by(socket.gaierror):
-        return f"The name {address.host} does not resolve. Check this machine's DNS, or the address in the grant."
-    if caused_by(ConnectionRefusedError):
-        return f"Nothing listens at {address}. Ask the administrator whether the broker is running."
-    for cause in causes:
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            return (
-                f"The certificate shown at {address} is not acceptable: {cause.verify_message} "
-                "Either this clock is wrong, a proxy intercepts TLS, or the administrator must run "
-                "`fedmq federation renew`."
-            )
-    if "CERTIFICATE_EXPIRED" in words:
-        return f"The broker at {address} says that our certificate has expired. Run `fedmq renew`."
-    if "UNKNOWN_CA" in words or "BAD_CERTIFICATE" in words:
-        return f"The broker at {address} does not accept our certificate. Run `fedmq renew`, or check both clocks."
-    if caused_by(ssl.SSLError):
-        return f"TLS with {address} failed ({causes[-1]}). Is that the broker's TLS port, with no proxy between?"
-    if "ProbableAuthenticationError" in words or "ProbableAccessDeniedError" in words:
-        return (
-            f"The broker at {address} refused our login. Ask the administrator whether this member is revoked, "
-            "and whether the broker has the federation's current definitions."
-        )
-    if caused_by(pika.exceptions.ChannelClosedByBroker):
-        return (
-            f"The broker at {address} refused us: {visible(str(causes[-1]))}. "
-            "Ask the administrator to import the federation's current definitions."
-        )
-    if "Timeout" in words or "timed out" in words:
-        return f"{address} does not answer. Check that your firewall lets TCP out to that address and port."
-    if caused_by(pika.exceptions.StreamLostError):
-        return f"The connection to the broker at {address} was cut."
-    return f"The connection to the broker at {address} failed: {visible(repr(causes[-1]))}."
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    """`error`, and every error that pika wrapped inside it."""
-    yield error
-    for inner in (*error.args, *getattr(error, "exceptions", ()), getattr(error, "exception", None)):
-        if isinstance(inner, BaseException):
-            yield from _causes(inner)

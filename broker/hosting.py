@@ -1,15 +1,14 @@
 """A federation's RabbitMQ: its configuration, running it, and keeping it in step with the roster."""
 
-import ipaddress
 import json
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 from fedmq.broker import topology
+from fedmq.broker.address import Address
 from fedmq.broker.admin import Authority
 from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.courier import roster_post
-from fedmq.broker.endpoint import Address
 from fedmq.broker.server import Server
 from fedmq.shared import files
 from fedmq.shared.errors import BrokerError
@@ -39,19 +38,13 @@ disk_free_limit.absolute = 1GB
 distribution.listener.interface = 127.0.0.1
 """
 
-# From 4.2 on, the broker then stamps messages with its time, against which `fedmq doctor` checks a member's clock.
-_ADVANCED = """\
-[{rabbit, [{message_interceptors, [{rabbit_msg_interceptor_timestamp, #{incoming => true, overwrite => true}}]}]}].
-"""
-
 
 def default_listener(authority: Authority) -> Address:
-    """Where the broker listens: on every interface, unless the address that members were given is loopback."""
-    address = authority.addresses[0]
-    with suppress(ValueError):
-        if ipaddress.ip_address(address.host).is_loopback:
-            return address
-    return Address("127.0.0.1" if address.host == "localhost" else "0.0.0.0", address.port)
+    """Where the broker listens: on every interface, unless members were given only loopback addresses."""
+    address = next((one for one in authority.addresses if not one.is_loopback), authority.addresses[0])
+    if not address.is_loopback:
+        return Address("0.0.0.0", address.port)
+    return Address("127.0.0.1", address.port) if address.host == "localhost" else address
 
 
 def configure(authority: Authority, listener: Address) -> None:
@@ -59,9 +52,8 @@ def configure(authority: Authority, listener: Address) -> None:
     folder = authority.broker_folder
     (folder / "conf.d").mkdir(exist_ok=True)
     files.write(folder / "rabbitmq.conf", _CONFIGURATION.format(folder=folder, host=listener.host, port=listener.port))
-    for name, content in (("enabled_plugins", "[rabbitmq_auth_mechanism_ssl].\n"), ("advanced.config", _ADVANCED)):
-        if not (folder / name).exists():
-            files.write(folder / name, content)
+    if not (folder / "enabled_plugins").exists():
+        files.write(folder / "enabled_plugins", "[rabbitmq_auth_mechanism_ssl].\n")
     authority.write_definitions()
 
 
@@ -69,6 +61,7 @@ def configure(authority: Authority, listener: Address) -> None:
 def running(authority: Authority, listener: Address) -> Iterator[ChildProcess]:
     server = Server(authority.broker_folder)
     if not server.is_running:
+        authority.check_broker_certificate()
         configure(authority, listener)
     with server.running(listener.host, listener.port) as process:
         yield process

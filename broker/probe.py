@@ -2,11 +2,14 @@
 
 import queue
 from contextlib import suppress
+from datetime import datetime
 
 import pika
 
 from fedmq.broker import topology
-from fedmq.broker.endpoint import FAILURES, Address, Endpoint, explain
+from fedmq.broker.address import Address
+from fedmq.broker.endpoint import Endpoint
+from fedmq.broker.failures import FAILURES, explain
 from fedmq.broker.link import Lane, Mailbox
 from fedmq.shared.errors import BrokerError
 
@@ -24,20 +27,26 @@ class Probe:
     def close(self) -> None:
         self._connection.abort(timeout=2)
 
-    def round_trip(self, mailbox: str) -> float | None:
-        """Send ourselves a message through a new mailbox. Returns the broker's time, if it stamps messages."""
-        name = topology.queue(self._member, mailbox, Lane.COMMAND)
-        key = topology.routing_key(self._member, mailbox, Lane.COMMAND)
-        stamps: queue.Queue[float | None] = queue.Queue()
+    def round_trip(self, mailbox: str) -> datetime:
+        """Send ourselves a message through a new mailbox, and return the broker's time.
+
+        The message expires in one queue and is passed on to the other. Every RabbitMQ writes on it when that was.
+        """
+        first, second = (topology.queue(self._member, mailbox, lane) for lane in Lane)
+        first_key, second_key = (topology.routing_key(self._member, mailbox, lane) for lane in Lane)
+        onward = {"x-message-ttl": 0, "x-dead-letter-exchange": topology.POST, "x-dead-letter-routing-key": second_key}
+        stamps: queue.Queue[datetime] = queue.Queue()
         try:
             channel = self._connection.channel()
+            channel.queue_declare(first, exclusive=True, arguments={"x-queue-type": "classic", **onward})
             arguments = topology.queue_arguments(Mailbox(mailbox, lifetime=60), self._quorum)
-            channel.queue_declare(name, durable=True, arguments=arguments)
-            channel.queue_bind(name, topology.exchange(self._member), key)
-            channel.basic_consume(name, lambda *delivery: stamps.put(delivery[2].timestamp), auto_ack=True)
-            channel.basic_publish(topology.POST, "", b"", pika.BasicProperties(headers={"BCC": [key]}))
+            channel.queue_declare(second, durable=True, arguments=arguments)
+            for name, key in ((first, first_key), (second, second_key)):
+                channel.queue_bind(name, topology.exchange(self._member), key)
+            channel.basic_consume(second, lambda *got: stamps.put(got[2].headers["x-death"][0]["time"]), auto_ack=True)
+            channel.basic_publish(topology.POST, "", b"", pika.BasicProperties(headers={"BCC": [first_key]}))
             stamp = stamps.get(timeout=_SECONDS)
-            channel.queue_delete(name)
+            channel.queue_delete(second)
         except FAILURES as error:
             raise BrokerError(explain(error, self._address)) from error
         except queue.Empty:

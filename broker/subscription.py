@@ -15,7 +15,7 @@ import pika
 from pika.adapters.thread_safe_connection import Channel
 
 from fedmq.broker import locks, topology
-from fedmq.broker.endpoint import FAILURES
+from fedmq.broker.failures import FAILURES
 from fedmq.broker.link import Lane, Mailbox
 
 log = logging.getLogger(__name__)

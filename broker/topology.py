@@ -81,7 +81,8 @@ def routes(members: Iterable[str], quorum: bool) -> dict[str, list[dict[str, Any
 def definitions(roster: Roster, quorum: bool) -> dict[str, object]:
     """What `rabbitmqctl import_definitions` takes.
 
-    An import never deletes, so a revoked login stays in it, with no rights and no connections allowed.
+    An import never deletes, so a revoked login stays in it, with no rights and no connections allowed. A member's
+    entry says nothing of that limit, so the import of an older file does not lift it.
     """
     users = [_user(AUTHORITY_LOGIN), *(_user(login(card)) for card in roster.members)]
     permissions = [_permission(AUTHORITY_LOGIN, configure=_NOTHING, write=f"^{POST}$", read=_NOTHING)]

@@ -10,15 +10,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from fedmq.broker import probe
-from fedmq.broker.endpoint import Address, Certificate, Endpoint, explain
+from fedmq.broker.address import Address
+from fedmq.broker.endpoint import Certificate, Endpoint
+from fedmq.broker.failures import explain
 from fedmq.node.governance import authorizer
 from fedmq.node.sandbox import confinement, trial
 from fedmq.node.site import Site
-from fedmq.shared.errors import BrokerError, FedmqError
+from fedmq.shared.errors import FedmqError
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.text import listed
 from fedmq.shared.trust import certificates
@@ -49,9 +51,7 @@ def examine(home: Home) -> Iterator[Finding]:
             yield Finding("membership", OK, f"{home.name}, in roster version {membership.roster.version}")
         else:
             yield Finding("membership", FAILED, f"{home.name} is revoked. Make a new home with `fedmq init`.")
-        yield _expiry("certificate", certificates.expiry(home.certificate_path.read_text()), "Run `fedmq renew`.")
-        for address in endpoint.addresses:
-            yield from _broker(home, endpoint, address)
+        yield from _certificate_and_brokers(home, endpoint)
     yield Finding("versions", OK, ", ".join(f"{name} {version}" for name, version in versions().items()))
     yield _disk(home)
     if home.role == Role.NODE:
@@ -74,15 +74,35 @@ def _expiry(check: str, when: datetime, remedy: str) -> Finding:
     return Finding(check, OK, f"valid until {when:%Y-%m-%d}")
 
 
-def _broker(home: Home, endpoint: Endpoint, address: Address) -> Iterator[Finding]:
-    """Each step needs the one before, so the first failure is the last finding."""
+def _certificate_and_brokers(home: Home, endpoint: Endpoint) -> Iterator[Finding]:
     assert isinstance(endpoint.login, Certificate)
-    step = "address"
     try:
-        with socket.create_connection((address.host, address.port), timeout=10) as plain:
-            yield Finding(step, OK, f"{address} answers")
+        context = endpoint.login.context()
+    except FedmqError as error:
+        yield Finding("certificate", FAILED, str(error))
+        return
+    yield _expiry("certificate", certificates.expiry(home.certificate_path.read_text()), "Run `fedmq renew`.")
+    ways = [list(_broker(home, endpoint, address, context)) for address in endpoint.addresses]
+    one_works = any(all(finding.status != FAILED for finding in way) for way in ways)
+    for way in ways:
+        for finding in way:
+            yield replace(finding, status=WARNING) if one_works and finding.status == FAILED else finding
+
+
+def _broker(home: Home, endpoint: Endpoint, address: Address, context: ssl.SSLContext) -> Iterator[Finding]:
+    """Each step needs the one before, so the first failure is the last finding."""
+    step, proxy = "proxy", None
+    try:
+        proxy = endpoint.proxy(address)
+        step, first_hop = ("proxy", proxy.address) if proxy else ("address", address)
+        with socket.create_connection((first_hop.host, first_hop.port), timeout=10) as plain:
+            yield Finding(step, OK, f"{first_hop} answers")
+            if proxy:
+                step = "tunnel"
+                proxy.tunnel(plain, address)
+                yield Finding(step, OK, f"the proxy has connected us to {address}")
             step = "tls"
-            with endpoint.login.context().wrap_socket(plain, server_hostname=address.host) as secure:
+            with context.wrap_socket(plain, server_hostname=address.host) as secure:
                 ends = ssl.cert_time_to_seconds(str((secure.getpeercert() or {})["notAfter"]))
         yield _expiry(step, datetime.fromtimestamp(ends, UTC), "Its administrator must run `fedmq federation renew`.")
         step = "login"
@@ -93,19 +113,17 @@ def _broker(home: Home, endpoint: Endpoint, address: Address) -> Iterator[Findin
             yield Finding("broker", OK if recent else FAILED, f"RabbitMQ {broker.version}{advice}")
             step = "permissions"
             stamp = broker.round_trip(f"doctor-{secrets.token_hex(4)}")
-            skew = None if stamp is None else time.time() - stamp
+            skew = time.time() - stamp.timestamp()
             if broker.overreaches():
                 yield Finding(step, WARNING, "This login may use others' queues. Have the definitions imported again.")
             else:
                 yield Finding(step, OK, "we can use our own mailboxes, and no others")
         yield _clock(skew)
-    except (OSError, BrokerError) as error:
-        yield Finding(step, FAILED, str(error) if isinstance(error, BrokerError) else explain(error, address))
+    except (OSError, FedmqError) as error:
+        yield Finding(step, FAILED, proxy.unreachable() if proxy and step == "proxy" else explain(error, address))
 
 
-def _clock(skew: float | None) -> Finding:
-    if skew is None:
-        return Finding("clock", OK, "within both certificates' dates (this broker does not tell its time)")
+def _clock(skew: float) -> Finding:
     if abs(skew) > _MAX_SKEW:
         side = "ahead of" if skew > 0 else "behind"
         return Finding("clock", WARNING, f"It is {abs(skew):,.0f} s {side} the broker's. Turn on time synchronisation.")

@@ -57,17 +57,18 @@ class NodeList(Tabular, list[NodeInfo]):
         return rows
 
 
-def connect(home: PathLike | None = None) -> "Federation":
+def connect(home: PathLike | None = None, wait: float = 0) -> "Federation":
     """Connect to a real federation, as the researcher whose home this is. It defaults to $FEDMQ_HOME.
 
-    For example:
+    It keeps trying a broker that is down for `wait` seconds, and then raises `BrokerError`. For example:
 
         with fedmq.connect("~/ann") as federation:
             print(federation.search("heart"))
     """
+    checks.number("wait", wait, lambda seconds: seconds >= 0, "a number of seconds, 0 or more")
     opened = Home.open(home, Role.RESEARCHER)
     link = AmqpLink(Endpoint.of(opened), opened.name)
-    link.require_connection()
+    link.require_connection(wait)
     return Federation(opened, link)
 
 

@@ -13,6 +13,7 @@ from fedmq.shared import systemd
 from fedmq.shared.errors import BrokerError
 
 if TYPE_CHECKING:
+    from fedmq.broker.address import Address
     from fedmq.broker.admin import Authority
 
 federation = common.group("For the administrator: make a federation, and decide who is in it.")
@@ -20,25 +21,37 @@ broker = common.group("For the administrator: run the federation's RabbitMQ.")
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The federation's folder.")]
 Days = Annotated[float, typer.Option(min=0.00001, max=7300, help="How long the certificate lasts.")]
+Addresses = Annotated[str, typer.Option(metavar="HOST:PORT[,...]", help="Where members reach the broker.")]
 
 
 def _authority(folder: Path) -> "Authority":
     from fedmq.broker.admin import Authority
 
-    return Authority(folder)
+    authority = Authority(folder)
+    try:
+        authority.keep_witness()
+    except OSError as error:  # Neither a revocation nor the broker may wait for this.
+        print(
+            f"warning: No copy of the roster can be kept outside {folder} ({error}), so restoring that folder would "
+            "undo revocations. Set XDG_STATE_HOME to a lasting folder that this account can write to.",
+            file=sys.stderr,
+        )
+    return authority
+
+
+def _addresses(text: str) -> list["Address"]:
+    from fedmq.broker.address import Address
+
+    return [Address.parse(part) for part in common.split([text]) or [""]]
 
 
 @federation.command()
-def init(
-    folder: Folder,
-    broker: Annotated[str, typer.Option(metavar="HOST:PORT[,...]", help="Where members reach the broker.")],
-) -> None:
+def init(folder: Folder, broker: Addresses) -> None:
     """Make the authority, the broker's certificate and its configuration."""
     from fedmq.broker import hosting
     from fedmq.broker.admin import Authority
-    from fedmq.broker.endpoint import Address
 
-    authority = Authority.create(folder, [Address.parse(part) for part in common.split([broker]) or [""]])
+    authority = _authority(Authority.create(folder, _addresses(broker)).folder)
     hosting.configure(authority, hosting.default_listener(authority))
     print(f"Made a federation in {authority.folder}. Back that folder up, and keep it private.")
     print(f"Its fingerprint, which members compare as they join: {authority.fingerprint}")
@@ -110,6 +123,38 @@ def renew(folder: Folder, days: Days = 730) -> None:
 
 
 @federation.command()
+def move(folder: Folder, broker: Addresses) -> None:
+    """Change the broker's address. Run it while the broker is still at the old one, if you can."""
+    from fedmq.broker import hosting
+
+    authority = _authority(folder)
+    notice = authority.move(_addresses(broker))
+    if len(authority.addresses) > 1 and not authority.quorum:
+        print("This federation was made for one server, so these addresses must all lead to the same one.")
+    try:
+        hosting.announce(authority)
+    except BrokerError:
+        print(f"No broker answers, so no member was told. Send each one {notice}, to run `fedmq join` on.")
+    else:
+        print(f"Members who are online were told. Send the others {notice}, to run `fedmq join` on.")
+    print("Now stop the broker, and start it at the new address. It has a new certificate.")
+
+
+@federation.command()
+def recover(
+    folder: Folder,
+    rosters: Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Members' roster.bin files.")] = None,
+) -> None:
+    """Take a folder into use on another machine, with what members' rosters know and it does not."""
+    from fedmq.broker.admin import Authority
+
+    authority = Authority.recover(folder, rosters or [])
+    print(f"The members are: {', '.join(card.name for card in authority.roster().members) or 'none'}.")
+    print("Before you start the broker, revoke any who should not be there, and admit any who are missing.")
+    _take_effect(authority)
+
+
+@federation.command()
 def announce(folder: Folder) -> None:
     """Send the roster to every member. Needed only with a RabbitMQ that you run yourself."""
     from fedmq.broker import hosting
@@ -125,7 +170,7 @@ def start(
 ) -> None:
     """Run the broker in the foreground, until Ctrl-C or SIGTERM."""
     from fedmq.broker import hosting
-    from fedmq.broker.endpoint import Address
+    from fedmq.broker.address import Address
 
     authority = _authority(folder)
     listener = Address.parse(listen) if listen else hosting.default_listener(authority)

@@ -26,15 +26,21 @@ def init(node: NodeOption = None, researcher: ResearcherOption = None, home: Hom
 
 @app.command()
 def join(
-    grant: Annotated[Path, typer.Argument(help="The file that the administrator sent back.")],
+    grant: Annotated[Path, typer.Argument(help="The file from the administrator: a grant, or moved.json.")],
     home: HomeOption = None,
     yes: YesOption = False,
 ) -> None:
-    """Join a federation, or take up a renewed certificate."""
-    from fedmq.shared.trust.enrolment import Grant
+    """Join a federation, or take up a renewed certificate or the broker's new address."""
+    from fedmq.shared.trust.enrolment import Grant, is_notice
     from fedmq.shared.trust.home import Home
 
-    opened, paper = Home.open(home), Grant.read(grant)
+    opened = Home.open(home)
+    if is_notice(grant):
+        opened.follow(grant)
+        brokers = ", ".join(opened.roster().brokers or opened.grant().brokers)
+        print(f"{opened.name} now looks for the broker at {visible(brokers)}. `fedmq doctor` checks the connection.")
+        return
+    paper = Grant.read(grant)
     print(f"The federation at {visible(', '.join(paper.brokers))} has the fingerprint {paper.fingerprint}")
     if not opened.joined:
         common.confirm("Is that the one that its administrator told you, by phone or in person?", yes)

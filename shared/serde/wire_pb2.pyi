@@ -305,16 +305,20 @@ class Card(_message.Message):
     def __init__(self, name: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., generation: _Optional[int] = ..., signing_key: _Optional[bytes] = ..., sealing_key: _Optional[bytes] = ...) -> None: ...
 
 class Roster(_message.Message):
-    __slots__ = ("federation", "version", "members", "revoked")
+    __slots__ = ("federation", "version", "members", "revoked", "brokers", "former_brokers")
     FEDERATION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
+    BROKERS_FIELD_NUMBER: _ClassVar[int]
+    FORMER_BROKERS_FIELD_NUMBER: _ClassVar[int]
     federation: str
     version: int
     members: _containers.RepeatedCompositeFieldContainer[Card]
     revoked: _containers.RepeatedCompositeFieldContainer[Card]
-    def __init__(self, federation: _Optional[str] = ..., version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., revoked: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+    brokers: _containers.RepeatedScalarFieldContainer[str]
+    former_brokers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, federation: _Optional[str] = ..., version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., revoked: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., brokers: _Optional[_Iterable[str]] = ..., former_brokers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Signed(_message.Message):
     __slots__ = ("body", "signature")

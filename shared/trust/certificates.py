@@ -1,18 +1,24 @@
 """The X.509 certificates with which members and the broker recognise each other. They protect no content."""
 
 import ipaddress
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedmq.shared.errors import ConfigError
+
 AUTHORITY_DAYS = 20 * 365
 DEFAULT_DAYS = 2 * 365
 WARNING = timedelta(days=30)
-_BACKDATED = timedelta(days=1)  # so that a slow clock does not refuse a new certificate
+# Every certificate is valid from this day, so that neither a fast clock here nor a slow one there keeps it from use.
+_BEGINNING = datetime(2000, 1, 1, tzinfo=UTC)
+_WRITTEN = datetime(2025, 1, 1, tzinfo=UTC)  # A clock before this is certainly wrong.
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -31,6 +37,20 @@ def expiry(pem: str) -> datetime:
     return x509.load_pem_x509_certificate(pem.encode()).not_valid_after_utc
 
 
+def names(pem: bytes, hosts: Sequence[str]) -> bool:
+    """Whether a broker's certificate is good for all these hosts."""
+    named = x509.load_pem_x509_certificate(pem).extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    return all(_host_name(host) in named for host in hosts)
+
+
+def plausible_time() -> datetime:
+    """The time, unless the clock was reset, which would give certificates that have already expired."""
+    now = datetime.fromtimestamp(time.time(), UTC)
+    if now < _WRITTEN:
+        raise ConfigError(f"This machine's clock says {now:%Y-%m-%d}. Set it, and run the command again.")
+    return now
+
+
 class Issuer:
     """A federation's certificate authority."""
 
@@ -40,6 +60,16 @@ class Issuer:
     def own(self) -> str:
         """The authority's self-signed certificate. Like the others, it is PEM text."""
         return self._issue(self._name, self._key.public_key(), AUTHORITY_DAYS, [])
+
+    def has_signed(self, pem: bytes) -> bool:
+        """Whether this is a certificate of ours, unchanged."""
+        try:
+            certificate = x509.load_pem_x509_certificate(pem)
+            signed = certificate.tbs_certificate_bytes
+            self._key.public_key().verify(certificate.signature, signed, ec.ECDSA(hashes.SHA256()))
+        except (ValueError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
+            return False
+        return True
 
     def for_member(self, login: str, key: ec.EllipticCurvePublicKey, days: float) -> str:
         return self._issue(login, key, days, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
@@ -51,7 +81,7 @@ class Issuer:
     def _issue(
         self, subject: str, key: ec.EllipticCurvePublicKey, days: float, extensions: Sequence[x509.ExtensionType]
     ) -> str:
-        now = datetime.now(UTC)
+        now = plausible_time()
         authority = subject == self._name
         usage = x509.KeyUsage(
             digital_signature=True,
@@ -70,7 +100,7 @@ class Issuer:
             .issuer_name(_common_name(self._name))
             .public_key(key)
             .serial_number(x509.random_serial_number())
-            .not_valid_before(now - _BACKDATED)
+            .not_valid_before(_BEGINNING)
             .not_valid_after(now + timedelta(days=days))
             .add_extension(x509.BasicConstraints(ca=authority, path_length=0 if authority else None), critical=True)
             .add_extension(usage, critical=True)

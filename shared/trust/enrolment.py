@@ -1,4 +1,4 @@
-"""The two files that cross between a newcomer and the administrator, by e-mail if need be. Neither is secret.
+"""The files that cross between a member and the administrator, by e-mail if need be. None is secret.
 
 Each is signed by its author, which proves that it was not altered. The two people confirm who the author is by
 comparing fingerprints.
@@ -108,3 +108,19 @@ class Grant(_SignedFile):
     @property
     def fingerprint(self) -> str:
         return keys.fingerprint(to_bytes(self.signing_key))
+
+
+@dataclass(frozen=True)
+class Notice(_SignedFile):
+    """A roster, for any member who was offline when the broker moved and so cannot be sent it."""
+
+    KIND = "notice"
+
+    roster: str
+
+
+def is_notice(path: Path) -> bool:
+    try:
+        return bool(_parse(path)["kind"] == Notice.KIND)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, ConfigError):
+        return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -50,8 +50,10 @@ def save_key(path: Path, key: _Key) -> None:
 def load_key(path: Path, kind: type[_Key]) -> _Key:
     try:
         key = serialization.load_pem_private_key(path.read_bytes(), None)
-    except (OSError, ValueError, TypeError) as error:
+    except OSError as error:
         raise ConfigError(f"Cannot read the key {path}: {error}") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise ConfigError(f"The key {path} is damaged. Restore it from a backup.") from None
     if not isinstance(key, kind):
         raise ConfigError(f"{path} holds the wrong kind of key. Restore it from a backup.")
     return key

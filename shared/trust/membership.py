@@ -5,6 +5,7 @@ Its header names federation, sender, recipients and mailbox, and is bound into a
 redirect a letter, and a member who swaps the signature for its own gets a letter that no longer decrypts.
 """
 
+import re
 import secrets
 import threading
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fedmq.shared import files
-from fedmq.shared.errors import ProtocolError
+from fedmq.shared.errors import ConfigError, ProtocolError
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Card, Header, Letter, Role, Roster, Signed
 from fedmq.shared.trust.keys import Keys, sign, verify
 
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _NONCE = bytes(12)  # A letter's key encrypts one plaintext only.
+NEW_COPY = "Ask the administrator for the roster.bin in the federation's folder, and put it there."
 
 
 def signed_roster(roster: Roster, authority: Ed25519PrivateKey) -> Signed:
@@ -36,10 +38,23 @@ def verified_roster(signed: Signed, authority: bytes) -> Roster:
     return codec.decode(Roster, signed.body)
 
 
+def stored_roster(path: Path, authority: bytes, advice: str) -> tuple[Signed, Roster]:
+    """The roster in a file. Raises `ConfigError`, with `advice`, unless it is there as the authority signed it."""
+    try:
+        signed = codec.decode(Signed, path.read_bytes())
+        return signed, verified_roster(signed, authority)
+    except ProtocolError:
+        raise ConfigError(f"The roster {path} is damaged, or is not this federation's. {advice}") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ConfigError(f"The roster {path} cannot be read ({reason}). {advice}") from None
+
+
 class Membership:
     """A member's copy of the roster, with which it seals and opens letters. Thread-safe.
 
-    The roster is only ever replaced by a newer one, also when several processes share its file.
+    The roster is only ever replaced by a newer one, also when several processes share its file. A revocation
+    holds whichever roster brought it, since an authority that was restored from a backup may use a version again.
     """
 
     def __init__(self, name: str, keys: Keys, authority: bytes, roster_path: Path) -> None:
@@ -50,19 +65,31 @@ class Membership:
         self._forgotten_path = roster_path.with_suffix(".revoked")
         self._lock = threading.Lock()
         self._load()
-        everyone = (*self.roster.members, *self.roster.revoked)
-        self.card = next(card for card in everyone if card.signing_key == keys.public[0])
+        if not (card := self._own_card(self.roster)):
+            raise ConfigError(
+                f"The keys in {roster_path.with_name('keys')} are not in the roster. If they were changed or damaged, "
+                f"restore them from a backup. Otherwise {roster_path} is not current. {NEW_COPY}"
+            )
+        self.card = card
+
+    def _own_card(self, roster: Roster) -> Card | None:
+        own = self._keys.public
+        return next((c for c in (*roster.members, *roster.revoked) if (c.signing_key, c.sealing_key) == own), None)
 
     def _load(self) -> None:
-        signed = codec.decode(Signed, self._path.read_bytes())
-        roster = verified_roster(signed, self._authority)
+        signed, roster = stored_roster(self._path, self._authority, NEW_COPY)
         forgotten = self._forgotten()
         self._cards = {card.name: card for card in roster.members if card.signing_key.hex() not in forgotten}
         self.signed, self.roster = signed, roster
 
-    def _forgotten(self) -> list[str]:
-        """Revoked keys that a later roster no longer lists as such, since its authority was restored from a backup."""
-        return self._forgotten_path.read_text().split() if self._forgotten_path.exists() else []
+    def _forgotten(self) -> set[str]:
+        """Revoked keys that our roster does not list as such, since its authority was restored from a backup."""
+        if not self._forgotten_path.exists():
+            return set()
+        text = self._forgotten_path.read_text(errors="replace")
+        if not re.fullmatch(r"([0-9a-f]{64}\n?)+", text):
+            raise ConfigError(f"{self._forgotten_path}, a list of revoked keys, is damaged. Restore it from a backup.")
+        return set(text.split())
 
     def refresh(self) -> None:
         """Read the roster's file again, since another process of this member may have stored a newer one."""
@@ -70,20 +97,26 @@ class Membership:
             self._load()
 
     def adopt(self, signed: Signed) -> bool:
-        """Store this roster if it is newer than ours, and return whether it was. Raises if its signature is wrong."""
+        """Take up what is new in this roster, and return whether anything was. Raises if its signature is wrong."""
         if signed == self.signed:
             return False
         roster = verified_roster(signed, self._authority)
-        if roster.version <= self.roster.version:
+        revokes = _revoked_keys(roster) - _revoked_keys(self.roster) - self._forgotten()
+        if not (revokes or self._supersedes(roster)):
             return False
         with self._lock, files.locked(self._path.with_suffix(".lock")):
             self._load()
-            if roster.version > self.roster.version:
-                if lost := [card.signing_key.hex() for card in set(self.roster.revoked) - set(roster.revoked)]:
-                    files.write(self._forgotten_path, "\n".join([*self._forgotten(), *sorted(lost)]))
+            kept, dropped = (roster, self.roster) if self._supersedes(roster) else (self.roster, roster)
+            if lost := _revoked_keys(dropped) - _revoked_keys(kept):
+                files.write(self._forgotten_path, "\n".join(sorted(self._forgotten() | lost)))
+            if kept is roster:
                 files.write(self._path, codec.encode(signed))
-                self._load()
+            self._load()
         return True
+
+    def _supersedes(self, roster: Roster) -> bool:
+        """A roster that has never heard of us comes from an old copy of the federation's folder."""
+        return roster.version > self.roster.version and self._own_card(roster) is not None
 
     def member(self, name: str) -> Card | None:
         return self._cards.get(name)
@@ -161,6 +194,10 @@ class Membership:
 
     def _context(self, sender: Card) -> bytes:
         return f"fedmq letter {self.roster.federation} {sender.name} {sender.generation}".encode()
+
+
+def _revoked_keys(roster: Roster) -> set[str]:
+    return {card.signing_key.hex() for card in roster.revoked}
 
 
 def _signed_part(header: bytes, ciphertext: bytes) -> bytes:

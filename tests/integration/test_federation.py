@@ -240,8 +240,7 @@ def test_doctor_on_a_healthy_node(world):
     findings = world.doctor("lyon")
     assert {"address", "tls", "login", "permissions", "clock", "versions", "disk", "sandbox"} <= findings.keys()
     assert {finding["status"] for check, finding in findings.items() if check != "disk"} == {"ok"}
-    version = tuple(map(int, re.findall(r"\d+", findings["broker"]["detail"])))
-    assert ("of the broker's" in findings["clock"]["detail"]) == (version >= (4, 2))
+    assert "of the broker's" in findings["clock"]["detail"]
 
 
 def test_an_expiring_certificate_is_renewed_without_losing_the_home(world):

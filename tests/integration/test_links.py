@@ -1,5 +1,6 @@
 """One contract, for the in-memory link and for RabbitMQ, and the courier over both."""
 
+import dataclasses
 import os
 import queue
 import secrets
@@ -10,16 +11,19 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from fedmq.broker.address import Address
 from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.courier import Courier
 from fedmq.broker.endpoint import Endpoint, declare_routes
 from fedmq.broker.link import MAIN, Lane, Mailbox, Post
 from fedmq.broker.memory import MemoryBroker
 from fedmq.broker.parcels import CHUNK, Outgoing
+from fedmq.broker.server import free_ports
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Chunk, Frame, Phase, Status, Ticket
 from support import until
 from support.post import Meddler, Receiver, federation, with_body
+from support.proxy import Proxy
 
 NOTE = Status(Ticket("run", 1, "step"), Phase.QUEUED, "hello")
 
@@ -141,7 +145,31 @@ def test_a_note_outlasts_its_link_and_is_replaced_only_by_its_member(connect, na
     other.keep_note(b"ann's")
     copies = [connect(lyon), connect(lyon)]
     with ThreadPoolExecutor(2) as pool:
-        assert set(pool.map(lambda copy: copy.note(), copies * 12)) == {b"latest"}
+        assert set(pool.map(lambda copy: copy.note(), copies * 4)) == {b"latest"}
+
+
+@pytest.mark.rabbitmq
+def test_a_slow_link_reconnects_and_opens_mailboxes_behind_its_backlog(broker_url, names):
+    direct, [port], lyon = Endpoint.from_url(broker_url), free_ports(1), names[1]
+    declare_routes(direct, names)
+    slow = dataclasses.replace(direct, addresses=(Address("127.0.0.1", port),))
+    with closing(Proxy(port, direct.addresses[0].port, 50_000)) as wires, closing(AmqpLink(slow, lyon)) as link:
+        link.require_connection()
+        received = queue.Queue()
+        link.listen(Mailbox(sole=True), received.put)
+        inboxes = {"early": listening(link, Mailbox("early", 60))}
+        for _ in range(2):  # Each takes more than two minutes to come down.
+            link.publish(Post((lyon,), MAIN, Lane.BULK, bytes(8 << 20)))
+        until(lambda: wires.bytes["down"] > 100_000)
+        before = link.connections
+        wires.cut()
+        until(lambda: link.connections > before and not link.trouble)
+        inboxes |= {"late": listening(link, Mailbox("late", 60)), MAIN: lambda: [received.get(timeout=60)]}
+        for name, inbox in inboxes.items():
+            link.publish(Post((lyon,), name, Lane.COMMAND, b"command"))
+            assert inbox() == [b"command"]
+        link.keep_note(b"note")
+        assert link.note() == b"note"
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -22,7 +23,9 @@ class Wire:
 
 
 class Proxy:
-    def __init__(self, port, target):
+    def __init__(self, port, target, bytes_a_second=None):
+        """`bytes_a_second` limits each connection on its way down from the broker."""
+        self._rate = bytes_a_second
         self._listener, self._target = socket.create_server(("127.0.0.1", port)), target
         self.bytes, self._wires, self._trap = Counter(), [], None
         self._lock, self.sprung = threading.Lock(), threading.Event()
@@ -33,11 +36,14 @@ class Proxy:
         self.sprung.clear()
         self._trap = direction, self.bytes[direction] + count, action
 
+    def cut(self):
+        for wire in list(self._wires):
+            wire.cut()
+
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        for wire in self._wires:
-            wire.cut()
+        self.cut()
 
     def _accept(self):
         with suppress(OSError):
@@ -59,6 +65,8 @@ class Proxy:
                     self._count(wire, direction, len(data))
                 if not wire.stalled:
                     sink.sendall(data)
+                if self._rate and direction == "down":
+                    time.sleep(len(data) / self._rate)
         if not wire.stalled:
             wire.cut()
 

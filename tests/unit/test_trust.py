@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import time
 
 import pytest
 from hypothesis import given
@@ -16,7 +15,6 @@ from fedmq.shared.serde.messages import Header, Letter, Role
 from fedmq.shared.trust import keys
 from fedmq.shared.trust.enrolment import Application
 from fedmq.shared.trust.home import Home
-from support import until
 from support.commands import cli, cli_json
 from support.post import federation
 
@@ -78,7 +76,6 @@ def test_a_restored_authority_brings_no_revoked_key_back(tmp_path):
     authority.revoke("bob")
     assert lyon.adopt(authority.signed_roster())
     (authority.folder / "roster.bin").write_bytes(backup)
-    until(lambda: time.time() >= lyon.roster.version + 1)
     authority.revoke("ann")
     assert lyon.adopt(authority.signed_roster())
     assert homes["lyon"].membership().names(Role.RESEARCHER) == []

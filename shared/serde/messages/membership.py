@@ -31,10 +31,14 @@ class Card:
 
 @dataclass(frozen=True)
 class Roster:
+    """`brokers` is empty until the broker moves from the addresses that the federation was made with."""
+
     federation: str
     version: int
     members: tuple[Card, ...] = ()
     revoked: tuple[Card, ...] = ()
+    brokers: tuple[str, ...] = ()
+    former_brokers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
