@@ -31,8 +31,9 @@ log = logging.getLogger(__name__)
 _WINDOW = 16 << 20  # bytes published and not yet confirmed
 _CONFIRM_DEADLINE = 120.0  # seconds; a cluster without a majority neither confirms nor refuses
 _CHECK_EVERY = 5.0  # pika has no callback for a channel that the broker closed
-_CLAIM_EVERY = 2.0  # while another copy has a sole mailbox. The broker logs each try.
+_CLAIM_EVERY = 2.0  # while another copy has a sole mailbox
 _LONGEST_PAUSE = 5.0
+_CONNECTING = "Connecting to the broker."
 
 
 @dataclass
@@ -51,9 +52,9 @@ class _Session:
     failure: str | None = None
 
     @property
-    def waiting(self) -> bool:
-        """Whether another copy of this member has one of our sole mailboxes."""
-        return any(subscription.held_elsewhere for subscription in list(self.subscriptions.values()))
+    def unclaimed(self) -> list[Subscription]:
+        """The sole mailboxes that we do not have yet."""
+        return [one for one in list(self.subscriptions.values()) if one.mailbox.sole and not one.started]
 
 
 def _keep_freed_memory() -> None:
@@ -95,8 +96,10 @@ class AmqpLink:
     def trouble(self) -> str | None:
         session = self._session
         if session is None:
-            return " ".join(dict.fromkeys(list(self._problems.values()))) or "Connecting to the broker."
-        return session.failure or (ANOTHER_COPY if session.waiting else session.alarm)
+            return " ".join(dict.fromkeys(list(self._problems.values()))) or _CONNECTING
+        if session.failure or not session.unclaimed:
+            return session.failure or session.alarm
+        return ANOTHER_COPY if any(one.held_elsewhere for one in session.unclaimed) else _CONNECTING
 
     def require_connection(self, wait: float = 0) -> None:
         """Wait for the first connection. After a try of each address and `wait` seconds, close the link and say why."""
@@ -277,9 +280,11 @@ class AmqpLink:
 
     def _declare(self, session: _Session, mailbox: Mailbox) -> None:
         connections = dict(zip(Lane, session.connections[1:], strict=True))
-        subscription = Subscription(self._member, mailbox, connections, lambda error: self._fail(session, error))
+        subscription = Subscription(
+            self._member, mailbox, self._endpoint.quorum, connections, lambda error: self._fail(session, error)
+        )
         session.subscriptions[mailbox] = subscription
-        subscription.declare(self._endpoint.quorum)
+        subscription.declare()
 
     def _start(self, session: _Session) -> None:
         """Begin to read each mailbox that no other copy of this member has."""
@@ -291,8 +296,8 @@ class AmqpLink:
                     self.connections += 1
                 if subscription.held_elsewhere:
                     log.info("The other copy of this node has gone, and this one takes over.")
-                subscription.held_elsewhere = False
                 subscription.start(self._listeners[mailbox])
+                subscription.held_elsewhere = False
             elif not subscription.held_elsewhere:
                 log.warning(ANOTHER_COPY)
                 subscription.held_elsewhere = True
@@ -301,12 +306,12 @@ class AmqpLink:
     def _watch(self, session: _Session) -> None:
         """Wait until the link is closed or the session fails. Raises for the failures that pika does not report."""
         while not (self._closed or session.failure):
-            self._wake.wait(_CLAIM_EVERY if session.waiting else _CHECK_EVERY)
+            self._wake.wait(_CLAIM_EVERY if session.unclaimed else _CHECK_EVERY)
             self._wake.clear()
             with self._subscribing:
                 if not session.publisher.is_open or any(one.broken for one in session.subscriptions.values()):
                     raise pika.exceptions.ChannelWrongStateError("the broker closed a channel")
-                if session.waiting and not self._closed:
+                if session.unclaimed and not self._closed:
                     self._start(session)
             if session.unconfirmed and not session.alarm and time.monotonic() > session.progressed + _CONFIRM_DEADLINE:
                 raise pika.exceptions.AMQPConnectionError("the broker stopped confirming messages")

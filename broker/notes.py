@@ -13,8 +13,9 @@ from contextlib import contextmanager
 import pika
 from pika.adapters.thread_safe_connection import Channel
 
-from fedmq.broker import locks, topology
+from fedmq.broker import topology
 from fedmq.broker.endpoint import Endpoint
+from fedmq.broker.locks import Lock
 from fedmq.shared.errors import BrokerError
 
 _SECONDS = 5
@@ -56,7 +57,8 @@ def read(endpoint: Endpoint, member: str) -> bytes | None:
 @contextmanager
 def _opened(endpoint: Endpoint, member: str) -> Iterator[Channel]:
     with endpoint.connection(f"{member} note") as connection:
-        if not any(locks.take(connection, topology.note_lock(member), _SECONDS) for _ in _tries()):
+        lock = Lock(connection, topology.note_lock(member), endpoint.quorum, _SECONDS)
+        if not any(lock.take() for _ in _tries()):
             raise BrokerError(f"Another connection of {member} is using its note at the broker.")
         channel = connection.channel()
         _declare(channel, topology.note(member))

@@ -54,7 +54,10 @@ class Server:
 
     @contextmanager
     def running(self, host: str, port: int, overrides: Mapping[str, str] | None = None) -> Iterator[ChildProcess]:
-        """Start the server, and wait until it listens at the address that its configuration names."""
+        """Start the server, and wait until it listens at the address that its configuration names.
+
+        `overrides` are environment variables. An empty one is left unset.
+        """
         with ExitStack() as stack:
             stack.enter_context(files.locked(self.folder / "lock", f"A broker already runs from {self.folder}."))
             if port_in_use(host, port):
@@ -109,7 +112,7 @@ class Server:
             "RABBITMQ_NODENAME": "fedmq@localhost",
             **overrides,
         }
-        files.write(self.folder / "runtime.json", json.dumps(runtime))
+        files.write(self.folder / "runtime.json", json.dumps({name: value for name, value in runtime.items() if value}))
 
     def _environment(self) -> dict[str, str]:
         # Erlang's own ports stay on loopback whatever the AMQP listener does: their cookie is a shell on this host.

@@ -14,9 +14,10 @@ from typing import Any
 import pika
 from pika.adapters.thread_safe_connection import Channel
 
-from fedmq.broker import locks, topology
+from fedmq.broker import topology
 from fedmq.broker.failures import FAILURES
 from fedmq.broker.link import Lane, Mailbox
+from fedmq.broker.locks import Lock
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,15 @@ class Subscription:
         self,
         member: str,
         mailbox: Mailbox,
+        quorum: bool,
         connections: Mapping[Lane, pika.Connection],
         fail: Callable[[BaseException], None],
     ) -> None:
         self.mailbox = mailbox
         self.held_elsewhere = False  # whether another connection listens to this mailbox as sole
         self._member, self._connections, self._fail = member, connections, fail
-        self._lock = topology.lock(member, mailbox.name)
+        self._quorum = quorum
+        self._lock = Lock(connections[Lane.COMMAND], topology.lock(member, mailbox.name), quorum, _DECLARE_SECONDS)
         self._control: Channel | None = None
         self._channels: list[Channel] = []
         self._readers: list[threading.Thread] = []
@@ -52,10 +55,10 @@ class Subscription:
     def broken(self) -> bool:
         return not all(channel.is_open for channel in self._channels)
 
-    def declare(self, quorum: bool) -> None:
+    def declare(self) -> None:
         """Make both queues. They exist before either is read, since a message on one may bring one to the other."""
         self._control = channel = self._connections[Lane.COMMAND].channel(timeout=_DECLARE_SECONDS)
-        arguments = topology.queue_arguments(self.mailbox, quorum)
+        arguments = topology.queue_arguments(self.mailbox, self._quorum)
         for lane in Lane:
             queue, key = self._queue(lane), topology.routing_key(self._member, self.mailbox.name, lane)
             channel.queue_declare(queue, durable=True, arguments=arguments, timeout=_DECLARE_SECONDS)
@@ -63,7 +66,7 @@ class Subscription:
 
     def claim(self) -> bool:
         """Try to get the right to read the mailbox."""
-        return not self.mailbox.sole or locks.take(self._connections[Lane.COMMAND], self._lock, _DECLARE_SECONDS)
+        return not self.mailbox.sole or self._lock.take(self._on_cancel)
 
     def start(self, receive: Callable[[bytes], None]) -> None:
         for lane in Lane:
@@ -81,12 +84,11 @@ class Subscription:
             reader.join(_LEAVE_SECONDS)
         if not self._control:
             return
-        queues = [self._queue(lane) for lane in Lane] if delete else []
-        if self.mailbox.sole:
-            queues = [*queues, self._lock] if self.started else []
-        for queue in queues:
-            with suppress(*FAILURES):
-                self._control.queue_delete(queue, timeout=_LEAVE_SECONDS)
+        if delete and not self.held_elsewhere:
+            for lane in Lane:
+                with suppress(*FAILURES):
+                    self._control.queue_delete(self._queue(lane), timeout=_LEAVE_SECONDS)
+        self._lock.release(_LEAVE_SECONDS)
         self._control.abort(timeout=_LEAVE_SECONDS)
 
     def _queue(self, lane: Lane) -> str:
@@ -103,14 +105,11 @@ class Subscription:
             with suppress(*FAILURES):
                 channel.basic_ack(method.delivery_tag)
 
-        def on_cancel(_frame: object) -> None:
-            self._report(pika.exceptions.ConsumerCancelled("the broker deleted our mailbox"))
-
         try:
             channel = self._connections[lane].channel(timeout=None)
             self._channels.append(channel)
             channel.basic_qos(prefetch_count=_PREFETCH[lane], timeout=None)
-            channel.add_on_cancel_callback(on_cancel)
+            channel.add_on_cancel_callback(self._on_cancel)
             if not self._over.is_set():
                 channel.basic_consume(self._queue(lane), on_message, timeout=None)
         except Exception as error:  # For a connection that was closed by force, pika raises a bare Exception.
@@ -118,6 +117,9 @@ class Subscription:
             return
         self._over.wait()
         channel.abort(timeout=None)
+
+    def _on_cancel(self, _frame: object) -> None:
+        self._report(pika.exceptions.ConsumerCancelled("the broker took one of our queues away"))
 
     def _report(self, error: BaseException) -> None:
         if not self._over.is_set():

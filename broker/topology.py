@@ -40,7 +40,7 @@ def queue(member: str, mailbox: str, lane: Lane) -> str:
 
 
 def lock(member: str, mailbox: str) -> str:
-    """The exclusive queue of whoever listens to this mailbox as sole."""
+    """The name of the lock of whoever listens to this mailbox as sole."""
     return f"in.{member}.{mailbox}.lock"
 
 

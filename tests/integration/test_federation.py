@@ -141,7 +141,7 @@ def test_bad_messages_are_dropped_and_logged_while_the_node_serves_on(world, tap
         lambda channel: channel.queue_bind("in.nice.main.command", "post", "#"),
         lambda channel: channel.queue_declare("in.ann.run-1.command", durable=True),
         lambda channel: channel.exchange_unbind("to.lyon", "post", "lyon.#"),
-        lambda channel: channel.queue_declare(topology.lock("lyon", MAIN), exclusive=True),
+        lambda channel: channel.queue_declare(topology.lock("lyon", MAIN), durable=True),
     ],
 )
 def test_a_node_cannot_touch_anothers_mailbox(world, attempt):
@@ -172,7 +172,7 @@ def test_no_other_member_can_change_a_note(world):
             lambda channel: channel.queue_delete(name),
             lambda channel: channel.queue_bind(name, "to.nice", "#"),
             lambda channel: channel.exchange_bind(name, "to.nice", "#"),
-            lambda channel: channel.queue_declare(topology.note_lock("ann"), exclusive=True),
+            lambda channel: channel.basic_consume(topology.note_lock("ann"), print, exclusive=True),
         ):
             with pytest.raises(BrokerError), nice.channel("x") as channel:
                 attempt(channel)

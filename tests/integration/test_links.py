@@ -115,6 +115,21 @@ def test_a_command_does_not_wait_behind_bulk_and_a_failing_handler_stops_nothing
     release.set()
 
 
+@pytest.mark.rabbitmq
+def test_a_sole_mailbox_and_a_note_on_quorum_queues(broker_url, names):
+    endpoint, lyon = dataclasses.replace(Endpoint.from_url(broker_url), quorum=True), names[1]
+    declare_routes(endpoint, [lyon])
+    with closing(AmqpLink(endpoint, lyon)) as first, closing(AmqpLink(endpoint, lyon)) as second:
+        listening(first, Mailbox(sole=True))
+        until(lambda: first.connections == 2 and not first.trouble)
+        inbox = listening(second, Mailbox(sole=True))
+        until(lambda: "Another copy" in (second.trouble or ""))
+        first.keep_note(b"note")
+        first.close()
+        second.publish(Post((lyon,), MAIN, Lane.COMMAND, b"taken over"))
+        assert (inbox(), second.connections, second.note()) == ([b"taken over"], 2, b"note")
+
+
 @pytest.mark.parametrize("ending", ["leave", "close"])
 def test_one_copy_has_a_sole_mailbox_and_the_next_takes_over_when_it_stops(connect, names, ending):
     ann, lyon, _ = names
