@@ -16,8 +16,6 @@ x-hardened: &hardened
 x-node: &node
   <<: *hardened
   image: fedmq
-  # In the broker's network, so that localhost:5671 is the broker's address for the nodes and the host alike.
-  network_mode: service:broker
   depends_on:
     broker: {condition: service_healthy}
 
@@ -32,13 +30,17 @@ services:
     command:
       - |
         test -e /members/federation/federation.json || fedmq federation init /members/federation --broker localhost:5671
+        # The host finds the broker at the first address, and the nodes at the second.
+        fedmq federation move /members/federation --broker localhost:5671,broker:5671 >/dev/null
         for member in node:lyon node:nice researcher:ann; do
           home=/members/$${member#*:}
           test -e $$home/member.json || fedmq federation add /members/federation --$${member%:*} $${member#*:} --home $$home
+          fedmq join /members/federation/moved.json --home $$home
         done
-        chown -R 10001:10001 /members/*
+        chown -R 10001:10001 /members/* /var/lib/fedmq-state
     volumes:
       - federation:/members/federation
+      - federation-state:/var/lib/fedmq-state
       - lyon:/members/lyon
       - nice:/members/nice
       - ann:/members/ann
@@ -48,16 +50,24 @@ services:
     image: fedmq-broker
     build: {<<: *build, target: broker}
     ports: ["127.0.0.1:5671:5671"]
-    volumes: ["federation:/var/lib/fedmq"]
+    volumes: ["federation:/var/lib/fedmq", "federation-state:/var/lib/fedmq-state"]
     depends_on:
       setup: {condition: service_completed_successfully}
 
   lyon:
     <<: *node
-    volumes: ["lyon:/var/lib/fedmq", "./data/lyon:/data:ro"]
+    volumes: ["lyon:/var/lib/fedmq", "lyon-state:/var/lib/fedmq-state", "./data/lyon:/data:ro"]
 
   nice:
     <<: *node
-    volumes: ["nice:/var/lib/fedmq", "./data/nice:/data:ro"]
+    volumes: ["nice:/var/lib/fedmq", "nice-state:/var/lib/fedmq-state", "./data/nice:/data:ro"]
 
-volumes: {federation: {}, lyon: {}, nice: {}, ann: {}}
+# Never restore a volume whose name ends in -state: it is what a restored folder is compared with.
+volumes:
+  federation: {}
+  federation-state: {}
+  lyon: {}
+  lyon-state: {}
+  nice: {}
+  nice-state: {}
+  ann: {}
