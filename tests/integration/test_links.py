@@ -1,24 +1,29 @@
 """One contract, for the in-memory link and for RabbitMQ, and the courier over both."""
 
+import dataclasses
 import os
 import queue
 import secrets
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
 
+from fedmq.broker.address import Address
 from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.courier import Courier
 from fedmq.broker.endpoint import Endpoint, declare_routes
 from fedmq.broker.link import MAIN, Lane, Mailbox, Post
 from fedmq.broker.memory import MemoryBroker
 from fedmq.broker.parcels import CHUNK, Outgoing
+from fedmq.broker.server import free_ports
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Chunk, Frame, Phase, Status, Ticket
 from support import until
 from support.post import Meddler, Receiver, federation, with_body
+from support.proxy import Proxy
 
 NOTE = Status(Ticket("run", 1, "step"), Phase.QUEUED, "hello")
 
@@ -108,6 +113,78 @@ def test_a_command_does_not_wait_behind_bulk_and_a_failing_handler_stops_nothing
         sender.publish(Post((lyon,), MAIN, Lane.COMMAND, body))
         assert received.get(timeout=60) == body
     release.set()
+
+
+@pytest.mark.rabbitmq
+def test_a_sole_mailbox_and_a_note_on_quorum_queues(broker_url, names):
+    endpoint, lyon = dataclasses.replace(Endpoint.from_url(broker_url), quorum=True), names[1]
+    declare_routes(endpoint, [lyon])
+    with closing(AmqpLink(endpoint, lyon)) as first, closing(AmqpLink(endpoint, lyon)) as second:
+        listening(first, Mailbox(sole=True))
+        until(lambda: first.connections == 2 and not first.trouble)
+        inbox = listening(second, Mailbox(sole=True))
+        until(lambda: "Another copy" in (second.trouble or ""))
+        first.keep_note(b"note")
+        first.close()
+        second.publish(Post((lyon,), MAIN, Lane.COMMAND, b"taken over"))
+        assert (inbox(), second.connections, second.note()) == ([b"taken over"], 2, b"note")
+
+
+@pytest.mark.parametrize("ending", ["leave", "close"])
+def test_one_copy_has_a_sole_mailbox_and_the_next_takes_over_when_it_stops(connect, names, ending):
+    ann, lyon, _ = names
+    sender, first, second, sole = connect(ann), connect(lyon), connect(lyon), Mailbox(sole=True)
+    served, standing_by = listening(first, sole), listening(second, sole)
+    assert first.trouble is None and "Another copy of this node is serving" in second.trouble
+    before = second.connections
+    for lane in [*Lane] * 5:
+        sender.publish(Post((lyon,), MAIN, lane, b"first"))
+    assert served(10) == [b"first"] * 10
+    first.leave(sole, delete=False) if ending == "leave" else first.close()
+    until(lambda: second.trouble is None)
+    assert second.connections > before
+    sender.publish(Post((lyon,), MAIN, Lane.COMMAND, b"second"))
+    until(lambda: standing_by() == [b"second"])  # A message whose acknowledgement was under way comes again.
+
+
+def test_a_note_outlasts_its_link_and_is_replaced_only_by_its_member(connect, names):
+    ann, lyon, _ = names
+    link, other = connect(lyon), connect(ann)
+    assert link.note() is None
+    for body in (b"first", b"", b"latest"):
+        link.keep_note(body)
+        assert link.note() == body
+    link.close()
+    for lane in Lane:
+        other.publish(Post((lyon,), "note", lane, b"forged"))
+    other.keep_note(b"ann's")
+    copies = [connect(lyon), connect(lyon)]
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda copy: copy.note(), copies * 4)) == {b"latest"}
+
+
+@pytest.mark.rabbitmq
+def test_a_slow_link_reconnects_and_opens_mailboxes_behind_its_backlog(broker_url, names):
+    direct, [port], lyon = Endpoint.from_url(broker_url), free_ports(1), names[1]
+    declare_routes(direct, names)
+    slow = dataclasses.replace(direct, addresses=(Address("127.0.0.1", port),))
+    with closing(Proxy(port, direct.addresses[0].port, 50_000)) as wires, closing(AmqpLink(slow, lyon)) as link:
+        link.require_connection()
+        received = queue.Queue()
+        link.listen(Mailbox(sole=True), received.put)
+        inboxes = {"early": listening(link, Mailbox("early", 60))}
+        for _ in range(2):  # Each takes more than two minutes to come down.
+            link.publish(Post((lyon,), MAIN, Lane.BULK, bytes(8 << 20)))
+        until(lambda: wires.bytes["down"] > 100_000)
+        before = link.connections
+        wires.cut()
+        until(lambda: link.connections > before and not link.trouble)
+        inboxes |= {"late": listening(link, Mailbox("late", 60)), MAIN: lambda: [received.get(timeout=60)]}
+        for name, inbox in inboxes.items():
+            link.publish(Post((lyon,), name, Lane.COMMAND, b"command"))
+            assert inbox() == [b"command"]
+        link.keep_note(b"note")
+        assert link.note() == b"note"
 
 
 @pytest.fixture
