@@ -5,7 +5,8 @@ made. What an installed package provides becomes an import, a constant becomes i
 classes and functions are copied and followed in turn. A definition keeps its text, comments included, unless it
 reaches through a local module (`helpers.scale`) or uses a name that is taken, and so must be rewritten.
 
-The text holds no path and no time, and its order depends on names alone, so the same code gives the same hash.
+The text holds no path and no time, and its order depends on names alone, so the same code gives the same hash,
+on every Python.
 """
 
 import __future__
@@ -23,9 +24,10 @@ from typing import Any
 from fedmq.shared.data import literals
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans import loading
-from fedmq.shared.plans.capture import constants, drift, imports
-from fedmq.shared.plans.capture.definitions import MISSING, Definition, Namespace, global_names, locate, underlying
+from fedmq.shared.plans.capture import constants, drift, imports, writing
+from fedmq.shared.plans.capture.definitions import MISSING, Definition, Namespace, locate, underlying
 from fedmq.shared.plans.capture.imports import Libraries
+from fedmq.shared.plans.capture.names import outside_names
 from fedmq.shared.plans.plan import Plan, values_of, variable_values
 
 
@@ -61,12 +63,13 @@ class _Kind(Enum):
 
 @dataclass
 class _Item:
-    """One statement of the module. `needs` are the names that must be defined above it."""
+    """One statement of the module. `needs` are the names that it reads as it runs, and so belong above it."""
 
     value: object
     text: str = ""
     kind: _Kind = _Kind.DEFINITION
     needs: set[str] = field(default_factory=set)
+    firm_needs: set[str] = field(default_factory=set)  # those that are not for annotations alone
 
 
 class _Module:
@@ -95,12 +98,13 @@ class _Module:
             item.text = imports.statement(*origin, bound)
         elif (target := underlying(value, name)) and not self._libraries.has(target.__module__):
             if twin:  # One class under two names must stay one class.
-                item.text, item.needs = f"{bound} = {twin}", {twin}
+                item.text, item.needs, item.firm_needs = f"{bound} = {twin}", {twin}, {twin}
             else:
                 self._define(item, bound, locate(value, target))
         else:
             item.kind = _Kind.CONSTANT
             item.text = f"{bound} = {self.spell(value, wanted, item.needs)}"
+            item.firm_needs = item.needs
         self._finished.append(bound)
         return bound
 
@@ -121,21 +125,14 @@ class _Module:
 
     def text(self, trailer: str) -> str:
         """The whole module: imports, plain constants, then the rest with each after what it needs, and `trailer`."""
-        ordered: dict[str, _Item] = {}
-
-        def place(name: str, above: tuple[str, ...] = ()) -> None:
-            if name not in ordered and name not in above:
-                for needed in sorted(self._items[name].needs):
-                    place(needed, (*above, name))
-                ordered[name] = self._items[name]
-
-        for name in self._finished:
-            place(name)
+        ordered = self._ordered()
+        place = {name: number for number, name in enumerate(ordered)}
+        looks_ahead = any(place[needed] >= place[name] for name, item in ordered.items() for needed in item.needs)
         import_lines = {item.text for item in ordered.values() if item.kind is _Kind.IMPORT}
         import_lines |= {f"import {dotted}" for dotted in self._submodules}
         plain = sorted(item.text for item in ordered.values() if item.kind is _Kind.CONSTANT and not item.needs)
         sections = [
-            "from __future__ import annotations" if self._lazy_annotations else "",
+            "from __future__ import annotations" if self._lazy_annotations or looks_ahead else "",
             "\n".join(sorted(import_lines, key=lambda line: (line.startswith("from"), line))),
             "\n".join(plain),
         ]
@@ -152,24 +149,48 @@ class _Module:
             if item.kind is _Kind.DEFINITION:
                 yield from drift.of_definition(item.value, getattr(loaded, name), state)
 
+    def _ordered(self) -> dict[str, _Item]:
+        """Each item after those that it needs. Where two need each other, it is an annotation that looks ahead."""
+        ordered: dict[str, _Item] = {}
+
+        def place(name: str, waiting: frozenset[str]) -> None:
+            if name not in ordered and waiting.isdisjoint(self._foundations(name)):
+                for needed in sorted(self._items[name].needs):
+                    place(needed, waiting | {name})
+                ordered[name] = self._items[name]
+
+        for name in self._finished:
+            place(name, frozenset())
+        return ordered
+
+    def _foundations(self, name: str) -> set[str]:
+        """`name`, and all the names without which its statement cannot run."""
+        found, new = set[str](), {name}
+        while new:
+            found |= new
+            new = {needed for one in new for needed in self._items[one].firm_needs} - found
+        return found
+
     def _define(self, item: _Item, bound: str, definition: Definition) -> None:
         """Give `item` the text of a class or function, named `bound`, and put all that it uses into the module."""
         tree, label = ast.parse(definition.text), definition.target.__qualname__
         _refuse_own_imports(tree, label, self._libraries)
         lazy = definition.namespace.get("annotations") is __future__.annotations
         self._lazy_annotations |= lazy
-        now, later = global_names(definition.text)
-        required = set().union(*global_names(f"from __future__ import annotations\n{definition.text}"))
+        used = outside_names(definition.text, annotations=True)
+        required = outside_names(definition.text, annotations=False)
         rewriter = _Rewriter(tree)
-        for name in sorted(now | later):
+        for name in sorted(used.all):
             value = definition.lookup(name)
-            if value is MISSING and name not in required and not hasattr(builtins, name):
+            if value is MISSING and name not in required.all and not hasattr(builtins, name):
                 self._lazy_annotations = True
                 continue
             for dotted, new in self._resolve(name, value, definition, rewriter).items():
                 rewriter.rename(dotted, new, label)
-                if name in now and new in self._items:
+                if name in used.now and new in self._items:
                     item.needs.add(new)
+                    if name in required.now:
+                        item.firm_needs.add(new)
         rewriter.name_statement(bound)
         item.text = rewriter.text() or definition.text
 
@@ -228,7 +249,7 @@ class _Rewriter(ast.NodeTransformer):
             return None
         self.visit(self.tree)
         setattr(*self._name)
-        return ast.unparse(self.tree)
+        return writing.unparse(self.tree)
 
     def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
         new = self._renames.get(ast.unparse(node))

@@ -11,6 +11,7 @@ from enum import Enum, Flag
 from typing import Any
 
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.capture import writing
 from fedmq.shared.plans.capture.definitions import is_made_by_namedtuple
 
 _MAX_LENGTH = 100_000  # characters; a person has to read it
@@ -28,7 +29,7 @@ def spell(value: object, label: str, refer: Callable[[object], str], can_refer: 
         if kind is float and not math.isfinite(item):
             return f"float({str(item)!r})"
         if item is None or item is ... or kind in (bool, int, float, complex, str, bytes, range, slice):
-            return repr(item)
+            return writing.literal(item)
         if kind is dict:
             return "{" + ", ".join(f"{expression(key)}: {expression(inner)}" for key, inner in item.items()) + "}"
         if kind in (list, tuple):
@@ -41,7 +42,7 @@ def spell(value: object, label: str, refer: Callable[[object], str], can_refer: 
         if isinstance(item, Flag):
             return f"{refer(kind)}({item.value!r})"
         if isinstance(item, Enum):
-            return f"{refer(kind)}[{item.name!r}]"
+            return f"{refer(kind)}[{writing.literal(item.name)}]"
         if package == "torch" and kind.__name__ in ("dtype", "device"):
             spelled = str(item).removeprefix("torch.") if kind.__name__ == "dtype" else f"device({str(item)!r})"
             return f"{refer(sys.modules['torch'])}.{spelled}"

@@ -1,7 +1,6 @@
-"""Finding the text of a live class or function, in a file or in a notebook's cells, and the names that it uses."""
+"""Finding the text of a live class or function, in a file or in a notebook's cells."""
 
 import ast
-import dis
 import functools
 import inspect
 import linecache
@@ -10,13 +9,15 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from fedmq.shared.errors import PlanError
+from fedmq.shared.plans.capture import writing
 
 Namespace = Mapping[str, Any]  # a module's or a notebook's globals
 MISSING = object()
+_ANNOTATE = "__annotate_func__"  # From Python 3.14 on, the compiler gives a class this function for its annotations.
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def underlying(value: object, name: str | None) -> type | FunctionType | None:
 def is_made_by_namedtuple(value: object) -> bool:
     """Whether `collections.namedtuple` made this class. It then has no text, unlike a subclass or a `NamedTuple`."""
     own = vars(value) if isinstance(value, type) else {}
-    return "_fields" in own and "_field_defaults" in own and not own.get("__annotations__")
+    if not (isinstance(value, type) and "_fields" in own and "_field_defaults" in own):
+        return False
+    return not (own.get("__annotations__") or own.get(_ANNOTATE) or any(_functions(value)))
 
 
 def locate(value: object, target: type | FunctionType) -> Definition:
@@ -84,13 +87,13 @@ def locate(value: object, target: type | FunctionType) -> Definition:
     if value is not target and not (decorated and namespace.get(target.__name__, value) is value):
         raise PlanError(f"{target.__name__} is wrapped after its definition. Write the wrapper as a @decorator.")
     if isinstance(node, ast.Lambda):
-        return Definition(target, f"function = {ast.unparse(node)}", namespace)
+        return Definition(target, f"function = {writing.unparse(node)}", namespace)
     lines = source.split("\n")[_first_line(node) - 1 : node.end_lineno]
     text = textwrap.dedent("\n".join(lines))
     with suppress(SyntaxError):
         if ast.dump(ast.parse(text).body[0]) == ast.dump(node):
             return Definition(target, text, namespace)
-    return Definition(target, ast.unparse(node), namespace)  # Dedenting would have changed a string.
+    return Definition(target, writing.unparse(node), namespace)  # Dedenting would have changed a string.
 
 
 def sources(namespace: Namespace) -> list[str]:
@@ -109,31 +112,6 @@ def parsed(source: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def global_names(text: str) -> tuple[set[str], set[str]]:
-    """The outside names that a statement reads as it runs, and those that its functions read when called."""
-    now, later = set[str](), set[str]()
-    for code, deferred in _code_objects(compile(text, "<definition>", "exec", dont_inherit=True), False):
-        bound = {"__name__", "__annotations__", "__classdict__"}
-        for instruction in dis.get_instructions(code):
-            name = instruction.argval
-            if instruction.opname == "STORE_NAME":
-                bound.add(name)
-            elif (instruction.opname in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS") and name not in bound) or (
-                instruction.opname == "LOAD_GLOBAL" and name != "__name__"
-            ):
-                (later if deferred else now).add(name)
-    return now, later - now
-
-
-def _code_objects(code: CodeType, deferred: bool) -> Iterator[tuple[CodeType, bool]]:
-    """`code` and all the code nested in it, each with whether it runs only when a function is called."""
-    yield code, deferred
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            function = bool(inner.co_flags & inspect.CO_OPTIMIZED) and not inner.co_name.endswith(("comp>", "expr>"))
-            yield from _code_objects(inner, deferred or function)
-
-
 def _namespace(target: type | FunctionType) -> Namespace:
     for function in _functions(target):
         if function.__module__ == target.__module__:
@@ -147,6 +125,8 @@ def _functions(target: type | FunctionType) -> Iterator[FunctionType]:
         yield target
         return
     for name, member in vars(target).items():
+        if name == _ANNOTATE:
+            continue
         if isinstance(member, type):
             if member.__qualname__.startswith(f"{target.__qualname__}."):
                 yield from _functions(member)
