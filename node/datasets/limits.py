@@ -7,6 +7,7 @@ ROWS = 100_000_000
 CELLS = 2_000_000_000
 CELL_CHARACTERS = 131_072
 LINE_BYTES = 16 << 20
+SCAN_HEADER_BYTES = 16 << 20
 _ALWAYS_ALLOWED = 256 << 20  # bytes that any file may expand to
 _GROWTH = 200  # Beyond that, a file may expand to this many times its size.
 _BYTES_IN_A_CELL = 8
@@ -18,14 +19,23 @@ def require_shape(rows: int, columns: int, file_size: int | None = None) -> None
         if found > limit:
             raise DataError(f"The table has at least {found:,} {what}, and the limit is {limit:,}.")
     if file_size is not None:
-        require_growth(rows * columns * _BYTES_IN_A_CELL, file_size)
+        require_cells(rows * columns, file_size)
+
+
+def require_cells(cells: int, file_size: int) -> None:
+    require_growth(cells * _BYTES_IN_A_CELL, file_size)
+
+
+def most_expanded(file_size: int) -> int:
+    return max(_ALWAYS_ALLOWED, _GROWTH * file_size)
 
 
 def require_growth(expanded: int, file_size: int) -> None:
-    if expanded > (limit := max(_ALWAYS_ALLOWED, _GROWTH * file_size)):
+    if expanded > (limit := most_expanded(file_size)):
         raise DataError(
             f"Its {file_size:,} bytes expand to more than {limit >> 20:,} MiB, which is the limit for a file of that "
-            "size. If it really is that large, save it without compression: as plain CSV, or with numpy.savez."
+            "size. If it really is that large, save it without compression: as plain CSV or TIFF, "
+            "or with numpy.savez."
         )
 
 

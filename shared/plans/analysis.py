@@ -72,8 +72,7 @@ def steps_of(analysis: type[Analysis]) -> dict[str, str]:
     for name in steps:
         if hasattr(Analysis, name) or not is_name(name):
             raise PlanError(f"A step cannot be named {name}. Give it another name, which begins with an ASCII letter.")
-        # `inspect.signature` would evaluate the annotations, which may name what only a type checker knows.
-        parameters = inspect.getargs(inspect.unwrap(getattr(analysis, name)).__code__)
-        if len(parameters.args) + bool(parameters.varkw) < 2 or parameters.varargs:
+        kinds = [one.kind for one in inspect.signature(getattr(analysis, name)).parameters.values()]
+        if len(kinds) < 2 or inspect.Parameter.VAR_POSITIONAL in kinds:
             raise PlanError(f"The step {name} takes the rows and then named arguments, as in `(self, source, beta)`.")
     return steps

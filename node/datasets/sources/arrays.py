@@ -27,17 +27,17 @@ _NUMERIC = {"b": BOOLEAN, "i": INTEGER, "u": INTEGER, "f": FLOAT}
 def read_npz(path: Path, reading: Reading, notes: Notes) -> Table:
     with zipfile.ZipFile(path) as archive:
         limits.require_shape(0, len(archive.infolist()))
-        for member in archive.infolist():
-            _require_as_large_as_it_says(archive, member)
+        cells = sum(_checked_length(archive, member) for member in archive.infolist())
+    limits.require_cells(cells, path.stat().st_size)
     with np.load(path, allow_pickle=False) as arrays:
         return _table(arrays, reading, notes)
 
 
 def read_torch(path: Path, reading: Reading, notes: Notes) -> Table:
     torch = require_extra("torch", "torch", "A .pt file")
+    torch.serialization.add_safe_globals([torch.utils.data.TensorDataset])
     try:
-        with torch.serialization.safe_globals([torch.utils.data.TensorDataset]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, KeyError, IndexError):
         content = None
     content = (content,) if isinstance(content, torch.Tensor) else getattr(content, "tensors", content)
@@ -50,6 +50,7 @@ def read_torch(path: Path, reading: Reading, notes: Notes) -> Table:
         )
     # A sparse or expanded tensor is much larger than what is saved of it.
     limits.require_growth(sum(math.prod(t.shape) * t.element_size() for t in content.values()), path.stat().st_size)
+    limits.require_cells(sum(len(t) for t in content.values() if t.ndim), path.stat().st_size)
     wide = {str(name): t.float() if t.dtype == torch.bfloat16 else t for name, t in content.items()}
     table = _table({name: tensor.detach().to_dense().numpy() for name, tensor in wide.items()}, reading, notes)
     # A slice is saved with all of the tensor that it was cut from.
@@ -57,17 +58,19 @@ def read_torch(path: Path, reading: Reading, notes: Notes) -> Table:
     return replace(table, is_whole_file=table.is_whole_file and not slices)
 
 
-def _require_as_large_as_it_says(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    """NumPy sets aside the memory that an array's header asks for, before it reads anything."""
+def _checked_length(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    """An array's number of rows. NumPy sets aside the memory that its header asks for, before it reads anything."""
     with archive.open(member) as file:
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
         shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise DataError(f"The array {member.filename!r} holds Python objects, which could run code.")
-    limits.require_shape(shape[0] if shape else 0, 1)
+    rows = shape[0] if shape else 0
+    limits.require_shape(rows, 1)
     if math.prod(shape) * dtype.itemsize > member.file_size:
         raise DataError(f"The array {member.filename!r} is cut short.")
+    return rows
 
 
 def _table(stored: Mapping[str, Any], reading: Reading, notes: Notes) -> Table:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from fedmq.node.datasets import limits
 from fedmq.node.datasets.sources import folders, frames
 from fedmq.node.state.reading import Notes, Reading
 from fedmq.shared.data import images
@@ -23,6 +24,7 @@ from fedmq.shared.text import counted
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|jp2|bmp|tiff?|webp|gif|p[gp]m|avif|heic)", re.IGNORECASE)
 _SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([ _-]?(set|data))?", re.IGNORECASE)
 _ORIENTATION = 0x0112  # the EXIF tag, in which 1 is upright
+_BYTES_FOR_A_DEEP_PIXEL = 4
 _THREADS, _AT_A_TIME = 4, 256
 
 
@@ -79,9 +81,15 @@ def _outline(folder: Path, path: Path, pixel_range: tuple[float, float] | None) 
     try:
         with images.opened(path) as image:
             pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # A camera adds a preview.
-            turned, is_deep = is_turned(image), images.is_deep(image)
+            is_deep = images.is_deep(image)
             is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"  # A palette may hold colours.
-            pixels = images.scaled(image, 1 if is_grey else 3, pixel_range)
+            channels = 1 if is_grey else 3
+            bytes_for_a_pixel = _BYTES_FOR_A_DEEP_PIXEL if is_deep else channels
+            limits.require_growth(image.width * image.height * bytes_for_a_pixel, path.stat().st_size)
+            turned = is_turned(image)  # This decodes a PNG.
+            pixels = images.scaled(image, channels, pixel_range)
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
     except Exception as error:  # Pillow's errors share no base class.
         raise folders.unusable(folder, path, f"is cut short, or cannot be read as an image ({error})") from None
     if pages > 1:

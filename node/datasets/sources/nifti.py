@@ -1,6 +1,7 @@
 """NIfTI scans, with a folder for each subject. That includes BIDS, with the results of pipelines in derivatives/."""
 
 import gzip
+import io
 import math
 import re
 import shutil
@@ -28,6 +29,10 @@ _USUAL_WORD = re.compile(
     re.IGNORECASE,
 )
 _NO_SUBJECTS = ("derivatives", "sourcedata", "code", "stimuli")
+
+
+class _TooLargeError(Exception):
+    """Its text follows the name of the file."""
 
 
 def is_scan(path: Path) -> bool:
@@ -132,11 +137,14 @@ def _orientation(folder: Path, path: Path) -> str:
     """Also checks that the file is whole."""
     nibabel = orientation.library()
     try:
+        _require_short_header(path)
         scan = nibabel.load(path)
         voxels = math.prod(scan.shape)
         is_whole = voxels > limits.CELLS or _holds(path, scan.dataobj.offset + voxels * scan.dataobj.dtype.itemsize)
         is_stated = scan.header["sform_code"] or scan.header["qform_code"]
         letters = orientation.of(scan.affine) if is_stated else orientation.UNKNOWN
+    except _TooLargeError as error:
+        raise folders.unusable(folder, path, str(error)) from None
     except Exception as error:  # nibabel's errors share no base class.
         raise folders.unusable(folder, path, f"is cut short, damaged or no NIfTI ({type(error).__name__})") from None
     if voxels > limits.CELLS:
@@ -146,11 +154,30 @@ def _orientation(folder: Path, path: Path) -> str:
     return letters
 
 
+def _require_short_header(path: Path) -> None:
+    """nibabel reads a header's extensions whole, however long they say they are. Here it gets only so much."""
+    nibabel = orientation.library()
+    with nibabel.openers.Opener(path) as file:
+        start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+        kind = nibabel.Nifti2Header if nibabel.Nifti2Header.may_contain_header(start) else nibabel.Nifti1Header
+        offset = kind(start[: kind.sizeof_hdr], check=False).get_data_offset()
+        if offset > limits.SCAN_HEADER_BYTES:
+            raise _TooLargeError(f"has a header of more than {limits.SCAN_HEADER_BYTES >> 20} MiB, which is the limit")
+        file.seek(kind.sizeof_hdr)
+        if file.read(1) not in (b"", b"\0"):  # It has extensions.
+            file.seek(0)
+            kind.from_fileobj(io.BytesIO(file.read(limits.SCAN_HEADER_BYTES)))
+
+
 def _holds(path: Path, size: int) -> bool:
     if path.suffix.lower() != ".gz":
         return path.stat().st_size >= size
+    most = size + limits.most_expanded(path.stat().st_size)
     with gzip.open(path) as file:  # gzip's checksum lies past the last voxel, where nibabel does not read.
-        return file.seek(2 * size) >= size
+        expanded = file.seek(most + 1)
+    if expanded > most:
+        raise _TooLargeError(f"has bytes after its voxels that expand to more than {(most - size) >> 20:,} MiB")
+    return expanded >= size
 
 
 def _turn(path: str, letters: str, target: Path) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedmq.node.datasets import limits
+from fedmq.node.datasets.sources import package_size
 from fedmq.node.datasets.tables import dates, numbers, typed
 from fedmq.node.datasets.tables.cells import note_missing
 from fedmq.node.datasets.tables.column import Column, columns_named
@@ -102,12 +103,12 @@ def _read(
     notes: Notes,
     formats: Mapping[str, Mapping[Any, str]] | None = None,
 ) -> Table:
-    read = getattr(_library(), package.function)
+    # pyreadstat's own conversion knows few formats, and turns 25 hours into 1.
+    function = getattr(_library(), package.function)
+    read = partial(function, str(path), disable_datetime_conversion=True, encoding=reading.encoding, **options)
     try:
-        _, about = read(str(path), metadataonly=True, encoding=reading.encoding)
-        limits.require_shape(about.number_rows or 0, about.number_columns, path.stat().st_size)
-        # pyreadstat's own conversion knows few formats, and turns 25 hours into 1.
-        frame, about = read(str(path), disable_datetime_conversion=True, encoding=reading.encoding, **options)
+        package_size.require_within_limits(read, path.stat().st_size)
+        frame, about = read()
     except (UnicodeError, _library().ReadstatError) as error:
         if isinstance(error, UnicodeError) or re.search("encoding|character set", str(error)):
             raise DataError("Its text is not in the encoding that it states. Name that with --encoding.") from None

@@ -102,7 +102,7 @@ class _Part:
     """One file. All but `arrays` comes from its footer, which says what reading it will cost."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._spelled_out = path, 0
         try:
             self._footer = pq.read_metadata(path)
         except (pa.ArrowInvalid, OSError) as error:
@@ -148,5 +148,11 @@ class _Part:
         batches = file.iter_batches(_DELTA_BATCH_ROWS if is_delta else _BATCH_ROWS, columns=[name])
         chunks = (batch.column(name) for batch in batches)
         if is_delta and kind in (pa.string(), pa.large_string()):
-            return pa.chunked_array((encoded(column, chunk) for chunk in chunks), pa.dictionary(pa.int32(), kind))
-        return pa.chunked_array(chunks, kind)
+            chunks, kind = (encoded(column, chunk) for chunk in chunks), pa.dictionary(pa.int32(), kind)
+        return pa.chunked_array(map(self._counted, chunks) if is_delta else chunks, kind)
+
+    def _counted(self, chunk: pa.Array) -> pa.Array:
+        """A text that is stored as its difference from the one before is longer than the footer says."""
+        self._spelled_out += chunk.nbytes
+        limits.require_growth(self._spelled_out, self.path.stat().st_size)
+        return chunk

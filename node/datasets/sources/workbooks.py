@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedmq.node.datasets import limits
+from fedmq.node.datasets.sources import workbook_size
 from fedmq.node.datasets.sources.worksheets import Cell, Layout, Worksheet, of_xls, of_xlsx
 from fedmq.node.datasets.tables import dates, grid, numbers
 from fedmq.node.datasets.tables.sheet import BLANKS, Block, Doubt, Sheet
@@ -34,6 +35,7 @@ _Rows = dict[int, dict[int, str]]  # by line, and then by column
 
 
 def read_xlsx(path: Path, reading: Reading, notes: Notes) -> Table:
+    workbook_size.require_within_limits(path)
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which hold no values
         return _table(of_xlsx(file), path.stat().st_size, reading, notes)
@@ -59,6 +61,7 @@ def _table(worksheets: Mapping[str, Worksheet], file_size: int, reading: Reading
             line: {} for line in range(min(rows), max(rows)) if line not in rows and line not in layout.hidden_lines
         }
     limits.require_shape(len(rows), len(columns), file_size)
+    _require_little_text(rows, file_size)
     places = {column: place for place, column in enumerate(columns)}
     doubts = [Doubt(cell.line, places[cell.column], _UNSAVED) for cell in unsaved if cell.column in places]
     for left, top, right, _ in layout.merged:
@@ -67,6 +70,13 @@ def _table(worksheets: Mapping[str, Worksheet], file_size: int, reading: Reading
     table = grid.read(Sheet(partial(_blocks, rows, columns), file_size, doubts=doubts), reading, notes)
     # A workbook has other sheets, comments and earlier values, which no reader shows.
     return replace(table, is_whole_file=False)
+
+
+def _require_little_text(rows: _Rows, file_size: int) -> None:
+    """A workbook stores a repeated text once, and a block of cells spells out each repeat."""
+    lengths = np.fromiter((len(text) for cells in rows.values() for text in cells.values()), np.int64)
+    limits.require_cell(int(lengths.max(initial=0)), "The sheet")
+    limits.require_growth(int(lengths.sum()), file_size)
 
 
 def _chosen(worksheets: Mapping[str, Worksheet], reading: Reading, notes: Notes) -> Worksheet:

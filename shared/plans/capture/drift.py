@@ -64,10 +64,7 @@ def _function(member: object) -> FunctionType | None:
 
 
 def _defaults(function: FunctionType) -> Mapping[str, object]:
-    """`inspect.signature` would evaluate the annotations, which may name what only a type checker knows."""
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
-    given = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
-    return dict(given) | (function.__kwdefaults__ or {})
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
 
 def _differs(live: object, loaded: object) -> bool:

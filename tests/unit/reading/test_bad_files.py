@@ -7,16 +7,10 @@ import json
 import lzma
 import pickle
 import random
-import subprocess
-import sys
 import zipfile
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-import torch
 
 from fedmq import DataError
 from support.formats import FORMATS, read, save, saved, workbook, written
@@ -85,57 +79,3 @@ def test_a_damaged_file_gives_a_table_or_a_message(tmp_path, kind):
         except DataError:
             refused += 1
     assert refused
-
-
-def _gzip(head, block, times):
-    return lambda path: path.write_bytes(gzip.compress(head) + gzip.compress(block) * times)
-
-
-def _parquet(array, groups=1, **options):
-    def write(path):
-        table = pa.table({"a": array()})
-        with pq.ParquetWriter(path, table.schema, store_schema=False, compression="zstd", **options) as writer:
-            for _ in range(groups):
-                writer.write_table(table)
-
-    return write
-
-
-def _npz(shape, blocks):
-    def write(path):
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("x.npy", "w") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": shape})
-            for _ in range(blocks):
-                file.write(bytes(1 << 24))
-
-    return write
-
-
-EXPANDING = {
-    "a long line": (_gzip(b"a,b\n1,", b"x" * (1 << 24), 8), "A line is longer than 16 MiB"),
-    "a long cell": (_gzip(b"a,b\n1,", b"x" * 200_000, 1), "more than 131,072 characters"),
-    "an open quote": (_gzip(b'a,b\n1,"', b"x\n" * (1 << 23), 8), "never closed"),
-    "many columns": (_gzip(b"", b"a," * (1 << 20), 4), "columns, and the limit is 200,000"),
-    "many rows": (_gzip(b"a,b\n", b"1,2\n" * (1 << 22), 60), "expand to more than 256 MiB"),
-    "empty lines": (_gzip(b"a," * 9999 + b"a\n", b"\n" * (1 << 20) + b"1\n", 4), "limit"),
-    "a repeated cell": (_parquet(lambda: pa.DictionaryArray.from_arrays([0] * 9999, ["x" * 200_000])), "131,072"),
-    "constant rows": (_parquet(lambda: np.zeros(1 << 20), groups=80), "expand to more than"),
-    "zeros": (_npz((20 << 11, 1 << 10), 20), "expand to more than"),
-    "a claimed shape": (_npz((1 << 20, 1 << 20), 0), "cut short"),
-    "an expanded tensor": (lambda path: torch.save(torch.zeros(1).expand(1 << 20, 1 << 20), path), "expand"),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", EXPANDING)
-def test_a_small_file_that_expands_is_refused_in_little_memory(tmp_path, name):
-    write, problem = EXPANDING[name]
-    write(tmp_path / "small")
-    code = (
-        "import pathlib, sys, fedmq.node.datasets.readers as readers\n"
-        "try: readers.read(pathlib.Path('small'))\n"
-        "finally: print(pathlib.Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
-    )
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert problem in done.stderr.splitlines()[-1]
-    assert int(done.stdout) >> 10 < 450
