@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from fedmq.shared.errors import PlanError
-from fedmq.shared.plans import loading
+from fedmq.shared.plans import loading, signatures
 from fedmq.shared.plans.capture.assembly import capture
 from fedmq.shared.plans.plan import Plan
 from fedmq.shared.serde.messages import ANALYSIS
@@ -72,7 +72,7 @@ def steps_of(analysis: type[Analysis]) -> dict[str, str]:
     for name in steps:
         if hasattr(Analysis, name) or not is_name(name):
             raise PlanError(f"A step cannot be named {name}. Give it another name, which begins with an ASCII letter.")
-        kinds = [one.kind for one in inspect.signature(getattr(analysis, name)).parameters.values()]
+        kinds = [one.kind for one in signatures.of(getattr(analysis, name)).parameters.values()]
         if len(kinds) < 2 or inspect.Parameter.VAR_POSITIONAL in kinds:
             raise PlanError(f"The step {name} takes the rows and then named arguments, as in `(self, source, beta)`.")
     return steps

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Set
 from types import FunctionType
 from typing import Any
 
-from fedmq.shared.plans import fields
+from fedmq.shared.plans import fields, signatures
 from fedmq.shared.plans.plan import Plan
 
 _ABSENT = object()
@@ -64,7 +64,7 @@ def _function(member: object) -> FunctionType | None:
 
 
 def _defaults(function: FunctionType) -> Mapping[str, object]:
-    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    return {name: parameter.default for name, parameter in signatures.of(function).parameters.items()}
 
 
 def _differs(live: object, loaded: object) -> bool:
