@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . fedmq/shared/serde/wire.proto
 
-.PHONY: install demo test quick lint format proto bench
+.PHONY: install demo test quick lint format proto bench pythons lowest
 
 install: .venv/installed
 
@@ -22,6 +22,40 @@ test: install
 
 quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not rabbitmq and not slow'
+
+# What `pythons` and `lowest` run: the tests that need no broker, and none of the large libraries that only tests use.
+INTEGRATION := approval compression confinement delivery differential_privacy evaluation export migrations \
+	own_plugins preprocessing real_models registration results secure statistics training
+SUBSET ?= tests/unit tests/integration/contract $(INTEGRATION:%=tests/integration/test_%.py)
+TEST_SUBSET = -m pytest --numprocesses $(PROCESSES) --dist loadfile -m 'not rabbitmq' $(SUBSET) \
+	--deselect tests/unit/test_serde.py::test_generated_code_is_current
+PROCESSES ?= 2
+EXTRAS := torch,excel,packages,databases,scans,dicom,tensorboard,mlflow
+TEST_TOOLS := hypothesis lifelines opacus psutil pytest pytest-timeout pytest-xdist statsmodels xgboost-cpu xlwt
+PYTHONS ?= 3.12 3.13 3.14
+
+# The Python and its CPU build of torch come from conda-forge.
+.PRECIOUS: .venv-3.%/installed
+.venv-3.%/installed: pyproject.toml | install
+	$(BIN)/python tests/support/pythons.py $(@D) python=3.$* pip 'pytorch=*=cpu_generic*'
+	$(@D)/bin/python -m pip install -q -e '.[$(EXTRAS)]' $(TEST_TOOLS)
+	touch $@
+
+pythons: $(PYTHONS:%=.venv-%/installed)
+	for version in $(PYTHONS); do .venv-$$version/bin/python $(TEST_SUBSET) || exit; done
+
+# Each lower bound is installed exactly, so one that cannot be installed beside the others fails too.
+.venv-lowest/installed: pyproject.toml
+	python3.11 -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install -q uv packaging
+	.venv-lowest/bin/python tests/support/lower_bounds.py $(EXTRAS) > .venv-lowest/bounds.txt
+	.venv-lowest/bin/uv pip install -q -p .venv-lowest -c .venv-lowest/bounds.txt -e '.[$(EXTRAS)]' $(TEST_TOOLS)
+	touch $@
+
+# The oracle of the test that is left out needs NumPy 2.
+lowest: .venv-lowest/installed
+	.venv-lowest/bin/python $(TEST_SUBSET) \
+		--deselect tests/unit/test_order_statistics.py::test_with_weights_they_invert_the_distribution
 
 lint: install
 	$(BIN)/ruff check .

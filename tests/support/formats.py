@@ -89,6 +89,8 @@ def _sqlite(frame, path):
 
 
 def _as_doubles(frame):
+    """With times in nanoseconds, which older releases of pyreadstat take all times to be."""
+    frame = frame.astype(dict.fromkeys(frame.select_dtypes("datetime"), "datetime64[ns]"))
     return frame.astype({name: float for name, column in frame.items() if column.dtype == "Int64"})
 
 
