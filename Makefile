@@ -25,7 +25,7 @@ quick: install
 
 # What `pythons` and `lowest` run: the tests that need no broker, and none of the large libraries that only tests use.
 INTEGRATION := approval compression confinement delivery differential_privacy evaluation export migrations \
-	own_plugins preprocessing real_models registration results secure statistics training
+	own_plugins real_models registration results secure statistics training
 SUBSET ?= tests/unit tests/integration/contract $(INTEGRATION:%=tests/integration/test_%.py)
 TEST_SUBSET = -m pytest --numprocesses $(PROCESSES) --dist loadfile -m 'not rabbitmq' $(SUBSET) \
 	--deselect tests/unit/test_serde.py::test_generated_code_is_current
@@ -37,7 +37,7 @@ PYTHONS ?= 3.12 3.13 3.14
 # The Python and its CPU build of torch come from conda-forge.
 .PRECIOUS: .venv-3.%/installed
 .venv-3.%/installed: pyproject.toml | install
-	$(BIN)/python tests/support/pythons.py $(@D) python=3.$* pip 'pytorch=*=cpu_generic*'
+	$(BIN)/python tests/support/pythons.py $(@D) python=3.$* pip 'pytorch * cpu_generic*'
 	$(@D)/bin/python -m pip install -q -e '.[$(EXTRAS)]' $(TEST_TOOLS)
 	touch $@
 
@@ -52,10 +52,11 @@ pythons: $(PYTHONS:%=.venv-%/installed)
 	.venv-lowest/bin/uv pip install -q -p .venv-lowest -c .venv-lowest/bounds.txt -e '.[$(EXTRAS)]' $(TEST_TOOLS)
 	touch $@
 
-# The oracle of the test that is left out needs NumPy 2.
+# The two tests that are left out themselves call what NumPy and torch gained later.
 lowest: .venv-lowest/installed
 	.venv-lowest/bin/python $(TEST_SUBSET) \
-		--deselect tests/unit/test_order_statistics.py::test_with_weights_they_invert_the_distribution
+		--deselect tests/unit/test_order_statistics.py::test_with_weights_they_invert_the_distribution \
+		--deselect tests/unit/test_tensor_kinds.py::test_what_a_kind_cannot_do_is_refused
 
 lint: install
 	$(BIN)/ruff check .

@@ -350,7 +350,7 @@ class _Logistic:
         self._centres = means if has_intercept and not is_liblinear else data.offsets
         spreads = np.hypot(deviations, means - self._centres)
         self._scales = np.where(spreads > 1e-14 * abs(means), spreads, 1)
-        of_intercept = 1 / estimator.intercept_scaling if is_liblinear else 0
+        of_intercept = 1 / _parameter(estimator, "intercept_scaling", 1.0) if is_liblinear else 0
         factors = np.tile(np.append(data.divisors / self._scales, of_intercept)[:width], self._outputs)
         strength, share = _penalty(estimator)
         self._l1, self._l2 = strength * share * factors, strength * (1 - share) * factors**2
@@ -437,10 +437,18 @@ class _Logistic:
 
 
 def _penalty(estimator: Any) -> tuple[float, float]:
-    """Its strength, and the share of it that is L1. Newer versions of scikit-learn say it by `l1_ratio` alone."""
-    penalty = getattr(estimator, "penalty", "elasticnet")
+    """Its strength, and the share of it that is L1. scikit-learn is replacing `penalty` and `C`, and takes both forms."""
+    penalty = _parameter(estimator, "penalty", "elasticnet")
     share = {"l1": 1.0, "l2": 0.0}.get(penalty, estimator.l1_ratio or 0.0)
-    return 0.0 if penalty is None else 1 / estimator.C, share
+    inverse = _parameter(estimator, "C", None)
+    strength = estimator.alpha if inverse is None else 1 / inverse
+    return 0.0 if penalty is None else strength, share
+
+
+def _parameter(estimator: Any, name: str, otherwise: object) -> Any:
+    """A parameter that is on its way out has the default "deprecated", and is later gone."""
+    value = getattr(estimator, name, "deprecated")
+    return otherwise if value == "deprecated" else value
 
 
 _FITTERS: Mapping[type, Callable[[Any, _Data], None]] = {

@@ -156,7 +156,7 @@ def _described(text: str) -> tuple[list[patsy.Term], list[patsy.Term]]:
         raise ConfigError(pointed(words, text, start, end - start)) from None
     except RecursionError:
         raise ConfigError("The formula has too many terms. Give a long list of columns as `features`.") from None
-    except (SyntaxError, ValueError, AssertionError) as error:  # from Python's own tokenizer
+    except (SyntaxError, ValueError, AssertionError, IndexError) as error:  # from or after Python's own tokenizer
         raise ConfigError(pointed(f"The formula is malformed: {error}.", text, 0, len(text))) from None
     return described.lhs_termlist, described.rhs_termlist
 

@@ -49,6 +49,8 @@ def _attributes(owner: object, plan_module: str) -> dict[str, object]:
 
 
 def _seed_secretly(value: object) -> None:
+    if isinstance(value, np.random.Generator):  # In NumPy 1, its bit generator is not among the copies.
+        value = value.bit_generator
     if isinstance(value, np.random.BitGenerator):
         value.state = type(value)().state
     elif isinstance(value, np.random.RandomState | random.Random):

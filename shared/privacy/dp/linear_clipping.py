@@ -30,4 +30,5 @@ def clipped_sum(X: Matrix, slopes: Array, patients: Array, clip: float) -> Array
 
 
 def _squared_norms(matrix: Matrix) -> Array:
-    return np.ravel((matrix * matrix).sum(axis=1))
+    squares = matrix.multiply(matrix) if sparse.issparse(matrix) else matrix * matrix
+    return np.ravel(squares.sum(axis=1))

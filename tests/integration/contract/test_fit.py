@@ -45,6 +45,7 @@ def same(found, expected, tolerance):
         (LogisticRegression(class_weight="balanced", **EXACT), "cause"),
         (LogisticRegression(C=np.inf, class_weight={"I": 3, "III": 0.5}, **EXACT), "stage"),
         (LogisticRegression(C=0.05, solver="liblinear", intercept_scaling=3, **TIGHT), "died"),
+        (LogisticRegression(solver="liblinear", **TIGHT), "died"),
         (scaled(LogisticRegression(C=0.01, l1_ratio=1, solver="saga", **TIGHT)), "died"),
         (scaled(LogisticRegression(C=0.02, l1_ratio=0.6, solver="saga", **TIGHT)), "cause"),
         (scaled(LogisticRegression(C=0.02, l1_ratio=1, solver="saga", fit_intercept=False, **TIGHT)), "cause"),
