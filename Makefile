@@ -52,10 +52,11 @@ pythons: $(PYTHONS:%=.venv-%/installed)
 	.venv-lowest/bin/uv pip install -q -p .venv-lowest -c .venv-lowest/bounds.txt -e '.[$(EXTRAS)]' $(TEST_TOOLS)
 	touch $@
 
-# The two tests that are left out themselves call what NumPy and torch gained later.
+# The tests that are left out themselves call what NumPy and torch gained later.
 lowest: .venv-lowest/installed
 	.venv-lowest/bin/python $(TEST_SUBSET) \
 		--deselect tests/unit/test_order_statistics.py::test_with_weights_they_invert_the_distribution \
+		--deselect tests/integration/contract/test_methods.py::test_table_one_with_weights \
 		--deselect tests/unit/test_tensor_kinds.py::test_what_a_kind_cannot_do_is_refused
 
 lint: install

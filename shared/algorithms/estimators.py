@@ -437,7 +437,7 @@ class _Logistic:
 
 
 def _penalty(estimator: Any) -> tuple[float, float]:
-    """Its strength, and the share of it that is L1. scikit-learn is replacing `penalty` and `C`, and takes both forms."""
+    """Its strength, and its share of L1. Newer versions of scikit-learn say them by `alpha` and `l1_ratio`."""
     penalty = _parameter(estimator, "penalty", "elasticnet")
     share = {"l1": 1.0, "l2": 0.0}.get(penalty, estimator.l1_ratio or 0.0)
     inverse = _parameter(estimator, "C", None)

@@ -43,6 +43,7 @@ _OPTIONS = {
     "offset": (),
 }
 _FUNCTIONS = (*_OPTIONS, *_UNARY, "log1p", "I", "Q", "node")
+_QUOTED = re.compile(r"""('''|"{3}|'(?!'')|"(?!""))(?:\\.|[^\\])*?\1""", re.DOTALL)
 # What to write in place of something that R has.
 _INSTEAD = {
     "`": 'Write an unusual name as Q("a name").',
@@ -144,7 +145,11 @@ def chosen(formula: str | None, target: str | None, features: Names | None) -> F
 def _described(text: str) -> tuple[list[patsy.Term], list[patsy.Term]]:
     if not isinstance(text, str) or not 0 < len(text.strip()) <= len(text) <= MAX_LENGTH:
         raise ConfigError(f'A formula is a text of at most {MAX_LENGTH:,} characters, such as "died ~ age + sex".')
-    if stray := re.search(r"[`|]", re.sub(r"'[^']*'|\"[^\"]*\"", lambda quoted: " " * len(quoted[0]), text)):
+    unquoted = _QUOTED.sub(lambda quoted: " " * len(quoted[0]), text)
+    # From Python 3.12 on, patsy would drop all that follows.
+    if unclosed := re.search(r"""['"]|\\(?!\n\s*\S)""", unquoted):
+        raise ConfigError(pointed(f"The formula is malformed: it has a stray {unclosed[0]}.", text, unclosed.start()))
+    if stray := re.search(r"[`|]", unquoted):
         raise ConfigError(pointed(f"A formula cannot have {stray[0]}. {_INSTEAD[stray[0]]}", text, stray.start()))
     try:
         if _most_terms(tree := parse_formula(text)) > 2 * MAX_TERMS:
@@ -156,7 +161,7 @@ def _described(text: str) -> tuple[list[patsy.Term], list[patsy.Term]]:
         raise ConfigError(pointed(words, text, start, end - start)) from None
     except RecursionError:
         raise ConfigError("The formula has too many terms. Give a long list of columns as `features`.") from None
-    except (SyntaxError, ValueError, AssertionError, IndexError) as error:  # from or after Python's own tokenizer
+    except (SyntaxError, ValueError, AssertionError) as error:  # from Python's own tokenizer
         raise ConfigError(pointed(f"The formula is malformed: {error}.", text, 0, len(text))) from None
     return described.lhs_termlist, described.rhs_termlist
 

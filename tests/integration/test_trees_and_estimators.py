@@ -155,7 +155,7 @@ def test_an_estimators_step_refuses_coefficients_that_single_out_a_patient(lab):
     [
         (LogisticRegression(warm_start=True), "y", ConfigError, "warm_start=True cannot be honoured"),
         (LogisticRegression(solver="liblinear"), "kind", ConfigError, "solver='liblinear' cannot be honoured"),
-        (LogisticRegression(l1_ratio=1), "y", ConfigError, "scikit-learn refuses.*lbfgs"),
+        (LogisticRegression(l1_ratio=1, solver="lbfgs"), "y", ConfigError, "scikit-learn refuses.*lbfgs"),
         (LogisticRegression(C=-1), "y", ConfigError, "'C' parameter"),
         (LogisticRegression(class_weight={7: 2}), "y", ConfigError, "class_weight"),
         (LogisticRegression(max_iter=2), "y", ConvergenceError, "raise max_iter"),

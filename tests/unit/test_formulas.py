@@ -44,6 +44,8 @@ def test_unusual_names():
         ("y ~ cr(a, dof=3)", "no option 'dof'", "cr(a, dof=3)"),
         ("y ~ C(a, Sum)", "Treatment(reference)", "C(a, Sum)"),
         ("y ~ b:offset(a)", "a term of its own", "offset(a)"),
+        ("y ~ a ''' + b", "stray", "'"),
+        ("y ~ a \\", "stray", "\\"),
         ("y + z ~ a", "one outcome", "y + z "),
     ],
 )

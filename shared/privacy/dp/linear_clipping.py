@@ -30,5 +30,5 @@ def clipped_sum(X: Matrix, slopes: Array, patients: Array, clip: float) -> Array
 
 
 def _squared_norms(matrix: Matrix) -> Array:
-    squares = matrix.multiply(matrix) if sparse.issparse(matrix) else matrix * matrix
+    squares = matrix * matrix if isinstance(matrix, np.ndarray) else matrix.multiply(matrix)
     return np.ravel(squares.sum(axis=1))
