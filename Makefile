@@ -24,7 +24,7 @@ quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not rabbitmq and not slow'
 
 # What `pythons` and `lowest` run: the tests that need no broker, and none of the large libraries that only tests use.
-INTEGRATION := approval compression confinement delivery differential_privacy evaluation export migrations \
+INTEGRATION := approval confinement delivery differential_privacy evaluation export migrations \
 	own_plugins real_models registration results secure statistics training
 SUBSET ?= tests/unit tests/integration/contract $(INTEGRATION:%=tests/integration/test_%.py)
 TEST_SUBSET = -m pytest --numprocesses $(PROCESSES) --dist loadfile -m 'not rabbitmq' $(SUBSET) \

@@ -38,7 +38,10 @@ _TRUNCATE = 1 << 14
 _IOCTL = 1 << 15
 _RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many of them each version knows; 16 from then on
 
-_GPU = ["/proc/driver", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/sys", "/usr/local/cuda"]
+_GPU = [
+    *("/proc/driver", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/sys"),
+    *("/usr/local/cuda", "/usr/local/nvidia"),  # Some container platforms mount the driver's libraries at the second.
+]
 _THREADS = Path("/proc/self/task")  # NVIDIA's driver does not start unless it can name its threads there.
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from support.formats import saved, workbook
+from support.formats import read, saved, workbook
 
 pytestmark = pytest.mark.slow
 SPREADSHEET = b"http://schemas.openxmlformats.org/spreadsheetml/2006/main"
@@ -189,3 +189,10 @@ def test_a_small_file_that_expands_is_refused_in_little_memory(tmp_path, reader,
     mebibytes, outcome = reader.stdout.readline().split(maxsplit=1)
     assert outcome.startswith("DataError") and problem in outcome
     assert int(mebibytes) < 500
+
+
+@pytest.mark.parametrize("rows", [16 + 128 + 1024 + 1024, 3000])
+def test_texts_that_could_have_been_long_are_read_whole(tmp_path, rows):
+    frame = pd.DataFrame({"note": [f"note {row % 7}" for row in range(rows)], "age": np.arange(rows)})
+    frame.to_stata(tmp_path / "notes.dta", version=118, convert_strl=["note"], write_index=False)
+    assert read(tmp_path / "notes.dta") == read(frame)
