@@ -52,12 +52,15 @@ pythons: $(PYTHONS:%=.venv-%/installed)
 	.venv-lowest/bin/uv pip install -q -p .venv-lowest -c .venv-lowest/bounds.txt -e '.[$(EXTRAS)]' $(TEST_TOOLS)
 	touch $@
 
-# The tests that are left out themselves call what NumPy and torch gained later.
+# These tests themselves rely on a later NumPy or torch.
+TOO_NEW := unit/test_order_statistics.py::test_with_weights_they_invert_the_distribution \
+	unit/test_tensor_kinds.py::test_what_a_kind_cannot_do_is_refused \
+	integration/contract/test_methods.py::test_table_one_with_weights \
+	integration/test_export.py::test_an_export_has_assets_tied_and_narrow_weights_and_the_rows_order \
+	integration/test_export.py::test_the_card_has_the_data_the_metrics_the_settings_and_a_place_for_the_use
+
 lowest: .venv-lowest/installed
-	.venv-lowest/bin/python $(TEST_SUBSET) \
-		--deselect tests/unit/test_order_statistics.py::test_with_weights_they_invert_the_distribution \
-		--deselect tests/integration/contract/test_methods.py::test_table_one_with_weights \
-		--deselect tests/unit/test_tensor_kinds.py::test_what_a_kind_cannot_do_is_refused
+	.venv-lowest/bin/python $(TEST_SUBSET) $(TOO_NEW:%=--deselect tests/%)
 
 lint: install
 	$(BIN)/ruff check .
