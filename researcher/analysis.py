@@ -1,6 +1,5 @@
 """The researcher's handle on an `Analysis`: each of its steps is a method that runs it on the nodes."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,7 +12,7 @@ from fedmq.shared.algorithms import analysis
 from fedmq.shared.algorithms.analysis import Call, OwnColumn, OwnStep
 from fedmq.shared.algorithms.step import Nodes
 from fedmq.shared.errors import ConfigError, ProtocolError
-from fedmq.shared.plans import loading
+from fedmq.shared.plans import loading, signatures
 from fedmq.shared.plans.analysis import Analysis, steps_of
 from fedmq.shared.plans.plan import variable_values
 from fedmq.shared.serde.messages import Setup
@@ -58,7 +57,7 @@ class Steps:
         return total
 
     def _by_name(self, step: str, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> dict[str, object]:
-        signature = inspect.signature(getattr(self._class, step))
+        signature = signatures.of(getattr(self._class, step))
         names = [one.name for one in signature.parameters.values() if one.kind is one.POSITIONAL_OR_KEYWORD][2:]
         try:
             signature.bind(None, None, *arguments, **keywords)

@@ -1,3 +1,4 @@
+import os
 import signal
 from contextlib import ExitStack, closing
 
@@ -18,6 +19,17 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The tests' brokers are on loopback, and a proxy that is set for this machine must not come between.
+for name in ("no_proxy", "NO_PROXY"):
+    os.environ[name] = ",".join(filter(None, [os.environ.get(name), "localhost,127.0.0.1,127.0.0.2"]))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @pytest.fixture(scope="session")

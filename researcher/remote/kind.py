@@ -4,7 +4,6 @@
 of children handles it: with the handler that its class has registered for that name, or else with `dispatch`.
 """
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,10 +15,11 @@ import torch
 
 from fedmq.shared.errors import FedmqError, OperationError, PolicyError
 from fedmq.shared.objects import operators, trees
+from fedmq.shared.plans import signatures
 
 _Handler = TypeVar("_Handler", bound=Callable[..., object])
 _handlers: dict[type, dict[str, Callable[..., object]]] = {}  # by kind, and then by the name of the operation
-_signature = cache(inspect.signature)
+_signature = cache(signatures.of)
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "mv": "matmul", "view": "reshape"}
 # torch's names for Python's operators, where they differ. We see them when a plain tensor is on the left.
 _FROM_DUNDER = {"div": "truediv", "idiv": "itruediv"}

@@ -6,6 +6,7 @@ torch's own tracers patch `nn.Module` for the whole process while they run. The 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -64,8 +65,14 @@ def require_not_tracing() -> None:
 def _plain_kernels() -> Iterator[None]:
     """Turn off fused kernels. They are specific to this machine's processor, and are not on the allow-list."""
     unoptimized = torch.jit._fuser.optimized_execution(False)  # noqa: SLF001
-    with unoptimized, torch.backends.mkldnn.flags(False, allow_tf32=None):
-        yield
+    # `mkldnn.flags` would reset the other flags too, and which there are differs between releases.
+    mkldnn: Any = torch.backends.mkldnn
+    was_enabled, mkldnn.enabled = mkldnn.enabled, False
+    try:
+        with unoptimized:
+            yield
+    finally:
+        mkldnn.enabled = was_enabled
 
 
 class _NoValues(TorchFunctionMode):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import json
 import math
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from fedmq.shared.algorithms import metrics
 from fedmq.shared.data.spelling import Label
 from fedmq.shared.errors import ConfigError, OptimizerError
 from fedmq.shared.optim.wrappers import is_pipeline
+from fedmq.shared.plans import signatures
 from fedmq.shared.plans.plan import Plan, overrides
 from fedmq.shared.serde.messages import PRECISIONS, Train
 from fedmq.shared.text import listed
@@ -205,7 +205,7 @@ class Settings:
 
 
 def described_rule(rule: Aggregator | Schedule) -> dict[str, object]:
-    arguments = inspect.signature(type(rule).__init__).parameters  # and not what it keeps count of
+    arguments = signatures.of(type(rule).__init__).parameters  # and not what it keeps count of
     own = {key: value for key, value in vars(rule).items() if key.lstrip("_") in arguments and _is_plain(value)}
     builtin = type(rule) in (*_AGGREGATORS.values(), *_SCHEDULES.values())
     return {"kind": ("" if builtin else "own ") + type(rule).__name__} | own

@@ -32,7 +32,7 @@ class Letter:
 
 @dataclass(frozen=True)
 class Header:
-    """`keys` holds the letter's key, wrapped for each recipient. `sent` is in nanoseconds on the sender's clock."""
+    """`keys` holds the letter's key, wrapped for each recipient. `sent` orders the letters of one courier."""
 
     federation: str
     roster_version: int
