@@ -20,6 +20,7 @@ from fedmq.broker.failures import explain
 from fedmq.node.governance import authorizer
 from fedmq.node.sandbox import confinement, trial
 from fedmq.node.site import Site
+from fedmq.node.state.database import DatabaseLost
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.text import listed
@@ -55,8 +56,12 @@ def examine(home: Home) -> Iterator[Finding]:
     yield Finding("versions", OK, ", ".join(f"{name} {version}" for name, version in versions().items()))
     yield _disk(home)
     if home.role == Role.NODE:
-        with closing(Site(home)) as site:
-            yield from _node(site)
+        try:
+            with closing(Site(home)) as site:
+                site.database.require_whole(with_audit_log=True)
+                yield from _node(site)
+        except DatabaseLost as error:
+            yield Finding("database", FAILED, str(error))
 
 
 def _keys(home: Home) -> Finding:
@@ -142,6 +147,7 @@ def _node(site: Site) -> Iterator[Finding]:
         policy = site.policy.read()
         for dataset in site.catalog.all():
             dataset.require_unchanged()
+            site.catalog.require_whole(dataset)
     except FedmqError as error:
         yield Finding("policy and data", FAILED, str(error))
         return

@@ -12,6 +12,7 @@ from fedmq.node.jobs.inbox import Inbox
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
+from fedmq.node.state.database import DatabaseLost
 from fedmq.shared import files, systemd
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
     home = site.home
     with ExitStack() as stack:
         stack.enter_context(files.locked(site.lock_path, f"The node {home.name} is already running."))
+        site.database.require_whole(with_audit_log=False)
         site.policy.read()
         membership = home.membership()
         link = connect()
@@ -47,7 +49,13 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
 
 
 def serve_until_signalled(site: Site, connect: Callable[[], Link], simulated: bool = False) -> None:
-    stop = threading.Event()
+    stop, losses = threading.Event(), list[DatabaseLost]()
+
+    def on_loss(error: DatabaseLost) -> None:
+        losses.append(error)
+        stop.set()
+
+    site.database.on_loss = on_loss
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     with closing(ForkServer()) as forks, serving(site, connect, forks, simulated):
@@ -56,4 +64,6 @@ def serve_until_signalled(site: Site, connect: Callable[[], Link], simulated: bo
         while not stop.wait(systemd.watchdog_seconds()):
             if site.status():  # An absent broker is no reason to be restarted, but a scheduler that hangs is.
                 systemd.notify("WATCHDOG=1")
+    if losses:
+        raise losses[0]
     log.info("The node %s has stopped.", site.home.name)

@@ -17,8 +17,8 @@ from PIL import Image
 from fedmq.node.datasets import differences, identifying, offering, readers, scan_files, snapshots
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources import images
-from fedmq.node.state.catalog import Origin
-from fedmq.node.state.database import FORMAT, MODELS, SELECTIONS, STUDIES, Database
+from fedmq.node.state.catalog import Origin, digest_of
+from fedmq.node.state.database import AUDIT_INDEX, FORMAT, MODELS, SELECTIONS, STUDIES, Database
 from fedmq.node.state.reading import Reading
 from fedmq.shared import files
 from fedmq.shared.data import split
@@ -52,11 +52,14 @@ def _snapshots(database: Database) -> list[str]:
 
 
 def _from_1(database: Database, folder: Path) -> None:
-    bundle.add_checksums(folder.parent)
+    bundle.add_checksums(folder)
+    bundle.add_checksums(folder.with_name("runs"))
     database.execute("ALTER TABLE plans ADD COLUMN shown TEXT")
     database.execute("ALTER TABLE jobs ADD COLUMN charged INTEGER NOT NULL DEFAULT 0")
     _charge_reservations(database)
     database.execute("ALTER TABLE jobs ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0")
+    database.execute("ALTER TABLE runs ADD COLUMN quiet REAL NOT NULL DEFAULT 0")
+    database.execute(AUDIT_INDEX)
     # These are of another protocol. Each researcher asks again, from the same state.
     database.execute("DELETE FROM jobs")
     database.execute(SELECTIONS)
@@ -105,6 +108,7 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
     snapshots.save(snapshot, table)
     return description | {
         "snapshot": snapshot.name,
+        "digest": digest_of(snapshot),
         "origin": origin and vars(origin),
         "patients": split.count_patients(table),
         "unsettled": unsettled,

@@ -12,7 +12,7 @@ from fedmq.node.state.answered import Answered
 from fedmq.node.state.approvals import Approvals
 from fedmq.node.state.audit import FIRST_EVENT, AuditLog
 from fedmq.node.state.catalog import Catalog, Dataset
-from fedmq.node.state.database import FORMAT, Database
+from fedmq.node.state.database import FILE, FORMAT, Database
 from fedmq.node.state.journal import Journal
 from fedmq.node.state.ledger import Ledger
 from fedmq.node.state.models import Models
@@ -31,9 +31,10 @@ class Site:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.policy = PolicyFile(home.path)
-        fresh = not (home.path / "node.sqlite").exists()
-        self.database = Database(home.path)
         self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
+        was_used = self.lock_path.exists() or (home.path / "datasets").exists()
+        fresh = not was_used and not (home.path / FILE).exists()
+        self.database = Database(home.path, create=not was_used)
         self.status_path, self.scratch = home.path / "status.json", home.path / "scratch"
         if self.database.format() < FORMAT:
             from fedmq.node import migrations  # It needs NumPy and pandas, which the commands otherwise do without.

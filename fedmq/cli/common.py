@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -59,6 +59,14 @@ def confirm(question: str, yes: bool) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_json_list(values: Iterable[object]) -> None:
+    """One to a line, as they come, so that a long list takes no memory."""
+    print("[", end="")
+    for index, value in enumerate(values):
+        print(",\n " if index else "\n ", json.dumps(value), end="")
+    print("\n]")
 
 
 def show(rows: Sequence[Mapping[str, object]], as_json: bool, empty: str, columns: Sequence[str] = ()) -> None:

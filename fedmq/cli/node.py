@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import enum
 import sys
-from collections import deque
 from typing import Annotated
 
 import typer
@@ -140,14 +139,14 @@ def show_audit(
     as_json: JsonOption = False,
 ) -> None:
     """Print the audit log."""
-    from fedmq.node.state.audit import as_csv, matching
+    from fedmq.node.state.audit import as_csv
 
-    found = matching(open_site(home).audit.entries(None if event or text else last), event, text)
-    entries = deque(found, last) if last else found
+    log = open_site(home).audit
+    entries = log.latest(last, event, text) if last else log.entries(event, text)
     if csv:
         sys.stdout.writelines(as_csv(entries))
     elif as_json:
-        common.print_json(list(entries))
+        common.print_json_list(entries)
     for entry in () if csv or as_json else entries:
         head = f"{entry.pop('number'):>5}  {entry.pop('time', '')}  {entry.pop('event', ''):<15}"
         details = (f"{key}={value[:12] if key == 'plan' else value!r}" for key, value in entry.items())

@@ -1,7 +1,5 @@
 """The audit log's page."""
 
-from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import flask
@@ -9,20 +7,19 @@ from flask import request
 from flask.typing import ResponseReturnValue
 
 from fedmq.node.console.guard import done, site
-from fedmq.node.state.audit import as_csv, matching
+from fedmq.node.state.audit import as_csv
 
 pages = flask.Blueprint("audit", __name__, url_prefix="/audit")
 _PAGE = 100
 
 
-def _filtered() -> Iterator[dict[str, Any]]:
-    return matching(site().audit.entries(), request.args.get("event", ""), request.args.get("text", ""))
+def _filter() -> dict[str, Any]:
+    return {name: request.args.get(name, "") for name in ("event", "text")}
 
 
 @pages.get("/")
 def show() -> str:
-    before = request.args.get("before", type=int) or 2**63
-    entries = list(deque((entry for entry in _filtered() if entry["number"] < before), _PAGE + 1))
+    entries = site().audit.latest(_PAGE + 1, before=request.args.get("before", type=int), **_filter())
     more = len(entries) > _PAGE
     return flask.render_template("audit.html", entries=entries[more:][::-1], more=more, events=site().audit.events())
 
@@ -36,4 +33,4 @@ def verify() -> ResponseReturnValue:
 @pages.get("/export.csv")
 def export() -> flask.Response:
     headers = {"Content-Disposition": f'attachment; filename="audit-{site().home.name}.csv"'}
-    return flask.Response(as_csv(_filtered()), headers=headers, mimetype="text/csv")
+    return flask.Response(as_csv(site().audit.entries(**_filter())), headers=headers, mimetype="text/csv")

@@ -1,9 +1,6 @@
 """Adding, updating and removing datasets: the owner's side of the catalog."""
 
-import filecmp
-import hashlib
 import secrets
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,7 +13,7 @@ from fedmq.node.datasets.offering import as_offered, with_declared_categories
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.readers import Data
 from fedmq.node.site import Site
-from fedmq.node.state.catalog import Dataset, Origin, files_of, visible_files
+from fedmq.node.state.catalog import Dataset, Origin, digest_of
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.policy import check_access
 from fedmq.node.state.query import Query, require_unedited, with_absolute_paths
@@ -107,6 +104,18 @@ def remove(site: Site, name: str) -> None:
             site.policy.set_access(name, None)
 
 
+def copy_again(site: Site, name: str) -> bool:
+    """Replace a damaged snapshot, if the dataset's source still gives the very same one. Returns whether it does."""
+    with _changing_datasets(site):
+        old = site.catalog.get(name)
+        new = _new_snapshot(site, source_of(old, {}), name, old.tags, old.reading, old)
+        if new.digest != old.digest:
+            return False
+        snapshots.move(site.catalog.snapshot(new), over=site.catalog.snapshot(old))
+        site.audit.record("dataset copied again", dataset=name)
+        return True
+
+
 def stored(site: Site, dataset: Dataset) -> Table:
     return snapshots.load(site.catalog.snapshot(dataset))
 
@@ -142,7 +151,7 @@ def _changing_datasets(site: Site) -> Iterator[None]:
         try:
             yield
         finally:
-            snapshots.delete_others(site.catalog.folder, [dataset.snapshot for dataset in site.catalog.all()])
+            snapshots.delete_others(site.catalog.folder, site.catalog.snapshot_names())
 
 
 def _new_snapshot(
@@ -170,6 +179,7 @@ def _new_snapshot(
     if simulated:
         table = with_declared_categories(table, site.policy.read().min_cell)
     snapshots.save(snapshot, table)
+    digest = digest_of(snapshot)
     return Dataset(
         name=name,
         tags=tags,
@@ -182,7 +192,7 @@ def _new_snapshot(
         origin=origin,
         data_type=table.data_type,
         notes=notes,
-        revision=_simulated_revision(snapshot) if simulated else _revision(site, snapshot, origin, old),
+        revision=_revision(site, digest, old, simulated),
         whole=[column for column, series in table.columns.items() if series.whole],
         unsettled=table.unsettled,
         is_whole_file=table.is_whole_file,
@@ -191,22 +201,17 @@ def _new_snapshot(
         orientation=table.orientation,
         shapes={column: list(shape) for column, shape in table.shapes.items()},
         paths=list(table.paths),
+        digest=digest,
     )
 
 
-def _revision(site: Site, snapshot: Path, origin: Origin | None, old: Dataset | None) -> int:
+def _revision(site: Site, digest: str, old: Dataset | None, simulated: bool) -> int:
     """It stays while the data does, so that a new budget stops no run. A hash would say too much of the content."""
-    # A snapshot's images are links, which change with the owner's files. So there the folder itself must be the same.
-    is_comparable = old and site.catalog.snapshot(old).exists() and (not old.has_files or old.origin == origin)
-    if old and is_comparable and filecmp.cmp(site.catalog.snapshot(old), snapshot, shallow=False):
+    if simulated:  # Each simulation registers its data anew.
+        return int(digest[:12], 16)
+    if old and old.digest == digest:
         return old.revision
-    return max(old.revision + 1 if old else 1, int(time.time()))
-
-
-def _simulated_revision(snapshot: Path) -> int:
-    """Each simulation registers its data anew."""
-    hashes = [Origin.of(path).sha256 for path in (snapshot, *visible_files(files_of(snapshot)))]
-    return int(hashlib.sha256("".join(hashes).encode()).hexdigest()[:12], 16)
+    return site.catalog.new_revision(after=old.revision if old else 0)
 
 
 def _located(data: Data) -> Data:

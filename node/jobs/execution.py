@@ -7,7 +7,7 @@ import math
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,8 +24,10 @@ from fedmq.node.sandbox.pool import Pool, WorkerDied
 from fedmq.node.site import Site
 from fedmq.node.state.answered import History
 from fedmq.node.state.journal import Job
-from fedmq.shared.errors import ConfigError, FedmqError, PlanError, PolicyError, RoundError
+from fedmq.shared.errors import ConfigError, DataError, FedmqError, PlanError, PolicyError, RoundError
 from fedmq.shared.files import Draft
+from fedmq.shared.serde import checksums
+from fedmq.shared.serde.checksums import Damaged
 from fedmq.shared.serde.messages import (
     Compute,
     Computed,
@@ -49,6 +51,9 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _TRIES = 3  # of a job whose worker dies
+_WITHOUT_STATE = (
+    "Go on without it (`cohort.without`), or start anew, with `experiment.fork(new_directory, afresh=True)`."
+)
 _ON_A_MOCK = (
     " To see all of it, run the plan on made-up rows: `fedmq.simulate(cohort.mock()).search()` gives a cohort of those."
 )
@@ -131,8 +136,27 @@ class Execution(threading.Thread):
         except FedmqError as error:
             failure = Failure.of(error)
         except Failed as failed:
-            failure = failed.failure
+            failure = self._after_damage() if failed.failure.kind == Damaged.__name__ else failed.failure
         return None if self.was_aborted else self._services.replies.conclude(self.job, self._without_data(failure))
+
+    def _after_damage(self) -> Failure:
+        """A worker could not read one of its files. If that was the dataset's copy, and it is mended, the job waits."""
+        from fedmq.node.governance import registration  # It needs the readers, which a consumer otherwise does without.
+
+        dataset = self._clearance.dataset
+        try:
+            self._site.catalog.require_whole(dataset)
+        except DataError as damage:
+            with suppress(FedmqError):
+                if (dataset.origin or dataset.query) and registration.copy_again(self._site, dataset.name):
+                    log.warning("The copy of the dataset %s was damaged, and has been made again.", dataset.name)
+                    raise Outdated from None
+            return Failure.of(damage)
+        for path in self.job.files.values():  # They are fetched again with the next attempt.
+            if not checksums.is_whole(path):
+                path.unlink(missing_ok=True)
+                return Failure.of(RoundError("A file that this job needs was damaged on the node. Run it again."))
+        return Failure.of(RoundError(f"This node's state of this run is damaged. {_WITHOUT_STATE}"))
 
     def _mask(self) -> Job | None:
         command = self.job.request.command
@@ -237,10 +261,7 @@ class Execution(threading.Thread):
         if base := self.job.assignment.base:
             paths["state"] = self._site.journal.state(*self.job.run, self.job.assignment)
             if not paths["state"].exists():
-                raise RoundError(
-                    f"This node no longer has its state from round {base} of this run. Go on without it "
-                    "(`cohort.without`), or start anew, with `experiment.fork(new_directory, afresh=True)`."
-                )
+                raise RoundError(f"This node no longer has its state from round {base} of this run. {_WITHOUT_STATE}")
         if gone := [label for label, path in paths.items() if not path.exists()]:
             raise RoundError(f"A file that this job needs is gone ({gone[0]}). Run it again.")
         return {label: self._cleanup.enter_context(path.open("rb")) for label, path in paths.items()}

@@ -27,8 +27,8 @@ def search(site: Site, researcher: str, tags: Sequence[str]) -> Found:
             require_secure=policy.require_secure,
             uses=tuple(use for use in USES if use in policy.uses(dataset.name, researcher)),
         )
-        for dataset in site.catalog.all()
-        if policy.uses(dataset.name, researcher) and set(tags) <= {dataset.name, *dataset.tags}
+        for dataset in site.catalog.tagged(tags)
+        if policy.uses(dataset.name, researcher)
     )
     return Found(tuple(listings))
 

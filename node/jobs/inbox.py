@@ -63,7 +63,7 @@ class Inbox:
         self._site, self._membership, self._simulated = site, membership, simulated
         self._authorizer, self._sessions = Authorizer(site, membership, simulated), Sessions(membership)
         self._transient = TransientJobs(site.scratch)
-        self.courier = Courier(link, membership, Mailbox(), self, synced=site.home.path / "runs")
+        self.courier = Courier(link, membership, Mailbox(sole=True), self, synced=site.home.path / "runs")
         self._replies = Replies(site, self._transient, link, self.courier)
         self.objects = ObjectHandler(site, self._authorizer, self.courier, pool)
         services = Services(site, self._authorizer, self._replies, pool, self._sessions, simulated)
@@ -163,8 +163,15 @@ class Inbox:
                 return immediate.search(self._site, mail.sender.name, tags)
             case Cancel() as cancel:
                 self._cancel(researcher, cancel)
-            case Settle() | Remove():
-                pass
+            case Settle(run, round):
+                own = request.assignments.get(self._membership.name)
+                if own and not any(job.run == (researcher, run) for job in self._transient.unanswered()):
+                    self._site.journal.settle(researcher, run, round, own)
+                    self._replies.close_deleted()
+            case Remove(run):
+                self._site.journal.remove(researcher, run)
+                self._replies.close_deleted()
+                self._site.ring()
             case OpenSession():
                 return self._sessions.open(researcher, request, self._authorizer.clear(researcher, request))
             case Propose():
@@ -269,7 +276,7 @@ class Inbox:
 
     def _trim(self, researcher: str, run: str) -> None:
         steps = [job for job in self._transient.all() if job.run == (researcher, run) and not job.cancelled]
-        newest = max(steps, key=lambda job: job.received, default=None)
+        newest = max(steps, key=lambda job: job.id, default=None)
         self._site.journal.trim(researcher, run, also=[job for job in steps if not job.reply or job is newest])
 
     def _threads(self) -> int:

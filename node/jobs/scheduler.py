@@ -62,6 +62,7 @@ class Scheduler:
         self._tracked: dict[int, _Tracked] = {}
         self._turns: dict[str, float] = {}  # when each researcher last had a job started
         self._version_seen: int | None = None
+        self._swept = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="fedmq-scheduler", daemon=True)
 
@@ -122,7 +123,8 @@ class Scheduler:
         self._transient.sweep(running={execution.job.id for execution in self._executions()})
         self._services.pool.retire(idle_for=_TIDY_SECONDS)
         with suppress(ConfigError):
-            self._site.journal.sweep(self._site.policy.read().keep_runs_days)
+            self._site.journal.sweep(time.monotonic() - self._swept, self._site.policy.read().keep_runs_days)
+            self._swept = time.monotonic()
 
     def _write_status(self) -> None:
         jobs = []

@@ -63,6 +63,7 @@ class WorkerCalls:
         self._busy: list[Worker] = []
         self._columns: dict[str, BinaryIO] = {}
         self.progress, self.was_aborted = Progress(0, 0), False
+        self._started = time.monotonic()
 
     def abort(self) -> None:
         """From any thread."""
@@ -148,7 +149,7 @@ class WorkerCalls:
 
     def _awaited(self, worker: Worker) -> Finished:
         most = self._clearance.policy.max_seconds
-        next_status, deadline = time.monotonic() + _FIRST_STATUS, time.monotonic() + most
+        next_status, deadline = time.monotonic() + _FIRST_STATUS, self._started + most
         while not self.was_aborted:
             message = worker.receive(timeout=min(next_status, deadline) - time.monotonic())
             if isinstance(message, Finished):

@@ -1,4 +1,7 @@
-"""A node's workers. Each serves one run on one dataset, and stays alive between its rounds."""
+"""A node's workers. Each serves one run on one dataset, and stays alive between its rounds.
+
+Between jobs a worker is frozen, with all its threads and processes, so that nothing of a plan runs on.
+"""
 
 import dataclasses
 import logging
@@ -91,6 +94,7 @@ class Worker:
 
     def start(self, job: channel.Order, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
+        self._signal(signal.SIGCONT)
         with self._talking():
             channel.send(self._channel, job, [file.fileno() for file in files])
 
@@ -101,6 +105,8 @@ class Worker:
             message, _ = channel.receive(self._channel, most_files=0)
             if not isinstance(message, Progress | Finished):
                 raise ProtocolError("A worker sent what only a consumer may.")
+        if isinstance(message, Finished):
+            self._signal(signal.SIGSTOP)
         result = message.result if isinstance(message, Finished) else None
         if isinstance(result, Failure) and result.kind == "OSError":
             raise OSError(None, result.message)
@@ -124,6 +130,11 @@ class Worker:
         self._channel.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         return code
+
+    def _signal(self, number: int) -> None:
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.killpg(self._pid, number)
 
     def _readable(self, timeout: float) -> bool:
         waiting = select.poll()

@@ -65,14 +65,20 @@ class Approvals:
             self._database.execute(
                 "INSERT OR IGNORE INTO plans (hash, source) VALUES (?, ?)", setup.plan_hash, setup.source
             )
-            self._database.execute(
-                "INSERT INTO approvals (hash, researcher, dataset, assets, asked, status) VALUES (?, ?, ?, ?, ?, ?) "
-                "ON CONFLICT DO UPDATE SET assets = excluded.assets, status = excluded.status, until = NULL",
-                *key,
-                json.dumps(sorted(map(dataclasses.astuple, assets))),
-                time.time(),
-                PENDING,
-            )
+            if known and known.status == EXPIRED and assets == set(known.assets):
+                # The approval stays on record, and holds again if it was the clock that was wrong.
+                update = "UPDATE approvals SET asked = ? WHERE (hash, researcher, dataset) = (?, ?, ?)"
+                self._database.execute(update, time.time(), *key)
+            else:
+                self._database.execute(
+                    "INSERT INTO approvals (hash, researcher, dataset, assets, asked, status) "
+                    "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hash, researcher, dataset) "
+                    "DO UPDATE SET assets = excluded.assets, status = excluded.status, until = NULL",
+                    *key,
+                    json.dumps(sorted(map(dataclasses.astuple, assets))),
+                    time.time(),
+                    PENDING,
+                )
             self._audit.record("plan submitted", plan=setup.plan_hash, researcher=researcher, dataset=dataset)
 
     def all(self) -> list[Approval]:
@@ -113,6 +119,8 @@ class Approvals:
         self, approvals: Sequence[Approval], status: str, by: str, reason: str = "", until: float | None = None
     ) -> None:
         with self._database.transaction():
+            [[latest]] = self._database.execute("SELECT coalesce(max(approved), 0) FROM approvals")
+            approved = max(time.time(), latest + 0.001)  # in order, whatever the clock does
             for a in approvals:
                 now = self.find(a.hash, a.researcher, a.dataset)
                 if status == APPROVED and (not now or now.assets != a.assets):
@@ -120,7 +128,7 @@ class Approvals:
                 self._database.execute(
                     "UPDATE approvals SET status = ?, reason = ?, decided_by = ?, until = ?, approved = ? "
                     "WHERE (hash, researcher, dataset) = (?, ?, ?)",
-                    *(status, reason, by, until, time.time() if status == APPROVED else a.approved),
+                    *(status, reason, by, until, approved if status == APPROVED else a.approved),
                     *(a.hash, a.researcher, a.dataset),
                 )
                 details = {"reason": reason} if reason else {"until": time.ctime(until)} if until else {}
@@ -134,9 +142,10 @@ class Approvals:
 
     def _select(self, where: str, *values: object) -> list[Approval]:
         found = []
-        for row in map(dict, self._database.execute(f"SELECT * FROM approvals {where} ORDER BY asked", *values)):
+        for row in map(dict, self._database.execute(f"SELECT * FROM approvals {where} ORDER BY rowid", *values)):
             row["assets"] = tuple(Asset(*asset) for asset in json.loads(row["assets"]))
             if row["status"] == APPROVED and row["until"] and row["until"] <= time.time():
-                row["status"] = EXPIRED
+                is_asked_again = row["asked"] >= row["until"]
+                row |= {"status": PENDING, "until": None} if is_asked_again else {"status": EXPIRED}
             found.append(Approval(**row))
         return found

@@ -10,12 +10,14 @@ import hmac
 import io
 import json
 import re
+import sqlite3
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from fedmq.node.state.database import Database
+from fedmq.node.state.database import EVENT_OF_ENTRY, Database
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import visible
 from fedmq.shared.trust.keys import Keys
@@ -42,7 +44,8 @@ _COLUMNS = (
 class AuditLog:
     def __init__(self, database: Database, keys: Keys) -> None:
         self._database = database
-        self._key = hmac.digest(keys.signing.private_bytes_raw(), b"fedmq audit log", "sha256")
+        key = hmac.digest(keys.signing.private_bytes_raw(), b"fedmq audit log", "sha256")
+        self._keyed = hmac.new(key, digestmod="sha256")
         self.recorded = Counter[str]()  # by this process, for its metrics
 
     def record(self, event: str, **details: object) -> None:
@@ -50,44 +53,80 @@ class AuditLog:
         with self._database.transaction():
             # Carrying on from the head, not from the last row, keeps a removed tail visible for good.
             number, previous, _ = self._head()
-            number = max(number, self._database.execute("SELECT max(number) FROM audit")[0][0] or 0) + 1
+            number = max(number, self._last_number()) + 1
             link = self._mac(previous, number, entry)
             self._database.execute("INSERT INTO audit VALUES (?, ?, ?)", number, entry, link)
             self._database.set("audit head", json.dumps([number, link, self._mac("head", number, link)]))
         self.recorded[event] += 1
 
     def events(self) -> list[str]:
-        query = "SELECT DISTINCT json_extract(entry, '$.event') FROM audit WHERE json_valid(entry) ORDER BY 1"
-        return [row[0] for row in self._database.execute(query)]
+        """The kinds that there are. Each is one look into the index."""
+        found = [""]
+        query = f"SELECT min({EVENT_OF_ENTRY}) FROM audit WHERE {EVENT_OF_ENTRY} > ?"
+        while following := self._database.execute(query, found[-1])[0][0]:
+            found.append(following)
+        return found[1:]
 
-    def entries(self, last: int | None = None) -> Iterator[dict[str, Any]]:
-        for number, entry, _ in self._rows(after=max(0, self._head()[0] - last) if last else 0):
-            try:
-                yield {"number": number, **json.loads(entry)}
-            except (ValueError, TypeError):
-                yield {"number": number, "time": "", "event": "damaged"}
+    def entries(self, event: str = "", text: str = "") -> Iterator[dict[str, Any]]:
+        """Those of this kind that contain this text, the oldest first."""
+        for start in range(0, self._last_number() + 1, _PAGE):
+            yield from self._matching(range(start, start + _PAGE), event, text)
+
+    def latest(self, most: int, event: str = "", text: str = "", before: int | None = None) -> list[dict[str, Any]]:
+        """The last of `entries` whose numbers are below `before`."""
+        found: list[dict[str, Any]] = []
+        end = min(before or sys.maxsize, self._last_number() + 1)
+        while end > 0 and len(found) < most:
+            found[:0] = self._matching(range(end - _PAGE, end), event, text)
+            end -= _PAGE
+        return found[-most:]
 
     def verify(self) -> tuple[int, str]:
-        """The number of entries and the last link, or an error that says where the chain breaks."""
-        count, link = 0, ""
+        """The number of entries and the last link, or an error that says where the chain breaks.
+
+        It takes the log as it is at the start, so a running node goes on meanwhile.
+        """
         with self._database.transaction():
-            for number, entry, stored in self._rows(after=-1):
-                count += 1
-                if number != count:
-                    raise ConfigError(f"The audit log is broken: entry {count} was removed.")
-                if number == 1 and FIRST_EVENT not in entry:
-                    raise ConfigError("The audit log is broken: all of its earlier entries were removed.")
-                link = self._mac(link, number, entry)
-                if link != stored:
-                    raise ConfigError(f"The audit log is broken: entry {number} was edited, moved or inserted.")
-            if self._head() != (count, link, self._mac("head", count, link)):
-                raise ConfigError(f"The audit log is broken: entries after number {count} were removed.")
+            head, last = self._head(), self._last_number()
+        count, link = 0, ""
+        for number, entry, stored in self._rows(last):
+            count += 1
+            if number != count:
+                raise ConfigError(f"The audit log is broken: entry {count} was removed.")
+            if number == 1 and FIRST_EVENT not in entry:
+                raise ConfigError("The audit log is broken: all of its earlier entries were removed.")
+            if (link := self._mac(link, number, entry)) != stored:
+                raise ConfigError(f"The audit log is broken: entry {number} was edited, moved or inserted.")
+        if head != (count, link, self._mac("head", count, link)):
+            raise ConfigError(f"The audit log is broken: entries after number {count} were removed.")
         return count, link
 
-    def _rows(self, after: int) -> Iterator[tuple[int, str, str]]:
-        while rows := self._database.execute("SELECT * FROM audit WHERE number > ? ORDER BY 1 LIMIT ?", after, _PAGE):
-            yield from map(tuple, rows)
+    def _last_number(self) -> int:
+        return self._database.execute("SELECT max(number) FROM audit")[0][0] or 0
+
+    def _rows(self, last: int) -> Iterator[sqlite3.Row]:
+        after, query = -sys.maxsize, "SELECT * FROM audit WHERE number > ? AND number <= ? ORDER BY 1 LIMIT ?"
+        while rows := self._database.execute(query, after, last, _PAGE):
+            yield from rows
             after = rows[-1]["number"]
+
+    def _matching(self, numbers: range, event: str, text: str) -> Iterator[dict[str, Any]]:
+        """SQLite looks for the text's longest plain word, so that few entries have to be decoded."""
+        wanted = text.strip().casefold()
+        query, values = "SELECT number, entry FROM audit WHERE number >= ? AND number < ?", list[object]()
+        if event:
+            query += f" AND {EVENT_OF_ENTRY} = ?"
+            values.append(event)
+        if word := max(re.findall("[a-z0-9]{1,100}", wanted), key=len, default=""):
+            query += " AND (entry LIKE ? OR +number = ?)"
+            values += [f"%{word}%", int(word) if word.isdecimal() and len(word) < 18 else None]
+        for number, stored in self._database.execute(f"{query} ORDER BY 1", numbers.start, numbers.stop, *values):
+            try:
+                entry = {"number": number, **json.loads(stored)}
+            except (ValueError, TypeError):
+                entry = {"number": number, "time": "", "event": "damaged"}
+            if not wanted or wanted in " ".join(map(str, entry.values())).casefold():
+                yield entry
 
     def _head(self) -> tuple[int, str, str]:
         """An absent or unreadable head counts as that of an empty log, and matches no log that has entries."""
@@ -99,15 +138,10 @@ class AuditLog:
             pass
         return 0, "", ""
 
-    def _mac(self, *parts: object) -> str:
-        return hmac.digest(self._key, "\n".join(map(str, parts)).encode(), "sha256").hex()
-
-
-def matching(entries: Iterable[dict[str, Any]], event: str, text: str) -> Iterator[dict[str, Any]]:
-    wanted = text.strip().casefold()
-    for entry in entries:
-        if event in ("", entry["event"]) and wanted in " ".join(map(str, entry.values())).casefold():
-            yield entry
+    def _mac(self, previous: str, number: int, content: str) -> str:
+        mac = self._keyed.copy()  # much quicker than keying it anew
+        mac.update(f"{previous}\n{number}\n{content}".encode())
+        return mac.hexdigest()
 
 
 def as_csv(entries: Iterable[dict[str, object]]) -> Iterator[str]:

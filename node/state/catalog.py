@@ -8,7 +8,10 @@ import dataclasses
 import hashlib
 import json
 import os
+import stat
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -42,6 +45,8 @@ class Origin:
     def change(self) -> str | None:
         """What has happened to it since, if anything."""
         try:
+            if stat.S_IFMT(Path(self.path).stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+                return "changed"
             untouched = _stamp(Path(self.path)) == (self.size, self.modified)
             return None if untouched or Origin.of(Path(self.path)).sha256 == self.sha256 else "changed"
         except OSError:
@@ -81,6 +86,7 @@ class Dataset:
     """`patients` counts the distinct identifiers, and each row that has none. `Table` and `Series` explain more.
 
     `changes` says how its file reads differently since an upgrade. Until the owner accepts that, nobody can use it.
+    `digest` is that of its snapshot when it was written.
     """
 
     name: str
@@ -104,6 +110,7 @@ class Dataset:
     changes: Sequence[str] = ()
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     paths: Sequence[str] = ()
+    digest: str = ""
 
     @property
     def listing(self) -> Listing:
@@ -153,6 +160,15 @@ def files_of(snapshot: Path) -> Path:
     return snapshot.with_name(f"{snapshot.name}.files")
 
 
+def digest_of(snapshot: Path) -> str:
+    """Of its table, and of each of its images or scans."""
+    digest = hashlib.sha256()
+    for path in (snapshot, *visible_files(files_of(snapshot))):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
 class Catalog:
     def __init__(self, database: Database, home: Path) -> None:
         self._database, self.folder = database, home / "datasets"
@@ -160,8 +176,35 @@ class Catalog:
     def snapshot(self, dataset: Dataset) -> Path:
         return self.folder / dataset.snapshot
 
+    def require_whole(self, dataset: Dataset) -> None:
+        """This reads all of its snapshot."""
+        with suppress(OSError):
+            if digest_of(self.snapshot(dataset)) == dataset.digest:
+                return
+        raise DataError(
+            f"The node's copy of the dataset {dataset.name!r} is damaged. Its owner has it read again with "
+            f"`fedmq node dataset update {dataset.name}`."
+        )
+
     def all(self) -> list[Dataset]:
-        return [_dataset(row["description"]) for row in self._database.execute("SELECT * FROM datasets ORDER BY name")]
+        return self.tagged(())
+
+    def tagged(self, tags: Sequence[str]) -> list[Dataset]:
+        """Those that have all of these tags. A name is one too."""
+        query = "SELECT description FROM datasets WHERE instr(description, ?) ORDER BY name"
+        likely = (_dataset(row[0]) for row in self._database.execute(query, json.dumps(tags[0]) if tags else "{"))
+        return [dataset for dataset in likely if set(tags) <= {dataset.name, *dataset.tags}]
+
+    def snapshot_names(self) -> set[str]:
+        query = "SELECT json_extract(description, '$.snapshot') FROM datasets"
+        return {row[0] for row in self._database.execute(query)}
+
+    def new_revision(self, after: int) -> int:
+        """A number that no dataset of this home has had. The clock only keeps a restored home from repeating one."""
+        with self._database.transaction():
+            revision = max(after + 1, (self._database.setting("last revision") or 0) + 1, int(time.time()))
+            self._database.set("last revision", revision)
+        return revision
 
     def find(self, name: str) -> Dataset | None:
         rows = self._database.execute("SELECT description FROM datasets WHERE name = ?", name)

@@ -1,14 +1,17 @@
 """The node's SQLite database, shared by the running node and the owner's commands.
 
 One database holds jobs, approvals, datasets and the audit log, so a decision and its audit entry commit together.
+It is made once in a home's life: a new one would forget what was spent and what has left. Its SQL is that of SQLite
+3.34, which RHEL 9 has.
 """
 
+import errno
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
@@ -27,6 +30,8 @@ CREATE TABLE models (
     name TEXT PRIMARY KEY, researcher TEXT NOT NULL, request BLOB NOT NULL, attempt INTEGER NOT NULL,
     digest TEXT NOT NULL, size INTEGER NOT NULL, received REAL NOT NULL, dataset TEXT, reading TEXT NOT NULL,
     removed REAL NOT NULL)"""
+EVENT_OF_ENTRY = "(CASE WHEN json_valid(entry) THEN json_extract(entry, '$.event') ELSE 'damaged' END)"
+AUDIT_INDEX = f"CREATE INDEX audit_events ON audit ({EVENT_OF_ENTRY})"
 _SCHEMA = f"""{SELECTIONS};{STUDIES};{MODELS};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);
@@ -39,6 +44,7 @@ CREATE TABLE approvals (
 CREATE TABLE runs (
     researcher TEXT NOT NULL, run TEXT NOT NULL, mark INTEGER NOT NULL, threads INTEGER NOT NULL,
     cancelled INTEGER NOT NULL DEFAULT 0, seen REAL NOT NULL,
+    quiet REAL NOT NULL DEFAULT 0,
     PRIMARY KEY (researcher, run));
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -54,45 +60,88 @@ CREATE TABLE releases (
 CREATE TABLE ledgers (id INTEGER PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL, spent TEXT NOT NULL);
 CREATE TABLE aliases (alias TEXT NOT NULL, ledger INTEGER NOT NULL REFERENCES ledgers, PRIMARY KEY (alias, ledger));
 CREATE TABLE audit (number INTEGER PRIMARY KEY, entry TEXT NOT NULL, link TEXT NOT NULL);
+{AUDIT_INDEX}
 """
+FILE = "node.sqlite"
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_OF_THE_DISK = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY")
+
+
+class DatabaseLost(ConfigError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(
+            f"The node's database {path} {how}. It holds the privacy ledger, the approvals and the audit log, so the "
+            "node does nothing without it. Restore the home from a backup. If there is none, make a new home, as "
+            "after lost keys, and give each dataset only the budget that it had left."
+        )
 
 
 class Database:
-    """Thread-safe. A transaction may be opened inside another, and then is part of it."""
+    """Thread-safe. A transaction may be opened inside another, and then is part of it.
 
-    def __init__(self, home: Path) -> None:
-        path = home / "node.sqlite"
-        if not path.exists():
-            path.touch(0o600)
-        self._lock = threading.RLock()
-        self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
-        self._db.row_factory = sqlite3.Row
+    Only with `create` may there be none yet. `on_loss` is told when it turns out to be damaged.
+    """
+
+    def __init__(self, home: Path, create: bool) -> None:
+        self._path, self._lock = home / FILE, threading.RLock()
+        self.on_loss: Callable[[DatabaseLost], None] = lambda error: None
+        if create and not self._path.exists():
+            self._path.touch(0o600)
+        if not self._path.exists():
+            raise DatabaseLost(self._path, "is missing")
+        if not create and not self._path.stat().st_size:  # SQLite would delete its write-ahead log.
+            raise DatabaseLost(self._path, "is empty")
+        self._inode = self._path.stat().st_ino
         try:
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = FULL")
-            files.check_version(self.format(), FORMAT, str(path))
-        except sqlite3.DatabaseError as error:
-            raise ConfigError(f"Cannot open {path}: {error}.") from None
+            self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
+        except sqlite3.OperationalError as error:
+            raise ConfigError(f"Cannot open {self._path}: {error}.") from None
+        self._db.row_factory = sqlite3.Row
+        self.execute("PRAGMA journal_mode = WAL")
+        self.execute("PRAGMA synchronous = FULL")
+        files.check_version(self.format(), FORMAT, str(self._path))
+        if not self.format() and not create:
+            raise DatabaseLost(self._path, "is empty")
         if not self.format():
             with self.transaction():
                 if not self.format():  # Another process may have been quicker.
                     for statement in _SCHEMA.split(";"):
-                        self._db.execute(statement)
-                    self._db.execute(f"PRAGMA user_version = {FORMAT}")
+                        self.execute(statement)
+                    self.execute(f"PRAGMA user_version = {FORMAT}")
 
     def format(self) -> int:
         """Below `FORMAT`, the database needs `migrations` before anything else reads it."""
-        return self._db.execute("PRAGMA user_version").fetchone()[0]
+        return self.execute("PRAGMA user_version")[0][0]
 
     def execute(self, sql: str, *values: object) -> list[sqlite3.Row]:
         with self._lock:
             try:
                 return self._db.execute(sql, values).fetchall()
-            except sqlite3.OperationalError as error:
-                # A full or failing disk is then one kind of error, whether a file or the database met it.
-                if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_BUSY")):
-                    raise OSError(None, str(error)) from error
+            except sqlite3.DatabaseError as error:
+                name = getattr(error, "sqlite_errorname", "")  # Python's own errors have none.
+                if name.startswith(_DAMAGE):
+                    self._lose(f"is damaged ({error})")
+                if name.startswith(_OF_THE_DISK):
+                    # A full or failing disk is then one kind of error, whether a file or the database met it.
+                    raise OSError(errno.EIO, str(error)) from error
                 raise
+
+    def require_whole(self, with_audit_log: bool) -> None:
+        """Read every page. Without the audit log, which grows for years, only its two ends are read."""
+        self.require_in_place()
+        for (table,) in self.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
+            if (with_audit_log or table != "audit") and self.execute(f"PRAGMA quick_check({table})")[0][0] != "ok":
+                self._lose(f"is damaged, in its table {table}")
+        self.execute("SELECT (SELECT min(number) FROM audit), (SELECT max(number) FROM audit)")
+
+    def require_in_place(self) -> None:
+        """SQLite would go on writing to a file that was deleted or replaced, and all of that would be lost."""
+        if not self._path.exists() or self._path.stat().st_ino != self._inode:
+            self._lose("was deleted or replaced while it was in use")
+
+    def _lose(self, how: str) -> NoReturn:
+        self.on_loss(error := DatabaseLost(self._path, how))
+        raise error from None
 
     @contextmanager
     def transaction(self, durable: bool = True) -> Iterator[None]:
@@ -104,6 +153,7 @@ class Database:
             try:
                 if not durable:
                     self.execute("PRAGMA synchronous = NORMAL")
+                self.require_in_place()
                 self.execute("BEGIN IMMEDIATE")
                 yield
                 self.execute("COMMIT")

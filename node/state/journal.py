@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmq.node.state.database import Database
-from fedmq.shared.errors import RoundError
+from fedmq.shared.errors import ProtocolError, RoundError
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Assignment, Failure, Parcel, Reply, Request, Result, Setup, Ticket
 
@@ -97,6 +97,15 @@ class RunFolder:
     def state(self, round: int) -> Path:
         return self.states / str(round)
 
+    def has_local_layers(self) -> bool:
+        """They exist nowhere else. A state that cannot be read may have some."""
+        from fedmq.shared.serde import bundle  # It needs NumPy, which a consumer otherwise does without.
+
+        try:
+            return any(bundle.outline(path)["local"] for path in self.states.glob("[0-9]*"))
+        except (OSError, ProtocolError, LookupError, TypeError):
+            return True
+
 
 class Journal:
     def __init__(self, database: Database, home: Path) -> None:
@@ -123,7 +132,7 @@ class Journal:
                 raise RoundError(BY_RESEARCHER.message)
             if run["mark"] == _FORGOTTEN:
                 raise RoundError(
-                    "This node has forgotten this run (keep_runs_days). Go on with "
+                    "This node has forgotten this run: it was removed, or quiet for keep_runs_days. Go on with "
                     "`experiment.fork(new_directory, afresh=True)`."
                 )
             if of_a_round and ticket.round < run["mark"]:
@@ -135,8 +144,8 @@ class Journal:
     def open_run(self, researcher: str, run: str, threads: int) -> None:
         """Its threads are fixed when a run first comes, since sums depend on how they are split among them."""
         self._database.execute(
-            "INSERT INTO runs VALUES (?, ?, 0, ?, 0, ?) "
-            "ON CONFLICT (researcher, run) DO UPDATE SET seen = excluded.seen",
+            "INSERT INTO runs (researcher, run, mark, threads, seen) VALUES (?, ?, 0, ?, ?) "
+            "ON CONFLICT (researcher, run) DO UPDATE SET seen = excluded.seen, quiet = 0",
             *(researcher, run, threads, time.time()),
         )
 
@@ -213,21 +222,37 @@ class Journal:
             rounds |= {number for job in (*jobs, *also) for number in (job.assignment.base, *job.assignment.keep)}
             _keep_only(folder.states, set(map(str, rounds)))
 
-    def sweep(self, keep_days: int) -> None:
-        """Free the disk of runs that have gone quiet. For `keep_days` they can still be resumed."""
-        for path in (self._home / "runs").glob("*"):
-            run = tuple(path.name.rsplit(".", 1))
+    def settle(self, researcher: str, run: str, round: int, assignment: Assignment) -> None:
+        """Keep only what the run needs to go on after `round`, unless it has already."""
+        with self._database.transaction():
+            if not self._select("(researcher, run) = (?, ?) AND (round > ? OR reply IS NULL)", researcher, run, round):
+                folder = self.folder(researcher, run)
+                _keep_only(folder.blobs, set())
+                _keep_only(folder.replies, set())
+                _keep_only(folder.states, set(map(str, (assignment.base, *assignment.keep))))
+
+    def remove(self, researcher: str, run: str) -> None:
+        """Its mark stays, so that none of its requests can be replayed."""
+        with self._database.transaction():
+            self._database.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?)", researcher, run)
+            update = "UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)"
+            self._database.execute(update, _FORGOTTEN, researcher, run)
+        shutil.rmtree(self.folder(researcher, run).path, ignore_errors=True)
+
+    def sweep(self, served_seconds: float, keep_days: int) -> None:
+        """Free the disk of runs that have gone quiet. They age as the node serves, and not by the wall clock."""
+        self._database.execute("UPDATE runs SET quiet = quiet + ? WHERE mark != ?", served_seconds, _FORGOTTEN)
+        for path in (self._home / "runs").glob("*.*"):
+            researcher, _, run = path.name.rpartition(".")
             with self._database.transaction():
-                seen = self._database.execute("SELECT seen FROM runs WHERE (researcher, run) = (?, ?)", *run)
-                days = (time.time() - (seen[0][0] if seen else path.stat().st_mtime)) / 86_400
-                if days > keep_days:
-                    self._database.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?)", *run)
-                    self._database.execute(
-                        "UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)", _FORGOTTEN, *run
-                    )
-                    shutil.rmtree(path, ignore_errors=True)
-                elif days > _IDLE_DAYS and not self._select("(researcher, run) = (?, ?) AND reply IS NULL", *run):
-                    shutil.rmtree(self.folder(*run).blobs, ignore_errors=True)
+                found = self._database.execute("SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, run)
+                if not found:  # Its first request has yet to arrive whole.
+                    continue
+                days, folder = found[0]["quiet"] / 86_400, self.folder(researcher, run)
+                if found[0]["mark"] == _FORGOTTEN or (days > keep_days and not folder.has_local_layers()):
+                    self.remove(researcher, run)
+                elif days > _IDLE_DAYS and not any(job.run == (researcher, run) for job in self.unanswered()):
+                    _keep_only(folder.blobs, set())
 
     def _select(self, where: str, *values: object) -> list[Job]:
         rows = self._database.execute(f"SELECT * FROM jobs WHERE {where} ORDER BY id", *values)

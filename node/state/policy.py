@@ -3,13 +3,14 @@
 import dataclasses
 import difflib
 import re
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.exceptions import TOMLKitError
 
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
@@ -53,7 +54,7 @@ class Policy:
     max_seconds: int = _rule(86_400, "The longest that one job may run.")
     max_memory_mib: int | None = _rule(None, "The most memory that one job may take. Unset: no limit.")
     max_payload_mib: int = _rule(65_536, "The largest request or reply: weights and assets together.")
-    keep_runs_days: int = _rule(180, "How long a run that has gone quiet can be resumed. Then its files go.")
+    keep_runs_days: int = _rule(180, "For how many days of service a quiet run is kept, unless it has local layers.")
     max_models_mib: int = _rule(4096, "The most that one researcher's delivered models may take.", least=0)
     objects: bool = _rule(False, "Whether all researchers may keep objects here, not only those with pointers.", bool)
     max_objects_mib: int = _rule(4096, "The most that one researcher's objects may take.")
@@ -144,18 +145,21 @@ class PolicyFile:
         """The policy as the file says now."""
         raw, cached = self._raw(), self._cached
         if cached is None or cached[0] != raw:
-            settings = self._document(raw).unwrap()
-            try:
-                _check_keys(settings, [rule.name for rule in dataclasses.fields(Policy)])
-                cached = self._cached = raw, Policy(**settings)
-            except ConfigError as error:
-                raise ConfigError(f"{self.path}: {error}") from None
+            cached = self._cached = raw, self._parsed(raw)
         return cached[1]
 
     def set_access(self, dataset: str, access: Mapping[str, Sequence[str]] | None) -> None:
         """Change or remove one dataset's table, and leave the owner's comments and other keys as they are."""
         self.read()
-        document = self._document(self._raw())
+        text = decoded(self._raw())
+        if access is not None:
+            # tomlkit is slow to read many tables. Adding one needs none of that, wherever TOML allows it.
+            appended = f"{text.rstrip()}\n\n{tomlkit.dumps({'datasets': {dataset: access}})}".encode()
+            with suppress(ConfigError):
+                self._cached = appended, self._parsed(appended)
+                files.write(self.path, appended)
+                return
+        document = tomlkit.parse(text)
         tables = document.setdefault("datasets", tomlkit.table(is_super_table=True))
         if access is None:
             tables.pop(dataset, None)
@@ -169,8 +173,13 @@ class PolicyFile:
         except OSError as error:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror}.") from None
 
-    def _document(self, raw: bytes) -> tomlkit.TOMLDocument:
+    def _parsed(self, raw: bytes) -> Policy:
         try:
-            return tomlkit.parse(decoded(raw))
-        except (TOMLKitError, ValueError) as error:
+            settings = tomllib.loads(decoded(raw))
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"{self.path} is not valid TOML: {error}") from None
+        try:
+            _check_keys(settings, [rule.name for rule in dataclasses.fields(Policy)])
+            return Policy(**settings)
+        except ConfigError as error:
+            raise ConfigError(f"{self.path}: {error}") from None

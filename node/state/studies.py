@@ -94,6 +94,6 @@ class Studies:
 
     def _select(self, where: str, *values: object) -> list[Proposal]:
         found = []
-        for row in map(dict, self._database.execute(f"SELECT * FROM studies WHERE {where} ORDER BY asked", *values)):
+        for row in map(dict, self._database.execute(f"SELECT * FROM studies WHERE {where} ORDER BY rowid", *values)):
             found.append(Proposal(terms=Study.restored(json.loads(row.pop("terms"))), **row))
         return found

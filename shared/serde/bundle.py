@@ -53,6 +53,18 @@ def write(file: BinaryIO, tree: object) -> None:
 
 def read(file: BinaryIO, allow_torch: bool = True) -> Any:
     """The tree in a bundle. Its tensors are private views of the file: writing to one changes only memory."""
+    manifest, tensors = _parts(file)
+    return codec.decode_tree(manifest, partial(_load_tensor, _Reader(tensors), allow_torch=allow_torch))
+
+
+def outline(path: Path) -> Any:
+    """The tree in a bundle, with None for each tensor."""
+    with path.open("rb") as file:
+        return codec.decode_tree(_parts(file)[0], lambda described: None)
+
+
+def _parts(file: BinaryIO) -> tuple[bytes, Array]:
+    """The manifest, and all that comes before it."""
     size = checksums.verified_size(file)
     if size < len(_MAGIC) + 8 or os.pread(file.fileno(), len(_MAGIC), 0) != _MAGIC:
         raise ProtocolError("This file is not a fedmq bundle.")
@@ -61,8 +73,7 @@ def read(file: BinaryIO, allow_torch: bool = True) -> Any:
     start = size - 8 - length
     if start < len(_MAGIC) or length > codec.MAX_DOCUMENT:
         raise ProtocolError("This bundle is cut short or damaged.")
-    reader = _Reader(np.frombuffer(mapped, np.uint8, count=start))
-    return codec.decode_tree(mapped[start:-8], partial(_load_tensor, reader, allow_torch=allow_torch))
+    return mapped[start:-8], np.frombuffer(mapped, np.uint8, count=start)
 
 
 def save(path: Path, tree: object) -> None:

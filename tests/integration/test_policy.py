@@ -295,12 +295,12 @@ def test_a_quiet_run_loses_its_weights_first_and_is_forgotten_later(lab):
     def after(days):
         lab.stop("lyon")
         with sqlite3.connect(home / "node.sqlite") as database:
-            database.execute("UPDATE runs SET seen = ?", [time.time() - days * 86_400])
+            database.execute("UPDATE runs SET quiet = ?", [days * 86_400])
         lab.start("lyon")
 
     experiment.run(1)
     after(days=10)
-    until(lambda: not (folder / "blobs").exists())
+    until(lambda: not any((folder / "blobs").iterdir()))
     experiment.run(2)
     after(days=200)
     until(lambda: not folder.exists())
