@@ -59,9 +59,10 @@ def test_a_damaged_state_is_named_and_a_fresh_fork_goes_on(lab, tmp_path):
     [state] = (lab.homes["lyon"].path / "runs").glob("*/state/1")
     zero(state, 0, 32)
     pytest.raises(fedmq.RoundError, experiment.run, 2, progress=False).match("state of this run is damaged.*afresh")
-    fork = experiment.fork(tmp_path / "fork", afresh=True)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        fork = experiment.fork(tmp_path / "fork", afresh=True)
     fork.run(2, progress=False)
-    assert fork.history[-1].round == 2
+    assert fork.history.index[-1] == 2
 
 
 @pytest.mark.parametrize("how", ["missing", "empty", "damaged"])
