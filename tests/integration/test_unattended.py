@@ -62,7 +62,7 @@ def test_a_damaged_state_is_named_and_a_fresh_fork_goes_on(lab, tmp_path):
     with pytest.warns(UserWarning, match="starts afresh"):
         fork = experiment.fork(tmp_path / "fork", afresh=True)
     fork.run(2, progress=False)
-    assert fork.history.index[-1] == 2
+    assert fork.history["round"].iloc[-1] == 2
 
 
 @pytest.mark.parametrize("how", ["missing", "empty", "damaged"])
