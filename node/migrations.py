@@ -59,6 +59,9 @@ def _from_1(database: Database, folder: Path) -> None:
     _charge_reservations(database)
     database.execute("ALTER TABLE jobs ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0")
     database.execute("ALTER TABLE runs ADD COLUMN quiet REAL NOT NULL DEFAULT 0")
+    database.execute("ALTER TABLE runs ADD COLUMN stopped INTEGER NOT NULL DEFAULT 0")
+    database.execute("ALTER TABLE jobs ADD COLUMN lapsed INTEGER NOT NULL DEFAULT 0")
+    database.execute("ALTER TABLE ledgers ADD COLUMN held INTEGER NOT NULL DEFAULT 0")
     database.execute(AUDIT_INDEX)
     # These are of another protocol. Each researcher asks again, from the same state.
     database.execute("DELETE FROM jobs")

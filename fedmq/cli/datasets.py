@@ -106,6 +106,16 @@ def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
     print(f"Removed {name}.")
 
 
+@app.command()
+def spent(name: str, epsilon: float, home: HomeOption = None) -> None:
+    """Say how much of a budget was spent in all, after the home was restored or copied. That ends its hold."""
+    site = open_site(home)
+    dataset = site.catalog.get(name)
+    with site.change("spending stated", dataset=name, epsilon=epsilon):
+        site.ledger.state_spent(dataset, epsilon)
+    print(f"Of the budget of {name}, epsilon {epsilon:g} is spent.")
+
+
 def _of_database(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Query` that were given. Each clears its alternative, so that an update can change over."""
     from fedmq.node.state.query import text_of

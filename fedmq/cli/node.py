@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fedmq.cli import common, datasets, models, plans, releases, studies
+from fedmq.cli import common, datasets, models, node_runs, plans, releases, studies
 from fedmq.cli.common import HomeOption, JsonOption, open_site
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
@@ -24,6 +24,7 @@ for _name, _commands in {
     "model": models.app,
     "policy": policy,
     "release": releases.app,
+    "run": node_runs.app,
     "job": job,
     "audit": audit,
 }.items():

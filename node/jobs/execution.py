@@ -24,7 +24,8 @@ from fedmq.node.sandbox.pool import Pool, WorkerDied
 from fedmq.node.site import Site
 from fedmq.node.state.answered import History
 from fedmq.node.state.journal import Job
-from fedmq.shared.errors import ConfigError, DataError, FedmqError, PlanError, PolicyError, RoundError
+from fedmq.node.state.witness import Witness
+from fedmq.shared.errors import BrokerError, ConfigError, DataError, FedmqError, PlanError, PolicyError, RoundError
 from fedmq.shared.files import Draft
 from fedmq.shared.serde import checksums
 from fedmq.shared.serde.checksums import Damaged
@@ -34,6 +35,7 @@ from fedmq.shared.serde.messages import (
     Failure,
     Finished,
     Masking,
+    Mechanism,
     Phase,
     Progress,
     SelectionCounts,
@@ -68,6 +70,7 @@ class Services:
     replies: Replies
     pool: Pool
     sessions: Sessions
+    witness: Witness | None  # A simulated node has none.
     simulated: bool
 
 
@@ -116,7 +119,7 @@ class Execution(threading.Thread):
         except Exception as error:
             # A full disk or a broken policy is a passing state. It must never become the job's one reply.
             if not self.was_aborted and not self._services.replies.is_overtaken(self.job):
-                expected = isinstance(error, OSError | ConfigError)
+                expected = isinstance(error, OSError | ConfigError | BrokerError)
                 log.error("Job %d is blocked: %s", self.job.id, error, exc_info=not expected)
                 cause = error.strerror if isinstance(error, OSError) else type(error).__name__
                 detail = f"The node cannot run the job ({cause}), and keeps trying. Its owner finds more in its log."
@@ -131,7 +134,7 @@ class Execution(threading.Thread):
                 self._clearance.dataset.require_unchanged()
                 is_stage = isinstance(self.job.request.command, Masking)
                 return self._mask() if is_stage else self._compute()
-        except ConfigError:
+        except (ConfigError, BrokerError):
             raise
         except FedmqError as error:
             failure = Failure.of(error)
@@ -191,7 +194,7 @@ class Execution(threading.Thread):
             inputs=hashlib.sha256(repr((job.fingerprints.get("weights"), job.assignment.base)).encode()).digest(),
             pooling=secure.pooling if secure else None,
             budgeted=self._clearance.budgeted,
-            mechanism=release.charged(self._site, job, self._clearance),
+            mechanism=self._charged(),
             any_expression=self._clearance.any_expression,
             require_secure=self._clearance.policy.require_secure,
             may_boost=self._clearance.may_boost,
@@ -218,6 +221,15 @@ class Execution(threading.Thread):
             if self._selection_counts(thresholds, history := latest) != selection:
                 raise Outdated
         return self._services.replies.keep(answered)
+
+    def _charged(self) -> Mechanism | None:
+        witness = self._services.witness if self._clearance.budgeted else None
+        if witness:
+            witness.compare()
+        mechanism = release.charged(self._site, self.job, self._clearance)
+        if witness and mechanism:
+            witness.record()
+        return mechanism
 
     def _selection_counts(self, thresholds: Thresholds, history: History) -> SelectionCounts:
         return self._tried(

@@ -24,6 +24,7 @@ from fedmq.node.site import Site
 from fedmq.node.state import journal
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
+from fedmq.node.state.witness import Witness
 from fedmq.shared.errors import ConfigError, FedmqError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.serde.messages import (
     REFUSED,
@@ -66,7 +67,8 @@ class Inbox:
         self.courier = Courier(link, membership, Mailbox(sole=True), self, synced=site.home.path / "runs")
         self._replies = Replies(site, self._transient, link, self.courier)
         self.objects = ObjectHandler(site, self._authorizer, self.courier, pool)
-        services = Services(site, self._authorizer, self._replies, pool, self._sessions, simulated)
+        witness = None if simulated else Witness(site.database, site.audit, site.home.keys, link)
+        services = Services(site, self._authorizer, self._replies, pool, self._sessions, witness, simulated)
         self.scheduler = Scheduler(services, self._transient, also_review=self.objects.review)
         self._minute, self._drops = 0, 0
 
@@ -104,7 +106,7 @@ class Inbox:
             return
         rule = rule_of(request)
         if not rule.journaled:
-            self._transient.add(researcher, request, mail.parcels, mail.reply_to, files)
+            self.scheduler.hear(self._transient.add(researcher, request, mail.parcels, mail.reply_to, files))
         if not rule.is_of_a_run:
             self._site.ring()
             return
@@ -115,6 +117,7 @@ class Inbox:
             # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
             if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
                 self._site.audit.record("request", **about(job))
+                self.scheduler.hear(job)
         self._site.ring()
         self._trim(researcher, request.ticket.run)
 
@@ -224,7 +227,8 @@ class Inbox:
         policy = self._authorizer.clear(researcher, request).policy
         if not (self._is_new_round if rule.journaled else self._is_new_step)(mail, request):
             return None
-        self._require_room(mail, policy)
+        if not self._has_room(mail, request, policy):
+            return None
         folder = self._site.journal.folder(researcher, request.ticket.run)
         if rule.is_of_a_run:
             folder.create()
@@ -248,6 +252,8 @@ class Inbox:
                 f"Round {request.ticket.round} of this run was asked for before, with other content. "
                 "Ask for it as it was, or go on in a new run, with `experiment.fork(directory)`."
             )
+        if job.lapsed:
+            return True
         self._site.journal.asked_again(job, request.attempt)
         self._repeat(job)
         return False
@@ -260,6 +266,7 @@ class Inbox:
 
     def _repeat(self, job: Job) -> None:
         if not job.reply:
+            self.scheduler.hear(job)
             self._replies.status(job, self.scheduler.status(job))
             self._site.ring()
         elif isinstance(job.reply.result, Computed) and not self._replies.file(job).exists():
@@ -267,12 +274,18 @@ class Inbox:
         else:
             self._replies.reply(job, again=True)
 
-    def _require_room(self, mail: Mail, policy: Policy) -> None:
+    def _has_room(self, mail: Mail, request: Request, policy: Policy) -> bool:
+        """Not while jobs that may be abandoned fill the queue. The sender's next reminder brings the request again."""
         if sum(parcel.size for parcel in mail.parcels) > policy.max_payload_mib << 20:
             raise PolicyError(f"The request is larger than this node's max_payload_mib, {policy.max_payload_mib:,}.")
-        researcher = topology.login(mail.sender)
-        if sum(job.researcher == researcher for job in self.scheduler.unanswered()) >= policy.max_queued:
+        own = [job for job in self.scheduler.unanswered() if job.researcher == topology.login(mail.sender)]
+        if len(own) < policy.max_queued:
+            return True
+        if self.scheduler.count_wanted(own) >= policy.max_queued:
             raise PolicyError(f"{policy.max_queued} jobs of yours are already waiting on this node (max_queued).")
+        status = Status(request.ticket, Phase.QUEUED, "It asks whether your earlier jobs are still wanted.")
+        self.courier.send([mail.sender.name], mail.reply_to, status, ttl=60)
+        return False
 
     def _trim(self, researcher: str, run: str) -> None:
         steps = [job for job in self._transient.all() if job.run == (researcher, run) and not job.cancelled]

@@ -10,14 +10,17 @@ import os
 import select
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.commands import rule_of
 from fedmq.node.jobs import oversight
+from fedmq.node.jobs.attendance import Attendance
 from fedmq.node.jobs.execution import Execution, Services
+from fedmq.node.jobs.replies import about
 from fedmq.node.jobs.states import WITH_THREAD, Event, State, after
 from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import ASKING
@@ -30,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 3.0  # while the disk is full or the policy broken, since no bell rings when either is mended
 _CATCH_UP_SECONDS = 0.25
+_WAITING_SECONDS = 1.0  # between reviews while a job waits
 _TIDY_SECONDS = 600.0
 
 
@@ -42,6 +46,7 @@ class _Tracked:
     since: float = 0.0
     told: Status | None = None
     execution: Execution | None = None
+    arrived: float = field(default_factory=time.monotonic)
 
     def move(self, event: Event) -> None:
         if (state := after(self.state, event)) is self.state:
@@ -60,6 +65,7 @@ class Scheduler:
         self._services, self._site, self._replies = services, services.site, services.replies
         self._transient, self._also_review = transient, also_review
         self._tracked: dict[int, _Tracked] = {}
+        self._attendance: defaultdict[int, Attendance] = defaultdict(Attendance)  # by the jobs' ids
         self._turns: dict[str, float] = {}  # when each researcher last had a job started
         self._version_seen: int | None = None
         self._swept = time.monotonic()
@@ -97,6 +103,23 @@ class Scheduler:
         if execution := tracked.execution:
             return execution.status
         return tracked.told or Status(job.request.ticket, Phase.QUEUED)
+
+    def hear(self, job: Job) -> None:
+        """Its request has just come, perhaps again."""
+        self._attendance[job.id].hear(time.monotonic())
+
+    def count_wanted(self, jobs: list[Job]) -> int:
+        """Those that run, or whose sender is there. The senders of the others are asked."""
+        running, now = {execution.job.id for execution in self._executions()}, time.monotonic()
+        doubtful = [job for job in jobs if job.id not in running and not self._attendance[job.id].is_present(now)]
+        for job in doubtful:
+            self._ask(job)
+        self._site.ring()
+        return len(jobs) - len(doubtful)
+
+    def _ask(self, job: Job) -> None:
+        if self._attendance[job.id].ask(time.monotonic()):
+            self._replies.status(job, Status(job.request.ticket, Phase.ASK_AGAIN))
 
     def _executions(self) -> list[Execution]:
         return [execution for tracked in list(self._tracked.values()) if (execution := tracked.execution)]
@@ -145,12 +168,30 @@ class Scheduler:
         self._collect_threads()
         self._notice_owner()
         self._follow(self.unanswered())
-        ready = [(tracked, clearance) for tracked in self._tracked.values() if (clearance := self._clear(tracked))]
-        if ready and not self._replies.caught_up():
+        if self._tracked and not self._replies.caught_up():
+            for tracked in self._tracked.values():  # Any of them may have lain at the broker for long.
+                self._attendance[tracked.job.id] = Attendance(time.monotonic(), doubted=time.monotonic())
+                self._clear(tracked)
             return _CATCH_UP_SECONDS
+        if witness := self._tracked and self._services.witness:
+            witness.compare()
+        self._drop_abandoned()
+        ready = [(tracked, clearance) for tracked in self._tracked.values() if (clearance := self._clear(tracked))]
         self._start_in_turn(ready)
-        blocked = any(tracked.told and tracked.told.phase == Phase.BLOCKED for tracked in self._tracked.values())
-        return _RETRY_SECONDS if blocked else _TIDY_SECONDS
+        is_waiting = any(tracked.state not in WITH_THREAD for tracked in self._tracked.values())
+        return _WAITING_SECONDS if is_waiting else _TIDY_SECONDS
+
+    def _drop_abandoned(self) -> None:
+        for tracked in self._tracked.values():
+            job, attendance = tracked.job, self._attendance[tracked.job.id]
+            if tracked.state in (*WITH_THREAD, State.DONE):
+                continue
+            if attendance.has_left(time.monotonic()):
+                (self._site.journal if rule_of(job.request).journaled else self._transient).lapse(job)
+                self._site.audit.record("lapsed", **about(job))
+                tracked.move(Event.WITHDRAW)
+            elif attendance.is_silent(time.monotonic()):
+                self._ask(job)
 
     def _collect_threads(self) -> None:
         for tracked in self._tracked.values():
@@ -181,6 +222,8 @@ class Scheduler:
                 self._tell_if_cancelled(tracked.job)
             if tracked.state is State.DONE:
                 del self._tracked[number]
+                if number not in current:
+                    self._attendance.pop(number, None)
         for number, job in current.items():
             self._tracked.setdefault(number, _Tracked(job)).job = job
 
@@ -192,9 +235,10 @@ class Scheduler:
     def _clear(self, tracked: _Tracked) -> Clearance | None:
         """The terms on which a job may start now. If it may not go on, it is stopped, held or refused."""
         job = tracked.job
-        if tracked.state is State.ABANDONED:
+        if tracked.state in (State.ABANDONED, State.DONE):
             return None
         try:
+            self._site.journal.require_not_stopped(*job.run)
             clearance = self._services.authorizer.clear(job.researcher, job.request)
         except ConfigError:
             if not tracked.execution:  # One that is running is held at its release, if the error is still there.
@@ -208,28 +252,37 @@ class Scheduler:
         if clearance.hold:
             self._hold(tracked, clearance.hold)
             return None
+        if tracked.state is State.HELD:
+            self._attendance[job.id].doubted = time.monotonic()
         outdated = tracked.execution and not tracked.execution.runs_under(clearance)
         tracked.move(Event.OUTDATE if outdated else Event.CLEAR)
         return clearance if tracked.state is State.WAITING else None
 
     def _start_in_turn(self, ready: list[tuple[_Tracked, Clearance]]) -> None:
         """Whoever has the fewest jobs running goes next, and among those whoever has waited longest for a turn."""
+        expected: list[Job] = []  # whose senders have just been asked
         while ready:
-            busy = [execution.job for execution in self._executions()]
-            ready.sort(key=lambda pair: self._priority(pair[0].job, busy))
+            busy = [*(execution.job for execution in self._executions()), *expected]
+            ready.sort(key=lambda pair: self._priority(pair[0], busy))
             tracked, clearance = ready.pop(0)
             job = tracked.job
             if len(busy) >= clearance.policy.concurrent_jobs or any(_same_state(job, other) for other in busy):
                 self._tell(tracked, Status(job.request.ticket, Phase.QUEUED, "Other jobs are running."))
+                continue
+            if not self._attendance[job.id].is_present(time.monotonic()):
+                self._ask(job)
+                if self._attendance[job.id].keeps_turn(time.monotonic()):
+                    expected.append(job)
                 continue
             self._turns[job.researcher] = time.monotonic()
             tracked.told, tracked.execution = None, Execution(self._services, job, clearance)
             tracked.execution.start()
             tracked.move(Event.START)
 
-    def _priority(self, job: Job, busy: list[Job]) -> tuple[int, float, float]:
+    def _priority(self, tracked: _Tracked, busy: list[Job]) -> tuple[int, float, float]:
+        job = tracked.job
         running = sum(other.researcher == job.researcher for other in busy)
-        return running, self._turns.get(job.researcher, 0.0), job.received
+        return running, self._turns.get(job.researcher, 0.0), tracked.arrived
 
     def _hold(self, tracked: _Tracked, status: Status) -> None:
         tracked.move(Event.HOLD)

@@ -35,7 +35,7 @@ class TransientJobs:
 
     def add(
         self, researcher: str, request: Request, parcels: Sequence[Parcel], mailbox: str, files: Mapping[str, Path]
-    ) -> None:
+    ) -> Job:
         with self._lock:
             self._drop(lambda job: (job.researcher, job.reply_to) == (researcher, mailbox))
             job = Job(
@@ -51,6 +51,11 @@ class TransientJobs:
             self._latest[researcher, mailbox], self._heard[job.id] = job, time.monotonic()
             oldest = [job.id for job in self._latest.values() if job.reply][:-_MAILBOXES]
             self._drop(lambda job: job.id in oldest)
+            return job
+
+    def lapse(self, lapsed: Job) -> None:
+        with self._lock:
+            self._drop(lambda job: job.id == lapsed.id and not job.reply)
 
     def all(self) -> list[Job]:
         with self._lock:

@@ -44,20 +44,22 @@ CREATE TABLE approvals (
 CREATE TABLE runs (
     researcher TEXT NOT NULL, run TEXT NOT NULL, mark INTEGER NOT NULL, threads INTEGER NOT NULL,
     cancelled INTEGER NOT NULL DEFAULT 0, seen REAL NOT NULL,
-    quiet REAL NOT NULL DEFAULT 0,
+    quiet REAL NOT NULL DEFAULT 0, stopped INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (researcher, run));
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     researcher TEXT NOT NULL, run TEXT NOT NULL, round INTEGER NOT NULL, step TEXT NOT NULL,
     digest TEXT NOT NULL, attempt INTEGER NOT NULL, reply_to TEXT NOT NULL, received REAL NOT NULL,
     request BLOB NOT NULL, blobs TEXT NOT NULL, reply BLOB, charged INTEGER NOT NULL DEFAULT 0,
-    cancelled INTEGER NOT NULL DEFAULT 0,
+    cancelled INTEGER NOT NULL DEFAULT 0, lapsed INTEGER NOT NULL DEFAULT 0,
     UNIQUE (researcher, run, round, step));
 CREATE TABLE releases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, researcher TEXT NOT NULL, token TEXT NOT NULL UNIQUE, object INTEGER NOT NULL,
     reason TEXT NOT NULL, value TEXT NOT NULL, operations TEXT NOT NULL, poisoned INTEGER NOT NULL, asked REAL NOT NULL,
     status TEXT NOT NULL, answer TEXT NOT NULL DEFAULT '', decided_by TEXT);
-CREATE TABLE ledgers (id INTEGER PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL, spent TEXT NOT NULL);
+CREATE TABLE ledgers (
+    id INTEGER PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL, spent TEXT NOT NULL,
+    held INTEGER NOT NULL DEFAULT 0);
 CREATE TABLE aliases (alias TEXT NOT NULL, ledger INTEGER NOT NULL REFERENCES ledgers, PRIMARY KEY (alias, ledger));
 CREATE TABLE audit (number INTEGER PRIMARY KEY, entry TEXT NOT NULL, link TEXT NOT NULL);
 {AUDIT_INDEX}
@@ -83,7 +85,7 @@ class Database:
     """
 
     def __init__(self, home: Path, create: bool) -> None:
-        self._path, self._lock = home / FILE, threading.RLock()
+        self._path, self._lock, self._own_changes = home / FILE, threading.RLock(), 0
         self.on_loss: Callable[[DatabaseLost], None] = lambda error: None
         if create and not self._path.exists():
             self._path.touch(0o600)
@@ -166,7 +168,11 @@ class Database:
 
     def version(self) -> int:
         """It changes whenever another connection, such as an owner's command, has changed the database."""
-        return self.execute("PRAGMA data_version")[0][0]
+        return self.execute("PRAGMA data_version")[0][0] + self._own_changes
+
+    def raise_version(self) -> None:
+        """For a change by this connection that its caches must notice."""
+        self._own_changes += 1
 
     def setting(self, name: str) -> Any:
         rows = self.execute("SELECT value FROM settings WHERE name = ?", name)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmq.node.state.database import Database
-from fedmq.shared.errors import ProtocolError, RoundError
+from fedmq.shared.errors import PolicyError, ProtocolError, RoundError
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Assignment, Failure, Parcel, Reply, Request, Result, Setup, Ticket
 
@@ -34,7 +34,8 @@ BY_RESEARCHER = Failure("RoundError", "The run was cancelled. Running it again c
 class Job:
     """A request that a node has taken on. It is waiting or running until it has a `reply`.
 
-    `files` and `fingerprints` have the place and the hash of each of its parcels, by label.
+    `files` and `fingerprints` have the place and the hash of each of its parcels, by label. One that has `lapsed` waits no
+    longer, until it is asked for again. It keeps its ticket, and what it has paid.
     """
 
     id: int
@@ -47,6 +48,7 @@ class Job:
     received: float
     reply: Reply | None = None
     cancelled: bool = False
+    lapsed: bool = False
 
     @property
     def name(self) -> str:
@@ -141,6 +143,19 @@ class Journal:
                     "If the run directory is an old copy, go on with `experiment.fork(new_directory, afresh=True)`."
                 )
 
+    def require_not_stopped(self, researcher: str, run: str) -> None:
+        if self._database.execute("SELECT 1 FROM runs WHERE (researcher, run) = (?, ?) AND stopped", researcher, run):
+            raise PolicyError(
+                f"Its owner cancelled this run, and lifts that with `fedmq node run cancel {run} --lift`."
+            )
+
+    def set_stopped(self, researcher: str, run: str, stopped: bool) -> None:
+        update = "UPDATE runs SET stopped = ? WHERE (researcher, run) = (?, ?)"
+        self._database.execute(update, stopped, researcher, run)
+
+    def runs(self) -> list[sqlite3.Row]:
+        return self._database.execute("SELECT * FROM runs WHERE mark != ? ORDER BY rowid", _FORGOTTEN)
+
     def open_run(self, researcher: str, run: str, threads: int) -> None:
         """Its threads are fixed when a run first comes, since sums depend on how they are split among them."""
         self._database.execute(
@@ -169,7 +184,7 @@ class Journal:
         return next(iter(self._select(where, researcher, ticket.run, ticket.round, ticket.step)), None)
 
     def unanswered(self) -> list[Job]:
-        return self._select("reply IS NULL")
+        return self._select("reply IS NULL AND NOT lapsed")
 
     def add(self, researcher: str, request: Request, parcels: Sequence[Parcel], reply_to: str) -> Job | None:
         """Accept a request of an open run, and drop its earlier rounds. None if it is stale, or its ticket is taken."""
@@ -180,7 +195,12 @@ class Journal:
                 self.require_current(researcher, request)
             except RoundError:
                 return None
-            if (holder := self.find(researcher, ticket)) and not holder.yields_to(request):
+            holder = self.find(researcher, ticket)
+            if holder and holder.lapsed and holder.digest == digest(request, parcels):
+                self._database.execute("UPDATE jobs SET lapsed = 0 WHERE id = ?", holder.id)
+                self.asked_again(holder, request.attempt)
+                return self.find(researcher, ticket)
+            if holder and not holder.yields_to(request):
                 return None
             self._database.execute("UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)", ticket.round, *run)
             self._database.execute(
@@ -193,6 +213,10 @@ class Journal:
                 *(codec.encode(request), json.dumps(blobs)),
             )
             return self.find(researcher, ticket)
+
+    def lapse(self, job: Job) -> None:
+        self._database.execute("UPDATE jobs SET lapsed = 1 WHERE id = ? AND reply IS NULL", job.id)
+        _keep_only(self.folder(*job.run).blobs, set())
 
     def asked_again(self, job: Job, attempt: int) -> None:
         if attempt > job.request.attempt:
@@ -225,7 +249,9 @@ class Journal:
     def settle(self, researcher: str, run: str, round: int, assignment: Assignment) -> None:
         """Keep only what the run needs to go on after `round`, unless it has already."""
         with self._database.transaction():
-            if not self._select("(researcher, run) = (?, ?) AND (round > ? OR reply IS NULL)", researcher, run, round):
+            if not self._select(
+                "(researcher, run) = (?, ?) AND (round > ? OR reply IS NULL AND NOT lapsed)", researcher, run, round
+            ):
                 folder = self.folder(researcher, run)
                 _keep_only(folder.blobs, set())
                 _keep_only(folder.replies, set())
@@ -267,6 +293,7 @@ class Journal:
             fingerprints=fingerprints,
             reply=codec.decode(Reply, row["reply"]) if row["reply"] else None,
             cancelled=bool(row["cancelled"]),
+            lapsed=bool(row["lapsed"]) and not row["reply"],
         )
 
 

@@ -2,6 +2,9 @@
 
 A ledger belongs to the data, not to its registration. It is found by the dataset's name, its path or the hash of its
 content, so removing a dataset, adding it again or offering the same file twice does not start a new one.
+
+A ledger is `held` when its home may have missed some spending, as a restored one has. Nothing is charged to it until
+its owner has said what was spent.
 """
 
 import json
@@ -17,6 +20,9 @@ from fedmq.shared.serde.messages import Mechanism
 
 if TYPE_CHECKING:
     from fedmq.shared.serde.tensors import Array
+
+
+_A_TRACE = "1e-300"  # Any spending at all has the epsilon that the conversion from Rényi divergences adds.
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,17 @@ class Balance:
     epsilon: float
     delta: float
     spent: float
+    held: bool
+
+
+@dataclass(frozen=True)
+class Account:
+    """One ledger, as it is kept outside the home."""
+
+    aliases: list[str]
+    epsilon: float
+    delta: float
+    spent: str
 
 
 class Ledger:
@@ -61,11 +78,9 @@ class Ledger:
                 )
         numbers = [row["id"] for row in ledgers]
         if budget and not ledgers:
-            self._database.execute("INSERT INTO ledgers VALUES (NULL, ?, ?, '0')", budget.epsilon, budget.delta)
-            numbers = [self._database.execute("SELECT last_insert_rowid()")[0][0]]
+            numbers = [self._begin(budget.epsilon, budget.delta)]
         for number in numbers:
-            for alias in _aliases(dataset):
-                self._database.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, number)
+            self._tie(number, _aliases(dataset))
 
     def change_limit(self, dataset: Dataset, budget: Budget) -> None:
         for row in self._rows(dataset):
@@ -77,7 +92,9 @@ class Ledger:
 
     def balance(self, dataset: Dataset) -> Balance | None:
         """If its data has several ledgers, the one with the least left."""
-        balances = [Balance(row["epsilon"], row["delta"], _epsilon(row, row["spent"])) for row in self._rows(dataset)]
+        rows = self._rows(dataset)
+        held = any(row["held"] for row in rows)
+        balances = [Balance(row["epsilon"], row["delta"], _epsilon(row, row["spent"]), held) for row in rows]
         return min(balances, key=lambda balance: balance.epsilon - balance.spent, default=None)
 
     def charge(self, job: int, dataset: Dataset, mechanism: Mechanism) -> None:
@@ -89,6 +106,8 @@ class Ledger:
 
         cost = json.dumps(accounting.cost(mechanism).tolist())
         with self._database.transaction():
+            if any(row["held"] for row in self._rows(dataset)):
+                raise PolicyError(why_held(dataset.name))
             unpaid = self._database.execute("SELECT id FROM jobs WHERE id = ? AND charged != ?", job, dataset.revision)
             for row in self._rows(dataset) if unpaid else ():
                 require_small_delta(row["delta"], dataset, "The budget's delta", PolicyError)
@@ -103,9 +122,68 @@ class Ledger:
                 self._database.execute("UPDATE ledgers SET spent = ? WHERE id = ?", spent, row["id"])
                 self._database.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
 
+    def accounts(self) -> list[Account]:
+        """The ledgers of which something is spent."""
+        query = """SELECT ledgers.*, json_group_array(alias) AS aliases FROM ledgers JOIN aliases ON ledger = id
+            WHERE spent != '0' GROUP BY id"""
+        return [
+            Account(json.loads(row["aliases"]), row["epsilon"], row["delta"], row["spent"])
+            for row in self._database.execute(query)
+        ]
+
+    def catch_up(self, account: Account) -> bool:
+        """Take over whatever more the `account` has spent, and hold that ledger. Returns whether there was more."""
+        if not self._with_aliases(account.aliases):
+            self._tie(self._begin(account.epsilon, account.delta), account.aliases)
+        rows = self._with_aliases(account.aliases)
+        if any((_total(row["spent"]) >= _total(account.spent)).all() for row in rows):
+            return False
+        for row in rows:
+            spent = json.dumps(_total(row["spent"]).clip(min=_total(account.spent)).tolist())
+            self._database.execute("UPDATE ledgers SET spent = ?, held = 1 WHERE id = ?", spent, row["id"])
+            self._tie(row["id"], account.aliases)
+        return True
+
+    def hold_all(self) -> bool:
+        """Returns whether there are any."""
+        self._database.execute("UPDATE ledgers SET held = 1")
+        return bool(self._database.execute("SELECT 1 FROM ledgers LIMIT 1"))
+
+    def state_spent(self, dataset: Dataset, epsilon: float) -> None:
+        """End a hold. Whatever is stated beyond what the ledger knows adds to every later epsilon in full."""
+        checks.number("The spent epsilon", epsilon, lambda value: 0 <= value < 1e6, "a number, 0 or more")
+        if not (balance := self.balance(dataset)):
+            raise ConfigError(f"The dataset {dataset.name!r} has no privacy budget.")
+        if epsilon < min(balance.spent, float(f"{balance.spent:.4g}")):
+            raise ConfigError(f"At least {balance.spent:.4g} of its budget was spent. State that, or more.")
+        for row in self._rows(dataset):
+            spent = row["spent"]
+            if epsilon > _epsilon(row, spent):
+                more = max(0.0, epsilon - _epsilon(row, spent, _A_TRACE))
+                spent = json.dumps(_total(spent, _A_TRACE, json.dumps(more)).tolist())
+            self._database.execute("UPDATE ledgers SET spent = ?, held = 0 WHERE id = ?", spent, row["id"])
+
+    def _begin(self, epsilon: float, delta: float) -> int:
+        self._database.execute("INSERT INTO ledgers (epsilon, delta, spent) VALUES (?, ?, '0')", epsilon, delta)
+        return self._database.execute("SELECT last_insert_rowid()")[0][0]
+
+    def _tie(self, ledger: int, aliases: list[str]) -> None:
+        for alias in aliases:
+            self._database.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", alias, ledger)
+
     def _rows(self, dataset: Dataset) -> list[sqlite3.Row]:
+        return self._with_aliases(_aliases(dataset))
+
+    def _with_aliases(self, aliases: list[str]) -> list[sqlite3.Row]:
         known = "SELECT ledger FROM aliases WHERE alias IN (SELECT value FROM json_each(?))"
-        return self._database.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(_aliases(dataset)))
+        return self._database.execute(f"SELECT * FROM ledgers WHERE id IN ({known})", json.dumps(aliases))
+
+
+def why_held(dataset: str) -> str:
+    return (
+        f"The privacy budget of {dataset!r} is held, since the node's home was restored or copied. Its owner says what "
+        f"was spent in all, with `fedmq node dataset spent {dataset} EPSILON`."
+    )
 
 
 def require_small_delta(delta: float, dataset: Dataset, whose: str, refusal: type[FedmqError]) -> None:
