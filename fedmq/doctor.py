@@ -17,9 +17,11 @@ from fedmq.broker import probe
 from fedmq.broker.address import Address
 from fedmq.broker.endpoint import Certificate, Endpoint
 from fedmq.broker.failures import explain
+from fedmq.node import health
 from fedmq.node.governance import authorizer
 from fedmq.node.sandbox import confinement, trial
 from fedmq.node.site import Site
+from fedmq.node.state import slow_calls
 from fedmq.node.state.database import DatabaseLost
 from fedmq.shared.errors import FedmqError
 from fedmq.shared.serde.messages import Role
@@ -30,6 +32,7 @@ from fedmq.shared.versions import versions
 
 OK, WARNING, FAILED = "ok", "warning", "failed"
 _OLDEST_BROKER = (3, 10)
+_FILE_SECONDS = 30
 _MAX_SKEW = 120  # seconds
 _LOW_DISK, _NO_DISK = 2 << 30, 100 << 20
 
@@ -143,11 +146,18 @@ def _disk(home: Home) -> Finding:
 
 
 def _node(site: Site) -> Iterator[Finding]:
+    if problem := site.running and health.problem(site, site.status()):
+        yield Finding("node", FAILED, problem)
+    for held in health.held_budgets(site):
+        yield Finding("budget", FAILED, held)
     try:
         policy = site.policy.read()
         for dataset in site.catalog.all():
-            dataset.require_unchanged()
+            dataset.require_unchanged(slow_calls.at_most(_FILE_SECONDS))
             site.catalog.require_whole(dataset)
+    except TimeoutError:
+        yield Finding("policy and data", FAILED, f"The file behind {dataset.name} does not answer. Check its mount.")
+        return
     except FedmqError as error:
         yield Finding("policy and data", FAILED, str(error))
         return

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from fedmq.broker.link import Link
+from fedmq.node import health
 from fedmq.node.jobs.inbox import Inbox
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.node.sandbox.pool import Pool
@@ -62,8 +63,8 @@ def serve_until_signalled(site: Site, connect: Callable[[], Link], simulated: bo
         log.info("The node %s is serving.", site.home.name)
         systemd.notify("READY=1")
         while not stop.wait(systemd.watchdog_seconds()):
-            if site.status():  # An absent broker is no reason to be restarted, but a scheduler that hangs is.
-                systemd.notify("WATCHDOG=1")
+            if status := site.status():  # A restart mends a scheduler that hangs, but no broker or disk.
+                systemd.notify(f"WATCHDOG=1\nSTATUS={health.problem(site, status) or 'Serving.'}")
     if losses:
         raise losses[0]
     log.info("The node %s has stopped.", site.home.name)

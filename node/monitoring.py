@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fedmq.broker.endpoint import Address
+from fedmq.node import health
 from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import Approval
@@ -42,20 +43,6 @@ def start_logging(node: str, as_json: bool) -> None:
         logging.getLogger().handlers[0].setFormatter(_JsonLines(node))
 
 
-def problem(status: dict[str, Any] | None) -> str | None:
-    """Why the node is not serving, if it is not."""
-    return status["trouble"] if status else "The node is not running, or does not respond."
-
-
-def broken_policy(site: Site) -> str | None:
-    """Without the error's own words, since /health needs no login."""
-    try:
-        site.policy.read()
-    except ConfigError:
-        return "Nothing runs, since policy.toml has an error. `fedmq node policy check` shows it."
-    return None
-
-
 class _Collector:
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -72,7 +59,12 @@ class _Collector:
         }
         balances = {one.name: balance for one in site.catalog.all() if (balance := site.ledger.balance(one))}
         gauges: list[tuple[str, str, str, Mapping[str, float]]] = [
-            ("connected", "Whether messages flow to and from the broker.", "", {"": not problem(status)}),
+            (
+                "connected",
+                "Whether messages flow to and from the broker.",
+                "",
+                {"": bool(status and not status["trouble"])},
+            ),
             ("paused", "Whether the owner has paused the node.", "", {"": site.paused}),
             ("jobs", "Jobs without a reply.", "state", {state: states[state] for state in ("running", "waiting")}),
             (
@@ -114,7 +106,7 @@ def endpoint(site: Site, address: Address) -> Iterator[None]:
             if (path := self.path.partition("?")[0]) == "/metrics":
                 code, body = 200, prometheus.generate_latest(registry)
             elif path == "/health":
-                trouble = problem(site.status()) or broken_policy(site)
+                trouble = health.problem(site, site.status())
                 code, body = 503 if trouble else 200, f"{trouble or 'ok'}\n".encode()
             self.send_response(code)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")

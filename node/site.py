@@ -18,6 +18,7 @@ from fedmq.node.state.ledger import Ledger
 from fedmq.node.state.models import Models
 from fedmq.node.state.policy import Policy, PolicyFile
 from fedmq.node.state.releases import Releases
+from fedmq.node.state.room import Room
 from fedmq.node.state.studies import Studies
 from fedmq.shared import files
 from fedmq.shared.serde.messages import Role
@@ -25,6 +26,7 @@ from fedmq.shared.trust.home import Home, PathLike
 
 ASKING = b"?"  # on the bell, for the status
 _STATUS_SECONDS = 10
+_STATUS_ROOM = 128 << 10
 
 
 class Site:
@@ -49,6 +51,7 @@ class Site:
         self.ledger = Ledger(self.database)
         self.releases = Releases(self.database, self.audit)
         self.models = Models(self.database, home.path)
+        self.room = Room(self.database, home.path)
         if fresh:
             self.audit.record(FIRST_EVENT, by=operator())
             if not self.policy.path.exists():
@@ -76,7 +79,7 @@ class Site:
     def about(self, dataset: Dataset) -> dict[str, Any]:
         """A dataset, for its owner."""
         access, balance = self.policy.read().datasets.get(dataset.name, {}), self.ledger.balance(dataset)
-        change = dataset.origin and dataset.origin.change()
+        change = dataset.change_within(seconds=2)
         return {
             **{
                 key: vars(dataset)[key]
@@ -110,10 +113,20 @@ class Site:
         self.ring(ASKING)
         while self.running and time.monotonic_ns() < asked + _STATUS_SECONDS * 1e9:
             with suppress(OSError, ValueError):
-                if asked <= (status := json.loads(self.status_path.read_bytes()))["at"] <= time.monotonic_ns():
+                if asked <= (status := self._read_status())["at"] <= time.monotonic_ns():
                     return status
             time.sleep(0.01)
         return None
+
+    def write_status(self, status: dict[str, Any]) -> None:
+        """In the place of the last one, which has room to spare, so that a full disk does not silence the node."""
+        line = json.dumps({"at": time.monotonic_ns(), **status}).encode() + b"\n"
+        with files.locked(self.status_path), self.status_path.open("r+b", buffering=0) as file:
+            file.write(line if self.status_path.stat().st_size >= _STATUS_ROOM else line.ljust(_STATUS_ROOM))
+
+    def _read_status(self) -> dict[str, Any]:
+        with files.locked(self.status_path), self.status_path.open("rb") as file:
+            return json.loads(file.readline())
 
     def ring(self, signal: bytes = b"!") -> None:
         """Have a running node look at its home again. The bell is a named pipe, so the node need not poll."""

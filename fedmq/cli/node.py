@@ -55,13 +55,17 @@ def start(
 
 @app.command()
 def status(home: HomeOption = None) -> None:
-    """Say whether the node is running and connected. It exits with 1 if not."""
-    from fedmq.node import monitoring
+    """Say whether the node can work. It exits with 1 if not."""
+    from fedmq.node import health
 
     site = open_site(home)
-    if problem := monitoring.problem(site.status()) or monitoring.broken_policy(site):
+    if problem := health.problem(site, status := site.status()):
         raise ConfigError(problem)
     print(f"{site.home.name} is connected" + (", and paused." if site.paused else "."))
+    for dataset in status["stalled"] if status else ():
+        print(f"The file behind {dataset} does not answer, so its jobs wait.")
+    for held in health.held_budgets(site):
+        print(held)
 
 
 @app.command()

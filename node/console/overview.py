@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import flask
 from flask.typing import ResponseReturnValue
 
-from fedmq.node import monitoring
+from fedmq.node import health
 from fedmq.node.console.guard import done, site
 from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
@@ -31,7 +31,7 @@ def show() -> str:
     return flask.render_template(
         "overview.html",
         running=bool(status),
-        problem=monitoring.problem(status),
+        problem=health.problem(site(), status),
         paused=site().paused,
         jobs=oversight.listing(site(), status),
         datasets=[site().about(dataset) for dataset in site().catalog.all()],

@@ -6,8 +6,9 @@ are looked at every time, and a dataset's file before the work and again before 
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from fedmq.broker import topology
 from fedmq.node.governance import authorize
@@ -15,6 +16,7 @@ from fedmq.node.governance.authorize import Clearance, Standing
 from fedmq.node.governance.commands import OBJECTS
 from fedmq.node.sandbox import confinement, libraries
 from fedmq.node.site import Site
+from fedmq.node.state import slow_calls
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.journal import Job
@@ -39,6 +41,7 @@ class Authorizer:
     def __init__(self, site: Site, membership: Membership, simulated: bool) -> None:
         self._site, self.membership, self._simulated = site, membership, simulated
         self._stored = lru_cache(256)(self._read)
+        self._unconfined = lru_cache(1)(lambda version: why_unconfined(site))
 
     @property
     def nodes(self) -> list[str]:
@@ -87,7 +90,6 @@ class Authorizer:
     def _for_pointers(self, researcher: str, name: str) -> Dataset:
         standing = self._standing(researcher, name)
         dataset = authorize.usable(standing, name, OBJECTS.use)
-        dataset.require_unchanged()
         authorize.require_enough_patients(dataset, standing.policy)
         if standing.budgeted:
             raise PolicyError(f"The dataset {name!r} has a privacy budget, so it allows no pointers.")
@@ -118,7 +120,7 @@ class Authorizer:
             approvals={plan: self._site.approvals.find(plan, researcher, name) for plan in plans},
             proposal=self._site.studies.find(study),
             paused=self._site.paused,
-            unconfined=confinement.unavailable() if self._simulated else why_unconfined(self._site),
+            unconfined=confinement.unavailable() if self._simulated else self._unconfined(version),
         )
 
 
@@ -129,4 +131,9 @@ def why_unconfined(site: Site) -> str | None:
 def exposed(site: Site) -> list[str]:
     """The node's files that even a confined worker could read, because they lie where it finds its libraries."""
     private = [str(site.home.path), *(path for dataset in site.catalog.all() for path in dataset.private_files)]
-    return list(filter(libraries.can_read, private))
+    found = []
+    for path in private:
+        with suppress(TimeoutError):  # No worker can read what does not answer.
+            if slow_calls.call(f"place of {path}", partial(libraries.can_read, path), slow_calls.at_most(0.5)):
+                found.append(path)
+    return found

@@ -52,6 +52,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+STALLED = "The file behind its dataset is slow to answer. The job goes on when it does."
+_STALL_SECONDS = 3
 _TRIES = 3  # of a job whose worker dies
 _WITHOUT_STATE = (
     "Go on without it (`cohort.without`), or start anew, with `experiment.fork(new_directory, afresh=True)`."
@@ -85,7 +87,7 @@ class Execution(threading.Thread):
             self._site, services.pool, job, clearance, still_working=lambda: services.replies.status(job, self.status)
         )
         self.blocked: Status | None = None
-        self.finished = False
+        self.finished = self.is_stalled = False  # A job that is stalled on its dataset's file takes up no turn.
 
     @property
     def progress(self) -> Progress:
@@ -97,6 +99,8 @@ class Execution(threading.Thread):
 
     @property
     def status(self) -> Status:
+        if self.is_stalled:
+            return Status(self._ticket, Phase.BLOCKED, STALLED)
         done, total = self.progress.done, self.progress.total
         return Status(self._ticket, Phase.WORKING, f"step {done:,} of {total:,}" if total else "")
 
@@ -131,7 +135,7 @@ class Execution(threading.Thread):
     def _answered(self) -> Job | None:
         try:
             with ExitStack() as self._cleanup, closing(self._calls):
-                self._clearance.dataset.require_unchanged()
+                self._require_unchanged()
                 is_stage = isinstance(self.job.request.command, Masking)
                 return self._mask() if is_stage else self._compute()
         except (ConfigError, BrokerError):
@@ -245,14 +249,27 @@ class Execution(threading.Thread):
         return Computed(finished.result.rows, loss=math.nan)
 
     def _require_still_allowed(self, reply: Draft) -> None:
+        self._require_unchanged()  # First, since it may take long.
         if self.was_aborted:
             raise Outdated
+        self._site.journal.require_not_stopped(*self.job.run)
         now = self._services.authorizer.clear(self.job.researcher, self.job.request)
         if now.hold or not self.runs_under(now):
             raise Outdated
-        now.dataset.require_unchanged()
         if reply.size > now.policy.max_payload_mib << 20:
             raise PolicyError(f"The reply is larger than this node's max_payload_mib, {now.policy.max_payload_mib:,}.")
+
+    def _require_unchanged(self) -> None:
+        self._clearance.dataset.require_unchanged(self._waited_for_file)
+        self.is_stalled = False
+
+    def _waited_for_file(self, seconds: float) -> None:
+        if self.was_aborted:
+            raise Outdated
+        if seconds >= _STALL_SECONDS and not self.is_stalled:
+            self.is_stalled = True
+            self._services.replies.status(self.job, self.status)
+            self._site.ring()
 
     def _party(self, round: Job) -> "Party":
         from fedmq.node.jobs.secure_rounds import Party  # It needs NumPy, which a consumer otherwise does without.

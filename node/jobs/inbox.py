@@ -63,6 +63,7 @@ class Inbox:
     def __init__(self, site: Site, link: Link, membership: Membership, pool: Pool, simulated: bool) -> None:
         self._site, self._membership, self._simulated = site, membership, simulated
         self._authorizer, self._sessions = Authorizer(site, membership, simulated), Sessions(membership)
+        self._pool = pool
         self._transient = TransientJobs(site.scratch)
         self.courier = Courier(link, membership, Mailbox(sole=True), self, synced=site.home.path / "runs")
         self._replies = Replies(site, self._transient, link, self.courier)
@@ -234,7 +235,7 @@ class Inbox:
             folder.create()
         if not rule.journaled:
             self._transient.folder.mkdir(exist_ok=True)
-        return {
+        places = {
             parcel.label: (
                 folder.blobs / parcel.fingerprint
                 if parcel.label in _RUN_PARCELS
@@ -242,6 +243,19 @@ class Inbox:
             )
             for parcel in mail.parcels
         }
+        size = sum(parcel.size for parcel in mail.parcels if not places[parcel.label].exists())
+        try:
+            self._site.room.take(researcher, size, policy)
+        except (PolicyError, OSError):
+            self._make_room(but=(researcher, request.ticket.run))
+            self._site.room.take(researcher, size, policy)
+        return places
+
+    def _make_room(self, but: tuple[str, str]) -> None:
+        """Delete what can be made again: idle workers with their files, and the weights and assets of idle runs."""
+        self._pool.retire(idle_for=0)
+        self._site.journal.drop_blobs(busy={but, *(job.run for job in self.scheduler.unanswered())})
+        self._site.room.measure_anew()
 
     def _is_new_round(self, mail: Mail, request: Request) -> bool:
         job = self._site.journal.find(topology.login(mail.sender), request.ticket)

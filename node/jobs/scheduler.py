@@ -4,8 +4,8 @@ One thread sleeps on the node's bell. At each ring it authorises every unanswere
 finished job, an approval, a revocation and a change of policy all take effect by the same path. `states` has the rules.
 """
 
-import json
 import logging
+import math
 import os
 import select
 import threading
@@ -19,13 +19,13 @@ from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.commands import rule_of
 from fedmq.node.jobs import oversight
 from fedmq.node.jobs.attendance import Attendance
-from fedmq.node.jobs.execution import Execution, Services
+from fedmq.node.jobs.execution import STALLED, Execution, Services
 from fedmq.node.jobs.replies import about
 from fedmq.node.jobs.states import WITH_THREAD, Event, State, after
 from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import ASKING
+from fedmq.node.state.database import DatabaseLost
 from fedmq.node.state.journal import BY_OWNER, Job
-from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, FedmqError
 from fedmq.shared.serde.messages import Failure, Phase, Status
 
@@ -68,12 +68,14 @@ class Scheduler:
         self._attendance: defaultdict[int, Attendance] = defaultdict(Attendance)  # by the jobs' ids
         self._turns: dict[str, float] = {}  # when each researcher last had a job started
         self._version_seen: int | None = None
+        self._fault: str | None = None
         self._swept = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="fedmq-scheduler", daemon=True)
 
     def start(self) -> None:
-        self._site.database.set(oversight.CANCELLED_JOBS, None)
+        if oversight.cancelled_jobs(self._site):
+            self._site.database.set(oversight.CANCELLED_JOBS, None)
         self._site.bell_path.unlink(missing_ok=True)
         os.mkfifo(self._site.bell_path, 0o600)
         self._bell = os.open(self._site.bell_path, os.O_RDWR | os.O_NONBLOCK)
@@ -125,7 +127,7 @@ class Scheduler:
         return [execution for tracked in list(self._tracked.values()) if (execution := tracked.execution)]
 
     def _loop(self) -> None:
-        tidied, asked = -_TIDY_SECONDS, False
+        tidied, asked = -_TIDY_SECONDS, True
         bell = select.poll()
         bell.register(self._bell, select.POLLIN)
         while not self._stopping.is_set():
@@ -135,7 +137,9 @@ class Scheduler:
                     self._tidy()
                 pause = self._review()
                 self._also_review()
+                self._fault = None
             except Exception:
+                self._fault = "The node cannot review its jobs. Its log says why."
                 log.exception("Could not review the waiting jobs. Trying again.")
                 pause = _RETRY_SECONDS
             if asked:
@@ -159,9 +163,13 @@ class Scheduler:
                 row.update(status="running", detail=execution.status.detail, **vars(execution.progress))
             elif tracked.told:
                 row.update(detail=tracked.told.phase.name.lower())
-        status = {"at": time.monotonic_ns(), "jobs": jobs, **self._replies.connection()}
-        with suppress(OSError), files.replacing(self._site.status_path, durable=False) as file:
-            file.write(json.dumps(status).encode())
+        with suppress(DatabaseLost):  # It stops the node.
+            self._site.database.require_in_place()
+        fault = self._site.room.trouble() or self._fault
+        with suppress(OSError):
+            self._site.write_status(
+                {"jobs": jobs, "fault": fault, "stalled": sorted(self._stalled()), **self._replies.connection()}
+            )
 
     def _review(self) -> float:
         """Returns the seconds until the next review, unless the bell rings first."""
@@ -211,7 +219,10 @@ class Scheduler:
         for job in self._transient.unanswered():
             if job.id in cancelled and (answered := self._replies.conclude(job, BY_OWNER)):
                 self._replies.reply(answered)
-        self._services.pool.retire(snapshots={dataset.snapshot for dataset in self._site.catalog.all()})
+        self._services.pool.retire(
+            idle_for=0 if self._site.paused else math.inf, snapshots=self._site.catalog.snapshot_names()
+        )
+        self._replies.close_deleted()
         self._version_seen = version
 
     def _follow(self, unanswered: list[Job]) -> None:
@@ -262,10 +273,13 @@ class Scheduler:
         """Whoever has the fewest jobs running goes next, and among those whoever has waited longest for a turn."""
         expected: list[Job] = []  # whose senders have just been asked
         while ready:
-            busy = [*(execution.job for execution in self._executions()), *expected]
+            busy = [*(execution.job for execution in self._executions() if not execution.is_stalled), *expected]
             ready.sort(key=lambda pair: self._priority(pair[0], busy))
             tracked, clearance = ready.pop(0)
             job = tracked.job
+            if job.assignment.dataset in self._stalled():
+                self._tell(tracked, Status(job.request.ticket, Phase.BLOCKED, STALLED))
+                continue
             if len(busy) >= clearance.policy.concurrent_jobs or any(_same_state(job, other) for other in busy):
                 self._tell(tracked, Status(job.request.ticket, Phase.QUEUED, "Other jobs are running."))
                 continue
@@ -278,6 +292,9 @@ class Scheduler:
             tracked.told, tracked.execution = None, Execution(self._services, job, clearance)
             tracked.execution.start()
             tracked.move(Event.START)
+
+    def _stalled(self) -> set[str]:
+        return {execution.job.assignment.dataset for execution in self._executions() if execution.is_stalled}
 
     def _priority(self, tracked: _Tracked, busy: list[Job]) -> tuple[int, float, float]:
         job = tracked.job

@@ -75,7 +75,7 @@ class TransientJobs:
             return True
 
     def reply_file(self, job: Job) -> Path:
-        return self.folder / f"result-{job.id}"
+        return self.folder / f"{job.researcher}.result-{job.id}"
 
     def sweep(self, running: set[int]) -> None:
         with self._lock:

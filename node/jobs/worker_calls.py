@@ -4,6 +4,7 @@ A table's worker runs no researcher's code. It says which columns of analyses it
 """
 
 import dataclasses
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -37,6 +38,8 @@ from fedmq.shared.serde.messages import (
     WorkerJob,
 )
 
+_CHECK_EVERY = 0.25  # seconds between looks at a worker's memory and files
+_NEGLIGIBLE = 256 << 10  # bytes
 _FIRST_STATUS, _STATUS_EVERY = 0.5, 2.0  # seconds; a quick job needs no status at all
 
 
@@ -63,7 +66,7 @@ class WorkerCalls:
         self._busy: list[Worker] = []
         self._columns: dict[str, BinaryIO] = {}
         self.progress, self.was_aborted = Progress(0, 0), False
-        self._started = time.monotonic()
+        self._started, self._left = time.monotonic(), 0
 
     def abort(self) -> None:
         """From any thread."""
@@ -134,6 +137,8 @@ class WorkerCalls:
     def _call(
         self, terms: WorkerTerms, order: WorkerJob | Count | Extract | MakeColumn, files: dict[str, BinaryIO]
     ) -> Finished:
+        self._site.room.take(self._job.researcher, 0, self._clearance.policy)
+        self._left = self._site.room.left_for(self._job.researcher, self._clearance.policy)
         extracting = partial(self._extract, terms) if terms.extract else None
         keep = self._clearance.policy.concurrent_jobs + 1
         with self._pool.worker(terms, keep, extracting) as worker, ExitStack() as stack:
@@ -147,13 +152,32 @@ class WorkerCalls:
             raise Failed(finished.result)
         return finished
 
+    def _require_within_limits(self, worker: Worker, is_running: bool) -> None:
+        policy, room, researcher = self._clearance.policy, self._site.room, self._job.researcher
+        reusable, worker.reusable = worker.reusable, False
+        if is_running and policy.max_memory_mib and worker.memory() > policy.max_memory_mib << 20:
+            raise PolicyError(f"The job took more memory than this node's max_memory_mib, {policy.max_memory_mib:,}.")
+        if (size := worker.scratch_size()) > worker.counted + _NEGLIGIBLE:
+            if size - worker.counted > self._left or size > (policy.max_researcher_mib or math.inf) * 2**20:
+                raise PolicyError("The plan's files take more of this node's disk than you may (max_researcher_mib).")
+            room.measure_anew()
+        if is_running or size > worker.counted + _NEGLIGIBLE:
+            room.take(researcher, 0, policy)
+        worker.reusable, worker.counted = reusable, worker.counted if is_running else size
+
     def _awaited(self, worker: Worker) -> Finished:
         most = self._clearance.policy.max_seconds
         next_status, deadline = time.monotonic() + _FIRST_STATUS, self._started + most
+        next_check = time.monotonic() + _CHECK_EVERY
         while not self.was_aborted:
-            message = worker.receive(timeout=min(next_status, deadline) - time.monotonic())
+            message = worker.receive(timeout=min(next_status, next_check, deadline) - time.monotonic())
             if isinstance(message, Finished):
+                if self._job.setup.source and not isinstance(message.result, Failure):
+                    self._require_within_limits(worker, is_running=False)
                 return message
+            if time.monotonic() >= next_check:
+                self._require_within_limits(worker, is_running=True)
+                next_check = time.monotonic() + _CHECK_EVERY
             self.progress = message or self.progress
             if time.monotonic() >= deadline:
                 raise PolicyError(f"The job ran longer than this node's max_seconds, {most:,}.")

@@ -10,11 +10,13 @@ from typing import BinaryIO
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.sandbox.pool import Pool, Worker, WorkerDied, WorkerTerms
 from fedmq.node.site import Site
+from fedmq.node.state import slow_calls
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.policy import Policy
-from fedmq.shared.errors import ConfigError, FedmqError, OperationError, PolicyError, named
+from fedmq.shared.errors import ConfigError, DataError, FedmqError, OperationError, PolicyError, named
 from fedmq.shared.serde.messages import Failure, Finished, Folder, ObjectCommand, Remote, Returned, WorkerConfig
 
+_FILE_SECONDS = 20
 _STATUS_EVERY = 2.0
 _LOST = "All of your objects on this node are gone."
 
@@ -43,6 +45,7 @@ class WorkerHandle:
         with self._lock, ExitStack() as stack:
             self._end_unless_allowed()
             policy, datasets, confine = self._authorizer.clear_objects(self.researcher, remote.datasets)
+            self._require_unchanged(datasets)
             if datasets and self._suspended:
                 raise PolicyError("Your worker crashed on private data, so you get no more until the node restarts.")
             if self._worker and not set(self._folders(datasets)) <= set(self._worker.terms.config.folders):
@@ -97,6 +100,20 @@ class WorkerHandle:
         changed = {dataset.name: dataset.snapshot for dataset in datasets} != self._snapshots
         if changed or not self._worker.alive or time.monotonic() - self._used > policy.object_seconds:
             self._end()
+
+    def _require_unchanged(self, named: Sequence[Dataset]) -> None:
+        """The files behind the datasets that a command names, and behind those that the worker has seen."""
+        seen = filter(None, map(self._site.catalog.find, self._snapshots))
+        for dataset in {one.name: one for one in (*named, *seen)}.values():
+            try:
+                dataset.require_unchanged(slow_calls.at_most(_FILE_SECONDS))
+            except TimeoutError:
+                raise OperationError(f"The file behind {dataset.name!r} does not answer. Try again later.") from None
+            except DataError:
+                if dataset.name in self._snapshots:
+                    self._end()
+                if dataset in named:
+                    raise
 
     def _end(self) -> None:
         if self._worker:

@@ -7,7 +7,6 @@ import dataclasses
 import logging
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
@@ -20,8 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from fedmq.node.sandbox import channel
+from fedmq.node.sandbox import channel, usage
 from fedmq.node.sandbox.forking import ForkServer
+from fedmq.node.state.room import size_of
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde.messages import (
     Extract,
@@ -74,15 +74,19 @@ class Worker:
     ) -> None:
         self.terms, self._forks, self._echo = terms, forks, echo
         self.reusable, self.idle_since, self._printed = True, 0.0, 0
+        self.counted = 0  # the size of its scratch folder after its last job
         self._pid: int | None = None
         folders.mkdir(exist_ok=True)
-        self._folder = Path(tempfile.mkdtemp(dir=folders))
-        (scratch := self._folder / "scratch").mkdir()
+        # Its name makes it count as its researcher's. Unlike rmtree, it also removes what a plan has made unreadable.
+        self._temporary = tempfile.TemporaryDirectory(None, f"{terms.run[0]}.", folders, ignore_cleanup_errors=True)
+        self._folder = Path(self._temporary.name)
+        self._scratch = self._folder / "scratch"
+        self._scratch.mkdir()
         self.extract = self._folder / "extract" if extracting else None
         try:
             config = extracting(self.extract) if extracting and self.extract else terms.config
         except BaseException:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._temporary.cleanup()
             raise
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_STALL_SECONDS)
@@ -90,7 +94,8 @@ class Worker:
         threading.Thread(target=self._relay, args=[output], name="fedmq-prints", daemon=True).start()
         with theirs, open(printed, "wb"), self._talking():
             self._pid = forks.fork(terms.libraries, terms.config.device != "cpu", [theirs.fileno(), printed])
-            channel.send(self._channel, dataclasses.replace(config, scratch=str(scratch)))
+            self._imports = usage.resident(self._pid)
+            channel.send(self._channel, dataclasses.replace(config, scratch=str(self._scratch)))
 
     def start(self, job: channel.Order, files: Sequence[BinaryIO]) -> None:
         self.reusable, self._printed = False, 0
@@ -119,6 +124,16 @@ class Worker:
         """Of an idle worker, which has nothing to say unless it has hung up."""
         return not self._readable(0)
 
+    def memory(self) -> int:
+        """The bytes that its processes take together, beyond the libraries that it was forked with."""
+        return sum(map(usage.memory, self._family())) - self._imports
+
+    def scratch_size(self) -> int:
+        return size_of(self._scratch) + usage.deleted_files(self._family(), self._scratch)
+
+    def _family(self) -> list[int]:
+        return usage.family(self._pid) if self._pid else []
+
     def interrupt(self) -> None:
         """From any thread: make whoever waits for this worker give up."""
         with suppress(OSError):
@@ -128,7 +143,7 @@ class Worker:
         pid, self._pid = self._pid, None
         code = self._forks.end(pid) if pid else None
         self._channel.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._temporary.cleanup()
         return code
 
     def _signal(self, number: int) -> None:

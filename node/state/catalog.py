@@ -10,12 +10,13 @@ import json
 import os
 import stat
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from fedmq.node.state import slow_calls
 from fedmq.node.state.database import Database
 from fedmq.node.state.query import Query, database_file
 from fedmq.node.state.reading import Reading
@@ -147,8 +148,19 @@ class Dataset:
         """Where a worker finds the files of this snapshot of it, or of an extract."""
         return (Folder(self.name, str(files_of(snapshot))),) if self.has_files else ()
 
-    def require_unchanged(self) -> None:
-        if change := self.origin and self.origin.change():
+    def change_within(self, seconds: float) -> str | None:
+        """What has happened to its file, for someone who cannot wait long."""
+        try:
+            return self._change(slow_calls.at_most(seconds))
+        except TimeoutError:
+            return f"not answered within {seconds:g} s"
+
+    def _change(self, waited: Callable[[float], None]) -> str | None:
+        return slow_calls.call(self.origin.path, self.origin.change, waited) if self.origin else None
+
+    def require_unchanged(self, waited: Callable[[float], None]) -> None:
+        """`waited` is that of a slow call."""
+        if change := self._change(waited):
             raise DataError(
                 f"The file behind the dataset {self.name!r} has {change} since it was registered. "
                 f"Its owner accepts a change with `fedmq node dataset update {self.name}`."

@@ -34,8 +34,8 @@ BY_RESEARCHER = Failure("RoundError", "The run was cancelled. Running it again c
 class Job:
     """A request that a node has taken on. It is waiting or running until it has a `reply`.
 
-    `files` and `fingerprints` have the place and the hash of each of its parcels, by label. One that has `lapsed` waits no
-    longer, until it is asked for again. It keeps its ticket, and what it has paid.
+    `files` and `fingerprints` have the place and the hash of each of its parcels, by label. One that has `lapsed`
+    waits no longer, until it is asked for again. It keeps its ticket, and what it has paid.
     """
 
     id: int
@@ -256,6 +256,11 @@ class Journal:
                 _keep_only(folder.blobs, set())
                 _keep_only(folder.replies, set())
                 _keep_only(folder.states, set(map(str, (assignment.base, *assignment.keep))))
+
+    def drop_blobs(self, busy: set[tuple[str, str]]) -> None:
+        """Their researchers send them again."""
+        for run in {(row["researcher"], row["run"]) for row in self.runs()} - busy:
+            _keep_only(self.folder(*run).blobs, set())
 
     def remove(self, researcher: str, run: str) -> None:
         """Its mark stays, so that none of its requests can be replayed."""

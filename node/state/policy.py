@@ -52,8 +52,14 @@ class Policy:
     max_queued: int = _rule(32, "The most waiting jobs, and the most undecided plans or studies, of one researcher.")
     max_steps: int = _rule(10_000_000, "The most training steps in one round.")
     max_seconds: int = _rule(86_400, "The longest that one job may run.")
-    max_memory_mib: int | None = _rule(None, "The most memory that one job may take. Unset: no limit.")
+    max_memory_mib: int | None = _rule(
+        None, "The most memory that one job's processes may take together. Unset: no limit."
+    )
     max_payload_mib: int = _rule(65_536, "The largest request or reply: weights and assets together.")
+    max_researcher_mib: int | None = _rule(
+        None, "The most disk for one researcher's runs, requests and scratch files. Unset: half of what others leave."
+    )
+    max_home_mib: int | None = _rule(None, "The most that the home may take. Unset: all but a margin of its disk.")
     keep_runs_days: int = _rule(180, "For how many days of service a quiet run is kept, unless it has local layers.")
     max_models_mib: int = _rule(4096, "The most that one researcher's delivered models may take.", least=0)
     objects: bool = _rule(False, "Whether all researchers may keep objects here, not only those with pointers.", bool)

@@ -1,0 +1,49 @@
+"""What a worker's processes take together, as Linux's /proc tells it. None of them can leave its process group."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+_PROC = Path("/proc")
+
+
+def family(leader: int) -> list[int]:
+    members = []
+    for path in _PROC.glob("[0-9]*"):
+        with suppress(OSError):
+            if os.getpgid(int(path.name)) == leader:
+                members.append(int(path.name))
+    return members
+
+
+def memory(pid: int) -> int:
+    """Its share of the memory that no file backs. A process that hides its shares counts with all that it maps."""
+    try:
+        return _total(_PROC / f"{pid}/smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss")
+    except OSError:
+        return resident(pid)
+
+
+def resident(pid: int) -> int:
+    with suppress(OSError):
+        return _total(_PROC / f"{pid}/status", "RssAnon|RssShmem|VmSwap")
+    return 0
+
+
+def deleted_files(pids: list[int], within: Path) -> int:
+    """The bytes of those that have lost their names in this folder, but are still open."""
+    sizes = {}
+    for pid in pids:
+        with suppress(OSError):
+            for link in (_PROC / f"{pid}/fd").iterdir():
+                with suppress(OSError):
+                    status = link.stat()
+                    if stat.S_ISREG(status.st_mode) and not status.st_nlink and link.readlink().is_relative_to(within):
+                        sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _total(path: Path, fields: str) -> int:
+    return sum(map(int, re.findall(rf"^(?:{fields}):\s*(\d+)", path.read_text(), re.MULTILINE))) << 10
