@@ -290,7 +290,7 @@ class Faulty(Linear):
     ],
 )
 def test_a_failing_node_is_named_and_never_reaches_the_model(cohort, fault, error, problem, capsys):
-    experiment = Experiment(Faulty(fault=fault), cohort, batch_size=None, schedule=fedmq.Sync(quorum=2, timeout=100))
+    experiment = Experiment(Faulty(fault=fault), cohort, batch_size=None)
     experiment.run(1)
     sound = bits(experiment.model())
     with pytest.raises(error, match=f"^nice: .*{problem}") as caught:
