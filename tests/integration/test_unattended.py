@@ -1,5 +1,6 @@
 """What a node meets in its second year: damaged files, a lost database, finished runs, and plans that do not stop."""
 
+import shutil
 import sqlite3
 import threading
 import time
@@ -103,3 +104,59 @@ def test_a_plan_is_frozen_between_its_jobs(lab):
         [pid] = (lab.homes["lyon"].path / "scratch").glob("*/scratch/pid")
         worker = psutil.Process(int(pid.read_text()))
         until(lambda worker=worker: worker.status() == psutil.STATUS_STOPPED)
+
+
+class Hoarder(Linear):
+    def data(self, source):
+        with open("cache", "wb") as file:
+            file.write(bytes(8 << 20))
+        return source.arrays("y")
+
+
+def test_a_plans_scratch_files_count_against_its_researchers_quota(lab):
+    lab.set_rules("lyon", max_researcher_mib=4)
+    cohort = lab.connect().search("small")
+    pytest.raises(fedmq.PolicyError, fedmq.Experiment(Hoarder(), cohort).run, 1).match("max_researcher_mib")
+    fedmq.Experiment(Linear(), cohort).run(1, progress=False)
+
+
+def test_an_owner_cancels_a_run_until_they_lift_that_and_removes_it_for_good(lab):
+    experiment = fedmq.Experiment(Linear(), lab.connect().search("small"))
+    experiment.run(1, progress=False)
+    [run] = lab.listing("lyon", "run", "list")
+    assert (run["round"], run["local_layers"]) == (1, False) and run["state_mib"] > 0
+    lab.owner("lyon", "run", "cancel", run["id"][:6])
+    pytest.raises(fedmq.PolicyError, experiment.run, 2).match("cancelled this run.*--lift")
+    lab.owner("lyon", "run", "cancel", run["id"], "--lift")
+    experiment.run(2, progress=False)
+    lab.owner("lyon", "run", "remove", run["id"], "--yes")
+    assert lab.listing("lyon", "run", "list") == []
+    pytest.raises(fedmq.RoundError, experiment.run, 3).match("it was removed")
+
+
+def test_a_restored_home_holds_its_budget_until_its_owner_states_what_was_spent(lab, tmp_path):
+    def spend():
+        dp = fedmq.DP(epsilon=1, delta=1e-5, rounds=1)
+        fedmq.Experiment(Linear(), lab.connect().search("small"), dp=dp).run(1, progress=False)
+
+    def spent():
+        return lab.listing("lyon", "dataset", "show", "small")["budget"]["spent"]
+
+    home = lab.homes["lyon"].path
+    lab.owner("lyon", "dataset", "update", "small", "--epsilon", 4, "--delta", 1e-5, "--categories", "y=0,1")
+    lab.stop("lyon")
+    shutil.copytree(home, tmp_path / "backup")
+    lab.start("lyon")
+    spend()
+    before = spent()
+    lab.stop("lyon")
+    shutil.rmtree(home)
+    shutil.copytree(tmp_path / "backup", home)
+    lab.start("lyon")
+    pytest.raises(fedmq.PolicyError, spend).match("is held.*dataset spent small")
+    assert spent() == before
+    pytest.raises(fedmq.ConfigError, lab.owner, "lyon", "dataset", "spent", "small", 0.5).match("At least")
+    lab.owner("lyon", "dataset", "spent", "small", 2)
+    assert spent() == pytest.approx(2)
+    spend()
+    assert 2 < spent() < 3
