@@ -8,11 +8,12 @@ with a `Want` for whichever chunks it still lacks. The repeated letter travels b
 is lacking when it arrives is lost, not merely late. The courier has no timers: when to send again is for whoever
 waits for an answer to decide.
 
-A letter's `sent` orders it among the letters of one courier. Its upper bits are drawn when the courier starts, so no
+A letter's `sent` orders it among the letters of one process. Its upper bits are drawn when the process starts, so no
 clock is involved, and of the letters before and after a restart the one that arrives later counts.
 """
 
 import dataclasses
+import itertools
 import logging
 import secrets
 import threading
@@ -40,6 +41,8 @@ _MAX_TRANSFERS = 16  # unfinished, from one member
 _MISMATCH_TTL = 60  # seconds
 _SLOW_LINK = 256 << 10  # bytes a second. A letter with a ttl lasts as much longer as its files take at this speed.
 _COUNTER_BITS = 32
+# One for all couriers, since a file that one has offered may be asked for through another.
+_numbers = itertools.count((secrets.randbits(30) << _COUNTER_BITS) + 1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,6 @@ class Courier:
         self._link, self._membership, self._mailbox, self._addressee = link, membership, mailbox, addressee
         self._outbox = Outbox(link)
         self._sending, self._receiving = threading.Lock(), threading.Lock()
-        self._clock = secrets.randbits(30) << _COUNTER_BITS
         self._offered: weakref.WeakValueDictionary[bytes, Outgoing] = weakref.WeakValueDictionary()
         self._transfers: dict[tuple[str, str], _Transfer] = {}  # the latest from each sender's mailbox
         self._seen: dict[bytes, None] = {}
@@ -134,7 +136,7 @@ class Courier:
         A letter whose files are not all inside it takes the bulk lane in any case. Its chunks expire with it.
         """
         with self._sending:
-            now, parcels, chunks = self._tick(), [], []
+            now, parcels, chunks = next(_numbers), [], []
             unsent = sum(one.parcel.size for one in attached if not one.queued.keys() >= set(to))
             lifetime = _lifetime(ttl, unsent)
             for outgoing in attached:
@@ -157,10 +159,6 @@ class Courier:
         """Pass our roster on to every other member."""
         others = [card.name for card in self._membership.roster.members if card.name != self._membership.name]
         self._outbox.add(Lane.COMMAND, iter([roster_post(self._membership.signed, others)]))
-
-    def _tick(self) -> int:
-        self._clock += 1
-        return self._clock
 
     def _receive(self, body: bytes) -> None:
         with self._receiving:
@@ -269,7 +267,7 @@ class Courier:
             outgoing = self._offered.get(want.parcel)
             # Chunks that were queued after the letter which prompted this may well have arrived since.
             if outgoing and want.prompted > outgoing.queued.get(name, want.prompted):
-                outgoing.queued[name] = self._tick()
+                outgoing.queued[name] = next(_numbers)
                 indices = sorted(index for index in set(want.indices) if index < outgoing.chunks)
                 lifetime = _lifetime(outgoing.ttl, len(indices) * CHUNK)
                 self._outbox.add(Lane.BULK, _chunks(outgoing, indices, [name], mail.reply_to, lifetime))

@@ -103,3 +103,12 @@ def test_a_plan_is_frozen_between_its_jobs(lab):
         [pid] = (lab.homes["lyon"].path / "scratch").glob("*/scratch/pid")
         worker = psutil.Process(int(pid.read_text()))
         until(lambda worker=worker: worker.status() == psutil.STATUS_STOPPED)
+
+
+def test_a_run_goes_on_in_the_same_process_each_time_that_it_has_been_settled(lab):
+    federation = lab.connect()
+    experiment = fedmq.Experiment(Linear(), federation.search("small"), schedule=fedmq.Sync(timeout=60))
+    for round in range(1, 5):
+        experiment.run(round, progress=False)
+        until(lambda: not any((lab.homes["lyon"].path / "runs").glob("*/blobs/*")))
+    assert len(experiment.history) == 4
