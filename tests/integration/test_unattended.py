@@ -160,3 +160,12 @@ def test_a_restored_home_holds_its_budget_until_its_owner_states_what_was_spent(
     assert spent() == pytest.approx(2)
     spend()
     assert 2 < spent() < 3
+
+
+def test_a_run_goes_on_in_the_same_process_each_time_that_it_has_been_settled(lab):
+    federation = lab.connect()
+    experiment = fedmq.Experiment(Linear(), federation.search("small"), schedule=fedmq.Sync(timeout=60))
+    for round in range(1, 5):
+        experiment.run(round, progress=False)
+        until(lambda: not any((lab.homes["lyon"].path / "runs").glob("*/blobs/*")))
+    assert len(experiment.history) == 4
