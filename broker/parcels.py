@@ -70,6 +70,11 @@ class Incoming:
         self.parcel, self.path, self._durable = parcel, path, durable
         self.missing = set(range(chunks))
         self._draft = Draft(path)
+        try:
+            self._draft.file.truncate(parcel.size)  # Whoever measures the folder then counts what is still to come.
+        except OSError:
+            self.discard()
+            raise
 
     def accept(self, chunk: Chunk) -> None:
         if chunk.index in self.missing:

@@ -1,6 +1,7 @@
 """Files that are either whole or absent, whenever the process or the power fails."""
 
 import fcntl
+import glob
 import json
 import os
 import secrets
@@ -41,6 +42,10 @@ class Draft:
             self.file.close()
         except OSError:  # A full disk refuses the buffered bytes, which nobody wants any more.
             return
+
+
+def has_draft(path: Path) -> bool:
+    return any(path.parent.glob(f".{glob.escape(path.name)}.*.part"))
 
 
 @contextmanager

@@ -31,13 +31,6 @@ def delete(snapshot: Path) -> None:
     shutil.rmtree(files_of(snapshot), ignore_errors=True)
 
 
-def move(snapshot: Path, over: Path) -> None:
-    delete(over)
-    if files_of(snapshot).exists():
-        files_of(snapshot).rename(files_of(over))
-    snapshot.rename(over)
-
-
 def delete_others(folder: Path, kept: Collection[str]) -> None:
     """Delete the snapshots that were replaced, or that an attempt left behind."""
     for name in {path.name.removesuffix(".files") for path in folder.glob("*")} - set(kept):

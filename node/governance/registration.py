@@ -104,15 +104,21 @@ def remove(site: Site, name: str) -> None:
             site.policy.set_access(name, None)
 
 
-def copy_again(site: Site, name: str) -> bool:
-    """Replace a damaged snapshot, if the dataset's source still gives the very same one. Returns whether it does."""
+def copy_again(site: Site, damaged: Dataset) -> bool:
+    """Replace its snapshot, if its source still gives the very same one. Returns whether it has been replaced."""
     with _changing_datasets(site):
-        old = site.catalog.get(name)
-        new = _new_snapshot(site, source_of(old, {}), name, old.tags, old.reading, old)
-        if new.digest != old.digest:
+        if site.catalog.get(damaged.name) != damaged:
+            return True
+        if not (damaged.origin or damaged.query):
             return False
-        snapshots.move(site.catalog.snapshot(new), over=site.catalog.snapshot(old))
-        site.audit.record("dataset copied again", dataset=name)
+        new = _new_snapshot(site, source_of(damaged, {}), damaged.name, damaged.tags, damaged.reading, damaged)
+        if new.digest != damaged.digest:
+            return False
+        with site.database.transaction():
+            site.catalog.put(replace(damaged, snapshot=new.snapshot))
+            site.audit.record("dataset copied again", dataset=damaged.name)
+        site.database.raise_version()
+        site.ring()
         return True
 
 

@@ -6,13 +6,14 @@ import logging
 import math
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
+from fedmq.node.governance import copies
 from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import described, rule_of
@@ -25,7 +26,7 @@ from fedmq.node.site import Site
 from fedmq.node.state.answered import History
 from fedmq.node.state.journal import Job
 from fedmq.node.state.witness import Witness
-from fedmq.shared.errors import BrokerError, ConfigError, DataError, FedmqError, PlanError, PolicyError, RoundError
+from fedmq.shared.errors import BrokerError, ConfigError, FedmqError, PlanError, PolicyError, RoundError
 from fedmq.shared.files import Draft
 from fedmq.shared.serde import checksums
 from fedmq.shared.serde.checksums import Damaged
@@ -134,8 +135,8 @@ class Execution(threading.Thread):
 
     def _answered(self) -> Job | None:
         try:
-            with ExitStack() as self._cleanup, closing(self._calls):
-                self._require_unchanged()
+            with ExitStack() as self._cleanup, closing(self._calls), self._naming_damage():
+                self._require_same_data()
                 is_stage = isinstance(self.job.request.command, Masking)
                 return self._mask() if is_stage else self._compute()
         except (ConfigError, BrokerError):
@@ -143,27 +144,26 @@ class Execution(threading.Thread):
         except FedmqError as error:
             failure = Failure.of(error)
         except Failed as failed:
-            failure = self._after_damage() if failed.failure.kind == Damaged.__name__ else failed.failure
+            failure = failed.failure
         return None if self.was_aborted else self._services.replies.conclude(self.job, self._without_data(failure))
 
-    def _after_damage(self) -> Failure:
-        """A worker could not read one of its files. If that was the dataset's copy, and it is mended, the job waits."""
-        from fedmq.node.governance import registration  # It needs the readers, which a consumer otherwise does without.
-
-        dataset = self._clearance.dataset
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        """A worker says only that one of its files is damaged."""
         try:
-            self._site.catalog.require_whole(dataset)
-        except DataError as damage:
-            with suppress(FedmqError):
-                if (dataset.origin or dataset.query) and registration.copy_again(self._site, dataset.name):
-                    log.warning("The copy of the dataset %s was damaged, and has been made again.", dataset.name)
-                    raise Outdated from None
-            return Failure.of(damage)
-        for path in self.job.files.values():  # They are fetched again with the next attempt.
-            if not checksums.is_whole(path):
-                path.unlink(missing_ok=True)
-                return Failure.of(RoundError("A file that this job needs was damaged on the node. Run it again."))
-        return Failure.of(RoundError(f"This node's state of this run is damaged. {_WITHOUT_STATE}"))
+            yield
+        except Failed as failed:
+            if failed.failure.kind != Damaged.__name__:
+                raise
+            self._site.catalog.doubt(self._clearance.dataset)
+            self._require_same_data()
+            assignment = self.job.assignment
+            if assignment.base and not checksums.is_whole(self._site.journal.state(*self.job.run, assignment)):
+                raise RoundError(f"This node's state of this run is damaged. {_WITHOUT_STATE}") from None
+            for path in self.job.files.values():
+                if not checksums.is_whole(path):
+                    path.unlink(missing_ok=True)  # The next attempt brings it again.
+            raise RoundError("A file that this job needs was damaged on the node. Run it again.") from None
 
     def _mask(self) -> Job | None:
         command = self.job.request.command
@@ -249,7 +249,7 @@ class Execution(threading.Thread):
         return Computed(finished.result.rows, loss=math.nan)
 
     def _require_still_allowed(self, reply: Draft) -> None:
-        self._require_unchanged()  # First, since it may take long.
+        self._require_same_data()  # First, since it may take long.
         if self.was_aborted:
             raise Outdated
         self._site.journal.require_not_stopped(*self.job.run)
@@ -259,9 +259,11 @@ class Execution(threading.Thread):
         if reply.size > now.policy.max_payload_mib << 20:
             raise PolicyError(f"The reply is larger than this node's max_payload_mib, {now.policy.max_payload_mib:,}.")
 
-    def _require_unchanged(self) -> None:
+    def _require_same_data(self) -> None:
         self._clearance.dataset.require_unchanged(self._waited_for_file)
         self.is_stalled = False
+        if copies.mend(self._site, self._clearance.dataset):
+            raise Outdated
 
     def _waited_for_file(self, seconds: float) -> None:
         if self.was_aborted:

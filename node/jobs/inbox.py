@@ -243,12 +243,12 @@ class Inbox:
             )
             for parcel in mail.parcels
         }
-        size = sum(parcel.size for parcel in mail.parcels if not places[parcel.label].exists())
+        coming = {places[parcel.label]: parcel.size for parcel in mail.parcels}
         try:
-            self._site.room.take(researcher, size, policy)
+            self._site.room.take(researcher, policy, coming)
         except (PolicyError, OSError):
             self._make_room(but=(researcher, request.ticket.run))
-            self._site.room.take(researcher, size, policy)
+            self._site.room.take(researcher, policy, coming)
         return places
 
     def _make_room(self, but: tuple[str, str]) -> None:

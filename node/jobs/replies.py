@@ -71,11 +71,18 @@ def reply_size(reply: Reply) -> int:
     return len(codec.encode(reply))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Offer:
+    job: int
+    path: Path
+    outgoing: Outgoing
+
+
 class Replies:
     def __init__(self, site: Site, transient: TransientJobs, link: Link, courier: Courier) -> None:
         self._site, self._transient, self._link, self._courier = site, transient, link, courier
         self._life, self._caught_up, self._marker_sent = secrets.token_hex(8), -1, (-1, 0.0)
-        self._offers: dict[tuple[str, str], tuple[int, Outgoing, Path]] = {}  # the latest to each mailbox
+        self._offers: dict[tuple[str, str], _Offer] = {}  # the latest to each mailbox
         self._lock = threading.Lock()
 
     def file(self, job: Job) -> Path:
@@ -145,14 +152,14 @@ class Replies:
     def close_deleted(self) -> None:
         """A deleted reply takes its room on the disk for as long as it is held open."""
         with self._lock:
-            self._offers = {key: offer for key, offer in self._offers.items() if offer[2].exists()}
+            self._offers = {key: offer for key, offer in self._offers.items() if offer.path.exists()}
 
     def _offer(self, job: Job) -> Outgoing:
         with self._lock:
             offer = self._offers.pop(key := (job.researcher, job.reply_to), None)
-            if not offer or offer[0] != job.id:
-                offer = job.id, Outgoing("result", self.file(job), shared=False), self.file(job)
+            if not offer or offer.job != job.id:
+                offer = _Offer(job.id, self.file(job), Outgoing("result", self.file(job), shared=False))
             self._offers[key] = offer
             if len(self._offers) > _OFFERS:
                 del self._offers[next(iter(self._offers))]
-            return offer[1]
+            return offer.outgoing

@@ -26,7 +26,7 @@ from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import ASKING
 from fedmq.node.state.database import DatabaseLost
 from fedmq.node.state.journal import BY_OWNER, Job
-from fedmq.shared.errors import ConfigError, FedmqError
+from fedmq.shared.errors import BrokerError, ConfigError, FedmqError
 from fedmq.shared.serde.messages import Failure, Phase, Status
 
 log = logging.getLogger(__name__)
@@ -181,8 +181,9 @@ class Scheduler:
                 self._attendance[tracked.job.id] = Attendance(time.monotonic(), doubted=time.monotonic())
                 self._clear(tracked)
             return _CATCH_UP_SECONDS
-        if witness := self._tracked and self._services.witness:
-            witness.compare()
+        if (witness := self._services.witness) and not self._replies.connection()["trouble"]:
+            with suppress(BrokerError):  # A job that spends asks again, and waits for the answer.
+                witness.compare()
         self._drop_abandoned()
         ready = [(tracked, clearance) for tracked in self._tracked.values() if (clearance := self._clear(tracked))]
         self._start_in_turn(ready)

@@ -137,7 +137,7 @@ class WorkerCalls:
     def _call(
         self, terms: WorkerTerms, order: WorkerJob | Count | Extract | MakeColumn, files: dict[str, BinaryIO]
     ) -> Finished:
-        self._site.room.take(self._job.researcher, 0, self._clearance.policy)
+        self._site.room.take(self._job.researcher, self._clearance.policy)
         self._left = self._site.room.left_for(self._job.researcher, self._clearance.policy)
         extracting = partial(self._extract, terms) if terms.extract else None
         keep = self._clearance.policy.concurrent_jobs + 1
@@ -162,7 +162,7 @@ class WorkerCalls:
                 raise PolicyError("The plan's files take more of this node's disk than you may (max_researcher_mib).")
             room.measure_anew()
         if is_running or size > worker.counted + _NEGLIGIBLE:
-            room.take(researcher, 0, policy)
+            room.take(researcher, policy)
         worker.reusable, worker.counted = reusable, worker.counted if is_running else size
 
     def _awaited(self, worker: Worker) -> Finished:

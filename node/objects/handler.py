@@ -7,7 +7,8 @@ a time. The last reply to each client is kept, so a command that is repeated is 
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedmq.broker import topology
@@ -20,11 +21,12 @@ from fedmq.node.objects.service import Command, Service
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.shared.errors import ConfigError, FedmqError
-from fedmq.shared.serde.messages import Failure, Phase, Remote, Reply, Request, Returned, Status
+from fedmq.shared.serde.messages import Failure, Parcel, Phase, Remote, Reply, Request, Returned, Status
 
 log = logging.getLogger(__name__)
 
 _CLIENTS = 256  # whose last reply is kept
+_NOT_KEPT = Failure("OperationError", "Your later replies took this one's room on the node (max_objects_mib).")
 
 
 @dataclass
@@ -33,6 +35,10 @@ class _Exchange:
     request: Request
     reply: Reply | None = None
     attached: tuple[Outgoing, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(outgoing.parcel.size for outgoing in self.attached)
 
 
 class ObjectHandler:
@@ -55,7 +61,7 @@ class ObjectHandler:
         elif not self._peers.wants(mail):
             return None
         self._folder.mkdir(exist_ok=True)
-        return {parcel.label: self._folder / parcel.id.hex() for parcel in mail.parcels}
+        return {parcel.label: self._place(mail, parcel) for parcel in mail.parcels}
 
     def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
         sender, file = topology.login(mail.sender), next(iter(files.values()), None)
@@ -78,6 +84,9 @@ class ObjectHandler:
             line.shutdown(cancel_futures=True)
         self._service.close()  # A command that was just starting may have made a worker.
 
+    def _place(self, mail: Mail, parcel: Parcel) -> Path:
+        return self._folder / f"{topology.login(mail.sender)}.{parcel.id.hex()}"
+
     def _is_new(self, mail: Mail, request: Request) -> bool:
         latest = self._latest.get((topology.login(mail.sender), request.ticket.run))
         if latest and latest.request.ticket == request.ticket:
@@ -88,6 +97,8 @@ class ObjectHandler:
         """A command that must wait is not kept. Its sender's next reminder brings it again."""
         try:
             self._service.check(self._command(exchange), [parcel.size for parcel in exchange.mail.parcels])
+            if coming := {self._place(exchange.mail, parcel): parcel.size for parcel in exchange.mail.parcels}:
+                self._site.room.take(topology.login(exchange.mail.sender), self._site.policy.read(), coming)
         except ConfigError:
             self._tell(exchange, Phase.BLOCKED, "Its policy.toml has an error.")
         except FedmqError as error:
@@ -121,13 +132,24 @@ class ObjectHandler:
         return self._finish(exchange, outcome)
 
     def _finish(self, exchange: _Exchange, result: Returned | Failure) -> None:
-        size = sum(outgoing.parcel.size for outgoing in exchange.attached)
         try:
-            self._service.audit(self._command(exchange), result, size)
+            self._service.audit(self._command(exchange), result, exchange.size)
         except OSError as error:  # Nothing leaves that is not on record.
             result, exchange.attached = Failure("OperationError", f"Its disk is failing: {error.strerror}."), ()
         exchange.reply = Reply(exchange.request.ticket, exchange.request.attempt, result)
         self._send(exchange)
+        if exchange.attached:
+            with suppress(ConfigError):
+                self._drop_old_files(exchange)
+
+    def _drop_old_files(self, newest: _Exchange) -> None:
+        """A reply's file has no name, and takes its room for as long as it is kept."""
+        room = (self._site.policy.read().max_objects_mib << 20) - newest.size
+        for exchange in reversed(list(self._latest.values())):
+            if exchange is not newest and exchange.reply and exchange.mail.sender == newest.mail.sender:
+                room -= exchange.size
+                if room < 0 and exchange.attached:
+                    exchange.reply, exchange.attached = replace(exchange.reply, result=_NOT_KEPT), ()
 
     def _send(self, exchange: _Exchange) -> None:
         if exchange.reply and not self._closed:

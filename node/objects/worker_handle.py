@@ -3,10 +3,11 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fedmq.node.governance import copies
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.sandbox.pool import Pool, Worker, WorkerDied, WorkerTerms
 from fedmq.node.site import Site
@@ -43,9 +44,9 @@ class WorkerHandle:
         released: Sequence[str] = (),
     ) -> Returned:
         with self._lock, ExitStack() as stack:
+            self._require_same_data(remote.datasets)
             self._end_unless_allowed()
             policy, datasets, confine = self._authorizer.clear_objects(self.researcher, remote.datasets)
-            self._require_unchanged(datasets)
             if datasets and self._suspended:
                 raise PolicyError("Your worker crashed on private data, so you get no more until the node restarts.")
             if self._worker and not set(self._folders(datasets)) <= set(self._worker.terms.config.folders):
@@ -90,23 +91,28 @@ class WorkerHandle:
     def _end_unless_allowed(self) -> None:
         if not self._worker:
             return
+        is_expired = time.monotonic() - self._used > self._site.policy.read().object_seconds
+        if is_expired or not self._is_allowed() or not self._worker.alive:
+            self._end()
+
+    def _is_allowed(self) -> bool:
+        """Whether its researcher may still have all that the worker has seen."""
         try:
-            policy, datasets, _ = self._authorizer.clear_objects(self.researcher, self._snapshots)
+            _, datasets, _ = self._authorizer.clear_objects(self.researcher, self._snapshots)
         except ConfigError:
             raise
         except FedmqError:
-            self._end()
-            return
-        changed = {dataset.name: dataset.snapshot for dataset in datasets} != self._snapshots
-        if changed or not self._worker.alive or time.monotonic() - self._used > policy.object_seconds:
-            self._end()
+            return False
+        return {dataset.name: dataset.snapshot for dataset in datasets} == self._snapshots
 
-    def _require_unchanged(self, named: Sequence[Dataset]) -> None:
-        """The files behind the datasets that a command names, and behind those that the worker has seen."""
+    def _require_same_data(self, names: Sequence[str]) -> None:
+        """The files and the copies of the datasets that a command names, and of those that the worker has seen."""
+        _, named, _ = self._authorizer.clear_objects(self.researcher, names)
         seen = filter(None, map(self._site.catalog.find, self._snapshots))
         for dataset in {one.name: one for one in (*named, *seen)}.values():
             try:
                 dataset.require_unchanged(slow_calls.at_most(_FILE_SECONDS))
+                copies.mend(self._site, dataset)
             except TimeoutError:
                 raise OperationError(f"The file behind {dataset.name!r} does not answer. Try again later.") from None
             except DataError:
@@ -128,6 +134,10 @@ class WorkerHandle:
                 raise PolicyError(
                     f"The command ran longer than this node's max_seconds, {policy.max_seconds:,}. {_LOST}"
                 )
+            with suppress(ConfigError):
+                if self._site.paused or not self._is_allowed():
+                    self._end()
+                    raise PolicyError(f"The node's owner has paused it, or changed what you may do. {_LOST}")
             working()
         self._used = time.monotonic()
         if isinstance(reply.result, Failure):

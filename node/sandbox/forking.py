@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from fedmq.node.sandbox import channel
+from fedmq.node.sandbox import channel, usage
 from fedmq.node.sandbox.libraries import python_path
 
 _WORKER = "fedmq.node.worker"  # the module that a fork server runs. It lies above this one, so it is not imported.
@@ -56,9 +56,10 @@ class ForkServer:
 
     def close(self) -> None:
         self._closed = True
-        if self._process:
-            self._process.terminate()
-            self._process.wait()
+        if (process := self._process) and process.returncode is None:
+            process.terminate()
+            process.wait()
+            _end_session(process.pid)
             self._channel.close()
 
     def _call(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> Any:
@@ -69,7 +70,10 @@ class ForkServer:
     def _send(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         if self._closed:
             raise EOFError
-        if not self._process or self._process.poll() is not None:
+        if self._process and self._process.poll() is not None:
+            _end_session(self._process.pid)
+            self._process = None
+        if not self._process:
             self._start()
         channel.send_bytes(self._channel, json.dumps(request).encode(), descriptors)
 
@@ -87,6 +91,13 @@ class ForkServer:
                 env=environment,
                 start_new_session=True,
             )
+
+
+def _end_session(server: int) -> None:
+    """The workers of a server that was killed die with it, but not what their plans have started."""
+    for pid in usage.family(server, os.getsid):
+        with suppress(OSError):
+            os.killpg(os.getpgid(pid), signal.SIGKILL)
 
 
 def serve(control: socket.socket, preload: Callable[[str], None], work: Callable[[socket.socket], None]) -> None:

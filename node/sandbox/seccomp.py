@@ -28,6 +28,7 @@ _DENIED: dict[str, Numbers] = {
     "mq_open": (240, 180), "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
     "bpf": (321, 280), "perf_event_open": (298, 241), "unshare": (272, 97), "setns": (308, 268),
     "inotify_add_watch": (254, 27), "fanotify_mark": (301, 263),
+    "timer_create": (222, 107),  # Its signal may be SIGCONT, which would thaw a worker that is frozen between jobs.
 }
 _OWN_PROCESS_ONLY: dict[str, Numbers] = {
     "kill": (62, 129), "tgkill": (234, 131), "rt_sigqueueinfo": (129, 138), "rt_tgsigqueueinfo": (297, 240),

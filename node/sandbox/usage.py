@@ -3,17 +3,19 @@
 import os
 import re
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 _PROC = Path("/proc")
 
 
-def family(leader: int) -> list[int]:
+def family(leader: int, leader_of: Callable[[int], int] = os.getpgid) -> list[int]:
+    """The processes of a group, or with `os.getsid` of a session."""
     members = []
     for path in _PROC.glob("[0-9]*"):
         with suppress(OSError):
-            if os.getpgid(int(path.name)) == leader:
+            if leader_of(int(path.name)) == leader:
                 members.append(int(path.name))
     return members
 

@@ -25,6 +25,7 @@ from fedmq.shared.serde.messages import Column, Folder, Listing
 from fedmq.shared.text import listed
 
 _LITTER = ("thumbs.db", "desktop.ini")
+_TRUSTED_SECONDS = 86_400  # after which a snapshot is read through again, since a disk can rot without a write
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ class Origin:
     def change(self) -> str | None:
         """What has happened to it since, if anything."""
         try:
-            if stat.S_IFMT(Path(self.path).stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            status = Path(self.path).stat()
+            if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
                 return "changed"
-            untouched = _stamp(Path(self.path)) == (self.size, self.modified)
+            untouched = (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
             return None if untouched or Origin.of(Path(self.path)).sha256 == self.sha256 else "changed"
         except OSError:
             return "been removed"
@@ -181,30 +183,47 @@ def digest_of(snapshot: Path) -> str:
     return digest.hexdigest()
 
 
+def _stamp_of_snapshot(snapshot: Path) -> int:
+    """Any write changes it. An image's ctime is left out, since that changes with every link to it."""
+    folder = files_of(snapshot)
+    images = [(name, _stamp(f"{folder}/{name}")) for name in _visible_names(folder)]
+    return hash((snapshot.stat().st_ctime_ns, _stamp(snapshot), *images))
+
+
 class Catalog:
     def __init__(self, database: Database, home: Path) -> None:
         self._database, self.folder = database, home / "datasets"
+        self._found_whole: dict[str, tuple[int, float]] = {}  # by dataset: its snapshot's stamp, and when
 
     def snapshot(self, dataset: Dataset) -> Path:
         return self.folder / dataset.snapshot
 
     def require_whole(self, dataset: Dataset) -> None:
-        """This reads all of its snapshot."""
+        """This reads all of its snapshot, unless it has lately, and nothing has been written to it since."""
         with suppress(OSError):
+            stamp, known = _stamp_of_snapshot(self.snapshot(dataset)), self._found_whole.get(dataset.name)
+            if known and known[0] == stamp and time.monotonic() - known[1] < _TRUSTED_SECONDS:
+                return
             if digest_of(self.snapshot(dataset)) == dataset.digest:
+                self._found_whole[dataset.name] = stamp, time.monotonic()
                 return
         raise DataError(
             f"The node's copy of the dataset {dataset.name!r} is damaged. Its owner has it read again with "
             f"`fedmq node dataset update {dataset.name}`."
         )
 
+    def doubt(self, dataset: Dataset) -> None:
+        self._found_whole.pop(dataset.name, None)
+
     def all(self) -> list[Dataset]:
-        return self.tagged(())
+        return [_dataset(row[0]) for row in self._database.execute("SELECT description FROM datasets ORDER BY name")]
 
     def tagged(self, tags: Sequence[str]) -> list[Dataset]:
         """Those that have all of these tags. A name is one too."""
+        if not tags:
+            return self.all()
         query = "SELECT description FROM datasets WHERE instr(description, ?) ORDER BY name"
-        likely = (_dataset(row[0]) for row in self._database.execute(query, json.dumps(tags[0]) if tags else "{"))
+        likely = (_dataset(row[0]) for row in self._database.execute(query, json.dumps(tags[0])))
         return [dataset for dataset in likely if set(tags) <= {dataset.name, *dataset.tags}]
 
     def snapshot_names(self) -> set[str]:

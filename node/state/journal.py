@@ -2,7 +2,8 @@
 
 A request is written here before it is acknowledged, and its reply before it is sent, so a repeat of a request gets
 the stored reply. Each run has a high-water mark, its latest round. Whatever belongs to earlier rounds is deleted,
-and the mark alone keeps their requests from being replayed.
+and the mark alone keeps their requests from being replayed. A run that its researcher has ended is settled: it keeps
+only the states that it can go on from.
 
     runs/RESEARCHER.RUN/blobs/FINGERPRINT     weights and assets that came in
     runs/RESEARCHER.RUN/replies/ROUND.STEP    updates that go out, with .summand and .secrets for a secure sum
@@ -273,16 +274,19 @@ class Journal:
     def sweep(self, served_seconds: float, keep_days: int) -> None:
         """Free the disk of runs that have gone quiet. They age as the node serves, and not by the wall clock."""
         self._database.execute("UPDATE runs SET quiet = quiet + ? WHERE mark != ?", served_seconds, _FORGOTTEN)
+        busy = {job.run for job in self.unanswered()}
         for path in (self._home / "runs").glob("*.*"):
             researcher, _, run = path.name.rpartition(".")
             with self._database.transaction():
                 found = self._database.execute("SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, run)
-                if not found:  # Its first request has yet to arrive whole.
+                if not found:  # Its first request has not arrived whole.
+                    if not any(path.glob("*/.*")):  # Nor is it arriving.
+                        shutil.rmtree(path, ignore_errors=True)
                     continue
                 days, folder = found[0]["quiet"] / 86_400, self.folder(researcher, run)
                 if found[0]["mark"] == _FORGOTTEN or (days > keep_days and not folder.has_local_layers()):
                     self.remove(researcher, run)
-                elif days > _IDLE_DAYS and not any(job.run == (researcher, run) for job in self.unanswered()):
+                elif days > _IDLE_DAYS and (researcher, run) not in busy:
                     _keep_only(folder.blobs, set())
 
     def _select(self, where: str, *values: object) -> list[Job]:

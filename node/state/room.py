@@ -1,7 +1,7 @@
 """The disk that a node's home may take, and each researcher's part of it.
 
-A researcher's files are those in `runs/` and `scratch/` whose names start with their login. Going over a limit that the
-owner has stated is a refusal. Running short of disk is an OSError, which is a status that clears by itself.
+A researcher's files are those in `runs/` and `scratch/` whose names start with their login, drafts included. Going over
+a limit that the owner has stated is a refusal. Running short of disk is an OSError, a status that clears by itself.
 """
 
 import errno
@@ -10,19 +10,20 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from fedmq.node.state.database import Database
 from fedmq.node.state.policy import Policy
+from fedmq.shared import files
 from fedmq.shared.errors import PolicyError
 
 _MARGIN = 128 << 20  # left free for the database and the owner's commands, or a twentieth of a smaller disk
 _REMEASURE = 2.0  # seconds
 _UNREADABLE = 1 << 60  # A folder that cannot be listed may hold anything.
 _PROBE = 64 << 10
-LINKED = "extract.files"  # a worker's links to a dataset's images, which take no room
+_LINKED = "extract.files"  # a worker's links to a dataset's images, which take no room
 
 
 def size_of(path: Path, skipped: Callable[[Path], bool] = lambda path: False) -> int:
@@ -66,8 +67,9 @@ class Room:
         """Of the disk. Without a stated quota, a researcher may take as much as they leave free."""
         return self.free() if policy.max_researcher_mib else (self.free() - self._used(researcher)) // 2
 
-    def take(self, researcher: str, size: int, policy: Policy) -> None:
-        """Count so many more bytes as the researcher's, if they fit."""
+    def take(self, researcher: str, policy: Policy, coming: Mapping[Path, int] | None = None) -> None:
+        """Raise unless the researcher's files fit, with those that are `coming`, by their places and sizes."""
+        size = sum(size for path, size in (coming or {}).items() if not (path.exists() or files.has_draft(path)))
         if (most := policy.max_researcher_mib) and self._used(researcher) + size > most << 20:
             raise PolicyError(
                 f"Your files may take {most:,} MiB on this node (max_researcher_mib), and this does not fit. Remove "
@@ -102,8 +104,8 @@ class Room:
     def _of_researcher(self, researcher: str) -> int:
         query = "SELECT total(length(request)) FROM jobs WHERE researcher = ?"
         size = int(self._database.execute(query, researcher)[0][0])
-        for folder in ("runs", "scratch"):
+        for pattern in (f"runs/{researcher}.*", f"scratch/{researcher}.*", f"scratch/.{researcher}.*"):
             with suppress(FileNotFoundError):
-                for path in (self._home / folder).glob(f"{researcher}.*"):
-                    size += size_of(path, (path / LINKED).__eq__)
+                for path in self._home.glob(pattern):
+                    size += size_of(path, (path / _LINKED).__eq__)
         return size

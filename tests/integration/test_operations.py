@@ -43,7 +43,8 @@ def test_a_node_reports_to_systemd_prometheus_and_its_log(tmp_path):
         environment = os.environ | {"NOTIFY_SOCKET": f"@fedmq-{port}", "WATCHDOG_USEC": "900000"}
         node = Service(tmp_path / "log", "serving", *command, "--metrics", f"127.0.0.1:{port}", env=environment)
         stack.enter_context(node)
-        assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+        assert systemd.recv(999) == b"READY=1"
+        until(lambda: systemd.recv(999).startswith(b"WATCHDOG=1\nSTATUS=Nothing listens"))
         systemd.close()
         code, words = fetch(f"http://127.0.0.1:{port}/health")
         assert code == 503 and "Nothing listens" in words
