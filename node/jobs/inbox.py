@@ -283,8 +283,9 @@ class Inbox:
             self.scheduler.hear(job)
             self._replies.status(job, self.scheduler.status(job))
             self._site.ring()
-        elif isinstance(job.reply.result, Computed) and not self._replies.file(job).exists():
-            raise RoundError("This request was answered long ago, and the answer is no longer kept.")
+        elif isinstance(job.reply.result, Computed) and not self._replies.is_kept(job):
+            advice = "Go on in a new run, with `experiment.fork(directory)`." if rule_of(job.request).journaled else ""
+            raise RoundError(f"The answer to this request is damaged, or no longer kept. {advice}".strip())
         else:
             self._replies.reply(job, again=True)
 

@@ -14,7 +14,7 @@ from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import Site
 from fedmq.node.state.journal import Job
 from fedmq.node.state.studies import short_id
-from fedmq.shared.serde import codec
+from fedmq.shared.serde import checksums, codec
 from fedmq.shared.serde.messages import (
     Assignment,
     Compute,
@@ -148,6 +148,11 @@ class Replies:
             outgoing.assume_sent(job.name)
         ttl = None if rule_of(job.request).journaled else _STEP_REPLY_TTL
         self._courier.send([job.name], job.reply_to, job.reply, attached, ttl)
+
+    def is_kept(self, job: Job) -> bool:
+        """Whether its reply's file can be sent again. One that is on offer is not read through at each reminder."""
+        offer, path = self._offers.get((job.researcher, job.reply_to)), self.file(job)
+        return path.exists() if offer and offer.job == job.id else checksums.is_whole(path)
 
     def close_deleted(self) -> None:
         """A deleted reply takes its room on the disk for as long as it is held open."""
