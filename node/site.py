@@ -51,7 +51,7 @@ class Site:
         self.ledger = Ledger(self.database)
         self.releases = Releases(self.database, self.audit)
         self.models = Models(self.database, home.path)
-        self.room = Room(self.database, home.path)
+        self.room = Room(self.database, self.catalog, home.path)
         if fresh:
             self.audit.record(FIRST_EVENT, by=operator())
             if not self.policy.path.exists():

@@ -6,9 +6,9 @@ are looked at every time, and a dataset's file before the work and again before 
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from pathlib import Path
 
 from fedmq.broker import topology
 from fedmq.node.governance import authorize
@@ -131,9 +131,11 @@ def why_unconfined(site: Site) -> str | None:
 def exposed(site: Site) -> list[str]:
     """The node's files that even a confined worker could read, because they lie where it finds its libraries."""
     private = [str(site.home.path), *(path for dataset in site.catalog.all() for path in dataset.private_files)]
-    found = []
-    for path in private:
-        with suppress(TimeoutError):  # No worker can read what does not answer.
-            if slow_calls.call(f"place of {path}", partial(libraries.can_read, path), slow_calls.at_most(0.5)):
-                found.append(path)
-    return found
+    return list(filter(_can_be_read, private))
+
+
+def _can_be_read(path: str) -> bool:
+    try:
+        return slow_calls.call(f"place of {path}", partial(libraries.can_read, path), slow_calls.at_most(0.5))
+    except TimeoutError:  # Its links cannot be followed now, so its name has to tell.
+        return any(map(Path(path).is_relative_to, libraries.readable()))

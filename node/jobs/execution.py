@@ -7,7 +7,7 @@ import math
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -220,20 +220,25 @@ class Execution(threading.Thread):
                 if (latest := release.history(self._site, job)) == history:
                     if not (secure and secure.withheld):
                         release.note_answered(self._site, job)
+                    if self._clearance.budgeted and order.mechanism:
+                        self._site.ledger.count_release()
                     answered = self._services.replies.record(job, result)
                     break
             if self._selection_counts(thresholds, history := latest) != selection:
                 raise Outdated
+        with suppress(BrokerError):  # The scheduler tries again.
+            self._witness()
         return self._services.replies.keep(answered)
 
     def _charged(self) -> Mechanism | None:
-        witness = self._services.witness if self._clearance.budgeted else None
-        if witness:
-            witness.compare()
+        self._witness()
         mechanism = release.charged(self._site, self.job, self._clearance)
-        if witness and mechanism:
-            witness.record()
+        self._witness()
         return mechanism
+
+    def _witness(self) -> None:
+        if self._clearance.budgeted and self._services.witness:
+            self._services.witness.agree()
 
     def _selection_counts(self, thresholds: Thresholds, history: History) -> SelectionCounts:
         return self._tried(
@@ -252,7 +257,7 @@ class Execution(threading.Thread):
         self._require_same_data()  # First, since it may take long.
         if self.was_aborted:
             raise Outdated
-        self._site.journal.require_not_stopped(*self.job.run)
+        self._site.journal.require_not_stopped(*self.job.run, self.job.assignment)
         now = self._services.authorizer.clear(self.job.researcher, self.job.request)
         if now.hold or not self.runs_under(now):
             raise Outdated

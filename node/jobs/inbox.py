@@ -167,6 +167,8 @@ class Inbox:
                 return immediate.search(self._site, mail.sender.name, tags)
             case Cancel() as cancel:
                 self._cancel(researcher, cancel)
+            case Settle(run) | Remove(run) if self._site.journal.is_stopped(researcher, run):
+                raise PolicyError("Its owner cancelled this run, and decides what is kept of it.")
             case Settle(run, round):
                 own = request.assignments.get(self._membership.name)
                 if own and not any(job.run == (researcher, run) for job in self._transient.unanswered()):
@@ -174,6 +176,7 @@ class Inbox:
                     self._replies.close_deleted()
             case Remove(run):
                 self._site.journal.remove(researcher, run)
+                self._site.audit.record("run removed", researcher=researcher, run=run)
                 self._replies.close_deleted()
                 self._site.ring()
             case OpenSession():
@@ -225,6 +228,9 @@ class Inbox:
     def _admit_job(self, mail: Mail, request: Request) -> dict[str, Path] | None:
         researcher, rule = topology.login(mail.sender), rule_of(request)
         self._site.journal.require_current(researcher, request, of_a_round=rule.journaled)
+        self._site.journal.require_not_stopped(
+            researcher, request.ticket.run, request.assignments[self._membership.name]
+        )
         policy = self._authorizer.clear(researcher, request).policy
         if not (self._is_new_round if rule.journaled else self._is_new_step)(mail, request):
             return None
@@ -246,14 +252,15 @@ class Inbox:
         coming = {places[parcel.label]: parcel.size for parcel in mail.parcels}
         try:
             self._site.room.take(researcher, policy, coming)
-        except (PolicyError, OSError):
+        except (PolicyError, OSError) as error:
+            if isinstance(error, OSError):
+                self._pool.retire(idle_for=0)  # Their files go with them.
             self._make_room(but=(researcher, request.ticket.run))
             self._site.room.take(researcher, policy, coming)
         return places
 
     def _make_room(self, but: tuple[str, str]) -> None:
-        """Delete what can be made again: idle workers with their files, and the weights and assets of idle runs."""
-        self._pool.retire(idle_for=0)
+        """Delete the weights and assets of idle runs, which their researchers can send again."""
         self._site.journal.drop_blobs(busy={but, *(job.run for job in self.scheduler.unanswered())})
         self._site.room.measure_anew()
 
@@ -264,7 +271,7 @@ class Inbox:
         if job.digest != journal.digest(request, mail.parcels):
             raise ProtocolError(
                 f"Round {request.ticket.round} of this run was asked for before, with other content. "
-                "Ask for it as it was, or go on in a new run, with `experiment.fork(directory)`."
+                f"Ask for it as it was, or go on in a new run, with {self._fork_after(job)}."
             )
         if job.lapsed:
             return True
@@ -284,10 +291,16 @@ class Inbox:
             self._replies.status(job, self.scheduler.status(job))
             self._site.ring()
         elif isinstance(job.reply.result, Computed) and not self._replies.is_kept(job):
-            advice = "Go on in a new run, with `experiment.fork(directory)`." if rule_of(job.request).journaled else ""
-            raise RoundError(f"The answer to this request is damaged, or no longer kept. {advice}".strip())
+            is_round = rule_of(job.request).journaled
+            advice = f"Go on in a new run, with {self._fork_after(job)}." if is_round else "Ask again."
+            raise RoundError(f"The answer to this request is damaged, or no longer kept. {advice}")
         else:
             self._replies.reply(job, again=True)
+
+    def _fork_after(self, job: Job) -> str:
+        """How a fork can go on from where the job began."""
+        has_state = not job.assignment.base or self._site.journal.state(*job.run, job.assignment).exists()
+        return "`experiment.fork(directory)`" if has_state else "`experiment.fork(directory, afresh=True)`"
 
     def _has_room(self, mail: Mail, request: Request, policy: Policy) -> bool:
         """Not while jobs that may be abandoned fill the queue. The sender's next reminder brings the request again."""
@@ -306,6 +319,7 @@ class Inbox:
         steps = [job for job in self._transient.all() if job.run == (researcher, run) and not job.cancelled]
         newest = max(steps, key=lambda job: job.id, default=None)
         self._site.journal.trim(researcher, run, also=[job for job in steps if not job.reply or job is newest])
+        self._replies.close_deleted()
 
     def _threads(self) -> int:
         return worker_terms.threads(self._site.policy, self._simulated)

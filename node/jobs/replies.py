@@ -46,6 +46,7 @@ def about(job: Job) -> dict[str, object]:
         "plan": job.setup.plan_hash,
         **_analyses_of(job.assignment),
         "run": request.ticket.run,
+        **({"from_run": job.assignment.base_run} if job.assignment.base_run else {}),
         "round": request.ticket.round if rule_of(request).journaled else _round_of_model(job),
     }
 

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 3.0  # while the disk is full or the policy broken, since no bell rings when either is mended
 _CATCH_UP_SECONDS = 0.25
 _WAITING_SECONDS = 1.0  # between reviews while a job waits
+_IDLE_SECONDS = 60.0  # between reviews otherwise, since no bell rings when the link reconnects
 _TIDY_SECONDS = 600.0
 
 
@@ -181,14 +182,19 @@ class Scheduler:
                 self._attendance[tracked.job.id] = Attendance(time.monotonic(), doubted=time.monotonic())
                 self._clear(tracked)
             return _CATCH_UP_SECONDS
-        if (witness := self._services.witness) and not self._replies.connection()["trouble"]:
-            with suppress(BrokerError):  # A job that spends asks again, and waits for the answer.
-                witness.compare()
+        is_witnessed = self._witness()
         self._drop_abandoned()
         ready = [(tracked, clearance) for tracked in self._tracked.values() if (clearance := self._clear(tracked))]
         self._start_in_turn(ready)
         is_waiting = any(tracked.state not in WITH_THREAD for tracked in self._tracked.values())
-        return _WAITING_SECONDS if is_waiting else _TIDY_SECONDS
+        return _WAITING_SECONDS if is_waiting or not is_witnessed else _IDLE_SECONDS
+
+    def _witness(self) -> bool:
+        """Returns whether the witness is up to date. A job that spends waits until it is."""
+        if (witness := self._services.witness) and witness.is_behind and not self._replies.connection()["trouble"]:
+            with suppress(BrokerError, OSError):
+                witness.agree()
+        return not (witness and witness.is_behind)
 
     def _drop_abandoned(self) -> None:
         for tracked in self._tracked.values():
@@ -250,7 +256,7 @@ class Scheduler:
         if tracked.state in (State.ABANDONED, State.DONE):
             return None
         try:
-            self._site.journal.require_not_stopped(*job.run)
+            self._site.journal.require_not_stopped(*job.run, job.assignment)
             clearance = self._services.authorizer.clear(job.researcher, job.request)
         except ConfigError:
             if not tracked.execution:  # One that is running is held at its release, if the error is still there.

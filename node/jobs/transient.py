@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fedmq.node.state.journal import Job, digest
+from fedmq.node.state.room import RESULT
 from fedmq.shared.serde.messages import Parcel, Request
 
 FIRST_ID = 10**9  # above those of the journal
@@ -75,7 +76,7 @@ class TransientJobs:
             return True
 
     def reply_file(self, job: Job) -> Path:
-        return self.folder / f"{job.researcher}.result-{job.id}"
+        return self.folder / f"{RESULT}{job.researcher}.{job.id}"
 
     def sweep(self, running: set[int]) -> None:
         with self._lock:

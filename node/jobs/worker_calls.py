@@ -4,7 +4,6 @@ A table's worker runs no researcher's code. It says which columns of analyses it
 """
 
 import dataclasses
-import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -66,7 +65,7 @@ class WorkerCalls:
         self._busy: list[Worker] = []
         self._columns: dict[str, BinaryIO] = {}
         self.progress, self.was_aborted = Progress(0, 0), False
-        self._started, self._left = time.monotonic(), 0
+        self._started = time.monotonic()
 
     def abort(self) -> None:
         """From any thread."""
@@ -138,7 +137,6 @@ class WorkerCalls:
         self, terms: WorkerTerms, order: WorkerJob | Count | Extract | MakeColumn, files: dict[str, BinaryIO]
     ) -> Finished:
         self._site.room.take(self._job.researcher, self._clearance.policy)
-        self._left = self._site.room.left_for(self._job.researcher, self._clearance.policy)
         extracting = partial(self._extract, terms) if terms.extract else None
         keep = self._clearance.policy.concurrent_jobs + 1
         with self._pool.worker(terms, keep, extracting) as worker, ExitStack() as stack:
@@ -153,17 +151,13 @@ class WorkerCalls:
         return finished
 
     def _require_within_limits(self, worker: Worker, is_running: bool) -> None:
-        policy, room, researcher = self._clearance.policy, self._site.room, self._job.researcher
-        reusable, worker.reusable = worker.reusable, False
+        policy, is_reusable = self._clearance.policy, worker.reusable
+        worker.reusable = False
         if is_running and policy.max_memory_mib and worker.memory() > policy.max_memory_mib << 20:
             raise PolicyError(f"The job took more memory than this node's max_memory_mib, {policy.max_memory_mib:,}.")
-        if (size := worker.scratch_size()) > worker.counted + _NEGLIGIBLE:
-            if size - worker.counted > self._left or size > (policy.max_researcher_mib or math.inf) * 2**20:
-                raise PolicyError("The plan's files take more of this node's disk than you may (max_researcher_mib).")
-            room.measure_anew()
-        if is_running or size > worker.counted + _NEGLIGIBLE:
-            room.take(researcher, policy)
-        worker.reusable, worker.counted = reusable, worker.counted if is_running else size
+        if (size := worker.scratch_size()) > _NEGLIGIBLE:
+            self._site.room.require_scratch_fits(self._job.researcher, policy, size)
+        worker.reusable = is_reusable
 
     def _awaited(self, worker: Worker) -> Finished:
         most = self._clearance.policy.max_seconds

@@ -37,6 +37,8 @@ class Reception:
         is_open = own and site.policy.read().uses(own.dataset, mail.sender.name)
         dataset = site.catalog.find(own.dataset) if own and is_open else None
         self._state = site.journal.state(researcher, command.run, own) if own and own.base and command.local else None
+        if own and self._state:
+            site.journal.require_not_stopped(researcher, command.run, own)
         kept = dataclasses.replace(request, assignments={})
         size = len(codec.encode(kept)) + sum(parcel.size for parcel in mail.parcels)
         size += self._state.stat().st_size if self._state and self._state.exists() else 0
@@ -71,7 +73,10 @@ class Reception:
         self._require_wanted()
         self._site.scratch.mkdir(exist_ok=True)
         prefix = f"{self._model.researcher}.delivered"
-        return {parcel.label: self._site.scratch / f"{prefix}.{parcel.id.hex()}" for parcel in self._parcels}
+        places = {parcel.label: self._site.scratch / f"{prefix}.{parcel.id.hex()}" for parcel in self._parcels}
+        coming = {places[parcel.label]: parcel.size for parcel in self._parcels}
+        self._site.room.take(self._model.researcher, self._site.policy.read(), coming)
+        return places
 
     def keep(self, arrived: Mapping[str, Path]) -> Submitted:
         site, model = self._site, self._model

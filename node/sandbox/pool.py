@@ -21,7 +21,7 @@ from typing import BinaryIO
 
 from fedmq.node.sandbox import channel, usage
 from fedmq.node.sandbox.forking import ForkServer
-from fedmq.node.state.room import size_of
+from fedmq.node.state.room import WORKER, size_of
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde.messages import (
     Extract,
@@ -74,11 +74,12 @@ class Worker:
     ) -> None:
         self.terms, self._forks, self._echo = terms, forks, echo
         self.reusable, self.idle_since, self._printed = True, 0.0, 0
-        self.counted = 0  # the size of its scratch folder after its last job
         self._pid: int | None = None
         folders.mkdir(exist_ok=True)
-        # Its name makes it count as its researcher's. Unlike rmtree, it also removes what a plan has made unreadable.
-        self._temporary = tempfile.TemporaryDirectory(None, f"{terms.run[0]}.", folders, ignore_cleanup_errors=True)
+        # Unlike rmtree, this also removes what a plan has made unreadable.
+        self._temporary = tempfile.TemporaryDirectory(
+            prefix=f"{WORKER}{terms.run[0]}.", dir=folders, ignore_cleanup_errors=True
+        )
         self._folder = Path(self._temporary.name)
         self._scratch = self._folder / "scratch"
         self._scratch.mkdir()

@@ -144,11 +144,17 @@ class Journal:
                     "If the run directory is an old copy, go on with `experiment.fork(new_directory, afresh=True)`."
                 )
 
-    def require_not_stopped(self, researcher: str, run: str) -> None:
-        if self._database.execute("SELECT 1 FROM runs WHERE (researcher, run) = (?, ?) AND stopped", researcher, run):
-            raise PolicyError(
-                f"Its owner cancelled this run, and lifts that with `fedmq node run cancel {run} --lift`."
-            )
+    def is_stopped(self, researcher: str, run: str) -> bool:
+        query = "SELECT 1 FROM runs WHERE (researcher, run) = (?, ?) AND stopped"
+        return bool(self._database.execute(query, researcher, run))
+
+    def require_not_stopped(self, researcher: str, run: str, assignment: Assignment) -> None:
+        """Nor may a new run go on from the state of one that is."""
+        for name in filter(None, (run, assignment.base_run)):
+            if self.is_stopped(researcher, name):
+                raise PolicyError(
+                    f"Its owner cancelled this run, and lifts that with `fedmq node run cancel {name} --lift`."
+                )
 
     def set_stopped(self, researcher: str, run: str, stopped: bool) -> None:
         update = "UPDATE runs SET stopped = ? WHERE (researcher, run) = (?, ?)"

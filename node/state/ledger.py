@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fedmq.shared.serde.tensors import Array
 
 
+_RELEASES = "private releases"  # a setting
 _A_TRACE = "1e-300"  # Any spending at all has the epsilon that the conversion from Rényi divergences adds.
 
 
@@ -53,6 +54,7 @@ class Balance:
 class Account:
     """One ledger, as it is kept outside the home."""
 
+    id: int
     aliases: list[str]
     epsilon: float
     delta: float
@@ -123,11 +125,11 @@ class Ledger:
                 self._database.execute("UPDATE jobs SET charged = ? WHERE id = ?", dataset.revision, job)
 
     def accounts(self) -> list[Account]:
-        """The ledgers of which something is spent."""
-        query = """SELECT ledgers.*, json_group_array(alias) AS aliases FROM ledgers JOIN aliases ON ledger = id
-            WHERE spent != '0' GROUP BY id"""
+        query = (
+            "SELECT ledgers.*, json_group_array(alias) AS aliases FROM ledgers JOIN aliases ON ledger = id GROUP BY id"
+        )
         return [
-            Account(json.loads(row["aliases"]), row["epsilon"], row["delta"], row["spent"])
+            Account(row["id"], json.loads(row["aliases"]), row["epsilon"], row["delta"], row["spent"])
             for row in self._database.execute(query)
         ]
 
@@ -136,6 +138,9 @@ class Ledger:
         if not self._with_aliases(account.aliases):
             self._tie(self._begin(account.epsilon, account.delta), account.aliases)
         rows = self._with_aliases(account.aliases)
+        rows = [row for row in rows if row["id"] == account.id] or rows
+        if any(row["spent"] == account.spent for row in rows):
+            return False
         if any((_total(row["spent"]) >= _total(account.spent)).all() for row in rows):
             return False
         for row in rows:
@@ -143,6 +148,18 @@ class Ledger:
             self._database.execute("UPDATE ledgers SET spent = ?, held = 1 WHERE id = ?", spent, row["id"])
             self._tie(row["id"], account.aliases)
         return True
+
+    def releases(self) -> int:
+        """How many rounds that were charged have had their result stored."""
+        return self._database.setting(_RELEASES) or 0
+
+    def count_release(self) -> None:
+        self._database.set(_RELEASES, self.releases() + 1)
+
+    def charge_again(self, releases: int) -> None:
+        """Forget what the waiting jobs have paid, since the home has missed some of so many `releases`."""
+        self._database.execute("UPDATE jobs SET charged = 0 WHERE reply IS NULL")
+        self._database.set(_RELEASES, max(releases, self.releases()))
 
     def hold_all(self) -> bool:
         """Returns whether there are any."""

@@ -1,29 +1,37 @@
 """The disk that a node's home may take, and each researcher's part of it.
 
-A researcher's files are those in `runs/` and `scratch/` whose names start with their login, drafts included. Going over
-a limit that the owner has stated is a refusal. Running short of disk is an OSError, a status that clears by itself.
+A researcher's files are those in `runs/` and `scratch/` that have their login in their names. Going over a limit that
+the owner has stated is a refusal. Running short of disk is an OSError, which is a status that clears by itself.
+
+Whether a request fits is told to its sender, who chooses its size. So that answer must not depend on what workers
+write, whose size follows from patients' rows. Their files count only against their own jobs, and the free disk, which
+cannot be told apart from them, is blurred.
 """
 
 import errno
+import math
 import os
+import random
 import shutil
 import stat
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
+from fedmq.node.state.catalog import Catalog, files_of
 from fedmq.node.state.database import Database
 from fedmq.node.state.policy import Policy
 from fedmq.shared import files
 from fedmq.shared.errors import PolicyError
 
+WORKER, RESULT = "worker@", "result@"  # before the login, in the names of a worker's folder and of a step's reply
 _MARGIN = 128 << 20  # left free for the database and the owner's commands, or a twentieth of a smaller disk
 _REMEASURE = 2.0  # seconds
 _UNREADABLE = 1 << 60  # A folder that cannot be listed may hold anything.
 _PROBE = 64 << 10
-_LINKED = "extract.files"  # a worker's links to a dataset's images, which take no room
+_SURE_SHARE = 8  # A plan may always write an eighth of a limit, so that nobody can move that line to a patient's size.
 
 
 def size_of(path: Path, skipped: Callable[[Path], bool] = lambda path: False) -> int:
@@ -44,28 +52,32 @@ def size_of(path: Path, skipped: Callable[[Path], bool] = lambda path: False) ->
     return size
 
 
-class Room:
-    def __init__(self, database: Database, home: Path) -> None:
-        self._database, self._home = database, home
-        self._measured: dict[str, tuple[float, int]] = {}  # by researcher, and under "" the home
+def _is_a_workers(path: Path) -> bool:
+    is_draft = path.name.startswith(".") and path.parent.name in ("replies", "state")
+    return is_draft or path.name.startswith((WORKER, f".{RESULT}"))
 
-    def free(self) -> int:
-        disk = shutil.disk_usage(self._home)
-        return disk.free - min(_MARGIN, disk.total // 20)
+
+@lru_cache(4096)
+def _size_of_snapshot(snapshot: Path) -> int:
+    return size_of(snapshot) + size_of(files_of(snapshot))
+
+
+class Room:
+    def __init__(self, database: Database, catalog: Catalog, home: Path) -> None:
+        self._database, self._catalog, self._home = database, catalog, home
+        self._measured: dict[str, tuple[float, int]] = {}  # by researcher, and under "" the home
+        self._blurred = -math.inf, 0
 
     def trouble(self) -> str | None:
         """Why nothing can be stored now, if nothing can."""
         try:
-            self._require_free(0)
+            if self._free() < 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             with tempfile.TemporaryFile(dir=self._home) as file:
                 os.write(file.fileno(), bytes(_PROBE))
         except OSError as error:
             return f"The node cannot write to its disk ({error.strerror}). It goes on by itself once it can."
         return None
-
-    def left_for(self, researcher: str, policy: Policy) -> int:
-        """Of the disk. Without a stated quota, a researcher may take as much as they leave free."""
-        return self.free() if policy.max_researcher_mib else (self.free() - self._used(researcher)) // 2
 
     def take(self, researcher: str, policy: Policy, coming: Mapping[Path, int] | None = None) -> None:
         """Raise unless the researcher's files fit, with those that are `coming`, by their places and sizes."""
@@ -80,32 +92,51 @@ class Room:
                 f"This node's home may take {most:,} MiB (max_home_mib), and this does not fit. Its owner makes room "
                 "with `fedmq node run list` and `fedmq node run remove ID`."
             )
-        self._require_free(size)
-        if size > self.left_for(researcher, policy):
+        if (left := self._blurred_free() - size) < 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if not policy.max_researcher_mib and self._used(researcher) + size > left:
             raise OSError(errno.EDQUOT, "your files take half of the room that there is")
         for name in {researcher, ""} & self._measured.keys():
             when, used = self._measured[name]
             self._measured[name] = when, used + size
 
-    def measure_anew(self) -> None:
-        self._measured = dict.fromkeys(self._measured, (-_REMEASURE, 0))
+    def require_scratch_fits(self, researcher: str, policy: Policy, size: int) -> None:
+        """Of one worker's scratch folder, beside the researcher's other files and workers."""
+        together = max(size, sum(map(size_of, self._home.glob(f"scratch/{WORKER}{researcher}.*/scratch"))))
+        for rule, whose in (("max_researcher_mib", researcher), ("max_home_mib", "")):
+            most = (getattr(policy, rule) or 0) << 20
+            if most and size > most // _SURE_SHARE and self._used(whose) + together > most:
+                raise PolicyError(f"The plan's files take more of this node's disk than its {rule} leaves.")
+        if self._free() < (0 if policy.max_researcher_mib else self._used(researcher) + together):
+            raise PolicyError("The plan's files take more of this node's disk than you may (max_researcher_mib).")
 
-    def _require_free(self, size: int) -> None:
-        if size > self.free():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def measure_anew(self) -> None:
+        self._measured = {}
+
+    def _free(self, margins: float = 1.0) -> int:
+        disk = shutil.disk_usage(self._home)
+        return disk.free - int(margins * min(_MARGIN, disk.total // 20))
+
+    def _blurred_free(self) -> int:
+        if time.monotonic() - self._blurred[0] >= _REMEASURE:
+            self._blurred = time.monotonic(), self._free(margins=random.SystemRandom().gauss(1, 0.2))
+        return self._blurred[1]
 
     def _used(self, researcher: str) -> int:
-        when, used = self._measured.get(researcher, (-_REMEASURE, 0))
+        when, used = self._measured.get(researcher, (-math.inf, 0))
         if time.monotonic() - when >= _REMEASURE:
-            used = self._of_researcher(researcher) if researcher else size_of(self._home)
+            used = self._of_researcher(researcher) if researcher else self._of_home()
             self._measured[researcher] = time.monotonic(), used
         return used
+
+    def _of_home(self) -> int:
+        folder = self._catalog.folder
+        copies = sum(_size_of_snapshot(folder / name) for name in self._catalog.snapshot_names())
+        return copies + size_of(self._home, lambda path: path == folder or _is_a_workers(path))
 
     def _of_researcher(self, researcher: str) -> int:
         query = "SELECT total(length(request)) FROM jobs WHERE researcher = ?"
         size = int(self._database.execute(query, researcher)[0][0])
-        for pattern in (f"runs/{researcher}.*", f"scratch/{researcher}.*", f"scratch/.{researcher}.*"):
-            with suppress(FileNotFoundError):
-                for path in self._home.glob(pattern):
-                    size += size_of(path, (path / _LINKED).__eq__)
+        for start in ("runs/", "scratch/", "scratch/.", f"scratch/{RESULT}"):
+            size += sum(size_of(path, _is_a_workers) for path in self._home.glob(f"{start}{researcher}.*"))
         return size

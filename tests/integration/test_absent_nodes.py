@@ -107,7 +107,6 @@ def test_buffered_equals_fedbuff_on_the_order_that_happened_also_across_a_restar
         lab.owner("oslo", "pause")
         opened(federation).run(4)
     lab.owner("oslo", "unpause")
-    until(lambda: released(lab, "oslo"))
     lab.owner("lyon", "pause")
     (experiment := opened(lab.connect())).run(8)
     frames, records = hospitals(), experiment._run.directory.records

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 import fedmq
 from fedmq import ConfigError, DataError, Experiment, PolicyError, RoundError
 from support import bits, hospitals, until
-from support.commands import cli, offer
+from support.commands import offer
 from support.plans import Linear, Logistic, Net
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*starts afresh")]
@@ -139,7 +140,7 @@ def test_a_request_whose_files_were_lost_on_the_node_is_run_again(lab, tmp_path,
 def test_a_stored_reply_that_is_damaged_is_named_and_a_fork_goes_on(lab, tmp_path):
     experiment = Experiment(Linear(), lab.cohort(), tmp_path / "run")
     experiment.run(1)
-    lab.meddle = lambda sender, post: [post] * (sender != "lyon" or post.recipients == ("lyon",))
+    lab.meddle = lambda sender, post: [post] * (sender != "lyon" or post.to == ("lyon",))
     running = lab.background(experiment.run, 2)
     until(lambda: any(entry["round"] == 2 for entry in lab.events("lyon", "release")))
     lab.stop("lyon")
@@ -176,6 +177,12 @@ def restore(lab, backup):
     shutil.rmtree(lab.home)
     shutil.copytree(backup, lab.home)
     lab.start("lyon")
+
+
+class Slow(Logistic):
+    def model(self):
+        time.sleep(2)
+        return super().model()
 
 
 def spend(lab):
@@ -215,6 +222,49 @@ def test_a_restored_home_holds_its_budget_until_its_owner_states_what_was_spent(
     assert 2 < spent(lab) < 3
 
 
+def test_a_round_that_a_restored_home_has_released_already_pays_again(lab, tmp_path):
+    give_budget(lab)
+    dp = fedmq.DP(epsilon=1, delta=1e-5, rounds=1)
+    with lab.federation() as federation:
+        experiment = Experiment(Slow(), federation.search("data"), tmp_path / "run", dp=dp)
+        running = lab.background(experiment.run, 1)
+        until(lambda: spent(lab))
+        lab.stop("lyon")
+        assert not any(entry["round"] for entry in lab.events("lyon", "release"))
+        shutil.copytree(lab.home, tmp_path / "backup")
+        shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        lab.start("lyon")
+        running.result()
+    assert spent(lab) == pytest.approx(1, abs=0.01)
+    restore(lab, tmp_path / "backup")
+    fedmq.Experiment.resume(tmp_path / "copy", lab.connect()).run(1)
+    assert spent(lab) > 1.2
+
+
+def test_a_home_whose_witnesses_are_both_gone_holds_its_budgets(lab, tmp_path, monkeypatch):
+    give_budget(lab)
+    until(lambda: lab.links["lyon"].note())
+    back_up(lab, tmp_path / "backup")
+    spend(lab)
+    lab.stop("lyon")
+    lab.link("lyon").keep_note(b"")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another"))
+    shutil.rmtree(lab.home)
+    shutil.copytree(tmp_path / "backup", lab.home)
+    lab.start("lyon")
+    pytest.raises(PolicyError, spend, lab).match("is held")
+
+
+def test_a_note_that_the_broker_has_lost_is_written_again(lab):
+    give_budget(lab)
+    spend(lab)
+    lab.stop("lyon")
+    lab.link("lyon").keep_note(b"")
+    lab.start("lyon")
+    until(lambda: lab.links["lyon"].note())
+    assert "held" not in lab.owner("lyon", "status")
+
+
 def test_a_home_from_before_its_budget_releases_nothing_exact(lab, tmp_path):
     back_up(lab, tmp_path / "backup")
     give_budget(lab)
@@ -229,4 +279,4 @@ def test_a_restored_home_that_has_missed_nothing_goes_on(lab, tmp_path):
     back_up(lab, tmp_path / "backup")
     restore(lab, tmp_path / "backup")
     spend(lab)
-    assert 1 < spent(lab) < 2 and "held" not in cli("node", "status", "--home", lab.home)
+    assert 1 < spent(lab) < 2 and "held" not in lab.owner("lyon", "status")

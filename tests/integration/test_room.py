@@ -1,10 +1,11 @@
 """The disk and the memory that runs may take on a node, and what is left of them afterwards."""
 
+import bisect
 import os
 import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 import fedmq
 from fedmq import Experiment, PolicyError, RoundError
+from fedmq.node.site import Site
 from support import until
 from support.commands import offer
 from support.plans import Linear, Logistic, Net
@@ -126,16 +128,36 @@ def test_a_full_home_refuses_new_work_until_its_owner_removes_runs(lab, tmp_path
 
 
 def test_a_request_that_is_under_way_counts_in_full_and_only_once(lab):
+    first, second = (Experiment(Net(hidden=150_000), lab.cohort(), steps=1) for _ in range(2))  # 5.7 MiB of weights
+    first.model(), second.model()
+    lab.stop("lyon"), lab.start("lyon")  # The replies with the first weights go.
     lab.set_rules("lyon", max_researcher_mib=10)
-    plan = Linear()
     lab.meddle = lambda sender, post: [post] * (len(post.body) < 1 << 19)
-    first = Experiment(plan, lab.cohort(), assets={"ballast": torch.zeros(6 << 18)})
     running = lab.background(first.run, 1)
     until(lambda: any(lab.home.glob("runs/*/blobs/.*")))
-    second = Experiment(plan, lab.cohort(), assets={"ballast": torch.ones(6 << 18)})
     pytest.raises(PolicyError, second.run, 1).match("max_researcher_mib")
     lab.meddle = lambda sender, post: [post]
     running.result()
+
+
+def test_whether_a_request_fits_does_not_depend_on_the_rows_that_a_worker_has(lab):
+    def largest_that_fits():
+        def is_refused(size):
+            with suppress(PolicyError):
+                site.room.take("ann.1", policy, {lab.home / "absent": size})
+                return False
+            return True
+
+        with closing(Site(lab.homes["lyon"])) as site:
+            return bisect.bisect(range(9 << 20), False, key=lambda size: site.room.measure_anew() or is_refused(size))
+
+    policy = fedmq.Policy(max_researcher_mib=8)
+    Experiment(Linear(), lab.cohort().where("a", ">", 0)).run(1)
+    until(lambda: held(lab) == ["state"])
+    before = largest_that_fits()
+    for extract in (extracts := list(lab.home.glob("scratch/*/extract"))):
+        extract.write_bytes(bytes(1 << 20))
+    assert extracts and 7 << 20 < largest_that_fits() == before < 8 << 20
 
 
 def test_a_remote_object_counts_while_it_arrives(lab):

@@ -79,22 +79,35 @@ def test_a_plans_children_do_not_outlive_a_fork_server_that_is_killed(tmp_path):
         experiment.cancel()
 
 
-def test_an_owner_cancels_a_run_until_they_lift_that(lab):
+def test_an_owner_cancels_a_run_until_they_lift_that(lab, tmp_path):
     experiment = Experiment(Logistic(), lab.cohort())
     experiment.run(1)
     [run] = lab.listing("lyon", "run", "list")
     assert (run["round"], run["local_layers"]) == (1, False) and run["state_mib"] > 0
     lab.owner("lyon", "run", "cancel", run["id"][:6])
     pytest.raises(PolicyError, experiment.run, 2).match("cancelled this run.*--lift")
+    pytest.raises(PolicyError, experiment.fork(tmp_path / "fork").run, 2).match(f"cancel {run['id']} --lift")
     lab.owner("lyon", "run", "cancel", run["id"], "--lift")
     experiment.run(2)
 
 
+def test_a_researcher_cannot_remove_a_run_that_its_owner_has_cancelled(lab):
+    (experiment := Experiment(Logistic(), lab.cohort())).run(1)
+    [run] = lab.listing("lyon", "run", "list")
+    lab.owner("lyon", "run", "cancel", run["id"])
+    experiment.remove()
+    until(lambda: any(entry["command"] == "remove" for entry in lab.events("lyon", "refusal")))
+    assert [one["status"] for one in lab.listing("lyon", "run", "list")] == ["cancelled"]
+
+
 def test_a_pause_ends_a_command_on_objects(lab):
     offer(lab.homes["lyon"].path, lab.folder / "lyon.csv", "open", allow="pointers")
-    matrix = lab.connect()["lyon"].put(torch.eye(3000, dtype=torch.float64))
-    running = lab.background(lambda: torch.matrix_power(matrix, 2**62 - 1).sum().get())
-    until(lambda: any(one.cpu_times().user > 3 for one in psutil.Process().children(recursive=True)[1:]))
+    column, senders = lab.connect()["lyon"].put(torch.ones(8000, 1, dtype=torch.int16)), []
+    matrix = column @ column.t()
+    assert matrix[0, 0].get() == 1
+    lab.meddle = lambda sender, post: senders.append(sender) or [post]
+    running = lab.background(lambda: (matrix @ matrix @ matrix @ matrix).sum().get())
+    until(lambda: senders.count("lyon") > 3)  # It keeps saying that it is working.
     lab.owner("lyon", "pause")
     pytest.raises(PolicyError, running.result).match("paused it")
 
