@@ -162,6 +162,10 @@ def _print(site: "Site", dataset: "Dataset") -> None:
         print(f"This node knows no researcher named {listed(strangers)} yet. Names are case-sensitive.")
     if budget := facts["budget"]:
         print(f"budget: epsilon {budget['spent']:.4g} of {budget['epsilon']:g} is spent, at delta {budget['delta']:g}")
+    if facts["budget_held"]:
+        from fedmq.node.state.ledger import why_held
+
+        print(why_held(facts["name"]))
     print()
     if dataset.notes:
         _print_notes(dataset.notes)

@@ -13,6 +13,8 @@ from fedmq.cli.common import HomeOption, JsonOption, open_site
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
+_ON_A_TERMINAL = 200  # entries of the audit log
+
 app = common.group("For the data holder: run a node, and decide what it does.")
 policy = common.group("The node's rules, in policy.toml in its home.")
 job = common.group("The work that is running or waiting.")
@@ -143,10 +145,12 @@ def show_audit(
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Print the audit log."""
+    """Print the audit log. On a terminal, only its latest entries."""
     from fedmq.node.state.audit import as_csv
 
     log = open_site(home).audit
+    if not (last or csv or as_json) and sys.stdout.isatty():
+        print(f"At most the latest {(last := _ON_A_TERMINAL)} entries. For more, give --last or --csv.")
     entries = log.latest(last, event, text) if last else log.entries(event, text)
     if csv:
         sys.stdout.writelines(as_csv(entries))

@@ -177,11 +177,11 @@ class Scheduler:
         self._collect_threads()
         self._notice_owner()
         self._follow(self.unanswered())
-        if self._tracked and not self._replies.caught_up():
+        if not self._replies.caught_up():
             for tracked in self._tracked.values():  # Any of them may have lain at the broker for long.
                 self._attendance[tracked.job.id] = Attendance(time.monotonic(), doubted=time.monotonic())
                 self._clear(tracked)
-            return _CATCH_UP_SECONDS
+            return _WAITING_SECONDS if self._replies.connection()["trouble"] else _CATCH_UP_SECONDS
         is_witnessed = self._witness()
         self._drop_abandoned()
         ready = [(tracked, clearance) for tracked in self._tracked.values() if (clearance := self._clear(tracked))]

@@ -13,6 +13,7 @@ from fedmq.node.sandbox.pool import WorkerTerms
 from fedmq.node.state.catalog import files_of
 from fedmq.node.state.journal import Job, Journal
 from fedmq.node.state.policy import PolicyFile
+from fedmq.shared import syntax
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import Extract, Folder, WorkerConfig, plan_hash
 
@@ -73,7 +74,7 @@ def of_analysis(
 def imported(source: str) -> frozenset[str] | None:
     """The packages that a plan's text imports, and fedmq.optim if it uses that. None if it cannot be parsed."""
     try:
-        tree = ast.parse(source)
+        tree = syntax.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     names: set[str] = set()

@@ -262,7 +262,9 @@ class Journal:
                 folder = self.folder(researcher, run)
                 _keep_only(folder.blobs, set())
                 _keep_only(folder.replies, set())
-                _keep_only(folder.states, set(map(str, (assignment.base, *assignment.keep))))
+                # Two simulations of one run directory share its states, so there may be later ones.
+                later = (path.name for path in folder.states.glob("[0-9]*") if int(path.name) > round)
+                _keep_only(folder.states, {*map(str, (assignment.base, *assignment.keep)), *later})
 
     def drop_blobs(self, busy: set[tuple[str, str]]) -> None:
         """Their researchers send them again."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import patsy
 from patsy.parse_formula import parse_formula
 
+from fedmq.shared import syntax
 from fedmq.shared.algorithms.factors import MAX_OPERATIONS, Factor, Operator
 from fedmq.shared.data.schema import Names, Schema, names
 from fedmq.shared.data.spelling import name_key
@@ -182,7 +183,7 @@ def _variable(written: patsy.EvalFactor, text: str) -> Variable:
     if re.fullmatch(r"\w[\w.]*", source):  # also a word of Python's, such as class
         return Variable(Factor(source, source), place=place)
     try:
-        return replace(_read(ast.parse(name, mode="eval").body, name), place=place)
+        return replace(_read(syntax.parse_expression(name), name), place=place)
     except (SyntaxError, RecursionError):
         words = 'This is no variable. Join terms with +, and write an unusual name as Q("a name").'
     except ConfigError as error:

@@ -4,30 +4,32 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
+from fedmq.shared import syntax
+
 _MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that compare values with their argument
 
 
 def quoted(source: str) -> set[object]:
     """Every literal string and number in the text."""
-    return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+    return {node.value for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.Constant)}
 
 
 @lru_cache(32)
 def attributes(source: str) -> frozenset[str]:
     """Every attribute that the text names."""
-    return frozenset(node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute))
+    return frozenset(node.attr for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.Attribute))
 
 
 @lru_cache(32)
 def names(source: str) -> frozenset[str]:
     """Every variable and attribute that the text names."""
-    return attributes(source) | {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+    return attributes(source) | {node.id for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.Name)}
 
 
 def quoted_in(source: str, function: str) -> set[object]:
     """Every literal in the functions and methods of that name."""
     found = (
-        node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef) and node.name == function
+        node for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.FunctionDef) and node.name == function
     )
     return {value for node in found for value in quoted(ast.unparse(node))}
 
@@ -35,7 +37,7 @@ def quoted_in(source: str, function: str) -> set[object]:
 @lru_cache(32)
 def compared(source: str) -> Sequence[str | int | float]:
     """The strings and numbers that the plan compares something with, directly or through a constant or a field."""
-    nodes = list(ast.walk(ast.parse(source)))
+    nodes = list(ast.walk(syntax.parse(source)))
     named = dict(pair for node in nodes for pair in _bindings(node))
     operands = [part for node in nodes if isinstance(node, ast.Compare) for part in (node.left, *node.comparators)]
     calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MATCHING)
@@ -45,14 +47,14 @@ def compared(source: str) -> Sequence[str | int | float]:
 
 def assigned_attributes(source: str) -> set[str]:
     """The names of the attributes that the text assigns to, such as `seen` in `self.seen = 0`."""
-    nodes = ast.walk(ast.parse(source))
+    nodes = ast.walk(syntax.parse(source))
     return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
 
 def kept_for(source: str, readers: Collection[str], writers: Collection[str]) -> list[str]:
     """The attributes of `self` that one of the methods `writers` assigns to, and one of the `readers` reads."""
     found: dict[type, set[str]] = {ast.Load: set(), ast.Store: set()}
-    for method in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)):
+    for method in (node for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.FunctionDef)):
         wanted = ast.Load if method.name in readers else ast.Store if method.name in writers else None
         for node in ast.walk(method):
             match node:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fedmq.shared import syntax
 from fedmq.shared.models.description import Description
 from fedmq.shared.serde.tensors import narrow
 from fedmq.shared.weights import Weights
@@ -27,8 +28,8 @@ def write(folder: Path, description: Description, weights: Weights) -> None:
         copy.write_bytes(re.sub(rb"(?m)^(\s*from )fedmq\.", rb"\1" + dots.encode(), module.read_bytes()))
     shutil.copyfile(_TEMPLATES / "package.py", folder / "runtime" / "__init__.py")
     shutil.copyfile(_TEMPLATES / LOADER, folder / LOADER)
-    packages = {name for module in modules for name in _imported(ast.parse(module.read_bytes()).body)}
-    packages.update(_imported(ast.walk(ast.parse(description.setup.source))))
+    packages = {name for module in modules for name in _imported(syntax.parse(module.read_bytes()).body)}
+    packages.update(_imported(ast.walk(syntax.parse(description.setup.source))))
     if description.inputs.orientation:
         packages.add("nibabel")
     if any(narrow(array.dtype.name) is not None for array in weights.values()):
@@ -57,7 +58,7 @@ def _closure(names: list[str]) -> set[Path]:
         file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         if name.startswith("fedmq.shared") and file.is_file() and file not in found:
             found.add(file)
-            names += [name.rpartition(".")[0], *_imported(ast.parse(file.read_bytes()).body)]
+            names += [name.rpartition(".")[0], *_imported(syntax.parse(file.read_bytes()).body)]
     return found
 
 

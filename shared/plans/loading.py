@@ -16,6 +16,7 @@ import types
 from collections.abc import Mapping
 from functools import lru_cache
 
+from fedmq.shared import syntax
 from fedmq.shared.errors import PlanError
 from fedmq.shared.optim import registry
 from fedmq.shared.plans.plan import Plan, variable_values
@@ -57,7 +58,7 @@ def summary(source: str) -> dict[str, str]:
     try:
         return {
             statement.targets[0].id: ast.unparse(statement.value)
-            for statement in ast.parse(source).body
+            for statement in syntax.parse(source).body
             if isinstance(statement, ast.Assign)
             and isinstance(statement.targets[0], ast.Name)
             and statement.targets[0].id in TRAILER
@@ -72,7 +73,7 @@ def steps(source: str) -> Mapping[str, str] | None:
     if STEPS not in source or not (written := summary(source).get(STEPS)):
         return None
     try:
-        listed = ast.literal_eval(written).items()
+        listed = ast.literal_eval(syntax.parse_expression(written)).items()
         return {name: kind for name, kind in listed if is_name(name) and kind in (SUMMED, COLUMN)}
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         return {}

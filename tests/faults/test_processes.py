@@ -1,6 +1,7 @@
 """Every process is killed, at every stage of a round. A proxy before the broker times the blow."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -123,7 +124,7 @@ def test_replies_wait_for_a_researcher_who_is_away(world, trial, secure):
     control = Server(world.fed / "broker").control
     columns = ("list_queues", "-p", "fedmq", "name", "message_bytes")
     mailbox = f"in.ann.run-{run.id}.bulk"
-    until(lambda: int(dict(map(str.split, control(*columns).splitlines()))[mailbox]) > 2 * 2 * 4 * 400_000)
+    until(lambda: int(re.search(rf"{mailbox}\s+(\d+)", control(*columns))[1]) > 2 * 2 * 4 * 400_000)
     for node in world.nodes.values():
         node.stop()
     try:
@@ -276,8 +277,10 @@ def test_a_nodes_disk_fills(world, trial, federation, small_disk, capfd):
             filler = filler or run.await_training("lyon", 3) or fill(home)
             until(lambda said=said: said.append(capfd.readouterr().err) or "lyon: blocked" in "".join(said))
             assert "No space left" in "".join(said) or "disk is full" in "".join(said)
+            pytest.raises(fedmq.ConfigError, world.owner, "lyon", "status").match("cannot write to its disk")
             filler.unlink()
             running.result(120)
+            assert "is connected" in world.owner("lyon", "status")
         run.check(redone=20)
     finally:
         node.stop()

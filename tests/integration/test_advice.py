@@ -47,7 +47,7 @@ def test_a_node_whose_holdout_has_moved_is_left_out(lab, tmp_path):
     opened(lab.cohort()).run(1)
     replace_data(lab, table(60, 7))
     pytest.raises(RoundError, opened(lab.cohort()).run, 2).match("could now be held out.*cohort.without")
-    [report] = opened(lab.cohort().without("lyon")).rounds(1)
+    *_, report = opened(lab.cohort().without("lyon")).rounds(2)
     assert report.nodes == ("nice",)
 
 

@@ -21,6 +21,7 @@ from enum import Enum, auto
 from types import ModuleType
 from typing import Any
 
+from fedmq.shared import syntax
 from fedmq.shared.data import literals
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans import loading
@@ -173,7 +174,7 @@ class _Module:
 
     def _define(self, item: _Item, bound: str, definition: Definition) -> None:
         """Give `item` the text of a class or function, named `bound`, and put all that it uses into the module."""
-        tree, label = ast.parse(definition.text), definition.target.__qualname__
+        tree, label = syntax.parse(definition.text), definition.target.__qualname__
         _refuse_own_imports(tree, label, self._libraries)
         lazy = definition.namespace.get("annotations") is __future__.annotations
         self._lazy_annotations |= lazy

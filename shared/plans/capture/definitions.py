@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from fedmq.shared import syntax
 from fedmq.shared.errors import PlanError
 from fedmq.shared.plans.capture import writing
 
@@ -91,7 +92,7 @@ def locate(value: object, target: type | FunctionType) -> Definition:
     lines = source.split("\n")[_first_line(node) - 1 : node.end_lineno]
     text = textwrap.dedent("\n".join(lines))
     with suppress(SyntaxError):
-        if ast.dump(ast.parse(text).body[0]) == ast.dump(node):
+        if ast.dump(syntax.parse(text).body[0]) == ast.dump(node):
             return Definition(target, text, namespace)
     return Definition(target, writing.unparse(node), namespace)  # Dedenting would have changed a string.
 
@@ -107,7 +108,7 @@ def sources(namespace: Namespace) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def parsed(source: str) -> ast.Module:
     try:
-        return ast.parse(source)
+        return syntax.parse(source)
     except SyntaxError:
         return ast.Module([], [])
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
+from fedmq.shared import syntax
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -26,7 +28,7 @@ class Names:
 
 def outside_names(text: str, *, annotations: bool) -> Names:
     """Those of a statement, with or without the ones in its `annotations`."""
-    tree = ast.fix_missing_locations(_Unannotated(evaluate=annotations).visit(ast.parse(text)))
+    tree = ast.fix_missing_locations(_Unannotated(evaluate=annotations).visit(syntax.parse(text)))
     now, later = set[str](), set[str]()
     for code, deferred in _code_objects(compile(tree, "<definition>", "exec", dont_inherit=True, optimize=0), False):
         bound = {"__name__", "__annotations__", "__classdict__"}

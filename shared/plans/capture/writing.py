@@ -10,6 +10,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from fedmq.shared import syntax
+
 _QUOTES = ("'", '"', '"""', "'''")  # in the order of preference
 
 # The characters that Unicode has gained since version 14, which is Python 3.11's.
@@ -114,6 +116,6 @@ def _without_new_characters(text: str) -> str:
 
 def _reads_as(text: str, node: ast.JoinedStr) -> bool:
     try:
-        return ast.unparse(ast.parse(text)) == ast.unparse(node)
+        return ast.unparse(syntax.parse(text)) == ast.unparse(node)
     except SyntaxError:
         return False
