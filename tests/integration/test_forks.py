@@ -284,10 +284,10 @@ def test_a_rerun_on_corrected_data_is_refused_until_it_is_told_to_go_on(simulate
 
 def test_an_earlier_simulation_that_ends_leaves_the_states_of_a_later_one(simulate, tmp_path):
     trained(Net(), (earlier := simulate(hospitals())).search("data"), 1, tmp_path / "run")
-    experiment = trained(Net(), simulate(hospitals()).search("data"), 2, tmp_path / "run")
+    experiment = trained(Net(), cohort := simulate(hospitals()).search("data"), 2, tmp_path / "run")
     earlier.client.runs.close()
     earlier.nodes()  # They have read what came before.
-    assert bits(ran(experiment, 3).model()) == bits(trained(Net(), experiment.cohort, 3).model())
+    assert bits(ran(experiment, 3).model()) == bits(trained(Net(), cohort, 3).model())
 
 
 def test_only_an_update_that_changes_the_data_stops_a_run(open_lab, tmp_path):
