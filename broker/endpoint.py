@@ -65,7 +65,7 @@ class Endpoint:
     @classmethod
     def of(cls, home: Home) -> Self:
         grant, roster = home.grant(), home.roster()
-        remedy = f"Run `fedmq join {home.grant_path}`, or else restore the key from a backup."
+        remedy = f"`fedmq join {home.grant_path}` mends the certificate. The key must come from a backup."
         certificate = Certificate(home.certificate_path, home.tls_key_path, grant.authority_certificate, remedy)
         addresses = tuple(map(Address.parse, roster.brokers or grant.brokers))
         former = () if home.has_reached(roster.brokers) else tuple(map(Address.parse, roster.former_brokers))

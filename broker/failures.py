@@ -27,7 +27,7 @@ def explain(error: BaseException, address: Address) -> str:
     if caused_by(socket.gaierror):
         return f"The name {address.host} does not resolve. Check this machine's DNS, or the address in the grant."
     if caused_by(ConnectionRefusedError):
-        return f"Nothing listens at {address}. Ask the administrator whether the broker is running."
+        return f"Nothing listens at {address}. Ask the administrator whether the broker is running, or has moved."
     for cause in causes:
         if isinstance(cause, ssl.SSLCertVerificationError):
             return (

@@ -65,6 +65,8 @@ def examine(home: Home) -> Iterator[Finding]:
                 yield from _node(site)
         except DatabaseLost as error:
             yield Finding("database", FAILED, str(error))
+        except OSError as error:
+            yield Finding("database", FAILED, f"It cannot be opened ({error.strerror}).")
 
 
 def _keys(home: Home) -> Finding:
@@ -149,7 +151,7 @@ def _node(site: Site) -> Iterator[Finding]:
     if problem := site.running and health.problem(site, site.status()):
         yield Finding("node", FAILED, problem)
     for held in health.held_budgets(site):
-        yield Finding("budget", FAILED, held)
+        yield Finding("budget", WARNING, held)
     try:
         policy = site.policy.read()
         for dataset in site.catalog.all():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from fedmq.node.state import reserve
 from fedmq.node.state.answered import Answered
 from fedmq.node.state.approvals import Approvals
 from fedmq.node.state.audit import FIRST_EVENT, AuditLog
@@ -36,6 +37,7 @@ class Site:
         self.lock_path, self.bell_path = home.path / "node.lock", home.path / "bell"
         was_used = self.lock_path.exists() or (home.path / "datasets").exists()
         fresh = not was_used and not (home.path / FILE).exists()
+        reserve.free_if_needed(home.path)
         self.database = Database(home.path, create=not was_used)
         self.status_path, self.scratch = home.path / "status.json", home.path / "scratch"
         if self.database.format() < FORMAT:
@@ -103,6 +105,7 @@ class Site:
     @contextmanager
     def change(self, event: str, **details: object) -> Iterator[None]:
         """A change by the owner: made and audited in one transaction, and then noticed by a running node."""
+        reserve.free_if_needed(self.home.path)
         with self.database.transaction():
             yield
             self.audit.record(event, **details, by=operator())

@@ -107,10 +107,13 @@ def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
 
 
 @app.command()
-def spent(name: str, epsilon: float, home: HomeOption = None) -> None:
-    """Say how much of a budget was spent in all, after the home was restored or copied. That ends its hold."""
+def spent(name: str, epsilon: float, home: HomeOption = None, yes: YesOption = False) -> None:
+    """Say how much of a budget was spent in all, after the home was restored or copied. That cannot be undone."""
     site = open_site(home)
     dataset = site.catalog.get(name)
+    common.confirm(
+        f"Record that epsilon {epsilon:g} of the budget of {name} is spent? It cannot be lowered again.", yes
+    )
     with site.change("spending stated", dataset=name, epsilon=epsilon):
         site.ledger.state_spent(dataset, epsilon)
     print(f"Of the budget of {name}, epsilon {epsilon:g} is spent.")

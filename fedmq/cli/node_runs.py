@@ -8,7 +8,7 @@ from fedmq.cli import common
 from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
 
 app = common.group("The training runs that this node takes part in, and what it keeps of them.")
-_Id = Annotated[str, typer.Argument(metavar="ID")]
+_Id = Annotated[str, typer.Argument(metavar="ID", help="A run's id, or its start.")]
 
 
 @app.command("list")
@@ -17,6 +17,8 @@ def list_runs(home: HomeOption = None, as_json: JsonOption = False) -> None:
     from fedmq.node.jobs import oversight
 
     rows = [run | {"last_used": common.moment(run["last_used"])} for run in oversight.runs(open_site(home))]
+    if not as_json:
+        rows = [row | {key: f"{row[key]:,.1f}" for key in row if key.endswith("_mib")} for row in rows]
     common.show(rows, as_json, "No runs.")
 
 

@@ -73,7 +73,8 @@ def set_cancelled(site: Site, run: tuple[str, str], cancelled: bool) -> None:
 
 def remove_run(site: Site, run: tuple[str, str]) -> None:
     with site.change("run removed", researcher=run[0], run=run[1]):
-        site.journal.remove(*run)
+        site.journal.forget(*run)
+    site.journal.folder(*run).delete()
 
 
 def _size(folder: Path) -> int:

@@ -24,6 +24,7 @@ from fedmq.node.jobs.replies import about
 from fedmq.node.jobs.states import WITH_THREAD, Event, State, after
 from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import ASKING
+from fedmq.node.state import reserve
 from fedmq.node.state.database import DatabaseLost
 from fedmq.node.state.journal import BY_OWNER, Job
 from fedmq.shared.errors import BrokerError, ConfigError, FedmqError
@@ -150,6 +151,8 @@ class Scheduler:
     def _tidy(self) -> None:
         self._transient.sweep(running={execution.job.id for execution in self._executions()})
         self._services.pool.retire(idle_for=_TIDY_SECONDS)
+        if not self._services.simulated:
+            reserve.set_aside(self._site.home.path)
         with suppress(ConfigError):
             self._site.journal.sweep(time.monotonic() - self._swept, self._site.policy.read().keep_runs_days)
             self._swept = time.monotonic()
@@ -167,6 +170,8 @@ class Scheduler:
         with suppress(DatabaseLost):  # It stops the node.
             self._site.database.require_in_place()
         fault = self._site.room.trouble() or self._fault
+        with suppress(ConfigError, OSError):
+            fault = fault or self._site.room.over_its_cap(self._site.policy.read())
         with suppress(OSError):
             self._site.write_status(
                 {"jobs": jobs, "fault": fault, "stalled": sorted(self._stalled()), **self._replies.connection()}

@@ -6,6 +6,8 @@ It is made once in a home's life: a new one would forget what was spent and what
 """
 
 import errno
+import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
@@ -125,7 +127,9 @@ class Database:
                     self._lose(f"is damaged ({error})")
                 if name.startswith(_OF_THE_DISK):
                     # A full or failing disk is then one kind of error, whether a file or the database met it.
-                    raise OSError(errno.EIO, str(error)) from error
+                    if not shutil.disk_usage(self._path.parent).free:
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path)) from error
+                    raise OSError(errno.EIO, str(error), str(self._path)) from error
                 raise
 
     def require_whole(self, with_audit_log: bool) -> None:

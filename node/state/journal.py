@@ -94,6 +94,9 @@ class RunFolder:
         for folder in (self.blobs, self.replies, self.states):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def delete(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
     def reply(self, ticket: Ticket) -> Path:
         return self.replies / f"{ticket.round}.{ticket.step}"
 
@@ -272,12 +275,15 @@ class Journal:
             _keep_only(self.folder(*run).blobs, set())
 
     def remove(self, researcher: str, run: str) -> None:
+        self.forget(researcher, run)
+        self.folder(researcher, run).delete()
+
+    def forget(self, researcher: str, run: str) -> None:
         """Its mark stays, so that none of its requests can be replayed."""
         with self._database.transaction():
             self._database.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?)", researcher, run)
             update = "UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)"
             self._database.execute(update, _FORGOTTEN, researcher, run)
-        shutil.rmtree(self.folder(researcher, run).path, ignore_errors=True)
 
     def sweep(self, served_seconds: float, keep_days: int) -> None:
         """Free the disk of runs that have gone quiet. They age as the node serves, and not by the wall clock."""
@@ -289,7 +295,7 @@ class Journal:
                 found = self._database.execute("SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, run)
                 if not found:  # Its first request has not arrived whole.
                     if not any(path.glob("*/.*")):  # Nor is it arriving.
-                        shutil.rmtree(path, ignore_errors=True)
+                        self.folder(researcher, run).delete()
                     continue
                 days, folder = found[0]["quiet"] / 86_400, self.folder(researcher, run)
                 if found[0]["mark"] == _FORGOTTEN or (days > keep_days and not folder.has_local_layers()):

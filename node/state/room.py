@@ -31,6 +31,7 @@ _MARGIN = 128 << 20  # left free for the database and the owner's commands, or a
 _REMEASURE = 2.0  # seconds
 _UNREADABLE = 1 << 60  # A folder that cannot be listed may hold anything.
 _PROBE = 64 << 10
+_MAKING_ROOM = "Its owner raises that, or makes room with `fedmq node run list` and `fedmq node run remove ID`."
 _SURE_SHARE = 8  # A plan may always write an eighth of a limit, so that nobody can move that line to a patient's size.
 
 
@@ -79,6 +80,11 @@ class Room:
             return f"The node cannot write to its disk ({error.strerror}). It goes on by itself once it can."
         return None
 
+    def over_its_cap(self, policy: Policy) -> str | None:
+        if policy.max_home_mib and self._used("") > policy.max_home_mib << 20:
+            return f"The node takes no new work, since its home is larger than max_home_mib. {_MAKING_ROOM}"
+        return None
+
     def take(self, researcher: str, policy: Policy, coming: Mapping[Path, int] | None = None) -> None:
         """Raise unless the researcher's files fit, with those that are `coming`, by their places and sizes."""
         size = sum(size for path, size in (coming or {}).items() if not (path.exists() or files.has_draft(path)))
@@ -88,10 +94,7 @@ class Room:
                 "runs that you no longer need, with `fedmq run remove DIR`, or ask its owner for more."
             )
         if (most := policy.max_home_mib) and self._used("") + size > most << 20:
-            raise PolicyError(
-                f"This node's home may take {most:,} MiB (max_home_mib), and this does not fit. Its owner makes room "
-                "with `fedmq node run list` and `fedmq node run remove ID`."
-            )
+            raise PolicyError(f"This node's home may take {most:,} MiB (max_home_mib), and is too full. {_MAKING_ROOM}")
         if (left := self._blurred_free() - size) < 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if not policy.max_researcher_mib and self._used(researcher) + size > left:

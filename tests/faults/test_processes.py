@@ -18,6 +18,7 @@ import fedmq
 from fedmq.broker.server import Server, free_ports
 from support import bits, hospitals, until
 from support.commands import Service, cli
+from support.lab import Lab
 from support.plans import Net
 from support.proxy import Proxy
 from support.trial import descendants, in_background, kill, workers
@@ -286,6 +287,18 @@ def test_a_nodes_disk_fills(world, trial, federation, small_disk, capfd):
         node.stop()
         unmount()
         node.start()
+
+
+def test_an_owner_can_act_on_a_full_disk_while_the_node_is_stopped(tmp_path, forks, small_disk):
+    small_disk(tmp_path / "disk")
+    with closing(Lab(tmp_path / "disk", forks, approval=False)) as lab:
+        fedmq.Experiment(Net(), lab.cohort()).run(1)
+        until((lab.homes["lyon"].path / "reserve").exists)
+    fill(tmp_path / "disk")
+    [run] = lab.listing("lyon", "run", "list")
+    lab.owner("lyon", "pause")
+    lab.owner("lyon", "run", "remove", run["id"], "--yes")
+    assert lab.listing("lyon", "run", "list") == [] and lab.events("lyon", "run removed")
 
 
 def test_a_plan_that_always_crashes_its_worker_is_reported(world, trial, federation):

@@ -116,9 +116,12 @@ def test_a_researcher_at_their_quota_makes_room_by_removing_runs_and_stops_nobod
 
 
 def test_a_full_home_refuses_new_work_until_its_owner_removes_runs(lab, tmp_path):
-    lab.set_rules("lyon", max_home_mib=12)
+    lab.set_rules("lyon", max_home_mib=14)
     runs, refused, error = fill_with_runs(lab, tmp_path)
     assert runs and "max_home_mib" in error and "fedmq node run remove" in error
+    lab.set_rules("lyon", max_home_mib=3)
+    pytest.raises(fedmq.ConfigError, lab.owner, "lyon", "status").match("takes no new work")
+    lab.set_rules("lyon", max_home_mib=14)
     for run in lab.listing("lyon", "run", "list"):
         if run["state_mib"]:
             lab.owner("lyon", "run", "remove", run["id"], "--yes")
