@@ -215,8 +215,7 @@ def sample(rig):
     for side, names in folders.items():
         with suppress(psutil.Error):  # A worker ended meanwhile.
             family = rig.family(side)
-            memory = [one.memory_info() for one in family]
-            figures[side, "MiB of memory"] = sum(one.rss - one.shared for one in memory) / 2**20
+            figures[side, "MiB of memory"] = sum(one.memory_full_info().pss for one in family) / 2**20
             figures[side, "open files"] = sum(one.num_fds() for one in family)
         figures[side, "MiB of disk"] = sum(disk(rig.folder / name) for name in names) / 2**20
     return figures

@@ -200,10 +200,10 @@ class Client:
     def _key(self, mailbox: str) -> tuple[str, str, str]:
         return self.membership.roster.federation, self.home.name, mailbox
 
-    def _tell(self, request: Request, nodes: Collection[str]) -> None:
-        """It has no answer, and waits at the broker for a node that is away."""
+    def _tell(self, request: Request, nodes: Collection[str], ttl: float | None) -> None:
+        """It has no answer. Without a `ttl`, it waits at the broker for a node that is away."""
         if members := sorted(filter(self.membership.member, nodes)):
-            self._main.courier.send(members, MAIN, request)
+            self._main.courier.send(members, MAIN, request, ttl=ttl)
 
     def _require_open(self) -> None:
         if self.closed:

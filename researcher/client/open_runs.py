@@ -14,11 +14,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from fedmq.researcher.client.dispatch import TTL
 from fedmq.shared.serde.messages import Remove, Request, Ticket
 
 log = logging.getLogger(__name__)
 
 _IDLE_MAILBOXES = 2  # that stay open. Each takes threads and AMQP channels, and a search makes thousands of runs.
+_Tell = Callable[[Request, Collection[str], float | None], None]
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class _OpenRun:
 class OpenRuns:
     """`tell` sends a request that has no answer, and `close_mailbox` ends the listening for a run's replies."""
 
-    def __init__(self, tell: Callable[[Request, Collection[str]], None], close_mailbox: Callable[[str], None]) -> None:
+    def __init__(self, tell: _Tell, close_mailbox: Callable[[str], None]) -> None:
         self._tell, self._close_mailbox = tell, close_mailbox
         self._runs: dict[str, _OpenRun] = {}
         self._lock = threading.RLock()
@@ -86,7 +88,7 @@ class OpenRuns:
         with self._lock:
             self._runs[run].name = name
             if settle:
-                self._tell(settle, settle.assignments)
+                self._tell(settle, settle.assignments, None)
 
     def dropped(self, run: str) -> None:
         """Its experiment is gone. The garbage collector may call this at any point, so it takes no lock."""
@@ -97,14 +99,15 @@ class OpenRuns:
         """Like `remove`, for the garbage collector."""
         self._work.put(lambda: self.remove(names, nodes))
 
-    def remove(self, names: Sequence[str], nodes: Collection[str]) -> None:
-        """The first of a run's `names` is its id."""
+    def remove(self, names: Sequence[str], nodes: Collection[str], counted: Collection[str] = ()) -> None:
+        """The first of a run's `names` is its id. This waits only for nodes that were `counted` or sent something."""
         with self._lock:
             state = self._runs.pop(names[0], None)
+            holders = {*counted, *(state.holders if state else ())}
             for name in names:
-                self._tell(
-                    Request(Ticket(name, 0, "remove"), 0, Remove(name)), {*nodes, *(state.holders if state else ())}
-                )
+                request = Request(Ticket(name, 0, "remove"), 0, Remove(name))
+                self._tell(request, holders, None)
+                self._tell(request, set(nodes) - holders, TTL)
             self._close_mailbox(names[0])
 
     def close(self) -> None:
@@ -136,5 +139,5 @@ class OpenRuns:
                 if due <= (now or time.monotonic()):
                     state = self._runs.pop(run)
                     if state.request:
-                        self._tell(state.request, state.holders & state.request.assignments.keys())
+                        self._tell(state.request, state.holders & state.request.assignments.keys(), None)
                     self._close_mailbox(run)

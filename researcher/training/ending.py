@@ -51,4 +51,6 @@ def remove(client: Client | None, directory: RunDirectory, despite_forks: bool) 
     directory.mark_removed()
     shutil.rmtree(directory.path / "simulated", ignore_errors=True)
     if client:
-        client.runs.remove(manifest.names, manifest.datasets.keys())
+        directory.refresh()
+        counted = {node for record in directory.records for node in record.asked}
+        client.runs.remove(manifest.names, manifest.datasets.keys(), counted)

@@ -78,6 +78,17 @@ def test_a_removed_run_keeps_its_model_and_goes_on_only_in_a_fork(lab, tmp_path)
     until(lambda: len(told(lab, "nice", Remove)) == 2)
 
 
+def test_a_removal_waits_at_the_broker_only_for_nodes_that_have_taken_part(lab, tmp_path):
+    with lab.federation() as federation:
+        cohort = federation.search("data")
+        lab.stop("nice")
+        Experiment(Linear(), cohort, tmp_path / "run", schedule=fedmq.Sync(quorum=1)).run(1)
+    experiment = Experiment.resume(tmp_path / "run", lab.connect())
+    experiment.remove()
+    until(lambda: told(lab, "nice", Remove))
+    assert [post.to for post in lab.links["ann"].posts if post.ttl is None] == [("lyon",)]
+
+
 class Wide(Linear):
     width: int = 10
 
