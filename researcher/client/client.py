@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from fedmq.broker.link import MAIN, Link, Mailbox
+from fedmq.broker.link import MAIN, Lane, Link, Mailbox
 from fedmq.broker.parcels import Outgoing
 from fedmq.researcher.client.attempts import FIRST_ATTEMPT
 from fedmq.researcher.client.channel import CLOSED, Answer, Channel
@@ -203,7 +203,8 @@ class Client:
     def _tell(self, request: Request, nodes: Collection[str], ttl: float | None) -> None:
         """It has no answer. Without a `ttl`, it waits at the broker for a node that is away."""
         if members := sorted(filter(self.membership.member, nodes)):
-            self._main.courier.send(members, MAIN, request, ttl=ttl)
+            # A message expires only at the head of its queue, and among the commands one that waits may stand there.
+            self._main.courier.send(members, MAIN, request, ttl=ttl, lane=Lane.BULK if ttl else Lane.COMMAND)
 
     def _require_open(self) -> None:
         if self.closed:
