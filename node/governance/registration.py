@@ -107,7 +107,7 @@ def remove(site: Site, name: str) -> None:
 def copy_again(site: Site, damaged: Dataset) -> bool:
     """Replace its snapshot, if its source still gives the very same one. Returns whether it has been replaced."""
     with _changing_datasets(site):
-        if site.catalog.get(damaged.name) != damaged:
+        if site.catalog.find(damaged.name) != damaged:
             return True
         if not (damaged.origin or damaged.query):
             return False
