@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . fedmq/shared/serde/wire.proto
 
-.PHONY: install demo test quick lint format proto bench pythons lowest
+.PHONY: install axe demo test quick lint format proto bench pythons lowest
 
 install: .venv/installed
 
@@ -12,6 +12,12 @@ install: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt torch
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
+
+# The accessibility checks of the browser tests, which are skipped without it.
+AXE := .venv/node_modules/axe-core/axe.min.js
+axe: $(AXE)
+$(AXE): | install
+	npm install --silent --no-save --ignore-scripts --prefix .venv axe-core@4.14.1
 
 demo: install
 	$(BIN)/fedmq demo
@@ -31,7 +37,7 @@ TEST_SUBSET = -m pytest --numprocesses $(PROCESSES) --dist loadfile -m 'not rabb
 	--deselect tests/unit/test_serde.py::test_generated_code_is_current
 PROCESSES ?= 2
 EXTRAS := torch,excel,packages,databases,scans,dicom,tensorboard,mlflow
-TEST_TOOLS := hypothesis lifelines opacus psutil pytest pytest-timeout pytest-xdist statsmodels xgboost-cpu xlwt
+TEST_TOOLS := hypothesis lifelines opacus psutil pytest pytest-timeout pytest-xdist statsmodels webtest xgboost-cpu xlwt
 PYTHONS ?= 3.12 3.13 3.14
 
 # The Python and its CPU build of torch come from conda-forge.

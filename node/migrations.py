@@ -18,8 +18,10 @@ from fedmq.node.datasets import differences, identifying, offering, readers, sca
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources import images
 from fedmq.node.state.catalog import Origin, digest_of
-from fedmq.node.state.database import AUDIT_INDEX, FORMAT, MODELS, SELECTIONS, STUDIES, Database
+from fedmq.node.state.database import AUDIT_INDEX, EVENT_OF_ENTRY, FORMAT, SINCE_FORMAT_2, Database
+from fedmq.node.state.openings import Openings
 from fedmq.node.state.reading import Reading
+from fedmq.node.state.runs import Runs
 from fedmq.shared import files
 from fedmq.shared.data import split
 from fedmq.shared.data.spelling import name_key
@@ -65,12 +67,32 @@ def _from_1(database: Database, folder: Path) -> None:
     database.execute(AUDIT_INDEX)
     # These are of another protocol. Each researcher asks again, from the same state.
     database.execute("DELETE FROM jobs")
-    database.execute(SELECTIONS)
-    database.execute(STUDIES)
-    database.execute(MODELS)
+    for statement in SINCE_FORMAT_2.split(";"):
+        database.execute(statement)
+    _add_grounds(database)
     for row in database.execute("SELECT * FROM datasets"):
         description = _with_patients(json.loads(row["description"]), database, folder)
         database.execute("UPDATE datasets SET description = ? WHERE name = ?", json.dumps(description), row["name"])
+
+
+def _add_grounds(database: Database) -> None:
+    """What each decision and each run was about. The audit log has most of that."""
+    database.execute("ALTER TABLE approvals ADD COLUMN allowed TEXT NOT NULL DEFAULT '[]'")
+    database.execute("ALTER TABLE approvals ADD COLUMN model_bytes INTEGER NOT NULL DEFAULT 0")
+    database.execute("UPDATE approvals SET allowed = assets WHERE status = 'approved'")
+    database.execute("ALTER TABLE releases ADD COLUMN datasets TEXT NOT NULL DEFAULT '[]'")
+    # Their objects ended with the node that had them.
+    database.execute("UPDATE releases SET status = 'lapsed', value = '' WHERE status = 'pending'")
+    database.execute("ALTER TABLE runs ADD COLUMN plan TEXT NOT NULL DEFAULT ''")
+    database.execute("ALTER TABLE runs ADD COLUMN dataset TEXT NOT NULL DEFAULT ''")
+    of_event = f"SELECT entry FROM audit WHERE {EVENT_OF_ENTRY} = ?"
+    for (stored,) in database.execute(f"{of_event} ORDER BY number", "dataset added"):
+        entry = json.loads(stored)
+        Openings(database).note(entry["dataset"], {}, "")
+        Openings(database).note(entry["dataset"], entry, entry["by"])
+    for (stored,) in database.execute(f"{of_event} GROUP BY json_extract(entry, '$.researcher', '$.run')", "request"):
+        entry = json.loads(stored)
+        Runs(database).note_work(entry["researcher"], entry["run"], entry["plan"], entry["dataset"], trains=True)
 
 
 def _charge_reservations(database: Database) -> None:

@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING
 
 from fedmq.broker.endpoint import Address
 from fedmq.node import health
+from fedmq.node.governance import waiting
 from fedmq.node.jobs import oversight
 from fedmq.node.site import Site
-from fedmq.node.state.approvals import Approval
-from fedmq.node.state.releases import Release
-from fedmq.node.state.studies import Proposal
 from fedmq.shared.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -52,11 +50,7 @@ class _Collector:
 
         site, status = self._site, self._site.status()
         states = Counter(job["status"] for job in oversight.listing(site, status))
-        waiting: dict[str, Sequence[Proposal | Approval | Release]] = {
-            "study": site.studies.all(),
-            "plan": site.approvals.all(),
-            "release": site.releases.all(),
-        }
+        decisions = Counter(one.kind for one in waiting.waiting(site))
         balances = {one.name: balance for one in site.catalog.all() if (balance := site.ledger.balance(one))}
         gauges: list[tuple[str, str, str, Mapping[str, float]]] = [
             (
@@ -71,7 +65,7 @@ class _Collector:
                 "decisions",
                 "Waiting for the owner.",
                 "kind",
-                {k: sum(x.status == "pending" for x in v) for k, v in waiting.items()},
+                {kind: decisions[kind] for kind in waiting.KINDS},
             ),
             ("epsilon_spent", "Of a dataset's budget.", "dataset", {name: one.spent for name, one in balances.items()}),
             ("epsilon_budget", "A dataset's budget.", "dataset", {name: one.epsilon for name, one in balances.items()}),

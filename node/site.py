@@ -1,6 +1,5 @@
 """Everything in a node's home, as the running node and its owner's commands both see it."""
 
-import getpass
 import json
 import os
 import time
@@ -11,16 +10,22 @@ from typing import Any, Self
 from fedmq.node.state import reserve
 from fedmq.node.state.answered import Answered
 from fedmq.node.state.approvals import Approvals
+from fedmq.node.state.assets import Assets
 from fedmq.node.state.audit import FIRST_EVENT, AuditLog
 from fedmq.node.state.catalog import Catalog, Dataset
 from fedmq.node.state.database import FILE, FORMAT, Database
 from fedmq.node.state.journal import Journal
 from fedmq.node.state.ledger import Ledger
 from fedmq.node.state.models import Models
+from fedmq.node.state.openings import Openings
+from fedmq.node.state.operator import operator
 from fedmq.node.state.policy import Policy, PolicyFile
 from fedmq.node.state.releases import Releases
 from fedmq.node.state.room import Room
+from fedmq.node.state.runs import Runs
 from fedmq.node.state.studies import Studies
+from fedmq.node.state.tallies import Tallies
+from fedmq.node.state.users import Users
 from fedmq.shared import files
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.trust.home import Home, PathLike
@@ -48,7 +53,12 @@ class Site:
         self.catalog = Catalog(self.database, home.path)
         self.approvals = Approvals(self.database, self.audit)
         self.studies = Studies(self.database, self.audit)
-        self.journal = Journal(self.database, home.path)
+        self.assets = Assets(home.path)
+        self.openings = Openings(self.database)
+        self.tallies = Tallies(self.database, self.audit)
+        self.users = Users(self.database)
+        self.runs = Runs(self.database)
+        self.journal = Journal(self.database, self.runs, home.path)
         self.answered = Answered(self.database)
         self.ledger = Ledger(self.database)
         self.releases = Releases(self.database, self.audit)
@@ -78,6 +88,20 @@ class Site:
         with self.change("paused" if paused else "unpaused"):
             self.database.set("paused", paused)
 
+    def remove_model(self, name: str) -> None:
+        with self.change("model removed", model=name):
+            self.models.remove(name)
+
+    def researchers(self) -> list[str] | None:
+        """Those on the roster as the node last heard it. None until it has joined a federation."""
+        return self.home.membership().names(Role.RESEARCHER) if self.home.joined else None
+
+    def verify_audit(self) -> str:
+        """Says that the log is whole, or raises. Its tallies have no chain of their own, so they are made again."""
+        count, link = self.audit.verify()
+        self.tallies.count_anew()
+        return f"The audit log is whole: {count:,} entries, ending in {link}"
+
     def about(self, dataset: Dataset) -> dict[str, Any]:
         """A dataset, for its owner."""
         access, balance = self.policy.read().datasets.get(dataset.name, {}), self.ledger.balance(dataset)
@@ -95,9 +119,10 @@ class Site:
             "researchers": list(access.get("researchers", ())),
             "budget": balance and {"epsilon": balance.epsilon, "delta": balance.delta, "spent": balance.spent},
             "budget_held": bool(balance and balance.held),
+            "budget_shared_with": self.ledger.shared_with(dataset, self.catalog) if balance else [],
             "changes": list(dataset.changes),
             "descriptions": dict(dataset.descriptions),
-            "path": str(dataset.query) if dataset.query else dataset.origin and dataset.origin.path,
+            "path": dataset.source,
             "query": dataset.query and dataset.query.sql,
             "file": f"has {change}" if change else "snapshot" if dataset.query else "unchanged",
         }
@@ -140,13 +165,3 @@ class Site:
                 os.write(descriptor, signal)
             finally:
                 os.close(descriptor)
-
-
-def operator() -> str:
-    """The account that is acting. Under sudo, the person behind it."""
-    try:
-        account = getpass.getuser()
-    except (KeyError, OSError):
-        account = f"uid {os.getuid()}"
-    person = os.environ.get("SUDO_USER")
-    return f"{person} (as {account})" if person else account

@@ -28,7 +28,8 @@ from fedmq.shared.data.table import NODE, TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.analysis import Analysis
-from fedmq.shared.plans.plan import Plan, variable_values
+from fedmq.shared.plans.plan import Plan, copied, variable_values
+from fedmq.shared.plans.size import model_bytes
 from fedmq.shared.serde.messages import (
     BUILT_IN,
     MAX_FOLDS,
@@ -287,10 +288,12 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         self, plan: Plan, timeout: float = 10, assets: Mapping[str, PathLike] | None = None
     ) -> dict[str, Submission]:
         """Put a plan before the owners ahead of a run, and learn which packages their nodes lack for it."""
-        files = asset_files.describe(asset_files.gather(assets or {}))
-        setup = Setup(plan.source(), plan.framework, variable_values(plan), assets=files)
+        files = asset_files.gather(assets or {})
+        listed_files, size = asset_files.describe(files), model_bytes(copied(plan))
+        setup = Setup(plan.source(), plan.framework, variable_values(plan), assets=listed_files, model_bytes=size)
+        attached = [self.client.parcel("assets", asset_files.streamed(files))] if files else []
         assignments = {one.node: Assignment(one.dataset, preparation=one.preparation) for one in self}
-        answers = self.client.ask(Submit(), list(assignments), WaitPolicy(0, timeout), setup, assignments)
+        answers = self.client.ask(Submit(), list(assignments), WaitPolicy(0, timeout), setup, assignments, attached)
         submissions = dict.fromkeys(assignments, Submission("offline"))
         for node, answer in answers.items():
             submissions[node] = Submission((found := answer.expect(Submitted)).status, found.missing_imports)

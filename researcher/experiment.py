@@ -231,6 +231,8 @@ class Experiment:
         self._preparing, self._training = threading.Lock(), threading.Lock()
         if not run.setup.labels and not run.needs_labels:
             run.begin(Labels())
+        elif not run.setup.labels:
+            run.measure_model()
 
     def __setattr__(self, name: str, value: object) -> None:
         is_setting = type(self) is Experiment or name in inspect.signature(Experiment).parameters

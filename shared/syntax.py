@@ -3,6 +3,7 @@
 import ast
 import threading
 
+UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)  # what parsing may raise
 _turn = threading.RLock()
 
 

@@ -39,6 +39,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def in_bytes(size: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 1024**power:
+            return f"{size / 1024**power:,.1f} {unit}"
+    return counted(round(size), "byte")
+
+
 def listed(items: Iterable[object], most: int = 12) -> str:
     """Items for a message, separated by commas and cut short when there are many."""
     shown = [visible(str(item)) for item in items]

@@ -9,19 +9,21 @@ import typer
 from fedmq.cli import common
 from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
 from fedmq.cli.dataset_flags import with_flags
+from fedmq.node.state import options
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
 
 if TYPE_CHECKING:
     from fedmq.node.site import Site
     from fedmq.node.state.catalog import Dataset
+    from fedmq.node.state.ledger import Budget
 
 app = common.group("The data that this node offers.")
 _NOTES_SHOWN = 200
 
 
 @app.command()
-@with_flags
+@with_flags(options.ALL)
 def add(
     name: Annotated[str, typer.Option(help="What researchers know it by. It is also a tag.")],
     allow: Annotated[list[str], typer.Option(metavar="USE,...", help="train, evaluate, stats, boost or pointers.")],
@@ -56,23 +58,57 @@ def add(
 
 
 @app.command()
-@with_flags
-def update(name: str, home: HomeOption = None, yes: YesOption = False, **flags: Any) -> None:
+@with_flags(options.ALL)
+def update(
+    name: str,
+    path: Annotated[Path | None, typer.Argument(help="Where its file or folder is now, if that has moved.")] = None,
+    now: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="The file's new name for a column.")] = None,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Drop what earlier flags said of it, --hide too.")
+    ] = None,
+    home: HomeOption = None,
+    yes: YesOption = False,
+    **flags: Any,
+) -> None:
     """Read the file or the database again, and drop every copy of what it held. Earlier flags still apply."""
     from fedmq.node.governance import registration
-    from fedmq.node.state.ledger import Budget
-    from fedmq.node.state.reading import from_flags
+    from fedmq.node.state.reading import from_flags, pairs
 
     site = open_site(home)
-    old, epsilon, delta = site.catalog.get(name), flags["epsilon"], flags["delta"]
-    if epsilon is not None and delta is None and (balance := site.ledger.balance(old)):
-        delta = balance.delta
-    data, reading = registration.source_of(old, _of_database(flags)), old.reading.plus(from_flags(flags))
+    old = site.catalog.get(name)
+    if path and _of_database(flags):
+        raise ConfigError("Give either the path of a file or a folder, or the flags of a database.")
+    data, reading = path or registration.source_of(old, _of_database(flags)), old.reading
+    for column, new in [*pairs(now or [], "--now takes OLD=NEW.").items(), *dict.fromkeys(forget or []).items()]:
+        reading = reading.with_column_as(column, new)
+    reading = reading.plus(from_flags(flags))
     if not yes and common.at_terminal():
         from fedmq.cli import settling
 
         reading = reading.plus(settling.ask(site, name, data, reading, is_new=False))
-    _print(site, registration.update(site, name, data, reading, Budget.of(epsilon, delta)))
+    _print(site, registration.update(site, old, data, reading, _budget(site, old, flags)))
+
+
+@app.command()
+@with_flags(options.OF_A_BUDGET)
+def edit(
+    name: str,
+    allow: Annotated[list[str] | None, typer.Option(metavar="USE,...", help="All its uses. '' closes it.")] = None,
+    researcher: Annotated[list[str] | None, typer.Option(metavar="NAME|all", help="All who may use it.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="All its tags. Repeatable.")] = None,
+    home: HomeOption = None,
+    **flags: Any,
+) -> None:
+    """Change who may do what with a dataset, its tags or its budget. Work that is no longer allowed stops."""
+    from fedmq.node.governance import access
+
+    site = open_site(home)
+    facts = site.about(dataset := site.catalog.get(name))
+    given = {"allow": allow, "researchers": researcher, "tags": tag}
+    chosen = {key: common.split(values) if values else facts[key] for key, values in given.items()}
+    tags = chosen.pop("tags")
+    access.edit(site, name, chosen, tags, _budget(site, dataset, flags))
+    _print_access(site, site.catalog.get(name))
 
 
 @app.command("list")
@@ -109,14 +145,23 @@ def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
 @app.command()
 def spent(name: str, epsilon: float, home: HomeOption = None, yes: YesOption = False) -> None:
     """Say how much of a budget was spent in all, after the home was restored or copied. That cannot be undone."""
+    from fedmq.node.governance import access
+
     site = open_site(home)
     dataset = site.catalog.get(name)
     common.confirm(
         f"Record that epsilon {epsilon:g} of the budget of {name} is spent? It cannot be lowered again.", yes
     )
-    with site.change("spending stated", dataset=name, epsilon=epsilon):
-        site.ledger.state_spent(dataset, epsilon)
+    access.state_spent(site, dataset, epsilon)
     print(f"Of the budget of {name}, epsilon {epsilon:g} is spent.")
+
+
+def _budget(site: "Site", dataset: "Dataset", flags: Mapping[str, Any]) -> "Budget | None":
+    """A new limit keeps the delta, unless that is given too."""
+    from fedmq.node.state.ledger import Budget
+
+    epsilon, delta = flags["epsilon"], flags["delta"]
+    return Budget.of(epsilon, site.ledger.delta(dataset) if delta is None and epsilon is not None else delta)
 
 
 def _of_database(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,28 +194,34 @@ def _print_notes(notes: Sequence[str], indent: str = "") -> None:
         print(f"{indent}`fedmq node dataset show NAME --json` has {len(notes) - _NOTES_SHOWN:,} more.")
 
 
-def _print(site: "Site", dataset: "Dataset") -> None:
-    from fedmq.node.datasets.preview import preview
-    from fedmq.node.governance import registration
-    from fedmq.shared.serde.messages import EVERYONE, Role
+def _print_access(site: "Site", dataset: "Dataset") -> None:
+    from fedmq.node.governance import access
+    from fedmq.node.state.ledger import why_held
 
     facts = site.about(dataset)
-    print(visible(f"{dataset.name}: {dataset.rows:,} rows from {facts['path']} ({facts['file']})"))
-    print(f"patients: {dataset.patients:,}")
     for key in ("tags", "allow", "researchers", "hidden"):
         print(visible(f"{key}: {listed(facts[key], 100)}"))
     _print_waiting(dataset)
-    known = {EVERYONE, *site.home.membership().names(Role.RESEARCHER)} if site.home.joined else facts["researchers"]
-    if strangers := [name for name in facts["researchers"] if name not in known]:
-        print(f"This node knows no researcher named {listed(strangers)} yet. Names are case-sensitive.")
     if budget := facts["budget"]:
         print(f"budget: epsilon {budget['spent']:.4g} of {budget['epsilon']:g} is spent, at delta {budget['delta']:g}")
+    if facts["budget_shared_with"]:
+        print(f"It shares that budget with {listed(facts['budget_shared_with'])}.")
     if facts["budget_held"]:
-        from fedmq.node.state.ledger import why_held
-
         print(why_held(facts["name"]))
+    _print_notes(access.remarks(site, dataset))
+
+
+def _print(site: "Site", dataset: "Dataset") -> None:
+    from fedmq.node.datasets.preview import classes, preview
+    from fedmq.node.governance import registration
+
+    print(visible(f"{dataset.name}: {dataset.rows:,} rows from {dataset.source} ({site.about(dataset)['file']})"))
+    print(f"patients: {dataset.patients:,}")
+    _print_access(site, dataset)
     print()
     if dataset.notes:
         _print_notes(dataset.notes)
         print()
-    common.show(preview(registration.stored(site, dataset)), False, "It has no columns.")
+    common.show(preview(table := registration.stored(site, dataset)), False, "It has no columns.")
+    if counts := classes(table):
+        print(f"\nclasses: {listed((f'{label} ({count:,})' for label, count in counts.items()), 100)}")

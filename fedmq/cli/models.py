@@ -7,7 +7,8 @@ import typer
 
 from fedmq.cli import common
 from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
-from fedmq.cli.dataset_flags import with_reading_flags
+from fedmq.cli.dataset_flags import with_flags
+from fedmq.node.state import options
 from fedmq.shared.text import counted, listed, visible
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def export(name: str, directory: Annotated[Path, typer.Argument(metavar="DIR")],
 
 
 @app.command()
-@with_reading_flags
+@with_flags(options.OF_READING)
 def predict(
     name: str,
     path: Annotated[Path, typer.Argument(metavar="FILE", help="A table of patients, or a folder of images or scans.")],
@@ -83,8 +84,7 @@ def remove(name: str, home: HomeOption = None, yes: YesOption = False) -> None:
     site = open_site(home)
     model = site.models.get(name)
     common.confirm(f"Remove {name}{', with its copy of your own layers' if model.command.local else ''}?", yes)
-    with site.change("model removed", model=name):
-        site.models.remove(name)
+    site.remove_model(name)
     print(f"Removed {name}.")
 
 

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import enum
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedmq.cli import common, datasets, models, node_runs, plans, releases, studies
+from fedmq.cli import common, datasets, disclosures, models, node_runs, plans, releases, studies, users
 from fedmq.cli.common import HomeOption, JsonOption, open_site
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed, visible
@@ -29,8 +30,10 @@ for _name, _commands in {
     "run": node_runs.app,
     "job": job,
     "audit": audit,
+    "user": users.app,
 }.items():
     app.add_typer(_commands, name=_name)
+app.command()(disclosures.disclosures)
 
 
 class LogFormat(enum.StrEnum):
@@ -43,15 +46,23 @@ def start(
     home: HomeOption = None,
     log_format: Annotated[LogFormat, typer.Option(help="Of the log, on standard error.")] = LogFormat.TEXT,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /health.")] = None,
+    notify: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND", envvar="FEDMQ_NOTIFY", help="Run when a decision waits, with a message as input."
+        ),
+    ] = None,
 ) -> None:
     """Serve researchers in the foreground, until Ctrl-C or SIGTERM."""
     from fedmq.broker.amqp import AmqpLink
     from fedmq.broker.endpoint import Address, Endpoint
     from fedmq.node import consumer, monitoring
+    from fedmq.node.notifying import notifying
 
     site = open_site(home)
     monitoring.start_logging(site.home.name, log_format is LogFormat.JSON)
-    with monitoring.endpoint(site, Address.parse(metrics)) if metrics else contextlib.nullcontext():
+    endpoint = monitoring.endpoint(site, Address.parse(metrics)) if metrics else contextlib.nullcontext()
+    with endpoint, notifying(site, notify):
         consumer.serve_until_signalled(site, lambda: AmqpLink(Endpoint.of(site.home), site.home.name))
 
 
@@ -72,12 +83,22 @@ def status(home: HomeOption = None) -> None:
 
 @app.command()
 def console(
-    home: HomeOption = None, port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1.")] = 8750
+    home: HomeOption = None,
+    folder: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Where stewards may choose files. Repeatable.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8750,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="To listen on. In a container, 0.0.0.0.")] = "127.0.0.1",
+    url: Annotated[str | None, typer.Option(help="Its https address, behind a proxy that does TLS.")] = None,
 ) -> None:
-    """Review plans, manage datasets and read the audit log in a browser."""
+    """Serve the pages on which stewards manage datasets, decide, and see what has left."""
     from fedmq.node import console
+    from fedmq.node.console.settings import Settings
 
-    console.serve(open_site(home), port, lambda url: print(f"Open {url}\nCtrl-C stops the console.", flush=True))
+    def announce(words: str) -> None:
+        print(f"{words}\nCtrl-C stops the console.", flush=True)
+
+    console.serve(open_site(home), Settings.of(folder or [], url), host, port, announce)
 
 
 @app.command()
@@ -101,6 +122,19 @@ def show_policy(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
     rules = open_site(home).policy.read()
     common.print_json(dataclasses.asdict(rules)) if as_json else print(describe(rules))
+
+
+@policy.command("set")
+def set_policy(rules: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")], home: HomeOption = None) -> None:
+    """Change rules, on record. KEY= alone gives a rule its default."""
+    from fedmq.node.governance import access
+    from fedmq.node.state.policy import rule_from
+
+    parts = [rule.partition("=") for rule in rules]
+    if not all(equals for _, equals, _ in parts):
+        raise ConfigError("Give each rule as KEY=VALUE, such as min_cell=10.")
+    access.set_rules(open_site(home), {key: rule_from(key, text) for key, _, text in parts})
+    print("The rules apply now, also to work that is under way.")
 
 
 @policy.command("check")
@@ -165,5 +199,4 @@ def show_audit(
 @audit.command("verify")
 def verify_audit(home: HomeOption = None) -> None:
     """Check that no entry was edited, removed or moved."""
-    count, link = open_site(home).audit.verify()
-    print(f"The audit log is whole: {count:,} entries, ending in {link}")
+    print(open_site(home).verify_audit())

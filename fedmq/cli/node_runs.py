@@ -16,8 +16,13 @@ def list_runs(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List the runs, with the disk that each takes."""
     from fedmq.node.jobs import oversight
 
-    rows = [run | {"last_used": common.moment(run["last_used"])} for run in oversight.runs(open_site(home))]
+    site = open_site(home)
+    rows = [
+        run | {"last_used": common.moment(run["last_used"])} | oversight.kept_of(site, run["researcher"], run["id"])
+        for run in oversight.runs(site)
+    ]
     if not as_json:
+        rows = [row | {"plan": str(row["plan"])[:12]} for row in rows]
         rows = [row | {key: f"{row[key]:,.1f}" for key in row if key.endswith("_mib")} for row in rows]
     common.show(rows, as_json, "No runs.")
 
@@ -28,12 +33,12 @@ def cancel(
     lift: Annotated[bool, typer.Option("--lift", help="Allow the run again.")] = False,
     home: HomeOption = None,
 ) -> None:
-    """Stop a run, and refuse its requests from now on. Its state stays."""
+    """Stop a run, and refuse it and any new run of its plan on its dataset. Its state stays."""
     from fedmq.node.jobs import oversight
 
     site = open_site(home)
     oversight.set_cancelled(site, run := oversight.find_run(site, id), not lift)
-    print(f"The run {run[1]} may go on." if lift else f"Cancelled the run {run[1]}.")
+    print(f"The run {run.run} may go on." if lift else f"Cancelled the run {run.run}.")
 
 
 @app.command()
@@ -43,6 +48,6 @@ def remove(id: _Id, home: HomeOption = None, yes: YesOption = False) -> None:
 
     site = open_site(home)
     run = oversight.find_run(site, id)
-    common.confirm(f"Delete the run {run[1]} for good, with any local layers?", yes)
+    common.confirm(f"Delete the run {run.run} for good, with any local layers?", yes)
     oversight.remove_run(site, run)
-    print(f"Removed the run {run[1]}.")
+    print(f"Removed the run {run.run}.")

@@ -1,5 +1,7 @@
 """`fedmq node plan`."""
 
+import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +9,7 @@ import typer
 
 from fedmq.cli import common
 from fedmq.cli.common import HomeOption, JsonOption, YesOption, open_site
+from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import visible
 
 if TYPE_CHECKING:
@@ -24,52 +27,57 @@ _COLUMNS = ["status", "researcher", "dataset", "asked", "until", "reason"]
 @app.command("list")
 def list_plans(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List every request to run a plan, and where it stands."""
-    from fedmq.node.governance.review import name_of
+    from fedmq.node.plans.dossier import name_of
 
     site = open_site(home)
     rows = [
-        {"hash": a.hash[: None if as_json else 12], "plan": name_of(site, a)} | _facts(a) for a in site.approvals.all()
+        {"hash": a.hash[: None if as_json else 12], "plan": name_of(site, a.hash)} | _facts(a)
+        for a in site.approvals.all()
     ]
     common.show(rows, as_json, "No researcher has asked to run a plan.", ["hash", "plan", *_COLUMNS])
 
 
 @app.command()
 def show(prefix: Hash, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Show a plan's exact text, who asks, and what has changed since their last approved one."""
-    from fedmq.node.governance.review import review
+    """Show a plan in plain words, its exact text, who asks, and what has changed since their earlier ones."""
+    from fedmq.cli import plan_pages
+    from fedmq.node.plans.dossier import dossier
 
     site = open_site(home)
-    plan = review(site, prefix)
+    plan = dossier(site, prefix)
     site.approvals.note_shown(plan.requests)
+    requests = list(map(_facts, plan.requests))
     if as_json:
-        return common.print_json(vars(plan) | {"requests": list(map(_facts, plan.requests))})
-    print(visible(f"Plan {plan.name[:80]}, SHA-256 {plan.hash}"), end="\n\n")
-    for number, line in enumerate(plan.source.removesuffix("\n").split("\n"), 1):
-        print(f"{number:>4} | {visible(line)}".rstrip())
-    if plan.previous:
-        print(f"\nChanges since the approved plan {plan.previous[:12]}:", *map(visible, plan.diff), sep="\n")
-    print(f"\nFields that can vary without a new approval: {visible(plan.variable)}")
-    print(f"Fields that are fixed: {visible(plan.fixed)}")
-    print(f"What leaves: {plan.leaves}.")
-    assets = sorted({(a.path, a.size, a.sha256) for request in plan.requests for a in request.assets})
-    print("Assets:" if assets else "Assets: none")
-    for path, size, digest in assets:
-        print(visible(f"  {path}  {size:,} bytes  SHA-256 {digest}"))
-    print()
-    common.show(list(map(_facts, plan.requests)), False, "", _COLUMNS)
-    if plan.caution:
-        print(f"\n{plan.caution}")
-    if plan.hidden:
-        print(f"\nWARNING: {plan.hidden} hidden or direction-changing characters are shown above as <U+XXXX>.")
-    elif plan.lookalikes:
-        print("\nNote: the text has letters outside ASCII. In a name, one can pass for another.")
-    return None
+        return common.print_json(plan_pages.facts(plan) | {"requests": requests})
+    plan_pages.print_text(plan)
+    common.show(requests, False, "", _COLUMNS)
+    return plan_pages.print_warnings(plan)
+
+
+@app.command()
+def asset(
+    prefix: Hash,
+    sha256: Annotated[str, typer.Argument(metavar="FILE_HASH", help="The file's SHA-256, or its first characters.")],
+    home: HomeOption = None,
+) -> None:
+    """Write a file that comes with a plan to standard output."""
+    from fedmq.node.plans import assets
+
+    site = open_site(home)
+    _, path = assets.located(site, site.approvals.of(prefix), sha256)
+    if not sys.stdout.isatty():
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+    elif (text := assets.text_of(path)) is None:
+        raise ConfigError("It is no short text. Send it to a file, with > FILE.")
+    else:
+        print(visible(text, keep="\n"))
 
 
 @app.command()
 def approve(
     prefix: Hash,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="The last day on which it holds.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE|never", help="The last day on which it holds.")] = None,
     researcher: OnlyResearcher = None,
     dataset: OnlyDataset = None,
     home: HomeOption = None,
@@ -117,14 +125,16 @@ def _decide(
     until: str | None = None,
 ) -> None:
     from fedmq.node.governance import review
+    from fedmq.node.plans import dossier
 
     site = open_site(home)
     requests = review.select(site, prefix, decision, researcher, dataset, until)
     subject = f"{requests[0].hash[:12]} for {', '.join(f'{r.name} on {r.dataset}' for r in requests)}"
     if decision == "approved":
         review.require_shown(site, requests)
-        if caution := review.caution(site, requests):
-            print(caution)
+        plan = dossier.dossier(site, requests[0].hash)
+        for warning in filter(None, [dossier.caution(site, requests), *map(dossier.warning, plan.refusals)]):
+            print(visible(warning))
     common.confirm(f"Approve {subject}?", yes)
     review.decide(site, requests, decision, reason, until)
     print(f"{decision.capitalize()} {subject}.")

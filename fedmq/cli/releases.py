@@ -30,12 +30,12 @@ def list_releases(home: HomeOption = None, as_json: JsonOption = False) -> None:
 @app.command()
 def approve(number: Number, home: HomeOption = None, yes: YesOption = False) -> None:
     """Let the researcher get this one value."""
-    from fedmq.node.site import operator
+    from fedmq.node.governance import review
 
     site = open_site(home)
     _print(release := site.releases.pending(number))
     common.confirm(f"Release this to {release.name}?", yes)
-    print(f"Released to {site.releases.decide(number, 'approved', operator()).name}.")
+    print(f"Released to {review.decide_release(site, number, 'approved').name}.")
 
 
 @app.command()
@@ -45,16 +45,16 @@ def reject(
     home: HomeOption = None,
 ) -> None:
     """Keep the value here."""
-    from fedmq.node.site import operator
+    from fedmq.node.governance import review
 
-    print(f"Rejected the request of {open_site(home).releases.decide(number, 'rejected', operator(), reason).name}.")
+    print(f"Rejected the request of {review.decide_release(open_site(home), number, 'rejected', reason).name}.")
 
 
 def _facts(release: "Release") -> dict[str, object]:
     own = {
         key: vars(release)[key] for key in ("id", "status", "reason", "value", "operations", "poisoned", "decided_by")
     }
-    return own | {"researcher": release.name, "asked": common.moment(release.asked)}
+    return own | {"datasets": release.datasets, "researcher": release.name, "asked": common.moment(release.asked)}
 
 
 def _print(release: "Release") -> None:

@@ -4,7 +4,7 @@ import textwrap
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -91,9 +91,10 @@ def _stop(home: Path | None, id: str, decision: str, reason: str) -> None:
     print(f"{decision.capitalize()} the study of {proposal.name} on {proposal.dataset}.")
 
 
-def _facts(site: "Site", proposal: "Proposal") -> dict[str, object]:
+def _facts(site: "Site", proposal: "Proposal") -> dict[str, Any]:
     from fedmq.node.governance import study_review
     from fedmq.node.state.approvals import SHORT
+    from fedmq.node.state.studies import EXPRESSION
 
     return asdict(proposal.terms) | {
         "id": proposal.id[:SHORT],
@@ -101,6 +102,8 @@ def _facts(site: "Site", proposal: "Proposal") -> dict[str, object]:
         "researcher": proposal.name,
         "dataset": proposal.dataset,
         "columns": study_review.columns(site, proposal),
+        "expressions": site.studies.uses(proposal.id, EXPRESSION),
+        "plans": [plan.hash[:SHORT] for plan in study_review.plans(site, proposal)],
         "asked": common.moment(proposal.asked),
         "until": proposal.last_day,
         "reason": proposal.reason,
@@ -109,14 +112,15 @@ def _facts(site: "Site", proposal: "Proposal") -> dict[str, object]:
     }
 
 
-def _print(facts: dict[str, object]) -> None:
+def _print(facts: dict[str, Any]) -> None:
     """Each value is indented, so that the researcher's words cannot pass for ours."""
     labels = {"reference": "Ethics reference", "id": "ID", "until": "Last day"}
-    for key in ("id", "status", "researcher", "dataset", "title", "purpose", "reference", "columns", "until"):
+    for key in ("id", "status", "researcher", "dataset", "title", "purpose", "reference", "columns", "until", "plans"):
         value = facts[key]
         lines = textwrap.wrap(visible(", ".join(value) if isinstance(value, list) else str(value)), 90) or ["none"]
         print(f"{labels.get(key, key.capitalize()) + ':':<18}" + f"\n{'':<18}".join(lines))
+    if expressions := facts["expressions"]:
+        print("\nAsked for so far:", *(f"  {visible(one)}" for one in expressions), sep="\n")
     print("\nWhile it is approved:")
-    assert isinstance(facts["allows"], list)
     for sentence in facts["allows"]:
         print(textwrap.fill(sentence, 108, initial_indent="- ", subsequent_indent="  "))

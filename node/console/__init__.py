@@ -1,47 +1,94 @@
-"""The owner's console: the `fedmq node` commands as web pages, on loopback, with no script and no outside resource."""
+"""The owner's console: the `fedmq node` commands as web pages, with no script and no outside resource."""
 
-import secrets
 from collections.abc import Callable
-from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
 
 import flask
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
-from fedmq.node.console import audit, datasets, decisions, guard, overview
+from fedmq.node.console import (
+    accounts,
+    audit,
+    datasets,
+    disclosures,
+    display,
+    guard,
+    inbox,
+    login,
+    models,
+    overview,
+    plans,
+    policy,
+    releases,
+    sources,
+    studies,
+    wording,
+)
+from fedmq.node.console.sessions import Sessions
+from fedmq.node.console.settings import Settings
 from fedmq.node.site import Site
 from fedmq.shared.errors import ConfigError, FedmqError
-from fedmq.shared.text import visible
+
+_PAGES = (
+    login,
+    overview,
+    inbox,
+    datasets,
+    sources,
+    studies,
+    plans,
+    releases,
+    models,
+    disclosures,
+    audit,
+    policy,
+    accounts,
+)
+_LARGEST_FORM = 8 << 20  # bytes, which leaves room for a switch for each of 100,000 columns
 
 
-def application(site: Site, token: str) -> flask.Flask:
+def application(site: Site, settings: Settings) -> flask.Flask:
     app = flask.Flask(__name__)
-    app.config.update(SITE=site, MAX_CONTENT_LENGTH=1 << 20)
-    guard.protect(app, token)
-    for module in (overview, datasets, decisions, audit):
+    app.config.update(SITE=site, SETTINGS=settings, SESSIONS=Sessions(site.users, settings))
+    app.config.update(MAX_CONTENT_LENGTH=_LARGEST_FORM, MAX_FORM_MEMORY_SIZE=_LARGEST_FORM)
+    guard.protect(app)
+    display.equip(app)
+    for module in _PAGES:
         app.register_blueprint(module.pages)
-    # Whatever a template prints is escaped, and also has its hidden characters spelled out.
-    app.jinja_env.finalize = lambda value: (
-        visible(value, keep="\n") if type(value) is str else "" if value is None else value
-    )
-    app.jinja_env.filters["moment"] = lambda at: f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M}" if at else ""
-    app.context_processor(lambda: {"node": site.home.name, "awaiting": overview.awaiting(site)})
 
     @app.errorhandler(FedmqError)
+    @app.errorhandler(OSError)
     @app.errorhandler(HTTPException)
     def explain(error: Exception) -> tuple[str, int]:
-        words, code = (error.description, error.code) if isinstance(error, HTTPException) else (str(error), 400)
-        return flask.render_template("error.html", words=words), code or 400
+        if isinstance(error, HTTPException):
+            return flask.render_template("error.html", words=error.description), error.code or 400
+        return flask.render_template("error.html", words=wording.of_error(error)), 400
 
     return app
 
 
-def serve(site: Site, port: int, ready: Callable[[str], None]) -> None:
-    """Until interrupted. `ready` gets the address to open, which holds the login token."""
-    token = secrets.token_urlsafe(24)
+def serve(site: Site, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
+    """Until interrupted. `announce` gets what to tell the person who started it."""
+    app = application(site, settings)
+    site.tallies.catch_up()
+    behind_a_proxy: dict[str, Any] = {}
+    if settings.url:
+        behind_a_proxy = {"url_prefix": urlsplit(settings.url).path, "trusted_proxy": "*"}
+        behind_a_proxy["trusted_proxy_headers"] = {"x-forwarded-for"}
     try:
-        server = create_server(application(site, token), host="127.0.0.1", port=port, ident="fedmq")
-    except OSError as error:
-        raise ConfigError(f"Cannot listen on port {port}: {error.strerror}. Choose another with --port.") from None
-    ready(f"http://127.0.0.1:{server.effective_port}/login?token={token}")  # type: ignore[union-attr]
+        server: Any = create_server(
+            app, host=host, port=port, ident="fedmq", threads=8, max_request_body_size=_LARGEST_FORM, **behind_a_proxy
+        )
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "there is no such address here"
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {cause}. Change --host or --port.") from None
+    address = settings.url or f"http://127.0.0.1:{getattr(server, 'effective_port', port)}"
+    if not site.users.has_had_any:
+        announce(f"Open {address}/first?token={app.config['SESSIONS'].first_token}\nThat link makes the first account.")
+    elif site.users.all():
+        announce(f"Open {address}/")
+    else:
+        announce(f"Open {address}/\nIt has no account left. Add one with `fedmq node user add NAME`.")
     server.run()

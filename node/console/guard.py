@@ -1,15 +1,24 @@
-"""Who may use the console. Other accounts share this machine's loopback, and other sites share the owner's browser."""
+"""Who may use the console. Other accounts share this machine's loopback, and other sites share the owner's browser.
+
+A page is for stewards, unless it is marked as being for more.
+"""
 
 import secrets
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import flask
-from flask import request, session
+from flask import request
 from flask.typing import ResponseReturnValue
 
-from fedmq.node.site import Site
+from fedmq.node.console.context import is_steward, session, sessions, settings
+from fedmq.node.state.operator import logged_in
 
+_View = TypeVar("_View", bound=Callable[..., ResponseReturnValue])
+_FOR_VIEWERS: set[object] = set()
+_FOR_ANYONE: set[object] = set()
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; frame-ancestors 'none'; "
@@ -22,36 +31,29 @@ _HEADERS = {
 }
 
 
-def site() -> Site:
-    return flask.current_app.config["SITE"]
+def for_viewers(view: _View) -> _View:
+    """It decides nothing, and shows a patient's values only if `is_steward`."""
+    _FOR_VIEWERS.add(view)
+    return view
 
 
-def protect(app: flask.Flask, token: str) -> None:
-    app.secret_key = secrets.token_bytes(32)  # so that a login ends with the console
+def for_anyone(view: _View) -> _View:
+    _FOR_ANYONE.add(view)
+    return view
+
+
+def protect(app: flask.Flask) -> None:
+    app.secret_key = secrets.token_bytes(32)
     # Browsers keep cookies by host and not by port, so two consoles need two names.
     app.config.update(SESSION_COOKIE_NAME=f"fedmq-{secrets.token_hex(4)}", SESSION_COOKIE_SAMESITE="Lax")
+    if url := app.config["SETTINGS"].url:
+        app.config.update(SESSION_COOKIE_SECURE=True, SESSION_COOKIE_PATH=urlsplit(url).path or "/")
+    app.before_request(_check_address)
+    app.before_request(_check_login)
 
-    @app.before_request
-    def check() -> ResponseReturnValue | None:
-        # Any port will do, for an SSH tunnel. Another name is a site that has pointed its own at this machine.
-        if urlsplit(f"//{request.host}").hostname not in ("127.0.0.1", "localhost", "::1"):
-            return "The console answers only at 127.0.0.1 and localhost.\n", 400
-        if request.headers.get("Origin", f"http://{request.host}") != f"http://{request.host}":
-            return "This request comes from another site.\n", 403
-        if request.endpoint in ("login", "static"):
-            return None
-        if "csrf" not in session:
-            return flask.render_template("login.html"), 401
-        if request.method not in ("GET", "HEAD") and not _same(request.form.get("csrf", ""), session["csrf"]):
-            flask.abort(403, "This form is from an earlier login. Go back, reload the page, and try again.")
-        return None
-
-    @app.route("/login", methods=["GET", "POST"])
-    def login() -> ResponseReturnValue:
-        if not _same(request.values.get("token", "").strip(), token):
-            return flask.render_template("login.html", wrong="token" in request.values), 401
-        session["csrf"] = secrets.token_urlsafe(24)
-        return flask.redirect(flask.url_for("overview.show"), 303)
+    @app.teardown_request
+    def forget_user(error: BaseException | None) -> None:
+        logged_in.set(None)
 
     @app.after_request
     def harden(response: flask.Response) -> flask.Response:
@@ -59,11 +61,33 @@ def protect(app: flask.Flask, token: str) -> None:
         return response
 
 
-def done(message: str, page: str, **values: Any) -> ResponseReturnValue:
-    """The end of a form that changed something."""
-    flask.flash(message)
-    return flask.redirect(flask.url_for(page, **values), 303)
-
-
-def _same(given: str, expected: str) -> bool:
+def same(given: str, expected: str) -> bool:
     return secrets.compare_digest(given.encode(), expected.encode())
+
+
+def _check_address() -> ResponseReturnValue | None:
+    """Any port will do, for an SSH tunnel. Another name is a site that has pointed its own at this machine."""
+    public, host = urlsplit(settings().url or ""), request.host.lower()
+    origins = [f"https://{public.netloc}"] if public.netloc else []
+    if urlsplit(f"//{host}").hostname in _LOOPBACK:
+        origins.append(f"http://{host}")
+    elif not public.netloc or host not in (public.netloc, public.hostname):
+        return "The console answers only at localhost, and at the address that it was started for.\n", 400
+    if request.headers.get("Origin", origins[0]) not in origins:
+        return "This request comes from another site.\n", 403
+    return None
+
+
+def _check_login() -> ResponseReturnValue | None:
+    view = flask.current_app.view_functions.get(request.endpoint or "")
+    if view in _FOR_ANYONE or request.endpoint == "static":
+        return None
+    if not (found := sessions().find(flask.session.get("token", ""))):
+        return flask.render_template("login.html", has_ended="token" in flask.session), 401
+    flask.g.login = found
+    logged_in.set(found.user.name)
+    if request.method not in ("GET", "HEAD") and not same(request.form.get("csrf", ""), session().csrf):
+        flask.abort(403, "This form is from an earlier login. Go back, reload the page, and try again.")
+    if view and not is_steward() and view not in _FOR_VIEWERS:
+        flask.abort(403, "Your account is a viewer's. Only a steward can do this.")
+    return None

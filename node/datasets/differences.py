@@ -1,6 +1,6 @@
 """What an owner is shown when a dataset is read again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def in_outline(before: Table, now: Table) -> list[str]:
         if old != new:
             found.append(f"The column {name!r} was {old}, and is now {new}.")
     if before.shape != now.shape:
-        found.append(f"The images had the shape {list(before.shape)}, and now have {list(now.shape)}.")
+        found.append(f"The images had the shape {_times(before.shape)}, and now have {_times(now.shape)}.")
     return found
 
 
@@ -35,6 +35,10 @@ def in_values(before: Table, now: Table, without: Collection[str | None]) -> lis
                 f"Row {rows[0] + 1} was {_shown(old, rows[0])}, and is now {_shown(new, rows[0])}."
             )
     return found
+
+
+def _times(shape: Sequence[int]) -> str:
+    return " × ".join(map(str, shape)) or "none"
 
 
 def _differing(old: Series, new: Series) -> Array:

@@ -63,6 +63,14 @@ def read(data: Data, reading: Reading | None = None, notes: Notes | None = None)
         return _with_integers((_folder if data.is_dir() else _reader_of(data))(data, reading, notes))
 
 
+def sheets(path: Path) -> list[str]:
+    """Those of a workbook. Any other file has none."""
+    listers = {workbooks.read_xlsx: workbooks.sheets_of_xlsx, workbooks.read_xls: workbooks.sheets_of_xls}
+    with foreign.explained(path):
+        lister = listers.get(_reader_of(path)) if path.is_file() else None  # type: ignore[arg-type]
+        return lister(path) if lister else []
+
+
 def _reader_of(path: Path) -> _Reader:
     with path.open("rb") as file:
         start = file.read(foreign.START_BYTES)

@@ -4,12 +4,13 @@ What may then leave the node is the gate's to say: `fedmq.shared.privacy.gate`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fedmq.node.governance.commands import BOOST, OWN_STEP, PROPOSE, SUBMIT, TRAIN, Rule, rule_of
 from fedmq.node.state import approvals
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
+from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.studies import Proposal
 from fedmq.shared.errors import BY_SITE, NEW_DATA, NOT_WITH_DP, DataError, PolicyError, ProtocolError, require
@@ -41,7 +42,7 @@ class Standing:
 
     `researcher` is a name. `dataset` is the one that the request names, and `proposal` that of its study, if they
     exist. `approvals` has those of its plans, by their hashes. `study` is that study's ID. `unconfined` says why plans
-    cannot be confined here, if they cannot.
+    cannot be confined here, if they cannot. `opened_by` has who opened each use of the dataset to this researcher.
     """
 
     node: str
@@ -57,6 +58,7 @@ class Standing:
     unconfined: str | None
     simulated: bool
     now: float
+    opened_by: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Clearance:
     """The terms on which a request runs, or with `hold` the reason why it must wait.
 
     The plans `to_submit` have yet to be put before the owner, and if it is `to_propose`, so has its study. Without
-    `any_expression`, only the plain ones are evaluated.
+    `any_expression`, only the plain ones are evaluated. `decided_by` names those whose decisions it runs under.
     """
 
     policy: Policy
@@ -76,6 +78,7 @@ class Clearance:
     hold: Status | None = None
     to_submit: tuple[Setup, ...] = ()
     to_propose: bool = False
+    decided_by: str = ""
 
 
 def require_readable(source: str) -> None:
@@ -128,7 +131,8 @@ def authorize(request: Request, standing: Standing) -> Clearance:
         budgeted=standing.budgeted,
         any_expression=standing.simulated or bool(study and not undecided),
         may_boost=BOOST.use in policy.uses(dataset.name, standing.researcher),
-        to_propose=bool(undecided and not standing.proposal),
+        to_propose=bool(undecided and (not standing.proposal or standing.proposal.status == approvals.LAPSED)),
+        decided_by=_decided_by(standing, rule),
     )
     if policy.approval and (waiting := [one for plan in plans if (one := _unapproved(request, plan, standing))]):
         to_submit = tuple(plan for plan in plans if not _stands(plan, standing))
@@ -138,6 +142,13 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     if question := open_question(dataset, standing):
         return replace(clearance, hold=Status(request.ticket, Phase.BLOCKED, question))
     return replace(clearance, hold=Status(request.ticket, Phase.PAUSED, PAUSED)) if standing.paused else clearance
+
+
+def _decided_by(standing: Standing, rule: Rule) -> str:
+    """Those who approved its plans and its study. If it needs neither, whoever opened the dataset for this use."""
+    decisions = [*(standing.approvals.values() if standing.policy.approval else ()), standing.proposal]
+    persons = dict.fromkeys(one.decided_by for one in decisions if one and one.decided_by)
+    return ", ".join(persons) or standing.opened_by.get(rule.use or "", BY_HAND)
 
 
 def usable(standing: Standing, name: str, use: str | None) -> Dataset:
@@ -255,7 +266,7 @@ def _undecided(request: Request, study: Study, standing: Standing) -> Status | N
         raise PolicyError(f"The study's last day was {study.until}. Ask the owners anew, with a later `until`.")
     if standing.simulated:
         return None
-    if not proposal or proposal.status == approvals.PENDING:
+    if not proposal or proposal.status in (approvals.PENDING, approvals.LAPSED):
         return Status(request.ticket, Phase.APPROVAL, f"Its owner must run `fedmq node study approve {short}`.")
     if (status := proposal.status_at(standing.now)) != approvals.APPROVED:
         why = f"its approval held until {proposal.last_day}" if proposal.until else proposal.reason

@@ -21,7 +21,7 @@ from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
-from fedmq.node.state.studies import Proposal
+from fedmq.node.state.studies import EXPRESSION, PLAN, Proposal
 from fedmq.shared.errors import PolicyError, ProtocolError
 from fedmq.shared.serde.messages import TRAIN_STEP, Computed, Masking, Request, Role
 from fedmq.shared.trust.membership import Membership
@@ -35,12 +35,15 @@ class _Stored:
     proposal: Proposal | None
     paused: bool
     unconfined: str | None
+    opened_by: dict[str, str]
 
 
 class Authorizer:
     def __init__(self, site: Site, membership: Membership, simulated: bool) -> None:
         self._site, self.membership, self._simulated = site, membership, simulated
         self._stored = lru_cache(256)(self._read)
+        self._note_size = lru_cache(256)(site.approvals.note_size)
+        self._note_use = lru_cache(256)(site.studies.note_use)
         self._unconfined = lru_cache(1)(lambda version: why_unconfined(site))
 
     @property
@@ -65,6 +68,13 @@ class Authorizer:
         for plan in clearance.to_submit:
             self._site.approvals.submit(plan, researcher, dataset, clearance.policy.max_queued)
             self._stored.cache_clear()
+        if plans:
+            self._note_size(asked.setup.plan_hash, researcher, dataset, asked.setup.model_bytes)
+        if study:
+            for line in own.preparation.in_full:
+                self._note_use(standing.study, EXPRESSION, line)
+            for plan_hash in plans:
+                self._note_use(standing.study, PLAN, plan_hash)
         return replace(clearance, hold=clearance.hold and replace(clearance.hold, ticket=request.ticket))
 
     def round_of(self, researcher: str, request: Request) -> Job:
@@ -121,6 +131,7 @@ class Authorizer:
             proposal=self._site.studies.find(study),
             paused=self._site.paused,
             unconfined=confinement.unavailable() if self._simulated else self._unconfined(version),
+            opened_by=self._site.openings.by_use(name, researcher.partition(".")[0]),
         )
 
 

@@ -12,12 +12,15 @@ from fedmq.node.datasets import differences, pseudonyms, readers, scan_files, sn
 from fedmq.node.datasets.offering import as_offered, with_declared_categories
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.readers import Data
+from fedmq.node.governance.access import grant, require_usable, set_budget
 from fedmq.node.site import Site
 from fedmq.node.state.catalog import Dataset, Origin, digest_of
 from fedmq.node.state.ledger import Budget
+from fedmq.node.state.operator import operator
 from fedmq.node.state.policy import check_access
 from fedmq.node.state.query import Query, require_unedited, with_absolute_paths
 from fedmq.node.state.reading import Notes, Reading
+from fedmq.node.state.stale import OutOfDate, fingerprint
 from fedmq.shared import files
 from fedmq.shared.data import split
 from fedmq.shared.data.table import Series, Table
@@ -41,7 +44,7 @@ class UnsettledColumns(ConfigError):
 def read(data: Data, reading: Reading, names: Pseudonyms = pseudonyms.PUBLIC) -> tuple[Table, Notes]:
     """The table as researchers would get it, and what the reader decided on the way."""
     notes: Notes = []
-    table = as_offered(readers.read(_located(data), reading, notes), reading, names, notes)
+    table = as_offered(readers.read(located(data), reading, notes), reading, names, notes)
     if not table.rows:
         notes.append("It has no rows.")
     elif empty := [name for name, series in table.columns.items() if _is_empty(series)]:
@@ -63,45 +66,67 @@ def add(
     reading: Reading | None = None,
     budget: Budget | None = None,
     simulated: bool = False,
+    shown: str | None = None,
 ) -> Dataset:
+    """`shown` is the `outline` of the table that the owner has looked at, if they have."""
     check_access(checked_name(name, "dataset"), access)
     site.policy.read()
     with _changing_datasets(site):
-        if site.catalog.find(name):
-            raise ConfigError(f"The dataset {name!r} exists. Update it, remove it first, or choose another name.")
-        dataset = _new_snapshot(site, data, name, list(tags), reading or Reading(), simulated=simulated)
+        require_free(site, name)
+        dataset = _new_snapshot(site, data, name, list(tags), reading or Reading(), simulated=simulated, shown=shown)
         with site.change("dataset added", **_for_audit(dataset, budget), **access):
             site.catalog.put(dataset)
             site.ledger.open(dataset, budget)
-            site.policy.set_access(name, access)
+            grant(site, dataset, access)
     return dataset
 
 
-def update(site: Site, name: str, data: Data, reading: Reading, budget: Budget | None = None) -> Dataset:
-    """Read it again, in this way. `data` is from `source_of`."""
+def require_free(site: Site, name: str) -> None:
+    if site.catalog.find(name):
+        raise ConfigError(f"The dataset {name!r} exists. Update it, remove it first, or choose another name.")
+
+
+def update(
+    site: Site, old: Dataset, data: Data, reading: Reading, budget: Budget | None = None, shown: str | None = None
+) -> Dataset:
+    """Read it again, in this way. `old` is as the owner saw it, and `shown` as for `add`."""
+    name = old.name
     with _changing_datasets(site):
-        old = site.catalog.get(name)
-        if not {*old.reading.hide} <= {*reading.hide}:
-            raise ConfigError(f"The dataset {name!r} has just been updated by someone else. Try again.")
-        dataset = _new_snapshot(site, data, name, old.tags, reading, old)
+        if (now := site.catalog.get(name)).version != old.version:
+            raise OutOfDate(f"The dataset {name}")
+        dataset = _new_snapshot(site, data, name, now.tags, reading, now, shown=shown)
         with suppress(OSError, ProtocolError):  # An update is also how a lost or damaged snapshot is replaced.
-            dataset.notes.extend(differences.in_outline(stored(site, old), stored(site, dataset)))
+            dataset.notes.extend(differences.in_outline(stored(site, now), stored(site, dataset)))
         with site.change("dataset updated", **_for_audit(dataset, budget)):
+            was_budgeted = site.ledger.covers(now)
             site.catalog.put(dataset)
-            if budget:
-                site.ledger.change_limit(dataset, budget)
-            site.ledger.open(dataset, budget)
+            set_budget(site, dataset, budget)
+            if site.ledger.covers(dataset) and not was_budgeted:
+                require_usable(site, dataset, site.policy.read().datasets.get(name, {}).get("allow", ()))
+            site.releases.lapse(lambda one: name in one.datasets, operator(), f"The dataset {name} was read again.")
+    site.database.drop_old_pages()
     return dataset
 
 
 def remove(site: Site, name: str) -> None:
+    """Whatever was asked and decided about it stays on record."""
     with _changing_datasets(site):
         site.catalog.get(name)
         with site.change("dataset removed", dataset=name):
+            by, reason = operator(), f"The dataset {name} was removed."
             site.catalog.remove(name)
-            site.approvals.forget_dataset(name)
-            site.studies.forget_dataset(name)
+            site.approvals.lapse(name, by, reason)
+            site.studies.lapse(name, by, reason)
+            site.releases.lapse(lambda one: name in one.datasets, by, reason)
+            site.openings.note(name, {}, by)
             site.policy.set_access(name, None)
+            site.assets.trim(site.approvals.all())
+    site.database.drop_old_pages()
+
+
+def outline(table: Table) -> str:
+    """Of what an owner decides by: how many rows it has, and which columns."""
+    return fingerprint(table.rows, table.identifier, [(name, series.type) for name, series in table.columns.items()])
 
 
 def copy_again(site: Site, damaged: Dataset) -> bool:
@@ -147,6 +172,7 @@ def _for_audit(dataset: Dataset, budget: Budget | None) -> dict[str, Any]:
         "derived": reading.derive,
     }
     made = {name: choice for name, choice in choices.items() if choice}
+    made |= {"source": dataset.source} if dataset.source else {}
     return {"dataset": dataset.name, "rows": dataset.rows, **made, **(vars(budget) if budget else {})}
 
 
@@ -168,13 +194,16 @@ def _new_snapshot(
     reading: Reading,
     old: Dataset | None = None,
     simulated: bool = False,
+    shown: str | None = None,
 ) -> Dataset:
-    data = _located(data)
+    data = located(data)
     names = pseudonyms.PUBLIC if simulated else Pseudonyms.of(site.database, name)
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(Origin.of, data) if isinstance(data, Path) and (data.is_file() or data.is_dir()) else None
         table, notes = read(data, reading, names)
     origin = hashing.result() if hashing else None
+    if shown is not None and shown != outline(table):
+        raise OutOfDate("The data")
     if table.unsettled and not simulated:
         raise UnsettledColumns(unsettled(table, reading))
     snapshot = site.catalog.folder / f"{name}.{secrets.token_hex(4)}"
@@ -220,7 +249,7 @@ def _revision(site: Site, digest: str, old: Dataset | None, simulated: bool) -> 
     return site.catalog.new_revision(after=old.revision if old else 0)
 
 
-def _located(data: Data) -> Data:
+def located(data: Data) -> Data:
     """A link to a file stays one, so that it can be pointed at each new export."""
     if not isinstance(data, Path):
         return with_absolute_paths(data) if isinstance(data, Query) else data

@@ -1,103 +1,25 @@
-"""What an owner sees of a plan before deciding on it, and the decisions."""
+"""An owner's decisions on plans and releases. The commands and the console share them."""
 
-import difflib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import date, datetime
 
-from fedmq.node.site import Site, operator
+from fedmq.node.site import Site
+from fedmq.node.state import days
 from fedmq.node.state.approvals import APPROVED, EXPIRED, PENDING, REJECTED, REVOKED, SHORT, Approval
+from fedmq.node.state.models import NO_DATASET
+from fedmq.node.state.operator import operator
+from fedmq.node.state.releases import Release
 from fedmq.shared.errors import ConfigError
-from fedmq.shared.optim.aux_variables import may_use_declearn
-from fedmq.shared.plans.loading import COLUMN, SUMMED, steps, summary
-from fedmq.shared.text import is_hidden, listed, visible
+from fedmq.shared.text import listed, visible
+
+NEVER = "never"  # in the place of an approval's last day
 
 # Which requests a decision is about: those in the first group of states that has any.
-_APPLIES_TO: dict[str, list[tuple[str, ...]]] = {
+APPLIES_TO: dict[str, list[tuple[str, ...]]] = {
     APPROVED: [(PENDING,), (EXPIRED, APPROVED), (REJECTED, REVOKED)],
     REJECTED: [(PENDING, EXPIRED)],
     REVOKED: [(APPROVED,)],
 }
-
-
-@dataclass(frozen=True)
-class Review:
-    """`source` and `diff` are the researcher's own characters. Pass them through `visible` before showing them."""
-
-    hash: str
-    name: str
-    source: str
-    fixed: str
-    variable: str
-    hidden: int
-    lookalikes: bool
-    requests: Sequence[Approval]
-    previous: str | None
-    diff: list[str]
-    caution: str | None
-    leaves: str
-
-
-def review(site: Site, prefix: str) -> Review:
-    requests = site.approvals.of(prefix)
-    plan_hash, source = requests[0].hash, site.approvals.source(requests[0].hash)
-    facts = summary(source)
-    earlier = [one for request in requests for one in site.approvals.approved_before(request)]
-    namesakes = (one for one in earlier if summary(site.approvals.source(one)).get("PLAN") == facts.get("PLAN"))
-    previous = next(namesakes, earlier[0] if earlier else None)
-    old = site.approvals.source(previous).split("\n") if previous else None
-    diff = list(difflib.unified_diff(old, source.split("\n"), lineterm=""))[2:] if old else []
-    return Review(
-        hash=plan_hash,
-        name=facts.get("PLAN", "unknown"),
-        source=source,
-        fixed=facts.get("FIXED", "unknown"),
-        variable=facts.get("VARIABLE", "unknown"),
-        hidden=sum(is_hidden(character) for character in source if character != "\n"),
-        lookalikes=not source.isascii(),
-        requests=requests,
-        previous=previous,
-        diff=diff,
-        caution=caution(site, requests),
-        leaves=_leaves(source),
-    )
-
-
-def _leaves(source: str) -> str:
-    """What a round of this plan sends, or the steps of this analysis."""
-    if (kinds := steps(source)) is not None:
-        summed, columns = ([name for name in kinds if kinds[name] == kind] for kind in (SUMMED, COLUMN))
-        return (
-            f"what these steps return, as sums over the sites: {listed(summed, len(kinds))}. The values of these steps "
-            f"stay here, as columns for later statistics and models: {listed(columns, len(kinds))}. The researcher "
-            "chooses each call's arguments, both numbers and text, and may call a step any number of times"
-        )
-    always = "each round's new weights, its loss and the numbers of rows and steps; with Scaffold, a mean gradient"
-    if "collect_aux_var" in source:
-        return f"{always}; and the aux variables that the text's `collect_aux_var` returns"
-    if may_use_declearn(source):
-        return f"{always}; and the aux variables of its optimizer's modules, if those have any"
-    return always
-
-
-def caution(site: Site, requests: Sequence[Approval]) -> str | None:
-    """What approving these requests gives away, whatever the plan's text."""
-    if steps(site.approvals.source(requests[0].hash)) is not None:
-        return (
-            "Approve an analysis only if each @summed step adds up over many patients, whatever its arguments are. "
-            "The node cannot tell a sum from one patient's values, and takes each count in a Counter to be of rows. "
-            "Statistics of a @column step's values can leave, so check that it does not copy one patient's or this "
-            "site's figures into the other rows."
-        )
-    datasets = filter(None, map(site.catalog.find, sorted({request.dataset for request in requests})))
-    trained = (one for one in datasets if "train" in site.policy.read().datasets.get(one.name, {}).get("allow", ()))
-    if not (unbudgeted := [dataset.name for dataset in trained if not site.ledger.covers(dataset)]):
-        return None
-    return (
-        f"Without a privacy budget on {listed(unbudgeted)}, the updates of even an ordinary plan can reveal single "
-        "rows to the researcher. A budget (`fedmq node dataset update NAME --epsilon E --delta D`) bounds that."
-    )
 
 
 def require_shown(site: Site, requests: Sequence[Approval]) -> None:
@@ -111,10 +33,6 @@ def require_shown(site: Site, requests: Sequence[Approval]) -> None:
         )
 
 
-def name_of(site: Site, approval: Approval) -> str:
-    return summary(site.approvals.source(approval.hash)).get("PLAN", "unknown")[:40]
-
-
 def select(
     site: Site, prefix: str, decision: str, researcher: str | None, dataset: str | None, until: str | None = None
 ) -> list[Approval]:
@@ -124,7 +42,7 @@ def select(
         if researcher in (None, request.name) and dataset in (None, request.dataset)
     ]
     found = listed(f"{request.status} for {request.name} on {request.dataset}" for request in requests)
-    for states in _APPLIES_TO[decision]:
+    for states in APPLIES_TO[decision]:
         chosen = [request for request in requests if request.status in states]
         if decision == APPROVED and APPROVED in states and not until and 0 < len(chosen) < len(requests):
             raise ConfigError(f"This plan is {found}. Say whom you mean, with --researcher or --dataset.")
@@ -134,23 +52,36 @@ def select(
 
 
 def decide(site: Site, requests: Sequence[Approval], decision: str, reason: str = "", until: str | None = None) -> None:
-    ends = None
-    if decision == APPROVED:
-        days = site.policy.read().approval_days
-        ends = end_of(until) if until else days and time.time() + days * 86_400
-    site.approvals.decide(requests, decision, operator(), reason, ends)
+    """`requests` are as the owner saw them. `until` is a day, a moment or `NEVER`."""
+    with site.database.transaction():
+        for request in requests:
+            if not any(request.status in states for states in APPLIES_TO[decision]):
+                raise ConfigError(f"This plan is {request.status}, so it cannot be {decision}.")
+            if decision == APPROVED and request.dataset != NO_DATASET:
+                site.catalog.get(request.dataset)  # Or it would cover whatever data gets that name later.
+            ends = _end(site, request, until) if decision == APPROVED else None
+            site.approvals.decide([request], decision, operator(), reason, ends)
+        site.assets.trim(site.approvals.all())
     site.ring()
 
 
-def end_of(text: str) -> float:
-    """A date means the end of that day, here."""
-    try:
-        moment = datetime.combine(date.fromisoformat(text), datetime.max.time())
-    except ValueError:
-        try:
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            raise ConfigError(f"--until takes a date as YYYY-MM-DD, perhaps with a time, not {text!r}.") from None
-    if moment.year >= 9999 or moment.year < 2000 or moment.timestamp() <= time.time():
-        raise ConfigError(f"--until must lie ahead and before the year 9999, and {text} does not.")
-    return moment.timestamp()
+def decide_release(site: Site, number: int, decision: str, reason: str = "") -> Release:
+    release = site.releases.decide(number, decision, operator(), reason)
+    site.database.drop_old_pages()
+    return release
+
+
+def usual_end(site: Site, request: Approval) -> float | None:
+    """An end that it has stays, unless the owner gives another."""
+    if request.until and request.status != EXPIRED:
+        return request.until
+    length = site.policy.read().approval_days
+    return time.time() + length * 86_400 if length and request.status != APPROVED else None
+
+
+def _end(site: Site, request: Approval, until: str | None) -> float | None:
+    if until == NEVER:
+        return None
+    has_that_day = request.until and request.status != EXPIRED and until == days.last_day(request.until).isoformat()
+    # It may end in the middle of that day, if it was given in another zone.
+    return days.end_of(until) if until and not has_that_day else usual_end(site, request)

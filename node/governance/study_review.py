@@ -1,11 +1,13 @@
 """An owner's decision on a study, and what they are told before it. The commands and the console share both."""
 
 import time
+from typing import Any
 
-from fedmq.node.governance.review import end_of
-from fedmq.node.site import Site, operator
-from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED
-from fedmq.node.state.studies import ENDED, Proposal
+from fedmq.node.site import Site
+from fedmq.node.state import days
+from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, REJECTED, SHORT, Approval
+from fedmq.node.state.operator import operator
+from fedmq.node.state.studies import ENDED, PLAN, Proposal
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.errors import ConfigError
 
@@ -13,9 +15,21 @@ _APPLIES_TO = {APPROVED: (PENDING, APPROVED, REJECTED, ENDED), REJECTED: (PENDIN
 
 
 def columns(site: Site, proposal: Proposal) -> list[str]:
-    """Those of the study's columns that this dataset has."""
-    dataset, named = site.catalog.get(proposal.dataset), Spelled(dict.fromkeys(proposal.terms.columns))
-    return [name for name in dataset.columns if name in named]
+    """Those of the study's columns that this dataset has. All of them, once the dataset is gone."""
+    dataset, named = site.catalog.find(proposal.dataset), Spelled(dict.fromkeys(proposal.terms.columns))
+    return [name for name in dataset.columns if name in named] if dataset else list(proposal.terms.columns)
+
+
+def plans(site: Site, proposal: Proposal) -> list[Approval]:
+    """Those that have been asked for under it."""
+    hashes = site.studies.uses(proposal.id, PLAN)
+    return list(filter(None, (site.approvals.find(one, proposal.researcher, proposal.dataset) for one in hashes)))
+
+
+def decisions(site: Site, proposal: Proposal) -> list[dict[str, Any]]:
+    """Their entries in the audit log."""
+    events = [f"study {status}" for status in (APPROVED, REJECTED, ENDED, LAPSED)]
+    return site.audit.of_rare(events, study=proposal.id[:SHORT])
 
 
 def consequences(proposal: Proposal) -> list[str]:
@@ -43,6 +57,12 @@ def decide(site: Site, proposal: Proposal, decision: str, reason: str = "", unti
     if decision == APPROVED:
         if (ends := proposal.terms.ends) <= time.time():
             raise ConfigError(f"This study's last day was {proposal.terms.until}. Its researcher must ask anew.")
-        ends = min(ends, end_of(until)) if until else ends
-    site.studies.decide(proposal, decision, operator(), reason, ends)
+        if status == APPROVED and proposal.until and until in (None, proposal.last_day):
+            ends = proposal.until  # It stays, unless the owner gives another.
+        elif until:
+            ends = min(ends, days.end_of(until))
+    with site.database.transaction():
+        if decision == APPROVED:
+            site.catalog.get(proposal.dataset)  # Or it would cover whatever data gets that name later.
+        site.studies.decide(proposal, decision, operator(), reason, ends)
     site.ring()

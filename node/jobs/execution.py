@@ -18,7 +18,7 @@ from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import described, rule_of
 from fedmq.node.jobs import release
-from fedmq.node.jobs.replies import Replies
+from fedmq.node.jobs.replies import Grounds, Replies
 from fedmq.node.jobs.sessions import Sessions
 from fedmq.node.jobs.worker_calls import Failed, Outdated, WorkerCalls
 from fedmq.node.sandbox.pool import Pool, WorkerDied
@@ -87,6 +87,7 @@ class Execution(threading.Thread):
         self._calls = WorkerCalls(
             self._site, services.pool, job, clearance, still_working=lambda: services.replies.status(job, self.status)
         )
+        self._grounds: Grounds = {"by": clearance.decided_by}
         self.blocked: Status | None = None
         self.finished = self.is_stalled = False  # A job that is stalled on its dataset's file takes up no turn.
 
@@ -145,7 +146,9 @@ class Execution(threading.Thread):
             failure = Failure.of(error)
         except Failed as failed:
             failure = failed.failure
-        return None if self.was_aborted else self._services.replies.conclude(self.job, self._without_data(failure))
+        if self.was_aborted:
+            return None
+        return self._services.replies.conclude(self.job, self._without_data(failure), grounds=self._grounds)
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -168,14 +171,15 @@ class Execution(threading.Thread):
     def _mask(self) -> Job | None:
         command = self.job.request.command
         assert isinstance(command, Masking)
-        party = self._party(self._services.authorizer.round_of(self.job.researcher, self.job.request))
+        party = self._party(round := self._services.authorizer.round_of(self.job.researcher, self.job.request))
         if command.verb == "mask":  # The update leaves only now, perhaps long after it was computed.
             release.require_round(self._thresholds, *party.patients())
         reply = self._draft(self._services.replies.file(self.job))
         party.answer(command, self._clearance.policy.min_secure_nodes, reply.file)
-        self._require_still_allowed(reply)
+        grounds = release.grounds(self._site, round, self._still_allowed(reply), mechanism=None)
         reply.commit()
-        return self._services.replies.conclude(self.job, Computed(0, revision=self._clearance.dataset.revision))
+        result = Computed(0, revision=self._clearance.dataset.revision)
+        return self._services.replies.conclude(self.job, result, grounds=grounds)
 
     def _compute(self) -> Job | None:
         job, command, secure = self.job, self.job.request.command, None
@@ -209,7 +213,7 @@ class Execution(threading.Thread):
         if secure:
             outcome, outputs["result"] = outputs["result"], self._draft(self._services.replies.file(job))
             secure.write_reply(outcome.file, outputs["result"].file)
-        self._require_still_allowed(outputs["result"])
+        grounds = release.grounds(self._site, job, self._still_allowed(outputs["result"]), order.mechanism)
         for draft in outputs.values():
             draft.commit(durable=rule_of(job.request).journaled)
         if job.request.secrecy:
@@ -222,7 +226,7 @@ class Execution(threading.Thread):
                         release.note_answered(self._site, job)
                     if self._clearance.budgeted and order.mechanism:
                         self._site.ledger.count_release()
-                    answered = self._services.replies.record(job, result)
+                    answered = self._services.replies.record(job, result, grounds=grounds)
                     break
             if self._selection_counts(thresholds, history := latest) != selection:
                 raise Outdated
@@ -233,6 +237,8 @@ class Execution(threading.Thread):
     def _charged(self) -> Mechanism | None:
         self._witness()
         mechanism = release.charged(self._site, self.job, self._clearance)
+        if mechanism:  # A failure from here on tells something too.
+            self._grounds = release.grounds(self._site, self.job, self._clearance, mechanism)
         self._witness()
         return mechanism
 
@@ -253,16 +259,17 @@ class Execution(threading.Thread):
         self._party(self.job).offer(finished.result.rows, self._clearance.policy.min_secure_nodes, patients)
         return Computed(finished.result.rows, loss=math.nan)
 
-    def _require_still_allowed(self, reply: Draft) -> None:
+    def _still_allowed(self, reply: Draft) -> Clearance:
         self._require_same_data()  # First, since it may take long.
         if self.was_aborted:
             raise Outdated
-        self._site.journal.require_not_stopped(*self.job.run, self.job.assignment)
+        self._site.runs.require_not_stopped(*self.job.run, self.job.assignment, self.job.setup.plan_hash)
         now = self._services.authorizer.clear(self.job.researcher, self.job.request)
         if now.hold or not self.runs_under(now):
             raise Outdated
         if reply.size > now.policy.max_payload_mib << 20:
             raise PolicyError(f"The reply is larger than this node's max_payload_mib, {now.policy.max_payload_mib:,}.")
+        return now
 
     def _require_same_data(self) -> None:
         self._clearance.dataset.require_unchanged(self._waited_for_file)

@@ -9,6 +9,7 @@ from fedmq.node.governance.authorize import Clearance
 from fedmq.node.jobs.worker_terms import imported
 from fedmq.node.site import Site
 from fedmq.node.state import approvals
+from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.policy import USES
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.secure_sum import collusion
@@ -31,6 +32,13 @@ def search(site: Site, researcher: str, tags: Sequence[str]) -> Found:
         if policy.uses(dataset.name, researcher)
     )
     return Found(tuple(listings))
+
+
+def grounds(site: Site, researcher: str, found: Found) -> dict[str, object]:
+    """For the audit log: the datasets that a search has described, and who opened them."""
+    names = [listing.name for listing in found.datasets]
+    persons = {one for name in names for one in site.openings.by_use(name, researcher).values() or [BY_HAND]}
+    return {"datasets": names, "by": ", ".join(sorted(persons))}
 
 
 def ping(jobs: int, running: int, paused: bool) -> Pong:

@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedmq.broker import topology
@@ -11,9 +13,9 @@ from fedmq.broker.link import Link, Mailbox
 from fedmq.node.governance import commands
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import Runner, rule_of
-from fedmq.node.jobs import immediate, worker_terms
+from fedmq.node.jobs import immediate, review_copies, worker_terms
 from fedmq.node.jobs.execution import Services
-from fedmq.node.jobs.replies import Replies, about, reply_size, study_of
+from fedmq.node.jobs.replies import IN_CLEAR, Replies, about, reply_size, study_of
 from fedmq.node.jobs.scheduler import Scheduler
 from fedmq.node.jobs.sessions import Sessions
 from fedmq.node.jobs.transient import TransientJobs
@@ -21,7 +23,7 @@ from fedmq.node.models.reception import Reception
 from fedmq.node.objects.handler import ObjectHandler
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
-from fedmq.node.state import journal
+from fedmq.node.state import journal, runs
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.witness import Witness
@@ -32,6 +34,7 @@ from fedmq.shared.serde.messages import (
     Computed,
     Deliver,
     Failure,
+    Found,
     OpenSession,
     Phase,
     Ping,
@@ -81,18 +84,15 @@ class Inbox:
         if self.objects.concerns(mail):
             return self.objects.admit(mail)
         request = self._request(mail)
-        try:
+        with self._telling_why_not(mail, request):
             if isinstance(request.command, Deliver):
                 return self._receive_model(mail, request, None)
             if rule_of(request).runner is not Runner.INBOX:
                 return self._admit_job(mail, request)
-            self._answer(mail, request, self._at_once(mail, request))
-        except ConfigError as error:
-            log.error("%s", error)
-            detail = "Its policy.toml has an error, which `fedmq node policy check` shows its owner."
-            self.courier.send([mail.sender.name], mail.reply_to, Status(request.ticket, Phase.BLOCKED, detail))
-        except FedmqError as error:
-            self._answer(mail, request, Failure.of(error))
+            answer = self._at_once(mail, request)
+            if places := self._places_for_review(mail, request):
+                return places
+            self._answer(mail, request, answer)
         return None
 
     def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
@@ -105,7 +105,14 @@ class Inbox:
         if isinstance(request.command, Deliver):
             self._receive_model(mail, request, files)
             return
-        rule = rule_of(request)
+        assert request.setup
+        rule, own = rule_of(request), request.assignments[self._membership.name]
+        review_copies.keep(self._site, researcher, request.setup, own.dataset, files.get("assets"))
+        if rule is commands.SUBMIT:
+            files["assets"].unlink(missing_ok=True)
+            with self._telling_why_not(mail, request):
+                self._answer(mail, request, self._at_once(mail, request))
+            return
         if not rule.journaled:
             self.scheduler.hear(self._transient.add(researcher, request, mail.parcels, mail.reply_to, files))
         if not rule.is_of_a_run:
@@ -113,8 +120,11 @@ class Inbox:
             return
         # Only a reply must outlive a power cut: a request is its sender's until it is answered.
         with self._site.database.transaction(durable=False):
-            inherited = self._site.journal.threads_of_parent(researcher, request.assignments[self._membership.name])
-            self._site.journal.open_run(researcher, request.ticket.run, inherited or self._threads())
+            parent = self._site.runs.find(researcher, own.base_run)
+            self._site.runs.open(researcher, request.ticket.run, parent.threads if parent else self._threads())
+            self._site.runs.note_work(
+                researcher, request.ticket.run, request.setup.plan_hash, own.dataset, trains=rule is commands.TRAIN
+            )
             # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
             if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
                 self._site.audit.record("request", **about(job))
@@ -143,6 +153,33 @@ class Inbox:
         self._site.audit.record("roster", version=self._membership.roster.version)
         self._site.ring()
 
+    @contextmanager
+    def _telling_why_not(self, mail: Mail, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            log.error("%s", error)
+            detail = "Its policy.toml has an error, which `fedmq node policy check` shows its owner."
+            self.courier.send([mail.sender.name], mail.reply_to, Status(request.ticket, Phase.BLOCKED, detail))
+        except FedmqError as error:
+            self._answer(mail, request, Failure.of(error))
+
+    def _places_for_review(self, mail: Mail, request: Request) -> dict[str, Path] | None:
+        """Where the assets of a submitted plan are to arrive, if the owner still lacks any."""
+        if rule_of(request) is not commands.SUBMIT or len(mail.parcels) != 1:
+            return None
+        assert request.setup
+        researcher, [parcel] = topology.login(mail.sender), mail.parcels
+        if not review_copies.wanted(
+            self._site, researcher, request.setup, request.assignments[self._membership.name].dataset
+        ):
+            return None
+        self._require_payload(mail, policy := self._site.policy.read())
+        self._site.scratch.mkdir(exist_ok=True)
+        place = self._site.scratch / f"{researcher}.submitted.{parcel.id.hex()}"
+        self._site.room.take(researcher, policy, {place: parcel.size})
+        return {parcel.label: place}
+
     def _request(self, mail: Mail) -> Request:
         """The mail's request. One that is journaled loses the parts that are for other nodes."""
         request, own = mail.message, self._membership.name
@@ -155,6 +192,7 @@ class Inbox:
         rule = rule_of(request)
         allowed = set() if rule.journaled else _STEP_PARCELS
         allowed = allowed | _RUN_PARCELS if rule.runner is Runner.PLAN_WORKER else allowed
+        allowed = {"assets"} if rule is commands.SUBMIT else allowed
         if not {parcel.label for parcel in mail.parcels} <= allowed:
             raise ProtocolError(f"A request from {mail.sender.name} has an attachment that only a node may supply.")
         others = {} if rule.journaled else request.assignments
@@ -167,7 +205,7 @@ class Inbox:
                 return immediate.search(self._site, mail.sender.name, tags)
             case Cancel() as cancel:
                 self._cancel(researcher, cancel)
-            case Settle(run) | Remove(run) if self._site.journal.is_stopped(researcher, run):
+            case Settle(run) | Remove(run) if self._site.runs.is_stopped(researcher, run):
                 raise PolicyError("Its owner cancelled this run, and decides what is kept of it.")
             case Settle(run, round):
                 own = request.assignments.get(self._membership.name)
@@ -205,10 +243,10 @@ class Inbox:
         return None
 
     def _cancel(self, researcher: str, cancel: Cancel) -> None:
-        self._site.journal.cancel(researcher, cancel.run, cancel.until, self._threads())
+        self._site.runs.cancel(researcher, cancel.run, cancel.until, self._threads())
         for job in self.scheduler.unanswered():
             if job.run == (researcher, cancel.run) and job.request.attempt <= cancel.until:
-                self._replies.conclude(job, journal.BY_RESEARCHER, cancelled=True)
+                self._replies.conclude(job, runs.BY_RESEARCHER, cancelled=True)
         self._trim(researcher, cancel.run)
         self._site.ring()
 
@@ -220,17 +258,20 @@ class Inbox:
             own = next(iter(request.assignments.values()))
             details |= {"dataset": own.dataset, **study_of(topology.login(mail.sender), own)}
             details |= {"plan": request.setup.plan_hash}
-        details |= {"reason": result.message} if isinstance(result, Failure) else {"bytes": reply_size(reply)}
+        if isinstance(result, Found):
+            details |= immediate.grounds(self._site, mail.sender.name, result)
+        details |= {"reason": result.message} if isinstance(result, Failure) else {}
+        details |= {"bytes": reply_size(reply), **IN_CLEAR}
         event = "refusal" if isinstance(result, Failure) else "answer"
         self._site.audit.record(event, researcher=topology.login(mail.sender), **details)
         self.courier.send([mail.sender.name], mail.reply_to, reply)
 
     def _admit_job(self, mail: Mail, request: Request) -> dict[str, Path] | None:
         researcher, rule = topology.login(mail.sender), rule_of(request)
-        self._site.journal.require_current(researcher, request, of_a_round=rule.journaled)
-        self._site.journal.require_not_stopped(
-            researcher, request.ticket.run, request.assignments[self._membership.name]
-        )
+        assert request.setup
+        own = request.assignments[self._membership.name]
+        self._site.runs.require_current(researcher, request, of_a_round=rule.journaled)
+        self._site.runs.require_not_stopped(researcher, request.ticket.run, own, request.setup.plan_hash)
         policy = self._authorizer.clear(researcher, request).policy
         if not (self._is_new_round if rule.journaled else self._is_new_step)(mail, request):
             return None
@@ -302,10 +343,13 @@ class Inbox:
         has_state = not job.assignment.base or self._site.journal.state(*job.run, job.assignment).exists()
         return "`experiment.fork(directory)`" if has_state else "`experiment.fork(directory, afresh=True)`"
 
-    def _has_room(self, mail: Mail, request: Request, policy: Policy) -> bool:
-        """Not while jobs that may be abandoned fill the queue. The sender's next reminder brings the request again."""
+    def _require_payload(self, mail: Mail, policy: Policy) -> None:
         if sum(parcel.size for parcel in mail.parcels) > policy.max_payload_mib << 20:
             raise PolicyError(f"The request is larger than this node's max_payload_mib, {policy.max_payload_mib:,}.")
+
+    def _has_room(self, mail: Mail, request: Request, policy: Policy) -> bool:
+        """Not while jobs that may be abandoned fill the queue. The sender's next reminder brings the request again."""
+        self._require_payload(mail, policy)
         own = [job for job in self.scheduler.unanswered() if job.researcher == topology.login(mail.sender)]
         if len(own) < policy.max_queued:
             return True

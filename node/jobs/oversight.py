@@ -8,6 +8,7 @@ from typing import Any
 from fedmq.node.jobs.replies import about
 from fedmq.node.site import Site
 from fedmq.node.state.journal import BY_OWNER, Job
+from fedmq.node.state.runs import Run
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed
 
@@ -36,45 +37,54 @@ def cancel(site: Site, number: int) -> None:
 
 
 def runs(site: Site) -> list[dict[str, Any]]:
-    """What each run holds in the home."""
-    active, found = {job.run for job in site.journal.unanswered()}, []
-    for run in site.journal.runs():
-        folder = site.journal.folder(*(key := (run["researcher"], run["run"])))
-        parts = {"state": folder.states, "weights": folder.blobs, "replies": folder.replies}
-        found.append(
-            {
-                "id": run["run"],
-                "researcher": run["researcher"],
-                "status": "cancelled" if run["stopped"] else "active" if key in active else "quiet",
-                "round": run["mark"],
-                "last_used": run["seen"],
-                **{f"{name}_mib": _size(path) / 2**20 for name, path in parts.items()},
-                "local_layers": folder.has_local_layers(),
-            }
-        )
-    return found
+    active = {job.run for job in site.journal.unanswered()}
+    return [
+        {
+            "id": run.run,
+            "researcher": run.researcher,
+            "dataset": run.dataset,
+            "plan": run.plan,
+            "status": "cancelled" if run.stopped else "active" if run.key in active else "quiet",
+            "round": None if run.is_forgotten else run.mark,
+            "last_used": run.seen,
+        }
+        for run in site.runs.all()
+    ]
 
 
-def find_run(site: Site, id: str) -> tuple[str, str]:
+def kept_of(site: Site, researcher: str, run: str) -> dict[str, Any]:
+    """What a run holds in the home."""
+    folder = site.journal.folder(researcher, run)
+    parts = {"state": folder.states, "weights": folder.blobs, "replies": folder.replies}
+    sizes = {f"{name}_mib": _size(path) / 2**20 for name, path in parts.items()}
+    return sizes | {"local_layers": folder.has_local_layers()}
+
+
+def find_run(site: Site, id: str) -> Run:
     """By the start of its id, or by RESEARCHER.ID."""
-    known = [(run["researcher"], run["run"]) for run in site.journal.runs()]
-    found = [run for run in known if id == ".".join(run)] or [run for run in known if id and run[1].startswith(id)]
+    known = site.runs.all()
+    found = [one for one in known if id == ".".join(one.key)] or [one for one in known if id and one.run.startswith(id)]
     if len(found) > 1:
-        raise ConfigError(f"Several runs start with {id!r}. Give one of {listed(map('.'.join, found))}.")
+        raise ConfigError(f"Several runs start with {id!r}. Give one of {listed('.'.join(one.key) for one in found)}.")
     if not found:
         raise ConfigError(f"There is no run {id!r}. `fedmq node run list` shows those there are.")
     return found[0]
 
 
-def set_cancelled(site: Site, run: tuple[str, str], cancelled: bool) -> None:
-    with site.change("run cancelled" if cancelled else "run allowed", researcher=run[0], run=run[1]):
-        site.journal.set_stopped(*run, cancelled)
+def set_cancelled(site: Site, run: Run, cancelled: bool) -> None:
+    with site.change("run cancelled" if cancelled else "run allowed", **_about(run)):
+        site.runs.set_stopped(*run.key, cancelled)
 
 
-def remove_run(site: Site, run: tuple[str, str]) -> None:
-    with site.change("run removed", researcher=run[0], run=run[1]):
-        site.journal.forget(*run)
-    site.journal.folder(*run).delete()
+def remove_run(site: Site, run: Run) -> None:
+    """If it is cancelled, that still holds."""
+    with site.change("run removed", **_about(run)):
+        site.journal.forget(*run.key)
+    site.journal.folder(*run.key).delete()
+
+
+def _about(run: Run) -> dict[str, str]:
+    return {"researcher": run.researcher, "run": run.run, "dataset": run.dataset, "plan": run.plan}
 
 
 def _size(folder: Path) -> int:

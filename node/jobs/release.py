@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from fedmq.node.governance.authorize import Clearance
+from fedmq.node.jobs.replies import Grounds, study_of
 from fedmq.node.jobs.worker_calls import WorkerCalls
 from fedmq.node.site import Site
+from fedmq.node.state import disclosed
 from fedmq.node.state.answered import CLEAR, IN_A_STUDY, History
 from fedmq.node.state.journal import Job
 from fedmq.node.state.ledger import require_small_delta
@@ -65,6 +67,23 @@ def charged(site: Site, job: Job, clearance: Clearance) -> Mechanism | None:
         raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")
     site.ledger.charge(job.id, dataset, mechanism)
     return mechanism
+
+
+def grounds(site: Site, job: Job, clearance: Clearance, mechanism: Mechanism | None) -> Grounds:
+    """`job` is the one that computed what leaves. The `mechanism` is given once for a private round."""
+    command = job.request.command
+    is_secure = job.request.secrecy or _pooled_over(job) != CLEAR
+    found: dict[str, object] = {
+        **study_of(job.researcher, job.assignment),
+        "plan": job.setup.plan_hash,
+        "protection": disclosed.SECURE if is_secure else disclosed.CLEAR,
+        "by": clearance.decided_by,
+    }
+    if isinstance(command, Train) and command.privacy:
+        found["delta"] = site.ledger.delta(clearance.dataset) or command.privacy.delta
+    if mechanism:
+        found |= {"noise": mechanism.noise, "rate": mechanism.rate, "steps": mechanism.steps}
+    return found
 
 
 def expected_patients(mechanism: Mechanism, job: Job, clearance: Clearance) -> tuple[int, int]:

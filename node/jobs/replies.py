@@ -4,6 +4,7 @@ import dataclasses
 import secrets
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedmq.broker.courier import Courier
@@ -12,6 +13,7 @@ from fedmq.broker.parcels import Outgoing
 from fedmq.node.governance.commands import described, rule_of
 from fedmq.node.jobs.transient import TransientJobs
 from fedmq.node.site import Site
+from fedmq.node.state.disclosed import CLEAR
 from fedmq.node.state.journal import Job
 from fedmq.node.state.studies import short_id
 from fedmq.shared.serde import checksums, codec
@@ -33,6 +35,9 @@ _OFFERS = 64  # replies whose chunks can be asked for without repeating the requ
 _STATUS_TTL = 60
 _STEP_REPLY_TTL = 300  # seconds. A client that still wants it after that asks again.
 _MARKER_SECONDS = 0.2
+
+Grounds = Mapping[str, object]  # of a reply, for the audit log: its protection, its cost, and who allowed it
+IN_CLEAR: Grounds = {"protection": CLEAR}
 
 
 def about(job: Job) -> dict[str, object]:
@@ -93,11 +98,11 @@ class Replies:
         """Whether a job that lives in memory has been answered, or has given way to its client's next one."""
         return not rule_of(job.request).journaled and job not in self._transient.unanswered()
 
-    def conclude(self, job: Job, result: Result, cancelled: bool = False) -> Job | None:
+    def conclude(self, job: Job, result: Result, cancelled: bool = False, grounds: Grounds = IN_CLEAR) -> Job | None:
         """Give a job its one reply. None if the job is over already."""
-        return self.keep(self.record(job, result, cancelled))
+        return self.keep(self.record(job, result, cancelled, grounds))
 
-    def record(self, job: Job, result: Result, cancelled: bool = False) -> Job | None:
+    def record(self, job: Job, result: Result, cancelled: bool = False, grounds: Grounds = IN_CLEAR) -> Job | None:
         """Audit a reply, and store that of a journaled job in the same transaction."""
         site, reply = self._site, Reply(job.request.ticket, job.request.attempt, result)
         with site.database.transaction():
@@ -106,9 +111,11 @@ class Replies:
             else:
                 stored = None if self.is_overtaken(job) else reply
             if stored and isinstance(result, Failure):
-                site.audit.record("failure", **about(job), kind=result.kind, message=result.message)
+                failure = {"kind": result.kind, "message": result.message, "bytes": reply_size(stored), **IN_CLEAR}
+                site.audit.record("failure", **{**about(job), **grounds, **failure})
             elif stored:
-                site.audit.record("release", **about(job), bytes=self.file(job).stat().st_size + reply_size(stored))
+                size = self.file(job).stat().st_size + reply_size(stored)
+                site.audit.record("release", **{**about(job), **grounds}, bytes=size)
         return dataclasses.replace(job, reply=stored, cancelled=cancelled) if stored else None
 
     def keep(self, answered: Job | None) -> Job | None:

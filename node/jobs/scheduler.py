@@ -37,6 +37,7 @@ _CATCH_UP_SECONDS = 0.25
 _WAITING_SECONDS = 1.0  # between reviews while a job waits
 _IDLE_SECONDS = 60.0  # between reviews otherwise, since no bell rings when the link reconnects
 _TIDY_SECONDS = 600.0
+_TALLIED = 200_000  # entries of the audit log at each tidying, which is more than a node can write between two
 
 
 @dataclass
@@ -153,6 +154,8 @@ class Scheduler:
         self._services.pool.retire(idle_for=_TIDY_SECONDS)
         if not self._services.simulated:
             reserve.set_aside(self._site.home.path)
+            with suppress(OSError):  # So that no owner waits for it.
+                self._site.tallies.catch_up(at_most=_TALLIED)
         with suppress(ConfigError):
             self._site.journal.sweep(time.monotonic() - self._swept, self._site.policy.read().keep_runs_days)
             self._swept = time.monotonic()
@@ -261,10 +264,11 @@ class Scheduler:
         if tracked.state in (State.ABANDONED, State.DONE):
             return None
         try:
-            self._site.journal.require_not_stopped(*job.run, job.assignment)
+            self._site.runs.require_not_stopped(*job.run, job.assignment, job.setup.plan_hash)
             clearance = self._services.authorizer.clear(job.researcher, job.request)
         except ConfigError:
-            if not tracked.execution:  # One that is running is held at its release, if the error is still there.
+            # One that is running is held at its release, if the error is still there.
+            if not tracked.execution or self._site.paused:
                 self._hold(tracked, Status(job.request.ticket, Phase.BLOCKED, "Its policy.toml has an error."))
             return None
         except FedmqError as error:

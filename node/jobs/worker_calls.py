@@ -86,7 +86,7 @@ class WorkerCalls:
     def work(self, order: WorkerJob, files: dict[str, BinaryIO]) -> Finished:
         site = self._site
         terms = worker_terms.terms(
-            self._job, self._clearance, node=site.home.name, snapshot=self._snapshot, journal=site.journal
+            self._job, self._clearance, node=site.home.name, snapshot=self._snapshot, runs=self._site.runs
         )
         is_table = terms == self._table_terms
         finished = self._at_table(order, files) if is_table else self._call(terms, order, files)

@@ -11,8 +11,9 @@ from fedmq.node.governance.authorize import Clearance
 from fedmq.node.governance.commands import Runner, rule_of
 from fedmq.node.sandbox.pool import WorkerTerms
 from fedmq.node.state.catalog import files_of
-from fedmq.node.state.journal import Job, Journal
+from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import PolicyFile
+from fedmq.node.state.runs import Runs
 from fedmq.shared import syntax
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import Extract, Folder, WorkerConfig, plan_hash
@@ -41,7 +42,7 @@ def of_table(job: Job, clearance: Clearance, *, node: str) -> WorkerTerms:
     return WorkerTerms((job.researcher, ""), "statistics", ("statistics",), clearance.dataset.snapshot, config)
 
 
-def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal: Journal) -> WorkerTerms:
+def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, runs: Runs) -> WorkerTerms:
     policy, dataset, setup = clearance.policy, clearance.dataset, job.setup
     table = of_table(job, clearance, node=node)
     if rule_of(job.request).runner is Runner.TABLE_WORKER:
@@ -54,7 +55,7 @@ def terms(job: Job, clearance: Clearance, *, node: str, snapshot: Path, journal:
         table.config,
         path=_own_path(job, clearance, snapshot),
         device=policy.device,
-        threads=journal.threads(*job.run),
+        threads=runs.threads(*job.run),
         folders=dataset.folders(snapshot),
     )
     uses_declearn = not {"declearn", "fedmq.optim"}.isdisjoint(imported(setup.source) or ())

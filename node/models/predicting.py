@@ -16,9 +16,10 @@ from fedmq.node.governance.authorizer import why_unconfined
 from fedmq.node.models import patients, unpacking
 from fedmq.node.sandbox.forking import ForkServer
 from fedmq.node.sandbox.pool import Pool, WorkerDied, WorkerTerms
-from fedmq.node.site import Site, operator
+from fedmq.node.site import Site
 from fedmq.node.state.catalog import files_of
 from fedmq.node.state.models import Model
+from fedmq.node.state.operator import operator
 from fedmq.node.state.reading import Notes
 from fedmq.shared import files
 from fedmq.shared.data.table import IMAGES, Table
@@ -37,8 +38,11 @@ class Scored:
     notes: Notes
 
 
-def predict(site: Site, model: Model, path: Path, out: Path, flags: Mapping[str, Any]) -> Scored:
-    """Write the scores of the patients in `path` to `out`, whole or not at all. `flags` are fields of a `Reading`."""
+def predict(site: Site, model: Model, path: Path, out: Path, flags: Mapping[str, Any], to: str = "") -> Scored:
+    """Write the scores of the patients in `path` to `out`, whole or not at all.
+
+    `flags` are fields of a `Reading`. `to` says where the scores go in the end, if that is not `out`.
+    """
     path, out = path.expanduser().absolute(), out.expanduser().absolute()
     _check_out(path, out)
     about = {"model": model.name, "plan": model.setup.plan_hash, "file": str(path), "by": operator()}
@@ -55,7 +59,7 @@ def predict(site: Site, model: Model, path: Path, out: Path, flags: Mapping[str,
     frame = pd.concat([pd.DataFrame(names), scores], axis=1)
     with files.replacing(out) as file:
         _as_text(frame).to_csv(file, index=False, encoding="utf-8")
-        site.audit.record("prediction", **about, rows=len(frame), to=str(out))
+        site.audit.record("prediction", **about, rows=len(frame), to=to or str(out))
     return Scored(len(frame), list(frame), read.notes)
 
 

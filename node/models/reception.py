@@ -1,4 +1,4 @@
-"""Taking a delivered model in. No line of its plan runs, and the consumer does not open its files."""
+"""Taking a delivered model in. No line of its plan runs, and the consumer does not open its weights."""
 
 import dataclasses
 import time
@@ -14,7 +14,7 @@ from fedmq.node.state import models
 from fedmq.node.state.approvals import APPROVED, PENDING, SHORT
 from fedmq.node.state.models import Model
 from fedmq.node.state.reading import Reading
-from fedmq.shared.errors import PolicyError, require
+from fedmq.shared.errors import FedmqError, PolicyError, require
 from fedmq.shared.plans import loading
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import ANALYSIS, DELIVERED, Deliver, Request, Submitted
@@ -38,7 +38,7 @@ class Reception:
         dataset = site.catalog.find(own.dataset) if own and is_open else None
         self._state = site.journal.state(researcher, command.run, own) if own and own.base and command.local else None
         if own and self._state:
-            site.journal.require_not_stopped(researcher, command.run, own)
+            site.runs.require_not_stopped(researcher, command.run, own)
         kept = dataclasses.replace(request, assignments={})
         size = len(codec.encode(kept)) + sum(parcel.size for parcel in mail.parcels)
         size += self._state.stat().st_size if self._state and self._state.exists() else 0
@@ -84,8 +84,12 @@ class Reception:
             return answer
         self._require_wanted()
         with site.database.transaction():
-            answer = self._answer(model)
             site.models.take_files(model.name, {**arrived, **({"state": self._state} if self._state else {})})
+            try:
+                answer = self._answer(model)
+            except FedmqError:
+                site.models.remove(model.name)
+                raise
             site.models.put(model)
             site.audit.record("model delivered", **_about(model), bytes=model.size)
         return answer

@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 import safetensors.numpy
 
 from fedmq.node.models import approval
-from fedmq.node.site import Site, operator
+from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED, PENDING
 from fedmq.node.state.models import Model
+from fedmq.node.state.operator import operator
 from fedmq.shared import weights
 from fedmq.shared.errors import PolicyError, ProtocolError, require
 from fedmq.shared.models import writing
@@ -47,10 +48,11 @@ def description(site: Site, model: Model) -> Description:
     return Description(model.setup, model.command.round, inputs, site.home.name)
 
 
-def export(site: Site, model: Model, folder: Path) -> None:
+def export(site: Site, model: Model, folder: Path, to: str = "") -> None:
+    """`to` says where it goes in the end, if that is not `folder`."""
     require_approved(site, model)
     unpack(site, model, folder, writing.export)
-    site.audit.record("model exported", model=model.name, to=str(folder.absolute()), by=operator())
+    site.audit.record("model exported", model=model.name, to=to or str(folder.absolute()), by=operator())
 
 
 def unpack(site: Site, model: Model, folder: Path, write: Callable[..., None] = writing.write) -> None:

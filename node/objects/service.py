@@ -11,7 +11,10 @@ from fedmq.node.objects.peers import Peers
 from fedmq.node.objects.worker_handle import WorkerHandle
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
-from fedmq.node.state.approvals import APPROVED, REJECTED
+from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, REJECTED
+from fedmq.node.state.disclosed import CLEAR
+from fedmq.node.state.openings import BY_HAND
+from fedmq.node.state.releases import Release
 from fedmq.shared.errors import NO_OBJECT, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import (
@@ -71,20 +74,28 @@ class Service:
         returned = self._run_in(self._handles[command.login], command)
         if isinstance(command.remote.action, Disclose) and returned.disclosure:
             most = self._site.policy.read().max_queued
-            release = self._site.releases.ask(command.login, command.remote.action, returned.disclosure, most)
+            with self._site.database.transaction():
+                self._handles[command.login].require_allowed()  # Or its values would outlast their dataset.
+                release = self._site.releases.ask(command.login, command.remote.action, returned.disclosure, most)
             return Returned(codec.encode_tree(release.id))
         return returned
 
     def audit(self, command: Command, result: Returned | Failure, file_size: int) -> None:
         action = command.remote.action
-        details: dict[str, object] = {key: str(value)[:500] for key, value in vars(action).items() if value}
+        details: dict[str, object] = {key: _as_text(value) for key, value in vars(action).items() if value}
         details |= {"datasets": command.remote.datasets} if command.remote.datasets else {}
         if failure := result.failure if isinstance(result, Returned) else result:
             details["failure"] = failure.message[:500]
         if isinstance(result, Returned):
             details["bytes"] = len(result.payload or b"") + file_size
+        if isinstance(action, ObjectRequestMessage) and not failure and (approved := self._approved(command, action)):
+            # A token is for an object as it was, so none but the latest can have been used.
+            details |= {"release": approved[-1].id, "datasets": approved[-1].datasets, "by": approved[-1].decided_by}
+        elif command.remote.datasets and not failure:
+            openers = (self._site.openings.by_use(one, command.sender.name) for one in command.remote.datasets)
+            details["by"] = ", ".join(sorted({by_use.get("pointers", BY_HAND) for by_use in openers}))
         name = "get" if isinstance(action, ObjectRequestMessage) else type(action).__name__.lower()
-        self._site.audit.record("objects", researcher=command.login, command=name, **details)
+        self._site.audit.record("objects", researcher=command.login, command=name, **details, protection=CLEAR)
 
     def review(self) -> None:
         for handle in list(self._handles.values()):
@@ -109,20 +120,26 @@ class Service:
         """A node asks for a researcher, and then the object's rule must allow both. A release is for neither."""
         on_behalf = (request.requester or "nobody") if command.sender.role == Role.NODE else ""
         releases = self._site.releases.of(command.login, min(request.id, 2**63 - 1))
-        released = [release.token for release in releases if release.status == APPROVED]
+        released = [release.token for release in self._approved(command, request)]
         for handle in self._occupied(command):
             returned = self._run_in(handle, command, on_behalf, released)
             kind = returned.failure and returned.failure.kind
             if kind == GetNotPermittedError.__name__ and releases and releases[-1].status != APPROVED:
                 last = releases[-1]
                 raise GetNotPermittedError(
-                    f"The owner rejected release {last.id}: {last.answer or 'no reason given'}"
-                    if last.status == REJECTED
-                    else f"Release {last.id} awaits the owner, who decides with `fedmq node release`."
+                    {
+                        REJECTED: f"The owner rejected release {last.id}: {last.answer or 'no reason given'}",
+                        LAPSED: f"Release {last.id} has lapsed. {last.answer} Compute the value anew, and ask again.",
+                        PENDING: f"Release {last.id} awaits the owner, who decides with `fedmq node release`.",
+                    }[last.status]
                 )
             if kind != ObjectNotFoundError.__name__:
                 return returned
         raise ObjectNotFoundError(NO_OBJECT.format(request.id))
+
+    def _approved(self, command: Command, request: ObjectRequestMessage) -> list[Release]:
+        releases = self._site.releases.of(command.login, min(request.id, 2**63 - 1))
+        return [release for release in releases if release.status == APPROVED]
 
     def _pull(self, command: Command, source: str, request: ObjectRequestMessage) -> Returned:
         if source == self._site.home.name or source not in self._authorizer.nodes:
@@ -135,3 +152,7 @@ class Service:
         finally:
             if file:
                 file.unlink(missing_ok=True)
+
+
+def _as_text(value: object) -> str:
+    return (", ".join(map(str, value)) if isinstance(value, tuple) else str(value))[:500]

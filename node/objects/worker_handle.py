@@ -72,6 +72,10 @@ class WorkerHandle:
                 self._end()
                 raise OperationError(f"The worker {death}. {_LOST}") from None
 
+    def require_allowed(self) -> None:
+        if not (self._worker and self._is_allowed()):
+            raise PolicyError(f"The node's owner has changed the data, or what you may do. {_LOST}")
+
     def review(self) -> None:
         """End the worker if its researcher or its data is no longer allowed, or all of its leases have run out."""
         if self._lock.acquire(blocking=False):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedmq.node.objects import shown
 from fedmq.node.objects.evaluator import Evaluator
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.secrecy import Taint
@@ -32,11 +34,6 @@ from fedmq.shared.serde.messages import (
     Symbol,
 )
 
-# How much of a requested object the node's owner is shown.
-_SHOWN_ELEMENTS = 10_000
-_SHOWN_CHARACTERS = 1_000_000
-_SHOWN_OPERATIONS = 2000
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -57,6 +54,7 @@ class Workspace:
         self._secrecy = self._evaluator.secrecy
         self._salt = secrets.token_hex(16)
         self._datasets: Mapping[str, Rows] = {}
+        self._reads = defaultdict[str, int](int)  # the steps that read each dataset
 
     def handle(self, command: ObjectCommand, payload: object, datasets: Mapping[str, Rows]) -> Outcome:
         """Carry out a command. `payload` lists its calls and objects, and `datasets` are those that it may read."""
@@ -222,6 +220,7 @@ class Workspace:
             case _:
                 raise ProtocolError("A dataset is indexed by an integer, a slice or the name of a column.")
         self._secrecy.mark(trees.tensors(result), Taint(steps))
+        self._reads[handle.name] |= self._evaluator.next_bit()
         return result
 
     def _describe_call(self, call: Call, args: tuple[object, ...], kwargs: Mapping[str, object]) -> str:
@@ -288,16 +287,13 @@ class Workspace:
         taint = self._taint(stored)
         if not taint:
             raise OperationError("This object is not private, so `get` needs no release.")
-        if taint.poison:
-            value = f"It failed on the real data, in {taint.poison}"
-        else:
-            with np.printoptions(threshold=_SHOWN_ELEMENTS, linewidth=100, precision=8, suppress=True):
-                value = repr(trees.mapped(_printable, stored.value))
+        value = f"It failed on the real data, in {taint.poison}" if taint.poison else shown.value(stored.value)
         return Disclosure(
             token=self._release_token(stored, taint),
-            value=value[:_SHOWN_CHARACTERS],
-            operations=_abridged(self._evaluator.history(taint.steps)),
+            value=value,
+            operations=shown.abridged(self._evaluator.history(taint.steps)),
             poisoned=bool(taint.poison),
+            datasets=tuple(sorted(name for name, steps in self._reads.items() if steps & taint.steps)),
         )
 
 
@@ -312,23 +308,6 @@ def _message(id: int, stored: StoredObject, content: object) -> ObjectMessage:
         name=stored.name,
         attrs=dict(stored.attrs),
     )
-
-
-def _printable(leaf: object) -> object:
-    """A tensor as an array, for NumPy to print. NumPy has no bfloat16."""
-    if not isinstance(leaf, torch.Tensor) or leaf.is_meta:
-        return leaf
-    dtype = torch.float32 if leaf.dtype == torch.bfloat16 else leaf.dtype
-    return leaf.detach().cpu().to(dtype).numpy()
-
-
-def _abridged(operations: tuple[str, ...]) -> tuple[str, ...]:
-    """A long history without its middle."""
-    omitted = len(operations) - _SHOWN_OPERATIONS
-    if omitted <= 0:
-        return operations
-    half = _SHOWN_OPERATIONS // 2
-    return (*operations[:half], f"... and {omitted:,} more ...", *operations[-half:])
 
 
 def _random_integers(shape: tuple[int, ...]) -> torch.Tensor:

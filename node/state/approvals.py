@@ -7,18 +7,25 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedmq.node.state import days
 from fedmq.node.state.audit import AuditLog
 from fedmq.node.state.database import Database
+from fedmq.node.state.stale import OutOfDate, fingerprint
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.serde.messages import Asset, Setup
 
 PENDING, APPROVED, REJECTED, REVOKED, EXPIRED = "pending", "approved", "rejected", "revoked", "expired"
+LAPSED = "lapsed"  # It was for data that is gone, and covers no other data under the same name.
 SHORT = 12  # characters of a hash that are shown and typed
 
 
 @dataclass(frozen=True)
 class Approval:
-    """`researcher` is a login, so that a new holder of an old name inherits nothing."""
+    """`researcher` is a login, so that a new holder of an old name inherits nothing.
+
+    `assets` are all that have come with it, in the order of their coming, and `allowed` those of its last approval.
+    `model_bytes` is the size of its model, or 0 if no request has told.
+    """
 
     hash: str
     researcher: str
@@ -30,6 +37,8 @@ class Approval:
     decided_by: str | None
     approved: float | None
     until: float | None
+    allowed: tuple[Asset, ...] = ()
+    model_bytes: int = 0
 
     @property
     def name(self) -> str:
@@ -37,8 +46,14 @@ class Approval:
 
     def stands(self, setup: Setup, now: float) -> bool:
         """An asset can steer a plan as much as a line of it, so one that the owner has not seen needs a decision."""
-        expired = self.status == EXPIRED or (self.status == APPROVED and bool(self.until and self.until <= now))
-        return self.status in (REJECTED, REVOKED) or (not expired and set(setup.assets) <= set(self.assets))
+        is_past = self.status == APPROVED and bool(self.until and self.until <= now)
+        is_over = is_past or self.status in (EXPIRED, LAPSED)
+        return self.status in (REJECTED, REVOKED) or (not is_over and set(setup.assets) <= set(self.assets))
+
+    def version(self, decision: str) -> str:
+        """What a decision rests on. A researcher must not be able to put off a refusal by sending more assets."""
+        state = (self.status, self.reason, self.decided_by, self.approved, self.until)
+        return fingerprint(state, self.assets if decision == APPROVED else ())
 
 
 class Approvals:
@@ -56,33 +71,42 @@ class Approvals:
             known = self.find(*key)
             if known and known.stands(setup, time.time()):
                 return
-            assets = {*setup.assets, *(known.assets if known else ())}
-            if (
-                not known
-                and len(self._select("WHERE researcher = ? AND status = ?", researcher, PENDING)) >= most_pending
-            ):
+            is_new = not known or known.status == LAPSED
+            assets = tuple(dict.fromkeys([*(known.assets if known and not is_new else ()), *setup.assets]))
+            if is_new and len(self._select("WHERE researcher = ? AND status = ?", researcher, PENDING)) >= most_pending:
                 raise PolicyError(f"{most_pending} plans of yours already await a decision (max_queued).")
             self._database.execute(
                 "INSERT OR IGNORE INTO plans (hash, source) VALUES (?, ?)", setup.plan_hash, setup.source
             )
-            if known and known.status == EXPIRED and assets == set(known.assets):
+            if known and known.status == EXPIRED and assets == known.assets:
                 # The approval stays on record, and holds again if it was the clock that was wrong.
                 update = "UPDATE approvals SET asked = ? WHERE (hash, researcher, dataset) = (?, ?, ?)"
                 self._database.execute(update, time.time(), *key)
             else:
+                asked = known.asked if known and known.status == PENDING else time.time()
+                until = known.until if known and known.status in (APPROVED, PENDING) else None
                 self._database.execute(
-                    "INSERT INTO approvals (hash, researcher, dataset, assets, asked, status) "
-                    "VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hash, researcher, dataset) "
-                    "DO UPDATE SET assets = excluded.assets, status = excluded.status, until = NULL",
-                    *key,
-                    json.dumps(sorted(map(dataclasses.astuple, assets))),
-                    time.time(),
-                    PENDING,
+                    "INSERT INTO approvals (hash, researcher, dataset, assets, asked, status, until) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (hash, researcher, dataset) DO UPDATE SET "
+                    "(assets, asked, status, until) = (excluded.assets, excluded.asked, excluded.status, "
+                    "excluded.until)",
+                    *(*key, _stored(assets), asked, PENDING, until),
                 )
             self._audit.record("plan submitted", plan=setup.plan_hash, researcher=researcher, dataset=dataset)
 
+    def note_size(self, plan_hash: str, researcher: str, dataset: str, model_bytes: int) -> None:
+        """The largest counts, since one plan can build models of many sizes."""
+        update = (
+            "UPDATE approvals SET model_bytes = ?1 WHERE (hash, researcher, dataset) = (?, ?, ?) AND model_bytes < ?1"
+        )
+        self._database.execute(update, min(model_bytes, 2**62), plan_hash, researcher, dataset)
+
     def all(self) -> list[Approval]:
         return self._select("")
+
+    def pending(self) -> list[Approval]:
+        likely = self._select("WHERE status = ? OR asked >= until", PENDING)
+        return [request for request in likely if request.status == PENDING]
 
     def of(self, prefix: str) -> list[Approval]:
         """Everyone's requests for the one plan whose hash starts with `prefix`."""
@@ -97,7 +121,10 @@ class Approvals:
         return found
 
     def source(self, plan_hash: str) -> str:
-        return self._database.execute("SELECT source FROM plans WHERE hash = ?", plan_hash)[0]["source"]
+        """Empty for a plan that ran without being put before the owner."""
+        return next(
+            (row[0] for row in self._database.execute("SELECT source FROM plans WHERE hash = ?", plan_hash)), ""
+        )
 
     def note_shown(self, requests: Sequence[Approval]) -> None:
         """Remember which assets the owner has now seen, with the one plan that these are requests for."""
@@ -109,43 +136,49 @@ class Approvals:
         shown = self._database.execute("SELECT shown FROM plans WHERE hash = ?", plan_hash)[0]["shown"]
         return None if shown is None else {Asset(*asset) for asset in json.loads(shown)}
 
-    def approved_before(self, approval: Approval) -> list[str]:
-        """The other plans that this researcher has had approved, latest first."""
-        where = "WHERE researcher = ? AND hash != ? AND approved IS NOT NULL"
-        earlier = self._select(where, approval.researcher, approval.hash)
-        return list(dict.fromkeys(a.hash for a in sorted(earlier, key=lambda a: -(a.approved or 0))))
-
     def decide(
-        self, approvals: Sequence[Approval], status: str, by: str, reason: str = "", until: float | None = None
+        self, requests: Sequence[Approval], status: str, by: str, reason: str = "", until: float | None = None
     ) -> None:
+        """`requests` are as the owner saw them."""
         with self._database.transaction():
             [[latest]] = self._database.execute("SELECT coalesce(max(approved), 0) FROM approvals")
             approved = max(time.time(), latest + 0.001)  # in order, whatever the clock does
-            for a in approvals:
-                now = self.find(a.hash, a.researcher, a.dataset)
-                if status == APPROVED and (not now or now.assets != a.assets):
-                    raise ConfigError("The request has changed in the meantime. Look at it again.")
+            for request in requests:
+                key = (request.hash, request.researcher, request.dataset)
+                if not (now := self.find(*key)) or now.version(status) != request.version(status):
+                    raise OutOfDate("The request")
+                where = "WHERE (hash, researcher, dataset) = (?, ?, ?)"
                 self._database.execute(
-                    "UPDATE approvals SET status = ?, reason = ?, decided_by = ?, until = ?, approved = ? "
-                    "WHERE (hash, researcher, dataset) = (?, ?, ?)",
-                    *(status, reason, by, until, approved if status == APPROVED else a.approved),
-                    *(a.hash, a.researcher, a.dataset),
+                    f"UPDATE approvals SET status = ?, reason = ?, decided_by = ?, until = ? {where}",
+                    *(status, reason, by, until, *key),
                 )
-                details = {"reason": reason} if reason else {"until": time.ctime(until)} if until else {}
-                self._audit.record(
-                    f"plan {status}", plan=a.hash, researcher=a.researcher, dataset=a.dataset, by=by, **details
-                )
+                if status == APPROVED:
+                    update = f"UPDATE approvals SET approved = ?, allowed = assets {where}"
+                    self._database.execute(update, approved, *key)
+                about = {"plan": request.hash, "researcher": request.researcher, "dataset": request.dataset}
+                self._audit.record(f"plan {status}", **about, by=by, **terms_of(reason, until))
 
-    def forget_dataset(self, dataset: str) -> None:
-        """So that other data under the same name is not covered."""
-        self._database.execute("DELETE FROM approvals WHERE dataset = ?", dataset)
+    def lapse(self, dataset: str, by: str, reason: str) -> None:
+        """A refusal stands, whatever data has that name later."""
+        requests = self._select("WHERE dataset = ? AND status IN (?, ?)", dataset, PENDING, APPROVED)
+        self.decide(requests, LAPSED, by, reason)
 
     def _select(self, where: str, *values: object) -> list[Approval]:
         found = []
         for row in map(dict, self._database.execute(f"SELECT * FROM approvals {where} ORDER BY rowid", *values)):
-            row["assets"] = tuple(Asset(*asset) for asset in json.loads(row["assets"]))
-            if row["status"] == APPROVED and row["until"] and row["until"] <= time.time():
-                is_asked_again = row["asked"] >= row["until"]
+            for name in ("assets", "allowed"):
+                row[name] = tuple(Asset(*asset) for asset in json.loads(row[name]))
+            if row["until"] and row["until"] <= time.time():
+                is_asked_again = row["status"] == PENDING or row["asked"] >= row["until"]
                 row |= {"status": PENDING, "until": None} if is_asked_again else {"status": EXPIRED}
             found.append(Approval(**row))
         return found
+
+
+def terms_of(reason: str, until: float | None) -> dict[str, str]:
+    """Of a decision, for the audit log."""
+    return {"reason": reason} if reason else {"until": days.stamped(until)} if until else {}
+
+
+def _stored(assets: Sequence[Asset]) -> str:
+    return json.dumps(list(map(dataclasses.astuple, assets)))

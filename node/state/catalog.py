@@ -20,6 +20,7 @@ from fedmq.node.state import slow_calls
 from fedmq.node.state.database import Database
 from fedmq.node.state.query import Query, database_file
 from fedmq.node.state.reading import Reading
+from fedmq.node.state.stale import fingerprint
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.serde.messages import Column, Folder, Listing
 from fedmq.shared.text import listed
@@ -136,6 +137,15 @@ class Dataset:
         )
 
     @property
+    def source(self) -> str | None:
+        return self.origin.path if self.origin else str(self.query) if self.query else None
+
+    @property
+    def version(self) -> str:
+        """Of what is read, and how."""
+        return fingerprint(self.reading, self.source, self.revision)
+
+    @property
     def private_files(self) -> list[str]:
         """What it was read from, and no worker may read."""
         if self.query:
@@ -225,6 +235,9 @@ class Catalog:
         query = "SELECT description FROM datasets WHERE instr(description, ?) ORDER BY name"
         likely = (_dataset(row[0]) for row in self._database.execute(query, json.dumps(tags[0])))
         return [dataset for dataset in likely if set(tags) <= {dataset.name, *dataset.tags}]
+
+    def names(self) -> list[str]:
+        return [row[0] for row in self._database.execute("SELECT name FROM datasets ORDER BY name")]
 
     def snapshot_names(self) -> set[str]:
         query = "SELECT json_extract(description, '$.snapshot') FROM datasets"

@@ -19,22 +19,30 @@ from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 
 FORMAT = 2
-SELECTIONS = """
+SINCE_FORMAT_2 = """
 CREATE TABLE selections (
     researcher TEXT NOT NULL, dataset TEXT NOT NULL, selection BLOB NOT NULL, pooled_over TEXT NOT NULL,
-    PRIMARY KEY (researcher, dataset, selection, pooled_over))"""
-STUDIES = """
+    PRIMARY KEY (researcher, dataset, selection, pooled_over));
 CREATE TABLE studies (
     id TEXT PRIMARY KEY, researcher TEXT NOT NULL, dataset TEXT NOT NULL, terms TEXT NOT NULL, asked REAL NOT NULL,
-    status TEXT NOT NULL, reason TEXT NOT NULL DEFAULT '', decided_by TEXT, until REAL)"""
-MODELS = """
+    status TEXT NOT NULL, reason TEXT NOT NULL DEFAULT '', decided_by TEXT, until REAL);
+CREATE TABLE study_uses (study TEXT NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL, UNIQUE (study, kind, text));
 CREATE TABLE models (
     name TEXT PRIMARY KEY, researcher TEXT NOT NULL, request BLOB NOT NULL, attempt INTEGER NOT NULL,
     digest TEXT NOT NULL, size INTEGER NOT NULL, received REAL NOT NULL, dataset TEXT, reading TEXT NOT NULL,
-    removed REAL NOT NULL)"""
+    removed REAL NOT NULL);
+CREATE TABLE openings (
+    dataset TEXT NOT NULL, researcher TEXT NOT NULL, use TEXT NOT NULL, person TEXT NOT NULL,
+    PRIMARY KEY (dataset, researcher, use));
+CREATE TABLE users (
+    name TEXT PRIMARY KEY COLLATE NOCASE, role TEXT NOT NULL, password_hash TEXT NOT NULL, added REAL NOT NULL);
+CREATE TABLE subjects (id INTEGER PRIMARY KEY AUTOINCREMENT, description TEXT NOT NULL UNIQUE);
+CREATE TABLE tallies (
+    subject INTEGER NOT NULL, quarter INTEGER NOT NULL, times INTEGER NOT NULL, bytes INTEGER, steps INTEGER NOT NULL,
+    first INTEGER NOT NULL, last INTEGER NOT NULL, PRIMARY KEY (subject, quarter)) WITHOUT ROWID"""
 EVENT_OF_ENTRY = "(CASE WHEN json_valid(entry) THEN json_extract(entry, '$.event') ELSE 'damaged' END)"
 AUDIT_INDEX = f"CREATE INDEX audit_events ON audit ({EVENT_OF_ENTRY})"
-_SCHEMA = f"""{SELECTIONS};{STUDIES};{MODELS};
+_SCHEMA = f"""{SINCE_FORMAT_2};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE datasets (name TEXT PRIMARY KEY, description TEXT NOT NULL);
 CREATE TABLE plans (hash TEXT PRIMARY KEY, source TEXT NOT NULL, shown TEXT);
@@ -42,11 +50,13 @@ CREATE TABLE approvals (
     hash TEXT NOT NULL REFERENCES plans, researcher TEXT NOT NULL, dataset TEXT NOT NULL,
     assets TEXT NOT NULL, asked REAL NOT NULL, status TEXT NOT NULL,
     reason TEXT NOT NULL DEFAULT '', decided_by TEXT, approved REAL, until REAL,
+    allowed TEXT NOT NULL DEFAULT '[]', model_bytes INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (hash, researcher, dataset));
 CREATE TABLE runs (
     researcher TEXT NOT NULL, run TEXT NOT NULL, mark INTEGER NOT NULL, threads INTEGER NOT NULL,
     cancelled INTEGER NOT NULL DEFAULT 0, seen REAL NOT NULL,
     quiet REAL NOT NULL DEFAULT 0, stopped INTEGER NOT NULL DEFAULT 0,
+    plan TEXT NOT NULL DEFAULT '', dataset TEXT NOT NULL DEFAULT '',
     PRIMARY KEY (researcher, run));
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -58,7 +68,7 @@ CREATE TABLE jobs (
 CREATE TABLE releases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, researcher TEXT NOT NULL, token TEXT NOT NULL UNIQUE, object INTEGER NOT NULL,
     reason TEXT NOT NULL, value TEXT NOT NULL, operations TEXT NOT NULL, poisoned INTEGER NOT NULL, asked REAL NOT NULL,
-    status TEXT NOT NULL, answer TEXT NOT NULL DEFAULT '', decided_by TEXT);
+    status TEXT NOT NULL, answer TEXT NOT NULL DEFAULT '', decided_by TEXT, datasets TEXT NOT NULL DEFAULT '[]');
 CREATE TABLE ledgers (
     id INTEGER PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL, spent TEXT NOT NULL,
     held INTEGER NOT NULL DEFAULT 0);
@@ -103,6 +113,7 @@ class Database:
         self._db.row_factory = sqlite3.Row
         self.execute("PRAGMA journal_mode = WAL")
         self.execute("PRAGMA synchronous = FULL")
+        self.execute("PRAGMA secure_delete = ON")  # A value that was shown for a release is a patient's.
         files.check_version(self.format(), FORMAT, str(self._path))
         if not self.format() and not create:
             raise DatabaseLost(self._path, "is empty")
@@ -169,6 +180,10 @@ class Database:
             finally:
                 if not durable:
                     self.execute("PRAGMA synchronous = FULL")
+
+    def drop_old_pages(self) -> None:
+        """The write-ahead log still has what was deleted. Call this outside of a transaction."""
+        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def version(self) -> int:
         """It changes whenever another connection, such as an owner's command, has changed the database."""

@@ -1,9 +1,9 @@
 """The rounds that a node has accepted, their replies, and the files that belong to them.
 
 A request is written here before it is acknowledged, and its reply before it is sent, so a repeat of a request gets
-the stored reply. Each run has a high-water mark, its latest round. Whatever belongs to earlier rounds is deleted,
-and the mark alone keeps their requests from being replayed. A run that its researcher has ended is settled: it keeps
-only the states that it can go on from.
+the stored reply. Whatever belongs to a run's earlier rounds is deleted, and its mark in `runs` alone keeps their
+requests from being replayed. A run that its researcher has ended is settled: it keeps only the states that it can go
+on from.
 
     runs/RESEARCHER.RUN/blobs/FINGERPRINT     weights and assets that came in
     runs/RESEARCHER.RUN/replies/ROUND.STEP    updates that go out, with .summand and .secrets for a secure sum
@@ -21,14 +21,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmq.node.state.database import Database
-from fedmq.shared.errors import PolicyError, ProtocolError, RoundError
+from fedmq.node.state.runs import FORGOTTEN, Runs
+from fedmq.shared.errors import ProtocolError, RoundError
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Assignment, Failure, Parcel, Reply, Request, Result, Setup, Ticket
 
 _IDLE_DAYS = 7  # after which a run keeps only its state and its last replies
-_FORGOTTEN = 2**62  # a mark above every round
 BY_OWNER = Failure("PolicyError", "The node's owner cancelled this job.")
-BY_RESEARCHER = Failure("RoundError", "The run was cancelled. Running it again continues from its last round.")
 
 
 @dataclass(frozen=True)
@@ -114,8 +113,8 @@ class RunFolder:
 
 
 class Journal:
-    def __init__(self, database: Database, home: Path) -> None:
-        self._database, self._home = database, home
+    def __init__(self, database: Database, runs: Runs, home: Path) -> None:
+        self._database, self._runs, self._home = database, runs, home
 
     def folder(self, researcher: str, run: str) -> RunFolder:
         return RunFolder(self._home, researcher, run)
@@ -127,67 +126,6 @@ class Journal:
         """The one that a job starts from. A fork's first is in the folder of the run that it goes on from."""
         own = self.folder(researcher, run).state(assignment.base)
         return own if own.exists() else self.folder(researcher, assignment.base_run or run).state(assignment.base)
-
-    def require_current(self, researcher: str, request: Request, of_a_round: bool = True) -> None:
-        """Refuse a request that a cancellation has overtaken, or one `of_a_round` that a later round has."""
-        ticket = request.ticket
-        for run in self._database.execute(
-            "SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, ticket.run
-        ):
-            if request.attempt <= run["cancelled"]:
-                raise RoundError(BY_RESEARCHER.message)
-            if run["mark"] == _FORGOTTEN:
-                raise RoundError(
-                    "This node has forgotten this run: it was removed, or quiet for keep_runs_days. Go on with "
-                    "`experiment.fork(new_directory, afresh=True)`."
-                )
-            if of_a_round and ticket.round < run["mark"]:
-                raise RoundError(
-                    f"This run is already at round {run['mark']} here, so round {ticket.round} is stale or replayed. "
-                    "If the run directory is an old copy, go on with `experiment.fork(new_directory, afresh=True)`."
-                )
-
-    def is_stopped(self, researcher: str, run: str) -> bool:
-        query = "SELECT 1 FROM runs WHERE (researcher, run) = (?, ?) AND stopped"
-        return bool(self._database.execute(query, researcher, run))
-
-    def require_not_stopped(self, researcher: str, run: str, assignment: Assignment) -> None:
-        """Nor may a new run go on from the state of one that is."""
-        for name in filter(None, (run, assignment.base_run)):
-            if self.is_stopped(researcher, name):
-                raise PolicyError(
-                    f"Its owner cancelled this run, and lifts that with `fedmq node run cancel {name} --lift`."
-                )
-
-    def set_stopped(self, researcher: str, run: str, stopped: bool) -> None:
-        update = "UPDATE runs SET stopped = ? WHERE (researcher, run) = (?, ?)"
-        self._database.execute(update, stopped, researcher, run)
-
-    def runs(self) -> list[sqlite3.Row]:
-        return self._database.execute("SELECT * FROM runs WHERE mark != ? ORDER BY rowid", _FORGOTTEN)
-
-    def open_run(self, researcher: str, run: str, threads: int) -> None:
-        """Its threads are fixed when a run first comes, since sums depend on how they are split among them."""
-        self._database.execute(
-            "INSERT INTO runs (researcher, run, mark, threads, seen) VALUES (?, ?, 0, ?, ?) "
-            "ON CONFLICT (researcher, run) DO UPDATE SET seen = excluded.seen, quiet = 0",
-            *(researcher, run, threads, time.time()),
-        )
-
-    def cancel(self, researcher: str, run: str, until: int, threads: int) -> None:
-        """Remember the cancellation, also of a run that has yet to arrive."""
-        with self._database.transaction():
-            self.open_run(researcher, run, threads)
-            update = "UPDATE runs SET cancelled = max(cancelled, ?) WHERE (researcher, run) = (?, ?)"
-            self._database.execute(update, until, researcher, run)
-
-    def threads_of_parent(self, researcher: str, assignment: Assignment) -> int | None:
-        query = "SELECT threads FROM runs WHERE (researcher, run) = (?, ?)"
-        return next((row["threads"] for row in self._database.execute(query, researcher, assignment.base_run)), None)
-
-    def threads(self, researcher: str, run: str) -> int:
-        query = "SELECT threads FROM runs WHERE (researcher, run) = (?, ?)"
-        return self._database.execute(query, researcher, run)[0]["threads"]
 
     def find(self, researcher: str, ticket: Ticket) -> Job | None:
         where = "(researcher, run, round, step) = (?, ?, ?, ?)"
@@ -202,7 +140,7 @@ class Journal:
         run, blobs = (researcher, ticket.run), {parcel.label: parcel.fingerprint for parcel in parcels}
         with self._database.transaction():
             try:
-                self.require_current(researcher, request)
+                self._runs.require_current(researcher, request)
             except RoundError:
                 return None
             holder = self.find(researcher, ticket)
@@ -212,7 +150,7 @@ class Journal:
                 return self.find(researcher, ticket)
             if holder and not holder.yields_to(request):
                 return None
-            self._database.execute("UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)", ticket.round, *run)
+            self._runs.set_mark(*run, ticket.round)
             self._database.execute(
                 "DELETE FROM jobs WHERE (researcher, run) = (?, ?) AND round < ?", *run, ticket.round
             )
@@ -271,7 +209,7 @@ class Journal:
 
     def drop_blobs(self, busy: set[tuple[str, str]]) -> None:
         """Their researchers send them again."""
-        for run in {(row["researcher"], row["run"]) for row in self.runs()} - busy:
+        for run in {one.key for one in self._runs.all()} - busy:
             _keep_only(self.folder(*run).blobs, set())
 
     def remove(self, researcher: str, run: str) -> None:
@@ -282,23 +220,22 @@ class Journal:
         """Its mark stays, so that none of its requests can be replayed."""
         with self._database.transaction():
             self._database.execute("DELETE FROM jobs WHERE (researcher, run) = (?, ?)", researcher, run)
-            update = "UPDATE runs SET mark = ? WHERE (researcher, run) = (?, ?)"
-            self._database.execute(update, _FORGOTTEN, researcher, run)
+            self._runs.set_mark(researcher, run, FORGOTTEN)
 
     def sweep(self, served_seconds: float, keep_days: int) -> None:
         """Free the disk of runs that have gone quiet. They age as the node serves, and not by the wall clock."""
-        self._database.execute("UPDATE runs SET quiet = quiet + ? WHERE mark != ?", served_seconds, _FORGOTTEN)
+        self._runs.age(served_seconds)
         busy = {job.run for job in self.unanswered()}
         for path in (self._home / "runs").glob("*.*"):
             researcher, _, run = path.name.rpartition(".")
             with self._database.transaction():
-                found = self._database.execute("SELECT * FROM runs WHERE (researcher, run) = (?, ?)", researcher, run)
+                found = self._runs.find(researcher, run)
                 if not found:  # Its first request has not arrived whole.
                     if not any(path.glob("*/.*")):  # Nor is it arriving.
                         self.folder(researcher, run).delete()
                     continue
-                days, folder = found[0]["quiet"] / 86_400, self.folder(researcher, run)
-                if found[0]["mark"] == _FORGOTTEN or (days > keep_days and not folder.has_local_layers()):
+                days, folder = found.quiet / 86_400, self.folder(researcher, run)
+                if found.is_forgotten or (days > keep_days and not folder.has_local_layers()):
                     self.remove(researcher, run)
                 elif days > _IDLE_DAYS and (researcher, run) not in busy:
                     _keep_only(folder.blobs, set())

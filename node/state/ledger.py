@@ -12,7 +12,7 @@ import sqlite3
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fedmq.node.state.catalog import Dataset
+from fedmq.node.state.catalog import Catalog, Dataset
 from fedmq.node.state.database import Database
 from fedmq.shared import checks
 from fedmq.shared.errors import BudgetExceededError, ConfigError, FedmqError, PolicyError
@@ -34,7 +34,7 @@ class Budget:
     def __post_init__(self) -> None:
         checks.number("--epsilon", self.epsilon, lambda value: 0 <= value < 1e6, "a number, 0 or more")
         if self.delta is None:
-            raise ConfigError("A budget needs a --delta beside its --epsilon, such as 1e-5.")
+            raise ConfigError("Fill in --delta too, such as 1e-5: a budget needs a delta beside its epsilon.")
         checks.number("--delta", self.delta, lambda value: 0 < value < 1, "above 0 and below 1, such as 1e-5")
 
     @staticmethod
@@ -71,12 +71,12 @@ class Ledger:
         """Tie the dataset to any ledger that its data already has, or else start one with this `budget`."""
         ledgers = self._rows(dataset)
         if budget:
-            require_small_delta(budget.delta, dataset, "A --delta", ConfigError)
+            require_small_delta(budget.delta, dataset, "With --delta, a value", ConfigError)
             if other := [row for row in ledgers if Budget(row["epsilon"], row["delta"]) != budget]:
                 raise ConfigError(
                     f"This data already has a budget: epsilon {other[0]['epsilon']:g} at delta {other[0]['delta']:g}. "
-                    "Add it without --epsilon and --delta, and it shares that one. Only "
-                    f"`fedmq node dataset update {dataset.name} --epsilon E` then changes the limit."
+                    "Add it without --epsilon and --delta, and it shares that one. "
+                    f"`fedmq node dataset edit {dataset.name} --epsilon E` then changes the limit."
                 )
         numbers = [row["id"] for row in ledgers]
         if budget and not ledgers:
@@ -91,6 +91,15 @@ class Ledger:
 
     def covers(self, dataset: Dataset) -> bool:
         return bool(self._rows(dataset))
+
+    def delta(self, dataset: Dataset) -> float | None:
+        return min((row["delta"] for row in self._rows(dataset)), default=None)
+
+    def shared_with(self, dataset: Dataset, catalog: Catalog) -> list[str]:
+        """The other datasets that draw on its budget."""
+        own = {row["id"] for row in self._rows(dataset)}
+        tied = {alias for account in self.accounts() if account.id in own for alias in account.aliases}
+        return [one.name for one in catalog.all() if one.name != dataset.name and tied.intersection(_aliases(one))]
 
     def balance(self, dataset: Dataset) -> Balance | None:
         """If its data has several ledgers, the one with the least left."""

@@ -44,7 +44,9 @@ class Policy:
         False, "Whether thresholds apply to your own counts in a secure sum, not pooled ones.", bool
     )
     approval: bool = _rule(True, "Whether each plan needs your approval. Without, any allowed code runs.", bool)
-    approval_days: int | None = _rule(None, "How long an approval lasts unless you give --until. Unset: for good.")
+    approval_days: int | None = _rule(
+        None, "For how many days an approval lasts, unless you give its end. Unset: for good."
+    )
     confine: bool = _rule(True, "Whether plans are cut off from the network, your keys and your other files.", bool)
     device: str = _rule("cpu", 'Where torch plans run: "cpu", "cuda", "cuda:N" or "mps".', str)
     threads: int | None = _rule(None, "Threads for each job. Unset: the cores, shared among concurrent_jobs.")
@@ -68,7 +70,7 @@ class Policy:
     datasets: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for rule in _RULES:
+        for rule in RULES:
             value, kind, least = getattr(self, rule.name), rule.metadata["kind"], rule.metadata["least"]
             if value is None and rule.default is None:
                 continue
@@ -102,7 +104,7 @@ class Policy:
         return uses | {"evaluate"} if "train" in uses else uses
 
 
-_RULES = [rule for rule in dataclasses.fields(Policy) if rule.metadata]
+RULES = [rule for rule in dataclasses.fields(Policy) if rule.metadata]
 
 
 def check_access(dataset: str, access: object) -> None:
@@ -122,15 +124,29 @@ def _check_keys(given: Iterable[str], known: Sequence[str], where: str = "") -> 
         if key not in known:
             close = difflib.get_close_matches(key, known, 1)
             hint = f"Did you mean {close[0]}?" if close else f"The keys are {listed(known, 20)}."
-            if where and key in (rule.name for rule in _RULES):
+            if where and key in (rule.name for rule in RULES):
                 hint = "It belongs above the first [datasets] table."
             raise ConfigError(f"{key!r} is not a key{where}. {hint}")
+
+
+def rule_from(name: str, text: str) -> object:
+    """The value of a rule, from its text on a command line or in a form. No text means its default, as None."""
+    _check_keys([name], [rule.name for rule in RULES])
+    kind = next(rule.metadata["kind"] for rule in RULES if rule.name == name)
+    value: object = (text := text.strip()) or None
+    if kind is bool:
+        value = {"true": True, "false": False}.get(text.lower(), value)
+    if kind is int and re.fullmatch(r"-?[0-9]{1,18}", text):
+        value = int(text)
+    if value is not None:
+        Policy(**{name: value})  # type: ignore[arg-type]
+    return value
 
 
 def describe(policy: Policy, comment_defaults: bool = False) -> str:
     """`policy` as TOML, with the meaning of each key."""
     lines = []
-    for rule in _RULES:
+    for rule in RULES:
         value = getattr(policy, rule.name)
         setting = f"{rule.name} =" if value is None else tomlkit.dumps({rule.name: value}).strip()
         commented = value is None or (comment_defaults and value == rule.default)
@@ -172,6 +188,19 @@ class PolicyFile:
         else:
             tables[dataset] = access
         files.write(self.path, tomlkit.dumps(document))
+
+    def set_rules(self, rules: Mapping[str, object]) -> None:
+        """A rule of None is taken out. The owner's comments and other keys stay as they are."""
+        _check_keys(rules, [rule.name for rule in RULES])
+        document = tomlkit.parse(decoded(self._raw()))
+        Policy(**{name: value for name, value in rules.items() if value is not None})  # type: ignore[arg-type]
+        for name, value in rules.items():
+            if value is None:
+                document.pop(name, None)
+            else:
+                document[name] = value
+        self._parsed(text := tomlkit.dumps(document).encode())
+        files.write(self.path, text)
 
     def _raw(self) -> bytes:
         try:

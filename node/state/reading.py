@@ -4,7 +4,7 @@ import codecs
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from fedmq.shared.data import spelling
@@ -13,6 +13,7 @@ from fedmq.shared.errors import ConfigError
 Notes = list[str]  # what a reader decided or left out, for the owner to check
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 _ADDED_TO = ("hide", "open", "na", "text", "number", "upper", "shares", "leave_out")
+_OF_COLUMNS = ("hide", "open", "text", "number", "upper", "shares")
 _OPPOSITES = {"text": "number", "number": "text", "skip": "keep", "keep": "skip"}
 
 
@@ -83,6 +84,26 @@ class Reading:
         merged = {name: earlier[name] | changes.get(name, {}) for name in ("rename", "categories", "derive")}
         return Reading(**{**earlier, **changes, **added, **merged})
 
+    def with_column_as(self, old: str, new: str | None) -> "Reading":
+        """For a file whose column has a `new` name, by which researchers need not know it. None forgets the column."""
+        key = spelling.name_key(old)
+
+        def moved(name: str | None) -> str | None:
+            return new if name is not None and spelling.name_key(name) == key else name
+
+        def requalified(text: str) -> str | None:
+            column, value = for_column(text)
+            return text if column is None else (now := moved(column)) and f"{now}={value}"
+
+        changes: dict[str, Any] = {"identifier": moved(self.identifier)}
+        changes |= {name: list(filter(None, map(moved, vars(self)[name]))) for name in _OF_COLUMNS}
+        changes |= {name: list(filter(None, map(requalified, vars(self)[name]))) for name in ("na", "years_from")}
+        for name in ("rename", "categories"):
+            changes[name] = {now: value for column, value in vars(self)[name].items() if (now := moved(column))}
+        if new and new not in changes["rename"] and (new not in changes["hide"] or new == changes["identifier"]):
+            changes["rename"][new] = old
+        return replace(self, **changes)
+
     def skips(self, column: str) -> bool:
         """Whether nothing in it matters, so that it is read as a hidden one is."""
         return False
@@ -126,15 +147,15 @@ def _parts(texts: list[str]) -> list[str]:
     return [part.strip() for text in texts for part in text.split(",")]
 
 
-def _pairs(texts: list[str], usage: str) -> dict[str, str]:
-    pairs = [text.partition("=") for text in texts]
-    if not all(key and value.strip() for key, _, value in pairs):
+def pairs(texts: list[str], usage: str) -> dict[str, str]:
+    parts = [text.partition("=") for text in texts]
+    if not all(key and value.strip() for key, _, value in parts):
         raise ConfigError(usage)
-    return {key: value for key, _, value in pairs}
+    return {key: value for key, _, value in parts}
 
 
 def _categories(texts: list[str]) -> dict[str, list[str]]:
-    return {column: _parts([labels]) for column, labels in _pairs(texts, "--categories takes COLUMN=A,B.").items()}
+    return {column: _parts([labels]) for column, labels in pairs(texts, "--categories takes COLUMN=A,B.").items()}
 
 
 def _line(text: str | int) -> int:
@@ -156,8 +177,8 @@ def _range(text: str) -> list[float]:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "rename": lambda texts: _pairs(texts, "--rename takes OLD=NEW."),
-    "derive": lambda texts: _pairs(texts, "--derive takes NAME=EXPRESSION."),
+    "rename": lambda texts: pairs(texts, "--rename takes OLD=NEW."),
+    "derive": lambda texts: pairs(texts, "--derive takes NAME=EXPRESSION."),
     "categories": _categories,
     "columns": _parts,
     "header": _line,

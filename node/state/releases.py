@@ -2,9 +2,10 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedmq.node.state.approvals import APPROVED, PENDING
+from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING
 from fedmq.node.state.audit import AuditLog
 from fedmq.node.state.database import Database
 from fedmq.shared.errors import ConfigError, PolicyError
@@ -27,6 +28,7 @@ class Release:
     status: str
     answer: str
     decided_by: str | None
+    datasets: list[str]
 
     @property
     def name(self) -> str:
@@ -45,22 +47,30 @@ class Releases:
                     raise PolicyError(f"{most_pending} releases of yours already await a decision (max_queued).")
                 self._database.execute(
                     "INSERT INTO releases (researcher, token, object, reason, value, operations, poisoned, asked, "
-                    "status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "status, datasets) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     *(researcher, shown.token, request.id, request.reason[:2000], shown.value),
-                    *(json.dumps(shown.operations), shown.poisoned, time.time(), PENDING),
+                    *(json.dumps(shown.operations), shown.poisoned, time.time(), PENDING, json.dumps(shown.datasets)),
                 )
+                [asked] = self._select("token = ?", shown.token)
+                self._audit.record("release requested", **_about(asked), reason=asked.reason)
             return self._select("token = ?", shown.token)[0]
 
-    def all(self) -> list[Release]:
-        return self._select("1")
+    def all(self, status: str | None = None) -> list[Release]:
+        return self._select("status = coalesce(?, status)", status)
 
     def of(self, researcher: str, object: int) -> list[Release]:
         return self._select("(researcher, object) = (?, ?)", researcher, object)
 
-    def pending(self, id: int) -> Release:
-        if found := self._select("(id, status) = (?, ?)", max(0, min(id, 2**62)), PENDING):
+    def get(self, id: int) -> Release:
+        if found := self._select("id = ?", max(0, min(id, 2**62))):
             return found[0]
         raise ConfigError(f"No release {id} awaits a decision. `fedmq node release list` shows those that do.")
+
+    def pending(self, id: int) -> Release:
+        if (release := self.get(id)).status == PENDING:
+            return release
+        why = f" {release.answer}" if release.status == LAPSED else ""
+        raise ConfigError(f"No release {id} awaits a decision: it is {release.status}.{why}")
 
     def decide(self, id: int, status: str, by: str, answer: str = "") -> Release:
         """The value goes once it has served its purpose, so that no copy of it stays behind."""
@@ -72,12 +82,21 @@ class Releases:
                 "UPDATE releases SET status = ?, answer = ?, decided_by = ?, value = '' WHERE id = ?",
                 *(status, answer, by, id),
             )
-            self._audit.record(f"release {status}", release=id, researcher=release.researcher, by=by, reason=answer)
+            self._audit.record(f"release {status}", **_about(release), by=by, reason=answer)
         return release
+
+    def lapse(self, chosen: Callable[[Release], bool], by: str, reason: str) -> None:
+        for release in filter(chosen, self.all(PENDING)):
+            self.decide(release.id, LAPSED, by, reason)
 
     def _select(self, where: str, *values: object) -> list[Release]:
         found = []
         for row in map(dict, self._database.execute(f"SELECT * FROM releases WHERE {where} ORDER BY id", *values)):
-            row.update(operations=json.loads(row["operations"]), poisoned=bool(row["poisoned"]))
+            row.update(operations=json.loads(row["operations"]), datasets=json.loads(row["datasets"]))
+            row["poisoned"] = bool(row["poisoned"])
             found.append(Release(**row))
         return found
+
+
+def _about(release: Release) -> dict[str, object]:
+    return {"release": release.id, "researcher": release.researcher, "datasets": release.datasets}

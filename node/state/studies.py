@@ -4,15 +4,17 @@ import json
 import re
 import time
 from dataclasses import asdict, dataclass
-from datetime import date
 
-from fedmq.node.state.approvals import APPROVED, PENDING, SHORT
+from fedmq.node.state import days
+from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, SHORT, terms_of
 from fedmq.node.state.audit import AuditLog
 from fedmq.node.state.database import Database
+from fedmq.node.state.stale import OutOfDate, fingerprint
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.serde.messages import Study
 
 ENDED = "ended"
+EXPRESSION, PLAN = "expression", "plan"  # what a study uses
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,11 @@ class Proposal:
 
     @property
     def last_day(self) -> str:
-        return date.fromtimestamp(self.until).isoformat() if self.until else self.terms.until
+        return days.last_day(self.until).isoformat() if self.until else self.terms.until
+
+    @property
+    def version(self) -> str:
+        return fingerprint(self.asked, self.status, self.reason, self.decided_by, self.until)
 
     def status_at(self, now: float) -> str:
         return ENDED if self.status == APPROVED and self.until and self.until <= now else self.status
@@ -52,8 +58,8 @@ class Studies:
     def find(self, id: str) -> Proposal | None:
         return next(iter(self._select("id = ?", id)), None)
 
-    def all(self) -> list[Proposal]:
-        return self._select("1")
+    def all(self, status: str | None = None) -> list[Proposal]:
+        return self._select("status = coalesce(?, status)", status)
 
     def get(self, prefix: str) -> Proposal:
         prefix = prefix.strip().lower()
@@ -66,12 +72,12 @@ class Studies:
     def submit(self, study: Study, researcher: str, dataset: str, most_pending: int) -> None:
         id = study.id(researcher, dataset)
         with self._database.transaction():
-            if self.find(id):
+            if (known := self.find(id)) and known.status != LAPSED:
                 return
             if len(self._select("(researcher, status) = (?, ?)", researcher, PENDING)) >= most_pending:
                 raise PolicyError(f"{most_pending} studies of yours already await a decision (max_queued).")
             self._database.execute(
-                "INSERT INTO studies (id, researcher, dataset, terms, asked, status) VALUES (?, ?, ?, ?, ?, ?)",
+                "REPLACE INTO studies (id, researcher, dataset, terms, asked, status) VALUES (?, ?, ?, ?, ?, ?)",
                 *(id, researcher, dataset, json.dumps(asdict(study)), time.time(), PENDING),
             )
             self._audit.record(
@@ -79,18 +85,31 @@ class Studies:
             )
 
     def decide(self, proposal: Proposal, status: str, by: str, reason: str = "", until: float | None = None) -> None:
-        details = {"reason": reason} if reason else {"until": time.ctime(until)} if until else {}
+        """`proposal` is as the owner saw it."""
         about = {"study": proposal.id[:SHORT], "researcher": proposal.researcher, "dataset": proposal.dataset}
         with self._database.transaction():
+            if self.find(proposal.id) != proposal:
+                raise OutOfDate("The study")
             self._database.execute(
                 "UPDATE studies SET status = ?, reason = ?, decided_by = ?, until = ? WHERE id = ?",
                 *(status, reason, by, until, proposal.id),
             )
-            self._audit.record(f"study {status}", **about, by=by, **details)
+            self._audit.record(f"study {status}", **about, by=by, **terms_of(reason, until))
 
-    def forget_dataset(self, dataset: str) -> None:
-        """So that other data under the same name is not covered."""
-        self._database.execute("DELETE FROM studies WHERE dataset = ?", dataset)
+    def lapse(self, dataset: str, by: str, reason: str) -> None:
+        """A refusal stands, whatever data has that name later."""
+        for proposal in self._select("dataset = ?", dataset):
+            if proposal.status_at(time.time()) in (PENDING, APPROVED):
+                self.decide(proposal, LAPSED, by, reason)
+
+    def note_use(self, id: str, kind: str, text: str) -> None:
+        with self._database.transaction(durable=False):  # The release that follows from it is durable.
+            self._database.execute("INSERT OR IGNORE INTO study_uses VALUES (?, ?, ?)", id, kind, text)
+
+    def uses(self, id: str, kind: str) -> list[str]:
+        """The expressions, or the hashes of the plans, that have been asked for under it. The oldest comes first."""
+        query = "SELECT text FROM study_uses WHERE (study, kind) = (?, ?) ORDER BY rowid"
+        return [row[0] for row in self._database.execute(query, id, kind)]
 
     def _select(self, where: str, *values: object) -> list[Proposal]:
         found = []

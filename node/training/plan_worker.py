@@ -175,8 +175,9 @@ class PlanWorker:
         return state
 
     def _update(self, setup: Setup | None, has_trained: bool) -> None:
-        """Nothing but the labels may change under a worker."""
-        if not setup or dataclasses.replace(setup, labels=self._setup.labels) != self._setup:
+        """Nothing may change under a worker but the labels, and with them the size of the model."""
+        known = self._setup
+        if not setup or dataclasses.replace(setup, labels=known.labels, model_bytes=known.model_bytes) != known:
             raise ProtocolError("The settings of this run have changed between its requests.")
         self._data.agree_on(setup, has_trained)
         self._setup = setup

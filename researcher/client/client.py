@@ -146,6 +146,7 @@ class Client:
         wait: WaitPolicy,
         setup: Setup | None = None,
         assignments: Mapping[str, Assignment] | None = None,
+        attached: Sequence[Outgoing] = (),
     ) -> dict[str, Answer]:
         """Ask for something that a node answers at once."""
         with self.channel() as channel:
@@ -154,7 +155,7 @@ class Client:
             if isinstance(command, Search | Ping):
                 return channel.ask(Call(request, nodes, ttl=min(wait.timeout or TTL, TTL)), wait, Notices().watch)
             # A node that is away must still hear of a plan or a cancellation when it is back.
-            return channel.ask(Call(request, nodes, waits_for=nodes), wait, Notices().watch)
+            return channel.ask(Call(request, nodes, attached, waits_for=nodes), wait, Notices().watch)
 
     def ask_everyone(self, command: Command, timeout: float | None) -> tuple[dict[str, Answer], list[str]]:
         """The answers, and the nodes that gave none in time."""

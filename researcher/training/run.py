@@ -32,6 +32,7 @@ from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans import loading
 from fedmq.shared.plans.plan import Plan, copied, set_context, variable_values
+from fedmq.shared.plans.size import model_bytes
 from fedmq.shared.serde import bundle, checksums
 from fedmq.shared.serde.messages import BUILT_IN, Asset, Assignment, Labels, Setup, plan_hash
 from fedmq.shared.serde.tensors import Array, raw_bytes
@@ -293,6 +294,10 @@ class Run:
         self._store(preprocess=(state := as_json(fitted_state(self.settings.preprocess, nodes))))
         self.setup = dataclasses.replace(self.setup, recipe=state["fitted"])
 
+    def measure_model(self) -> None:
+        """For a run that the owners are asked about before it can begin."""
+        self.setup = dataclasses.replace(self.setup, model_bytes=model_bytes(self.plan))
+
     def begin(self, labels: Labels) -> None:
         """Store round 0."""
         parts = self._initial(labels)
@@ -300,7 +305,9 @@ class Run:
         for path, tree in zip(self.directory.first_files(), self._first_trees(parts), strict=True):
             bundle.save(path, tree)
         self._store(trainable=list(parts.trainable), fixed=bool(parts.fixed))
-        setup = dataclasses.replace(self.setup, labels=labels)
+        setup = dataclasses.replace(
+            self.setup, labels=labels, model_bytes=sum(one.nbytes for one in parts.shared.values())
+        )
         self.directory.write_setup(setup)
         self.setup, self._start = setup, None
 

@@ -56,11 +56,16 @@ def describe(files: Mapping[str, Array]) -> tuple[Asset, ...]:
 
 def pack(files: Mapping[str, Array], path: Path) -> None:
     """Write them all into one bundle."""
+    bundle.save(path, streamed(files))
+
+
+def streamed(files: Mapping[str, Array]) -> dict[str, Blocks]:
+    """For a bundle, which then opens one at a time."""
 
     def content(name: str) -> Iterator[Array]:
         yield files[name]
 
-    bundle.save(path, {name: Blocks(data.dtype, data.shape, content(name)) for name, data in files.items()})
+    return {name: Blocks(data.dtype, data.shape, content(name)) for name, data in files.items()}
 
 
 def unpack(files: Mapping[str, Array], listed: Sequence[Asset], folder: Path) -> dict[str, Path]:

@@ -53,7 +53,8 @@ def module_name(source: str) -> str:
     return f"{registry.PLAN_MODULES}{plan_hash(source)[:12]}"
 
 
-def summary(source: str) -> dict[str, str]:
+@lru_cache(256)
+def summary(source: str) -> Mapping[str, str]:
     """The values of the last assignments as text, read without running anything. Empty if it cannot be parsed."""
     try:
         return {
@@ -63,7 +64,7 @@ def summary(source: str) -> dict[str, str]:
             and isinstance(statement.targets[0], ast.Name)
             and statement.targets[0].id in TRAILER
         }
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except syntax.UNREADABLE:
         return {}
 
 
@@ -75,5 +76,5 @@ def steps(source: str) -> Mapping[str, str] | None:
     try:
         listed = ast.literal_eval(syntax.parse_expression(written)).items()
         return {name: kind for name, kind in listed if is_name(name) and kind in (SUMMED, COLUMN)}
-    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+    except (*syntax.UNREADABLE, TypeError, AttributeError):
         return {}

@@ -648,7 +648,7 @@ class Secrecy(_message.Message):
     def __init__(self, cohort: _Optional[_Iterable[str]] = ..., threshold: _Optional[int] = ..., weighted: bool = ...) -> None: ...
 
 class Setup(_message.Message):
-    __slots__ = ("source", "framework", "fields", "seed", "batch_size", "holdout", "group", "columns", "labels", "assets", "recipe", "private")
+    __slots__ = ("source", "framework", "fields", "seed", "batch_size", "holdout", "group", "columns", "labels", "assets", "recipe", "private", "model_bytes")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -661,6 +661,7 @@ class Setup(_message.Message):
     ASSETS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_BYTES_FIELD_NUMBER: _ClassVar[int]
     source: str
     framework: str
     fields: Value
@@ -673,7 +674,8 @@ class Setup(_message.Message):
     assets: _containers.RepeatedCompositeFieldContainer[Asset]
     recipe: Value
     private: bool
-    def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ..., private: bool = ...) -> None: ...
+    model_bytes: int
+    def __init__(self, source: _Optional[str] = ..., framework: _Optional[str] = ..., fields: _Optional[_Union[Value, _Mapping]] = ..., seed: _Optional[int] = ..., batch_size: _Optional[int] = ..., holdout: _Optional[float] = ..., group: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., assets: _Optional[_Iterable[_Union[Asset, _Mapping]]] = ..., recipe: _Optional[_Union[Value, _Mapping]] = ..., private: bool = ..., model_bytes: _Optional[int] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "type", "description", "shape")
@@ -1069,16 +1071,18 @@ class Returned(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., disclosure: _Optional[_Union[Disclosure, _Mapping]] = ...) -> None: ...
 
 class Disclosure(_message.Message):
-    __slots__ = ("token", "value", "operations", "poisoned")
+    __slots__ = ("token", "value", "operations", "poisoned", "datasets")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     POISONED_FIELD_NUMBER: _ClassVar[int]
+    DATASETS_FIELD_NUMBER: _ClassVar[int]
     token: str
     value: str
     operations: _containers.RepeatedScalarFieldContainer[str]
     poisoned: bool
-    def __init__(self, token: _Optional[str] = ..., value: _Optional[str] = ..., operations: _Optional[_Iterable[str]] = ..., poisoned: bool = ...) -> None: ...
+    datasets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, token: _Optional[str] = ..., value: _Optional[str] = ..., operations: _Optional[_Iterable[str]] = ..., poisoned: bool = ..., datasets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("ticket", "phase", "detail")

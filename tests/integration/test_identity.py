@@ -2,10 +2,9 @@
 
 import os
 import pty
-import re
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -14,11 +13,10 @@ import torch
 
 import fedmq
 from fedmq import ConfigError, DataError, Experiment, PolicyError, RoundError
-from fedmq.node.console import application
-from fedmq.node.site import Site
 from support import table
 from support.commands import offer
 from support.plans import Linear
+from support.visitor import visiting
 
 pytestmark = pytest.mark.slow
 
@@ -109,23 +107,20 @@ def test_at_a_terminal_it_asks_and_shows_what_will_be_opened(lab):
     assert choices(lab) == ("mrn", 60, ["mrn", "name"], ["born"])
 
 
-def test_the_console_asks_too(lab):
-    with closing(Site(lab.homes["lyon"])) as site:
-        client = application(site, "token").test_client()
-        client.get("/login?token=token")
-        token = {"csrf": re.search(r'name="csrf" value="(.*?)"', client.get("/").text)[1]}
-        form = token | {"path": lab.export, "name": "visits", "allow": "train", "researchers": "all", "action": "add"}
-        page = client.post("/datasets/add", data=form)
-        assert page.status_code == 400 and "which column identifies a patient" in page.text
-        assert 'name="column:born"' in page.text
-        assert client.post("/datasets/add", data=form | {"no_identifier": "on"}).status_code == 400
-        answers = {"column:mrn": "identifier", "column:name": "hide", "column:born": "open"}
-        assert client.post("/datasets/add", data=form | answers).status_code == 303
+def test_the_console_asks_too_and_hides_what_is_doubtful_until_it_is_switched_on(lab):
+    with visiting(lab.homes["lyon"], lab.export.parent) as maria:
+        page = maria.get("/datasets/read", path=lab.export)
+        assert not {"mrn", "name", "born"} & set(offered := page.ticked("offered"))
+        page = page.send("draft", offered=[*offered, "born"], step="continue")
+        assert page.focus == "patients"
+        page = page.send("draft", patients="column:mrn", step="continue")
+        assert page.send("result", name="visits", allow=["train"], researchers=["all"], step="apply").status == 200
         VISITS.assign(phone=PATIENT).to_csv(lab.export, index=False)
-        page = client.post("/datasets/named/visits/update", data=token)
-        assert page.status_code == 400 and 'name="column:phone"' in page.text
-        assert client.post("/datasets/named/visits/update", data=token | {"column:phone": "hide"}).status_code == 303
-    assert choices(lab) == ("mrn", 60, ["mrn", "name", "phone"], ["born"])
+        page = maria.get("/datasets/named/visits/read")
+        assert "phone" not in page.ticked("offered") and "It is new" in page.text
+        assert page.send("draft", step="continue").send("result", step="apply").status == 200
+    identifier, patients, hidden, opened = choices(lab)
+    assert (identifier, patients, sorted(hidden), opened) == ("mrn", 60, ["mrn", "name", "phone"], ["born"])
 
 
 def test_a_patient_keeps_their_side_from_export_to_export_under_a_hidden_identifier(lab):

@@ -1,7 +1,6 @@
 """A node and runs that 0.1.0 stored from real files: what opens as it was, and what waits or is tightened."""
 
 import json
-import re
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -11,12 +10,12 @@ import pytest
 
 import fedmq
 from fedmq import ConfigError, DataError, Experiment, RoundError, Sync
-from fedmq.node.console import application
 from fedmq.node.site import Site
 from fedmq.shared import files
 from fedmq.shared.serde import bundle
 from support import ROOT
 from support.plans import Linear, flat
+from support.visitor import visiting
 
 
 class FromFile(Linear):
@@ -127,13 +126,13 @@ def test_a_dataset_that_now_reads_differently_waits_and_shows_its_owner_how(open
     counts = lab.background(cohort.histogram, "analyte")
     lab.owner("lyon", "dataset", "update", "sodium")
     assert counts.result(120).to_dict() == {"Cl": 20, "K": 20, "Na": 20}
-    with closing(Site(lab.homes["lyon"])) as site:
-        console = application(site, "token").test_client()
-        console.get("/login?token=token")
-        page = console.get("/datasets/named/years").text
-        assert "reads it differently" in page and "fits two centuries" in page
-        form = {"csrf": re.search(r'name="csrf" value="(.*?)"', page)[1], "years_from": "2000"}
-        assert console.post("/datasets/named/years/update", data=form).status_code == 303
+    with visiting(lab.homes["lyon"]) as maria:
+        page = maria.get("/datasets/named/years")
+        assert "reads it differently" in page.text and "fits two centuries" in page.text
+        page = maria.get("/datasets/named/years/read")
+        assert page.focus == "years_from"
+        page = page.send("draft", years_from="2000", step="preview").send("draft", step="continue")
+        assert page.send("result", step="apply").status == 200
     assert not lab.listing("lyon", "dataset", "show", "years")["changes"]
 
 

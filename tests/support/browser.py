@@ -1,9 +1,12 @@
 """Real Chromium, and a console for it to look at."""
 
+import base64
 import os
 import re
 import shutil
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from selenium import webdriver
@@ -21,7 +24,9 @@ def chromium(profile):
     options = webdriver.ChromeOptions()
     options.binary_location = binary
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--window-size=1200,900", f"--user-data-dir={profile}"]
+    options.accept_insecure_certs = True  # those that the tests make
+    flags = ["--hide-scrollbars", "--lang=en-US", "--host-resolver-rules=MAP fedmq.test 127.0.0.1", "--no-proxy-server"]
+    flags += ["--headless", "--disable-gpu", "--disable-quic", "--window-size=1200,900", f"--user-data-dir={profile}"]
     for flag in [*flags, *_QUIET, *["--no-sandbox"] * (os.geteuid() == 0)]:
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
@@ -29,17 +34,27 @@ def chromium(profile):
 
 
 @contextmanager
-def console(home):
+def console(home, *options, **environment):
     """The address that it prints."""
-    with Service.fedmq(
-        home.parent / "console.log", "Ctrl-C", "node", "console", "--home", home, "--port", 0
-    ) as service:
-        yield re.findall(r"http://\S+", service.output)[-1]
+    command = [sys.executable, "-m", "fedmq", "node", "console", "--home", home, "--port", 0, *options]
+    with Service(home.parent / "console.log", "Ctrl-C", *command, env=os.environ | environment) as service:
+        yield re.findall(r"Open (\S+)", service.output)[-1]
 
 
 def photograph(browser, name):
     """Into the folder FEDMQ_TEST_SCREENSHOTS, if that is set."""
     if folder := os.environ.get("FEDMQ_TEST_SCREENSHOTS"):
-        height = browser.execute_script("return document.body.scrollHeight")
-        browser.set_window_size(1200, min(max(height + 160, 520), 2200))
-        browser.save_screenshot(f"{folder}/{name}.png")
+        width, height = browser.execute_script("return [innerWidth, document.documentElement.scrollHeight]")
+        whole = {"x": 0, "y": 0, "width": width, "height": min(height, 2400), "scale": 1}
+        picture = browser.execute_cdp_cmd("Page.captureScreenshot", {"clip": whole, "captureBeyondViewport": True})
+        Path(folder, f"{name}.png").write_bytes(base64.b64decode(picture["data"]))
+
+
+@contextmanager
+def as_wide_as(browser, width):
+    size = {"width": width, "height": 600, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    try:
+        yield
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

@@ -7,7 +7,9 @@ from fedmq.broker.admin import Authority
 from fedmq.broker.memory import MemoryBroker
 from fedmq.node import consumer
 from fedmq.node.site import Site
+from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.federation import Federation
+from fedmq.shared.serde.messages import Assignment, Setup, Submit
 from fedmq.shared.trust.home import Home
 from support import hospitals, until
 from support.commands import cli, cli_json, offer, set_rules
@@ -59,6 +61,12 @@ class Lab:
 
     def cohort(self, name="ann"):
         return self.connect(name).search("data")
+
+    def submit_text(self, source, researcher="ann"):
+        """A plan that is written by hand, as a researcher who has changed their fedmq can send it."""
+        client, setup = self.connect(researcher).search("data").client, Setup(source, "torch", {})
+        client.ask(Submit(), ["lyon"], WaitPolicy(0, 30), setup, {"lyon": Assignment("data")})
+        return setup.plan_hash
 
     def owner(self, node, *arguments):
         return cli("node", *arguments, "--home", self.homes[node].path)

@@ -45,6 +45,17 @@ def read_xls(path: Path, reading: Reading, notes: Notes) -> Table:
     return _table(of_xls(path.read_bytes()), path.stat().st_size, reading, notes)
 
 
+def sheets_of_xlsx(path: Path) -> list[str]:
+    workbook_size.require_within_limits(path)
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(of_xlsx(file))
+
+
+def sheets_of_xls(path: Path) -> list[str]:
+    return list(of_xls(path.read_bytes()))
+
+
 def _table(worksheets: Mapping[str, Worksheet], file_size: int, reading: Reading, notes: Notes) -> Table:
     layout, rows, unsaved = Layout(), _Rows(), list[Cell]()
     for cell in _chosen(worksheets, reading, notes)(layout):
@@ -91,7 +102,7 @@ def _chosen(worksheets: Mapping[str, Worksheet], reading: Reading, notes: Notes)
     if name not in sheets and name.isdecimal() and 0 < int(name) <= len(sheets):
         name = list(sheets)[int(name) - 1]
     if name not in sheets:
-        raise DataError(f"There is no sheet {name!r}. The sheets: {listed(sheets)}.")
+        raise DataError(f"There is no sheet {name!r}. The sheets: {listed(sheets)}. Choose one with --sheet.")
     notes.append(f"The sheet is {sheets.own(name)!r}.")
     return sheets[name]
 

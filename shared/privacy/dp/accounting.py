@@ -18,7 +18,7 @@ LEAST_NOISE, _MOST_NOISE = 0.1, 1e6
 
 
 @lru_cache(256)
-def _one_step(noise: float, rate: float) -> Array:
+def one_step(noise: float, rate: float) -> Array:
     if rate == 1:
         return ORDERS / (2 * noise**2)
     # E[(1 - q + q exp((2z - 1) / 2σ²))^α] for z ~ N(0, σ²). On so smooth a function the trapezoid rule is exact.
@@ -36,7 +36,7 @@ def _log_sum(logs: Array) -> Array:
 
 def cost(mechanism: Mechanism) -> Array:
     """At each of the orders. Costs add up."""
-    return mechanism.steps * _one_step(mechanism.noise, mechanism.rate)
+    return mechanism.steps * one_step(mechanism.noise, mechanism.rate)
 
 
 def epsilon(spent: Array, delta: float) -> float:
@@ -48,7 +48,7 @@ def epsilon(spent: Array, delta: float) -> float:
 @lru_cache(256)
 def _least_noise(target: float, delta: float, rate: float, steps: int) -> float:
     def enough(noise: float) -> bool:
-        return epsilon(steps * _one_step(noise, rate) + 1e-300, delta) <= target
+        return epsilon(steps * one_step(noise, rate) + 1e-300, delta) <= target
 
     low, high = LEAST_NOISE, _MOST_NOISE
     if not enough(high):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -126,6 +127,7 @@ class Setup:
     """What stays the same through a run: the plan, and how the cohort's data is to be read.
 
     `recipe` has the fields of a fitted preprocessor. In a `private` run, the training rows are used only by DP-SGD.
+    `model_bytes` tells an owner the size of the weights that a round sends, if that is known yet.
     """
 
     source: str
@@ -140,6 +142,7 @@ class Setup:
     assets: tuple[Asset, ...] = ()
     recipe: Any = None
     private: bool = False
+    model_bytes: int = 0
 
     def __post_init__(self) -> None:
         require(
@@ -206,6 +209,7 @@ class Asset:
     def __post_init__(self) -> None:
         safe = "\0" not in self.path and not {"", ".", ".."} & set(self.path.split("/"))
         require(safe, "An asset has an invalid path.")
+        require(re.fullmatch("[0-9a-f]{64}", self.sha256), "An asset has an invalid hash.")
 
 
 @dataclass(frozen=True)

@@ -193,6 +193,11 @@ class Preparation:
         return replace(self, stages=self.stages[:last])
 
     @property
+    def in_full(self) -> list[str]:
+        """A line for each stage, with nothing left out."""
+        return [f"{_verb(change)} {change}" for change in self.changes]
+
+    @property
     def described(self) -> list[str]:
         """A line for each stage, for people to read."""
         return [f"{_verb(change)} {shortened(str(change))}" for change in self.changes]

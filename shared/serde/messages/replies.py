@@ -121,12 +121,13 @@ class Returned:
 
 @dataclass(frozen=True)
 class Disclosure:
-    """What an owner sees of a private object. `token` names the object as it is now."""
+    """What an owner sees of a private object. `token` names the object as it is now, which draws on `datasets`."""
 
     token: str
     value: str
     operations: tuple[str, ...]
     poisoned: bool
+    datasets: tuple[str, ...] = ()
 
 
 Result = Failure | Found | Pong | Submitted | SessionOpened | Computed | Returned

@@ -1,0 +1,47 @@
+"""A private object as a node's owner reads it, to decide on its release."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from fedmq.shared.text import counted
+
+_ELEMENTS = 10_000  # of one tensor
+_CHARACTERS = 1_000_000
+_OPERATIONS = 2000
+
+
+def value(tree: object) -> str:
+    text = "\n".join(_lines(tree))
+    return text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}\n... and more, which is not shown"
+
+
+def abridged(operations: tuple[str, ...]) -> tuple[str, ...]:
+    """A long history without its middle."""
+    omitted = len(operations) - _OPERATIONS
+    if omitted <= 0:
+        return operations
+    half = _OPERATIONS // 2
+    return (*operations[:half], f"... and {omitted:,} more ...", *operations[-half:])
+
+
+def _lines(tree: object) -> Iterator[str]:
+    if isinstance(tree, Mapping | list | tuple):
+        parts = tree.items() if isinstance(tree, Mapping) else ((f"Part {at}", one) for at, one in enumerate(tree, 1))
+        for name, part in parts:
+            yield f"{name}:"
+            yield from (f"  {line}" for line in _lines(part))
+    elif isinstance(tree, torch.Tensor) and not tree.is_meta:
+        yield from _of_tensor(tree)
+    else:
+        yield str(tree)
+
+
+def _of_tensor(tensor: torch.Tensor) -> Iterator[str]:
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has no bfloat16.
+    array = tensor.detach().cpu().to(dtype).numpy()
+    shape = f", as {' × '.join(map(str, array.shape))}" if array.ndim > 1 else ""
+    yield f"{counted(array.size, 'number')}{shape}{', of which only the ends are shown' * (array.size > _ELEMENTS)}:"
+    numbers = np.array2string(array, max_line_width=100, threshold=_ELEMENTS, floatmode="unique", separator="  ")
+    yield from numbers.replace("[", " ").replace("]", "").split("\n")

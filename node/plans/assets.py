@@ -1,0 +1,70 @@
+"""The files that come with a plan, each once, and how they have changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedmq.node.plans import likeness
+from fedmq.node.site import Site
+from fedmq.node.state.approvals import Approval
+from fedmq.shared.errors import ConfigError
+from fedmq.shared.serde.messages import Asset
+
+NEW, CHANGED, APPROVED_BEFORE = "new", "changed", "approved"
+_READ_BYTES = 256 << 10  # A longer text can only be downloaded.
+_MOST_DIFFS = 20
+
+
+@dataclass(frozen=True)
+class File:
+    """`asset` is its latest version, and an approval covers the `others` too. `diff` is from the one `before` it."""
+
+    asset: Asset
+    others: Sequence[Asset]
+    state: str
+    before: Asset | None
+    diff: list[str] | None
+    is_here: bool
+
+
+def files_of(site: Site, request: Approval, earlier: Sequence[Asset] = ()) -> list[File]:
+    """`earlier` are those of the plan that this one is compared with. What has changed comes first."""
+    versions: dict[str, list[Asset]] = {}
+    for asset in request.assets:
+        versions.setdefault(asset.path, []).append(asset)
+    allowed, found, compared = set(request.allowed), list[File](), 0
+    latest_before = {asset.path: asset for asset in (*earlier, *request.allowed)}
+    for path, (*others, asset) in sorted(versions.items()):
+        before = None if asset in allowed else latest_before.get(path, others[-1] if others else None)
+        if before == asset:
+            before = others[-1] if others else None
+        state = APPROVED_BEFORE if asset in allowed else CHANGED if before else NEW
+        compared += bool(before)
+        diff = _diff(site, request, before, asset) if before and compared <= _MOST_DIFFS else None
+        found.append(File(asset, others, state, before, diff, site.assets.path(request.researcher, asset).exists()))
+    return sorted(found, key=lambda file: (CHANGED, NEW, APPROVED_BEFORE).index(file.state))
+
+
+def located(site: Site, requests: Sequence[Approval], sha256: str) -> tuple[Asset, Path]:
+    """The asset of these requests whose hash starts so, and its copy."""
+    named = [(one, asset) for one in requests for asset in one.assets if sha256 and asset.sha256.startswith(sha256)]
+    if len({asset.sha256 for _, asset in named}) != 1:
+        raise ConfigError(f"The plan has no single file whose hash starts with {sha256[:64]!r}.")
+    for request, asset in named:
+        if (path := site.assets.path(request.researcher, asset)).exists():
+            return asset, path
+    raise ConfigError("That file is not on this node. Its researcher sends it by submitting the plan again.")
+
+
+def text_of(path: Path) -> str | None:
+    """None unless it is a short text in UTF-8. Nothing in it is changed, since a plan gets its very bytes."""
+    try:
+        text = path.read_bytes().decode() if path.stat().st_size <= _READ_BYTES else None
+    except (FileNotFoundError, UnicodeDecodeError):
+        return None
+    return None if text is None or "\0" in text else text
+
+
+def _diff(site: Site, request: Approval, before: Asset, now: Asset) -> list[str] | None:
+    old, new = (text_of(site.assets.path(request.researcher, asset)) for asset in (before, now))
+    return None if old is None or new is None else likeness.diff(old, new)

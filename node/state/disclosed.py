@@ -1,0 +1,96 @@
+"""What left the node, according to one entry of the audit log. What an older entry does not say stays blank."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+CLEAR, SECURE = "clear", "secure"
+EVENTS = ("release", "failure", "refusal", "answer", "objects")  # No other entry is of something that left.
+
+_UPDATES, _REFUSALS, _DESCRIPTIONS = "Model updates", "Refusals and errors", "Descriptions of datasets"
+_BY_COMMAND = {
+    "train": _UPDATES,
+    "gradients": "Gradients",
+    "evaluate": "Metrics of a model",
+    "inspect": "Names of classes",
+    "statistic": "Statistics",
+    "boost": "Sums for boosted trees",
+    "analysis": "Sums of an analysis",
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """All that entries must share to be counted together. `researcher` is a name.
+
+    With differential privacy it has a `delta`, and the `noise` and the `rate` of its steps.
+    """
+
+    kind: str
+    researcher: str
+    datasets: tuple[str, ...]
+    study: str
+    title: str
+    protection: str
+    by: str
+    delta: float | None
+    noise: float | None
+    rate: float | None
+
+
+@dataclass(frozen=True)
+class Disclosed:
+    """The later stages of a secure round add their bytes to it, and no `times`."""
+
+    subject: Subject
+    times: int
+    bytes: int | None
+    steps: int
+
+
+def disclosed(entry: Mapping[str, Any]) -> Disclosed | None:
+    if not (kind := _kind(entry)):
+        return None
+    if (
+        kind == _REFUSALS and entry["event"] != "failure"
+    ):  # It can name any dataset or study that a researcher makes up.
+        entry = {key: value for key, value in entry.items() if key not in ("dataset", "datasets", "study", "title")}
+    subject = Subject(
+        kind=kind,
+        researcher=entry.get("researcher", "").partition(".")[0],
+        datasets=(entry["dataset"],) if entry.get("dataset") else tuple(entry.get("datasets", ())),
+        study=entry.get("study", ""),
+        title=entry.get("title", ""),
+        protection=entry.get("protection", ""),
+        by=entry.get("by", ""),
+        delta=entry.get("delta"),
+        noise=entry.get("noise"),
+        rate=entry.get("rate"),
+    )
+    is_later_stage = kind == _UPDATES and _command(entry) == "masking"
+    return Disclosed(subject, 0 if is_later_stage else 1, entry.get("bytes"), entry.get("steps", 0))
+
+
+def _command(entry: Mapping[str, Any]) -> str:
+    return entry.get("command", "").partition(" ")[0]
+
+
+def _kind(entry: Mapping[str, Any]) -> str | None:
+    command = _command(entry)
+    match entry.get("event"):
+        case "release" if command == "masking":  # In format 1, a statistic had these stages too.
+            return _UPDATES if "protection" in entry else "Parts of secure sums"
+        case "release":
+            return _BY_COMMAND.get(command, command.capitalize() or "Results")
+        case "failure" | "refusal":
+            return _REFUSALS
+        case "answer" if command == "search" and entry.get("datasets") != []:
+            return _DESCRIPTIONS
+        case "objects" if "failure" in entry:
+            return _REFUSALS
+        case "objects" if command == "get":
+            is_public = "protection" in entry and "release" not in entry
+            return "Researchers' own objects" if is_public else "Values through pointers"
+        case "objects" if entry.get("datasets"):
+            return "Shapes of remote objects"
+    return None
