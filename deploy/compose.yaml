@@ -19,6 +19,11 @@ x-node: &node
   depends_on:
     broker: {condition: service_healthy}
 
+x-console: &console
+  <<: *node
+  command: [node, console, --host, 0.0.0.0, --folder, /data]
+  healthcheck: {disable: true}
+
 services:
   setup:
     image: fedmq
@@ -61,6 +66,17 @@ services:
   nice:
     <<: *node
     volumes: ["nice:/var/lib/fedmq", "nice-state:/var/lib/fedmq-state", "./data/nice:/data:ro"]
+
+  lyon-console:
+    <<: *console
+    ports: ["127.0.0.1:8750:8750"]
+    volumes: ["lyon:/var/lib/fedmq", "./data/lyon:/data:ro"]
+
+  nice-console:
+    <<: *console
+    command: [node, console, --host, 0.0.0.0, --port, "8751", --folder, /data]
+    ports: ["127.0.0.1:8751:8751"]
+    volumes: ["nice:/var/lib/fedmq", "./data/nice:/data:ro"]
 
 # Never restore a volume whose name ends in -state: it is what a restored folder is compared with.
 volumes:

@@ -54,7 +54,7 @@ def test_every_page_needs_the_login_and_shows_nothing_without(maria):
 def test_a_viewer_changes_nothing_and_sees_no_value(lab, maria):
     (export := lab.folder / "ward.csv").write_text("ward,age\n" + "Psychiatry,4711\nPSYCHIATRY ,4711\n" * 10)
     offer(lab.homes["lyon"].path, export, "ward", "--upper", "ward")
-    lab.connect()["lyon"].dataset("ward")["age"].mean().request("why not")
+    lab.connect()["lyon"].dataset("ward")["age"].max().request("why not")
     vera = add_viewer(maria)
     for url in ("/datasets/named/ward", "/releases/1"):
         assert "4711" in maria.get(url).text

@@ -110,7 +110,8 @@ def test_at_a_terminal_it_asks_and_shows_what_will_be_opened(lab):
 def test_the_console_asks_too_and_hides_what_is_doubtful_until_it_is_switched_on(lab):
     with visiting(lab.homes["lyon"], lab.export.parent) as maria:
         page = maria.get("/datasets/read", path=lab.export)
-        assert not {"mrn", "name", "born"} & set(offered := page.ticked("offered"))
+        offered = page.ticked("offered")
+        assert not {"mrn", "name", "born"} & set(offered)
         page = page.send("draft", offered=[*offered, "born"], step="continue")
         assert page.focus == "patients"
         page = page.send("draft", patients="column:mrn", step="continue")
