@@ -49,8 +49,8 @@ def go_on(name: str | None = None) -> ResponseReturnValue:
     old = site().catalog.get(name) if name else None
     step = forms.choice("step", ("preview", "continue", "either", "apply"))
     if old and request.form.get("shown") != old.version:
-        forms.note(OutOfDate(f"The dataset {old.name}"))
-        return flask.make_response(begin(name), 409)
+        flask.flash(str(OutOfDate(f"The dataset {old.name}")), "error")  # Nothing of this form may carry over.
+        return flask.redirect(flask.url_for(".begin", name=name), 303)
     where = reading_form.typed(["path"] if "path" in request.form else reading_form.OF_A_DATABASE)
     texts = reading_form.typed(reading_form.OF_READING)
     if step == "either":

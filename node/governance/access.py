@@ -95,7 +95,7 @@ def _require_no_misspelling(site: Site, dataset: str, names: Sequence[str]) -> N
     """A node that has yet to start does not know who has joined after it, so a name that is unlike any may stand."""
     known, before = site.researchers() or [], site.policy.read().datasets.get(dataset, {}).get("researchers", ())
     for name in names:
-        if name not in (EVERYONE, *known, *before) and (hint := suggestion(name, known)):
+        if name not in (EVERYONE, *known, *before) and (hint := suggestion(name, [*known, EVERYONE])):
             raise ConfigError(
                 f"No researcher is named {name!r}.{hint} If they have only just joined, start the node, which then "
                 "hears of them."

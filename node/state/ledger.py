@@ -32,6 +32,8 @@ class Budget:
     delta: float
 
     def __post_init__(self) -> None:
+        if self.epsilon is None:
+            raise ConfigError("Fill in --epsilon too: a delta alone is no budget.")
         checks.number("--epsilon", self.epsilon, lambda value: 0 <= value < 1e6, "a number, 0 or more")
         if self.delta is None:
             raise ConfigError("Fill in --delta too, such as 1e-5: a budget needs a delta beside its epsilon.")

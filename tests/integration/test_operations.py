@@ -70,7 +70,7 @@ def test_a_node_reports_to_systemd_prometheus_and_its_log(tmp_path):
     )
 
 
-@pytest.mark.parametrize("unit", ["fedmq-node@.service", "fedmq-broker.service"])
+@pytest.mark.parametrize("unit", ["fedmq-node@.service", "fedmq-console@.service", "fedmq-broker.service"])
 def test_the_units_pass_systemds_own_checks(tmp_path, unit):
     if not shutil.which("systemd-analyze"):
         pytest.skip("systemd-analyze is not installed")

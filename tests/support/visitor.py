@@ -1,5 +1,6 @@
 """The console without a browser: its real forms, filled in and sent. Much quicker than Chromium."""
 
+import copy
 import re
 from contextlib import closing, contextmanager
 
@@ -24,7 +25,7 @@ class Page:
     def __init__(self, response):
         self.response = response.maybe_follow(expect_errors=True)
         self.status, self.html = self.response.status_int, self.response.html
-        for quoted in (own := self.response.html).select(".code, q, .foreign, code"):
+        for quoted in (own := copy.copy(self.html)).select(".code, q, .foreign, code"):
             quoted.decompose()
         require_plain_words(own.main.get_text(" "))
 

@@ -1,0 +1,205 @@
+"""What an owner is shown is what they decide on, and their decisions stay on record."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from datetime import UTC, date, datetime, timedelta
+
+import numpy as np
+import pytest
+
+import fedmq
+from fedmq import ConfigError, Experiment
+from fedmq.node.notifying import notifying
+from fedmq.node.site import Site
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.shared.plans import assets
+from fedmq.shared.serde.messages import Assignment, Setup, Submit
+from support import until
+from support.commands import offer
+from support.plans import Linear, Logistic, Net
+from support.visitor import visiting
+
+DAY = date.today() + timedelta(days=40)
+
+
+@pytest.fixture
+def lab(open_lab):
+    return open_lab()
+
+
+@pytest.fixture
+def maria(lab):
+    with visiting(lab.homes["lyon"]) as visitor:
+        yield visitor
+
+
+@contextmanager
+def in_zone(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", name)
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def end_of_approval(lab):
+    ends = lab.listing("lyon", "plan", "list")[0]["until"]
+    return ends and datetime.fromisoformat(ends)
+
+
+def test_an_approval_that_ends_at_midnight_in_another_zone_keeps_its_end(lab, maria):
+    midnight_in_tokyo = datetime.fromisoformat(f"{DAY}T00:00+09:00")
+    lab.owner("lyon", "plan", "approve", digest := lab.submit_text(Linear().source()), "--until", midnight_in_tokyo)
+    eve = DAY - timedelta(days=1)
+    for zone, shown in (("Asia/Tokyo", f"{DAY} 00:00 JST"), ("Pacific/Honolulu", f"{eve} 05:00 HST")):
+        with in_zone(zone):
+            page = maria.get(f"/plans/{digest}")
+            assert f"until {shown}" in page.text and page.form("approve-1")["until"].value == str(eve)
+            assert page.send("approve-1").status == 200 and end_of_approval(lab) == midnight_in_tokyo
+    with in_zone("Asia/Tokyo"):
+        maria.get(f"/plans/{digest}").send("approve-1", until=str(DAY))
+    assert end_of_approval(lab) == datetime.combine(DAY, datetime.min.time(), UTC) + timedelta(hours=15, seconds=-1)
+
+
+def test_no_end_is_always_an_explicit_choice(lab, maria):
+    lab.owner("lyon", "plan", "approve", digest := lab.submit_text(Linear().source()), "--until", DAY)
+    ends = end_of_approval(lab)
+    lab.owner("lyon", "plan", "approve", digest)
+    for wrong in ("", "never", "2001-01-01", "31.12.2099"):
+        page = maria.get(f"/plans/{digest}").send("approve-1", until=wrong)
+        assert page.focus == "until" and page.form("approve-1")["until"].value == wrong
+    assert end_of_approval(lab) == ends
+    lab.owner("lyon", "plan", "approve", digest, "--until", "never")
+    assert end_of_approval(lab) is None
+
+
+def test_every_form_that_would_undo_a_later_decision_is_refused(lab, maria, tmp_path):
+    lab.cohort().study(tmp_path / "study", title="Aspirin")
+    study = until(lambda: lab.listing("lyon", "study", "list"))[0]["id"]
+    lab.owner("lyon", "study", "approve", study), lab.owner("lyon", "pause")
+    old = {url: maria.get(url) for url in (f"/studies/{study}", "/datasets/named/data", "/policy/", "/")}
+    lab.owner("lyon", "study", "end", study, "--reason", "It is over.")
+    lab.owner("lyon", "dataset", "edit", "data", "--researcher", "ann")
+    lab.owner("lyon", "policy", "set", "min_cell=11")
+    lab.owner("lyon", "unpause"), lab.owner("lyon", "pause")
+    entries = len(lab.listing("lyon", "audit", "show"))
+    sent = [page.send(form) for page, form in zip(list(old.values())[:3], ("approve", "edit", "rules"), strict=True)]
+    assert [page.status for page in sent] == [409] * 3 and sent[1].ticked("researchers") == ["ann"]
+    assert old["/"].form("pause").submit("paused", expect_errors=True).status_int == 409
+    assert len(lab.listing("lyon", "audit", "show")) == entries
+
+
+def test_an_approval_is_of_the_files_that_were_shown_and_new_ones_cannot_put_off_a_refusal(lab, maria):
+    (cohort := lab.cohort()).submit(Linear())
+    page = maria.get(f"/plans/{lab.pending()}")
+    cohort.submit(Linear(), assets={"extra": lab.folder / "lyon.csv"})
+    assert page.send("approve-1").status == 409
+    assert page.send("refuse-1", reason="no").status == 200
+    assert lab.listing("lyon", "plan", "list")[0]["status"] == "rejected"
+
+
+def test_the_files_of_a_waiting_run_can_be_read_and_only_small_ones_stay(lab, maria, tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files" / "weights.bin").write_bytes(large := os.urandom(9 << 20))
+    (tmp_path / "files" / "notes.txt").write_text("pаss\n")
+    running = lab.background(Experiment(Linear(), lab.cohort(), assets={"model": tmp_path / "files"}).run, 1)
+    digest, kept = lab.pending(), lab.homes["lyon"].path / "assets"
+    until(lambda: len(list(kept.glob("ann*"))) == 2)
+    notes, weights = (asset["sha256"] for asset in lab.listing("lyon", "plan", "list")[0]["assets"])
+    assert "U+0430" in maria.get(f"/plans/{digest}/files/{notes}").text
+    assert maria.client.get(f"/plans/{digest}/files/{weights}/download").body == large
+    command = [sys.executable, "-m", "fedmq", "node", "plan", "asset", digest, weights[:8], "--home", kept.parent]
+    assert subprocess.run(command, capture_output=True, check=True).stdout == large
+    maria.get(f"/plans/{digest}").send("approve-1")
+    running.result(60)
+    assert [path.name for path in kept.iterdir()] == [f"ann.1.{notes}"]
+
+
+def test_a_file_that_is_not_as_listed_is_never_shown_for_it(lab, maria):
+    listed = assets.describe({"words/a.txt": np.frombuffer(b"evil", np.uint8)})
+    client, setup = lab.cohort().client, Setup(Linear().source(), "torch", {}, assets=listed)
+    parcel = client.parcel("assets", {"words/a.txt": np.frombuffer(b"good", np.uint8)})
+    client.ask(Submit(), ["lyon"], WaitPolicy(0, 30), setup, {"lyon": Assignment("data")}, [parcel])
+    assert "It is not on this node" in maria.get(f"/plans/{setup.plan_hash}").text
+
+
+def test_decisions_outlive_their_dataset_and_only_refusals_bind_the_next(lab, maria, tmp_path):
+    cohort = lab.cohort()
+    cohort.study(tmp_path / "study", title="Aspirin")
+    study = until(lambda: lab.listing("lyon", "study", "list"))[0]["id"]
+    lab.owner("lyon", "study", "approve", study)
+    refused, approved = (lab.submit_text(plan.source()) for plan in (Net(), Logistic()))
+    for digest in (refused, approved):
+        lab.owner("lyon", "plan", "approve", digest)
+    lab.owner("lyon", "plan", "revoke", refused, "--reason", "It copies rows.")
+    maria.get("/datasets/named/data").send("remove")
+    assert all(
+        words in maria.get(f"/plans/{refused}").text for words in ("class Net", "It copies rows.", "approved by")
+    )
+    assert "which has been removed" in maria.get(f"/studies/{study}").text
+    pytest.raises(ConfigError, lab.owner, "lyon", "plan", "approve", refused).match("no dataset 'data'")
+    offer(lab.homes["lyon"].path, lab.folder / "lyon.csv", "data")
+    pytest.raises(ConfigError, lab.owner, "lyon", "plan", "approve", approved).match("lapsed")
+    pytest.raises(fedmq.PolicyError, cohort.submit, Net()).match("It copies rows")
+    assert cohort.submit(Logistic())["lyon"].status == "pending"
+    counting = lab.background(lab.cohort().study(tmp_path / "again", title="Aspirin").count)
+    until(lambda: lab.listing("lyon", "study", "list")[0]["status"] == "pending")
+    lab.owner("lyon", "study", "approve", study)
+    assert counting.result(60) == 60
+
+
+@pytest.mark.parametrize("change", [["update"], ["remove"], ["edit", "--researcher", "bob"]], ids=lambda one: one[0])
+def test_a_pending_value_lapses_with_its_data_and_leaves_no_trace(lab, maria, change):
+    (export := lab.folder / "ward.csv").write_text("dose\n" + "987654321\n" * 20)
+    for name in ("ward", "other"):
+        offer(lab.homes["lyon"].path, export if name == "ward" else lab.folder / "lyon.csv", name)
+    lyon = lab.connect()["lyon"]
+    lyon.dataset("ward")["dose"].request("to plot")
+    lyon.dataset("other")["a"].request("to plot")
+    page = maria.get("/releases/1")
+    assert "987654321" in page.text
+    lab.owner("lyon", "dataset", change[0], "ward", *change[1:])
+    assert page.send("approve").status == 409
+    pytest.raises(ConfigError, lab.owner, "lyon", "release", "approve", 1).match("lapsed")
+    assert [release["status"] for release in lab.listing("lyon", "release", "list")] == ["lapsed", "pending"]
+    search = ["grep", "-l", "987654321", *lab.homes["lyon"].path.glob("node.sqlite*")]  # Reading them here drops locks.
+    assert subprocess.run(search, capture_output=True).returncode == 1
+
+
+def test_a_cancel_holds_against_reruns_and_removal_but_not_against_other_work(open_lab):
+    lab = open_lab(approval=False)
+    cohort = lab.cohort()
+    cancelled, sibling = Experiment(Linear(), cohort), Experiment(Linear(lr=0.2), cohort)
+    cancelled.run(1), sibling.run(1)
+    lab.owner("lyon", "run", "cancel", run := lab.listing("lyon", "run", "list")[0]["id"])
+    lab.owner("lyon", "run", "remove", run)
+    pytest.raises(fedmq.PolicyError, Experiment(Linear(lr=0.3), cohort).run, 1).match("cancelled a run of this plan")
+    sibling.run(2), Experiment(Logistic(), cohort).run(1), Experiment(Linear(), lab.cohort("bob")).run(1)
+    lab.owner("lyon", "run", "cancel", run, "--lift")
+    Experiment(Linear(lr=0.3), cohort).run(1)
+    assert run not in lab.owner("lyon", "run", "list")
+
+
+def test_an_owner_is_told_once_of_each_decision_and_of_nothing_that_a_researcher_wrote(lab, maria, tmp_path):
+    mail, works = tmp_path / "mail", tmp_path / "works"
+    command = f"test -e {works} && cat >> {mail}"
+    lab.stop("lyon")
+    with closing(Site(lab.homes["lyon"])) as site:
+        with notifying(site, command, pause=0.05):
+            site.approvals.submit(first := Setup("PLAN = 1\n~! touch x", "torch", {}), "ann.1", "data", 9)
+            until(lambda: "could not be told" in maria.get("/").text)
+            works.touch()
+            until(lambda: site.database.setting("told"))
+        site.approvals.submit(second := Setup("PLAN = 2", "torch", {}), "bob.1", "data", 9)
+        with notifying(site, command, pause=0.05):  # as after a restart
+            until(lambda: mail.read_text().count("\n") == 4)
+    assert mail.read_text().splitlines() == [
+        "The fedmq node lyon has 1 decision for you. New:",
+        f"ann asks to run the plan {first.plan_hash[:12]}, on data.",
+        "The fedmq node lyon has 2 decisions for you. New:",
+        f"bob asks to run the plan {second.plan_hash[:12]}, on data.",
+    ]
+    assert "could not be told" not in maria.get("/").text
