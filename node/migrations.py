@@ -92,7 +92,7 @@ def _add_grounds(database: Database) -> None:
         Openings(database).note(entry["dataset"], entry, entry["by"])
     for (stored,) in database.execute(f"{of_event} GROUP BY json_extract(entry, '$.researcher', '$.run')", "request"):
         entry = json.loads(stored)
-        Runs(database).note_work(entry["researcher"], entry["run"], entry["plan"], entry["dataset"], trains=True)
+        Runs(database).note_work(entry["researcher"], entry["run"], entry["plan"], entry["dataset"])
 
 
 def _charge_reservations(database: Database) -> None:

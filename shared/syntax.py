@@ -3,7 +3,7 @@
 import ast
 import threading
 
-UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)  # what parsing may raise
+UNREADABLE = (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError)  # what parsing may raise
 _turn = threading.RLock()
 
 

@@ -79,6 +79,8 @@ def update(
     if path and _of_database(flags):
         raise ConfigError("Give either the path of a file or a folder, or the flags of a database.")
     data, reading = path or registration.source_of(old, _of_database(flags)), old.reading
+    if unknown := [column for column in forget or () if column not in (*reading.named_columns, *reading.open)]:
+        raise ConfigError(f"No flag speaks of {unknown[0]!r}. They speak of: {listed(reading.named_columns, 60)}.")
     for column, new in [*pairs(now or [], "--now takes OLD=NEW.").items(), *dict.fromkeys(forget or []).items()]:
         reading = reading.with_column_as(column, new)
     reading = reading.plus(from_flags(flags))

@@ -9,7 +9,7 @@ from fedmq.node.plans.summary import NO_PROOF
 from fedmq.shared.plans import loading
 from fedmq.shared.text import visible
 
-_MOST_LISTED = 100  # marks, and concerns
+_MOST_LISTED = 100  # marks
 
 
 def facts(plan: Dossier) -> dict[str, object]:
@@ -41,7 +41,7 @@ def print_text(plan: Dossier) -> None:
     print(visible(f"Plan {plan.name}, SHA-256 {plan.hash}"), end="\n\n")
     for sentence in (summary.does, summary.reads, f"What leaves: {summary.leaves}."):
         print(visible(sentence))
-    for concern in summary.concerns[:_MOST_LISTED]:
+    for concern in summary.concerns:
         print(visible(f"Look at line {concern.line}. {concern.text}"))
     print(NO_PROOF, end="\n\n")
     for number, line in enumerate(plan.source.removesuffix("\n").split("\n"), 1):
@@ -52,7 +52,7 @@ def print_text(plan: Dossier) -> None:
             print(*map(visible, compared.diff), sep="\n")
     print(visible(f"\nFields that can vary without a new approval: {written['variable']}", keep="\n"))
     print(visible(f"Fields that are fixed: {written['fixed']}"))
-    files = {(file.asset, file.state): file for of_request in plan.files for file in of_request}
+    files = {repr(file): file for of_request in plan.files for file in of_request}
     print("Assets, which `fedmq node plan asset HASH FILE_HASH` gives:" if files else "Assets: none")
     for file in files.values():
         _print_file(file)
@@ -73,10 +73,9 @@ def print_warnings(plan: Dossier) -> None:
 
 
 def _print_file(file: File) -> None:
-    asset = file.asset
-    remarks = [file.state.upper() if file.state == CHANGED else file.state, *([] if file.is_here else ["not here"])]
-    print(visible(f"  {asset.path}  {asset.size:,} bytes  SHA-256 {asset.sha256}  ({', '.join(remarks)})"))
-    for other in file.others:
-        print(f"    An approval also covers its version with the SHA-256 {other.sha256}.")
-    if file.diff:
-        print(textwrap.indent("\n".join(map(visible, file.diff)), "    "))
+    print(visible(f"  {file.path}"))
+    for version in file.versions:
+        state, asset = version.state.upper() if version.state == CHANGED else version.state, version.asset
+        print(f"    {state}, {asset.size:,} bytes, SHA-256 {asset.sha256}{'' if version.is_here else ', not here'}")
+        if version.diff:
+            print(textwrap.indent("\n".join(map(visible, version.diff)), "      "))

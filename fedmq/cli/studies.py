@@ -101,7 +101,8 @@ def _facts(site: "Site", proposal: "Proposal") -> dict[str, Any]:
         "status": proposal.status_at(time.time()),
         "researcher": proposal.name,
         "dataset": proposal.dataset,
-        "columns": study_review.columns(site, proposal),
+        "columns": list(proposal.terms.columns),
+        "absent": study_review.absent_columns(site, proposal),
         "expressions": site.studies.uses(proposal.id, EXPRESSION),
         "plans": [plan.hash[:SHORT] for plan in study_review.plans(site, proposal)],
         "asked": common.moment(proposal.asked),
@@ -114,8 +115,20 @@ def _facts(site: "Site", proposal: "Proposal") -> dict[str, Any]:
 
 def _print(facts: dict[str, Any]) -> None:
     """Each value is indented, so that the researcher's words cannot pass for ours."""
-    labels = {"reference": "Ethics reference", "id": "ID", "until": "Last day"}
-    for key in ("id", "status", "researcher", "dataset", "title", "purpose", "reference", "columns", "until", "plans"):
+    labels = {"reference": "Ethics reference", "id": "ID", "until": "Last day", "absent": "Not here now"}
+    for key in (
+        "id",
+        "status",
+        "researcher",
+        "dataset",
+        "title",
+        "purpose",
+        "reference",
+        "columns",
+        "absent",
+        "until",
+        "plans",
+    ):
         value = facts[key]
         lines = textwrap.wrap(visible(", ".join(value) if isinstance(value, list) else str(value)), 90) or ["none"]
         print(f"{labels.get(key, key.capitalize()) + ':':<18}" + f"\n{'':<18}".join(lines))

@@ -22,5 +22,10 @@ def access(named_before: Collection[str] = ()) -> dict[str, list[str]]:
     return {"researchers": chosen, "allow": forms.texts("allow")}
 
 
-def budget() -> Budget | None:
-    return Budget.of(forms.number("epsilon"), forms.number("delta"))
+def budget(has_one: bool = False) -> Budget | None:
+    given = Budget.of(forms.number("epsilon"), forms.number("delta"))
+    if given and not has_one and not forms.texts("for_good"):
+        raise forms.Mend(
+            "for_good", "A budget cannot be taken away again. Tick this, or leave Epsilon and Delta empty."
+        )
+    return given

@@ -30,6 +30,7 @@ def show(name: str) -> str:
     return flask.render_template(
         "dataset.html",
         dataset=facts,
+        reading=dataset.reading,
         shown=_version(dataset, facts),
         remarks=access.remarks(site(), dataset),
         researchers=access_form.researchers(facts["researchers"]),
@@ -41,7 +42,7 @@ def show(name: str) -> str:
 @forms.shown_again_by(show)
 def edit(name: str) -> ResponseReturnValue:
     facts = _as_shown(name)
-    chosen, budget = access_form.access(facts["researchers"]), access_form.budget()
+    chosen, budget = access_form.access(facts["researchers"]), access_form.budget(has_one=bool(facts["budget"]))
     if facts["budget"] and not budget:
         raise forms.Mend("epsilon", "A budget cannot be taken away again. Its limit can be changed.")
     is_new = budget and not (facts["budget"] and vars(budget).items() <= facts["budget"].items())

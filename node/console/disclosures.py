@@ -39,7 +39,13 @@ def show() -> ResponseReturnValue:
 @for_viewers
 def printable() -> str:
     lines = (account := _account()).lines()
-    return _page("disclosures_print.html", account, lines=lines, periods=account.periods(lines))
+    return _page(
+        "disclosures_print.html",
+        account,
+        last_entry=site().audit.last_number(),
+        lines=lines,
+        periods=account.periods(lines),
+    )
 
 
 @pages.get("/entries")

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedmq.node.console import forms
 from fedmq.node.datasets import identifying, offering, readers
 from fedmq.node.datasets.preview import classes, preview
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources.folders import Converted
+from fedmq.node.datasets.tables.column import read_by
 from fedmq.node.governance import registration
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.query import Query
@@ -27,6 +29,7 @@ class Draft:
 
     `doubtful` has what each column that may identify patients looks like. `lost` are the columns that the file no
     longer has, each with whether the reading speaks of it. It `has_news` if the steward has yet to see a column.
+    Those `hidden_elsewhere` were switched off in another sheet or under another header, which may be chosen again.
     """
 
     data: Path | Query
@@ -38,6 +41,7 @@ class Draft:
     offered: Table | None = None
     doubtful: dict[str, str] = field(default_factory=dict)
     lost: dict[str, bool] = field(default_factory=dict)
+    hidden_elsewhere: list[str] = field(default_factory=list)
     has_news: bool = False
 
     @property
@@ -52,6 +56,8 @@ class Draft:
         """As far as it can be. `seen` are the columns that the steward has had a switch for."""
         self.data = data = registration.located(self.data)
         self.sheets = readers.sheets(data) if isinstance(data, Path) else []
+        with forms.about("derive"):
+            read_by(self.reading.derive.values())
         self.table = readers.read(data, self.reading, self.notes)
         try:
             for name, expression in self.reading.derive.items():
@@ -62,6 +68,9 @@ class Draft:
         self._settle(self.table, seen, doubted)
         if any(self.lost.values()):
             return
+        for name in ("na", "years_from", "text", "number", "upper", "shares", "rename", "categories"):
+            with forms.about(name):
+                self.table.require(Reading(**{name: vars(self.reading)[name]}).named_columns)
         offered = offering.as_offered(self.table, replace(self.reading, derive={}), names, self.notes)
         if unsettled := registration.unsettled(offered, self.reading):  # A new name can make a column look so.
             self.doubtful |= unsettled
@@ -72,7 +81,7 @@ class Draft:
     def columns(self) -> list[dict[str, Any]]:
         """The preview, with each column's switch."""
         assert self.table
-        hidden = Spelled(dict.fromkeys(self.reading.hide))
+        hidden = set(map(self.table.columns.own, self.reading.hide))
         return [
             row
             | {
@@ -85,8 +94,10 @@ class Draft:
 
     def new_columns(self) -> list[str]:
         """Those that a lost one could now be called."""
-        known = Spelled(dict.fromkeys([*self._known_before(), *self.reading.derive]))
-        return [name for name in self.table.columns if name not in known] if self.table else []
+        if not self.table:
+            return []
+        known = set(map(self.table.columns.own, [*self._known_before(), *self.reading.derive]))
+        return [name for name in self.table.columns if name not in known]
 
     def _settle(self, table: Table, seen: Collection[str], doubted: Collection[str]) -> None:
         """A column that is new to the steward is hidden at first, if it is doubtful or new to the dataset."""
@@ -95,9 +106,7 @@ class Draft:
         self.doubtful = {name: _DOUBTED_BEFORE for name in doubted if name in table.columns}
         self.doubtful |= identifying.unsettled(replace(table, identifier=None), Reading())
         self.doubtful |= dict.fromkeys(table.hidden if isinstance(table, Converted) else (), _HIDDEN_BY_ITS_KIND)
-        decided = Spelled(
-            dict.fromkeys([*self.reading.open, *filter(None, [self.old and self.old.reading.identifier])])
-        )
+        decided = set(map(table.columns.own, [*self.reading.open, self.old and self.old.reading.identifier]))
         unseen = [name for name in table.columns if name not in seen]
         strange = set(self.new_columns() if self.old else ()) - set(table.paths)
         self._hide([name for name in unseen if name not in decided and (name in self.doubtful or name in strange)])
@@ -106,15 +115,21 @@ class Draft:
 
     def _find_lost(self, table: Table) -> None:
         present = Spelled(dict.fromkeys([*table.columns, *self.reading.derive]))
-        if not self.old:  # They were columns of another sheet, or under another header.
+        if not self.old:
+            self.hidden_elsewhere = [name for name in self.reading.hide if name not in present]
             hide = [name for name in self.reading.hide if name in present]
             identifier = self.reading.identifier if self.reading.identifier in present else None
             self.reading = replace(self.reading, hide=hide, identifier=identifier)
             return
         offered = Spelled(dict.fromkeys(map(self.reading.offered_name, present)))
         gone = [self.old.reading.name_in_file(name) for name in self.old.columns if name not in offered]
-        self.lost = {name: False for name in gone if name not in present and self.new_columns()}
-        self.lost |= {name: True for name in self.reading.named_columns if name not in present}
+        named = [name for name in self.reading.named_columns if name not in present]
+        # A flag may spell an offered column otherwise than the file did.
+        respelt = Spelled(
+            {name: None for name in named if name not in self.reading.hide or name == self.reading.identifier}
+        )
+        self.lost = {name: False for name in gone if name not in present and name not in respelt and self.new_columns()}
+        self.lost |= dict.fromkeys(named, True)
 
     def _known_before(self) -> list[str]:
         if not self.old:

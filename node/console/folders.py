@@ -7,13 +7,14 @@ from pathlib import Path
 from fedmq.node.console.context import settings, site
 from fedmq.node.state.catalog import visible_files
 from fedmq.shared.errors import ConfigError
+from fedmq.shared.text import visible
 
 _MOST_LISTED = 500
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`size` and `changed` are None for a folder."""
+    """`size` and `changed` are None for a folder. Paths have their hidden characters spelled out, to go in a link."""
 
     path: str
     name: str
@@ -47,20 +48,20 @@ def chosen(text: str) -> Path:
 def listing(at: str) -> Listing:
     named = settings().folders
     if not at and len(named) != 1:
-        return Listing(None, None, [Entry(str(folder), str(folder)) for folder in named])
+        return Listing(None, None, [Entry(visible(str(folder)), str(folder)) for folder in named])
     folder = _within(Path(at)).resolve() if at else named[0]
     with os.scandir(folder) as scanned:
         found = sorted(scanned, key=lambda one: (not one.is_dir(), one.name.casefold()))
     found = [one for one in found if not one.name.startswith((".", "~$"))]
     entries = [_entry(one) for one in found[:_MOST_LISTED] if _is_within(Path(one.path)) and Path(one.path).exists()]
-    above = str(folder.parent) if _is_within(folder.parent) else "" if len(named) > 1 else None
-    return Listing(str(folder), above, entries, max(0, len(found) - _MOST_LISTED))
+    above = visible(str(folder.parent)) if _is_within(folder.parent) else "" if len(named) > 1 else None
+    return Listing(visible(str(folder)), above, entries, max(0, len(found) - _MOST_LISTED))
 
 
 def _entry(found: os.DirEntry[str]) -> Entry:
     if found.is_dir():
-        return Entry(found.path, found.name)
-    return Entry(found.path, found.name, found.stat().st_size, found.stat().st_mtime)
+        return Entry(visible(found.path), found.name)
+    return Entry(visible(found.path), found.name, found.stat().st_size, found.stat().st_mtime)
 
 
 def _within(path: Path) -> Path:

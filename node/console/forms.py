@@ -129,12 +129,23 @@ def reason() -> str:
 
 
 def text(name: str, strip: bool = True) -> str:
-    given = _respelled(request.values.get(name, "").replace("\r\n", "\n"))
+    return respelled(written(name, strip))
+
+
+def written(name: str, strip: bool = True) -> str:
+    """With its hidden characters still spelled out."""
+    given = (request.form if request.method == "POST" else request.args).get(name, "").replace("\r\n", "\n")
     return given.strip(" \n") if strip else given
 
 
+def path(name: str) -> str:
+    """A file's name may have bytes that are no text."""
+    return re.sub(r"<U\+(DC[89A-F][0-9A-F])>", lambda found: chr(int(found[1], 16)), text(name))
+
+
 def texts(name: str) -> list[str]:
-    return list(map(_respelled, request.values.getlist(name)))
+    """Never from the address, which a link from another site could fill in."""
+    return list(map(respelled, request.form.getlist(name)))
 
 
 def words(name: str) -> list[str]:
@@ -148,12 +159,12 @@ def number(name: str) -> float | None:
         raise Mend(name, "This takes a number, such as 3 or 0.00001.") from None
 
 
-def _respelled(shown: str) -> str:
-    """A page spells hidden characters out, also in its forms."""
+def respelled(shown: str) -> str:
+    """A page spells hidden characters out, also in its forms, and so an = that is part of a name."""
 
     def character(found: re.Match[str]) -> str:
         code = int(found[1], 16)
-        is_character = code < 0xD800 or 0xE000 <= code <= 0x10FFFF or 0xDC80 <= code <= 0xDCFF  # or a file name's byte
-        return chr(code) if code and is_character and is_hidden(chr(code)) else found[0]
+        is_character = 0 < code < 0xD800 or 0xE000 <= code <= 0x10FFFF
+        return chr(code) if is_character and (is_hidden(chr(code)) or chr(code) == "=") else found[0]
 
     return re.sub(r"<U\+([0-9A-F]{4,6})>", character, shown)

@@ -86,14 +86,14 @@ def remove(name: str) -> ResponseReturnValue:
 
 @pages.get("/<name>/choose")
 def choose(name: str) -> str:
-    target, listing = flask.url_for(".scoring", name=site().models.get(name).name), folders.listing(forms.text("at"))
+    target, listing = flask.url_for(".scoring", name=site().models.get(name).name), folders.listing(forms.path("at"))
     return flask.render_template("choose.html", model=name, target=target, listing=listing)
 
 
 @pages.get("/<name>/score")
 def scoring(name: str) -> str:
     try:
-        sheets = readers.sheets(folders.chosen(forms.text("path")))
+        sheets = readers.sheets(folders.chosen(forms.path("path")))
     except FedmqError:  # Scoring it says why.
         sheets = []
     return flask.render_template(
@@ -111,7 +111,7 @@ def scoring(name: str) -> str:
 def score(name: str) -> ResponseReturnValue:
     model = _as_shown(name)
     with forms.about("path"), _scratch() as folder:
-        path, flags = folders.chosen(forms.text("path")), reading_form.flags(reading_form.typed(options.OF_READING))
+        path, flags = folders.chosen(forms.path("path")), reading_form.flags(reading_form.typed(options.OF_READING))
         scored = predicting.predict(site(), model, path, folder / "scores.csv", flags, to=_A_DOWNLOAD)
         session().scores = Scores(name, str(path), scored, (folder / "scores.csv").read_bytes())
     return flask.redirect(flask.url_for(".scores", name=name), 303)

@@ -16,7 +16,7 @@ from fedmq.node.plans.dossier import name_of
 from fedmq.node.state.stale import fingerprint
 
 pages = flask.Blueprint("overview", __name__)
-_QUIET_RUNS = 10  # on the overview, beside all that are active or cancelled
+_QUIET_RUNS = 5  # on the overview, beside all that are active or cancelled
 _RUNS_A_PAGE = 50
 
 
@@ -26,7 +26,8 @@ def show() -> str:
     status = site().status()
     jobs = oversight.listing(site(), status)
     everything = _runs(jobs)
-    quiet = [run for run in everything if run["status"] == "quiet"]
+    # One that is between two rounds has just been heard of, so it is among them.
+    quiet = sorted((run for run in everything if run["status"] == "quiet"), key=lambda run: -run["last_used"])
     known = {run["id"] for run in everything}
     return flask.render_template(
         "overview.html",

@@ -1,14 +1,18 @@
 """Between a form's fields and what they say: where the data is, and how it is read."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedmq.node.console import folders, forms
+from fedmq.node.datasets.sources import databases
 from fedmq.node.state import options
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.query import Query, database_file
 from fedmq.node.state.reading import Reading, from_flags
+from fedmq.shared.errors import FedmqError
+from fedmq.shared.text import visible
 
 OF_READING = options.OF_READING | options.OF_OFFERING
 OF_A_DATABASE = ("url", "table", "sql", "password_env", "password_file")
@@ -23,7 +27,9 @@ _HARMLESS = {f"sslmode={mode}" for mode in ("disable", "allow", "prefer", "requi
 
 
 def typed(names: Collection[str]) -> dict[str, str]:
-    return {name: forms.text(name) for name in names}
+    """The options of reading stay as they are written, since a name or an expression may have a line break."""
+    read: dict[str, Callable[[str], str]] = {"path": forms.path, **dict.fromkeys(OF_READING, forms.written)}
+    return {name: read.get(name, forms.text)(name) for name in names}
 
 
 def flags(texts: dict[str, str]) -> dict[str, Any]:
@@ -32,7 +38,7 @@ def flags(texts: dict[str, str]) -> dict[str, Any]:
     for name, text in given.items():
         if OF_READING[name].is_repeated:
             given[name] = [line for line in map(str.strip, text.split("\n")) if line]
-    return from_flags(given)
+    return _respelled(from_flags(given))
 
 
 def texts_of(reading: Reading) -> dict[str, str]:
@@ -41,18 +47,43 @@ def texts_of(reading: Reading) -> dict[str, str]:
     for name, value in vars(reading).items():
         if name == "categories":
             value = {column: ",".join(labels) for column, labels in value.items()}
+        if name == "sep":
+            value = _BLANKS.get(value, value)
         if isinstance(value, dict):
-            value = [f"{key}={' '.join(one.splitlines())}" for key, one in value.items()]
-        if isinstance(value, list):
-            value = ("," if name == "pixel_range" else "\n").join(map(str, value))
-        texts[name] = "" if value is None else _BLANKS.get(value, str(value)) if name == "sep" else str(value)
+            value = [f"{key.replace('=', '<U+003D>')}={one}" for key, one in value.items()]
+        parts = value if isinstance(value, list) else [] if value is None else [value]
+        texts[name] = ("," if name == "pixel_range" else "\n").join(visible(str(part)) for part in parts)
     return texts
+
+
+def _respelled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_respelled(key): _respelled(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return list(map(_respelled, value))
+    return forms.respelled(value) if isinstance(value, str) else value
 
 
 def texts_of_source(dataset: Dataset) -> dict[str, str]:
     if dataset.query:
         return {name: vars(dataset.query)[name] or "" for name in OF_A_DATABASE}
     return {"path": dataset.source or ""}
+
+
+def as_a_database(texts: dict[str, str]) -> dict[str, str] | None:
+    """The fields for a SQLite database, if that is what the chosen file is."""
+    with suppress(FedmqError, OSError):  # Reading it says why.
+        if (path := folders.chosen(texts.get("path", ""))).is_file() and databases.is_sqlite(path):
+            return dict.fromkeys(OF_A_DATABASE, "") | {"url": f"sqlite:///{path}"}
+    return None
+
+
+def tables(texts: dict[str, str]) -> list[str]:
+    """Those to choose from, if the database is a file."""
+    with suppress(FedmqError, OSError):
+        if file := database_file(Query(texts.get("url", ""), table="any")):
+            return databases.tables_in(folders.chosen(file))
+    return []
 
 
 def source(texts: dict[str, str], old: Dataset | None) -> Path | Query:

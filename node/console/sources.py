@@ -7,18 +7,18 @@ import flask
 from flask import request
 from flask.typing import ResponseReturnValue
 
-from fedmq.node.console import access_form, folders, forms, reading_form
+from fedmq.node.console import access_form, folders, forms, outcome, reading_form
 from fedmq.node.console.context import site
 from fedmq.node.console.draft import Draft
-from fedmq.node.datasets import differences, pseudonyms
-from fedmq.node.datasets.preview import classes, preview
+from fedmq.node.datasets import pseudonyms
+from fedmq.node.datasets.preview import classes
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.governance import registration
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.reading import Reading
 from fedmq.node.state.stale import OutOfDate, fingerprint
-from fedmq.shared.errors import FedmqError, ProtocolError
-from fedmq.shared.text import checked_name, counted
+from fedmq.shared.errors import FedmqError
+from fedmq.shared.text import checked_name, counted, visible
 
 pages = flask.Blueprint("sources", __name__, url_prefix="/datasets")
 _COLUMN, _NO_COLUMN = "column:", "none"  # what a choice among the columns sends: the first, and a name, or the second
@@ -28,7 +28,7 @@ _COLUMN, _NO_COLUMN = "column:", "none"  # what a choice among the columns sends
 @pages.get("/named/<name>/choose")
 def choose(name: str | None = None) -> str:
     target = flask.url_for(".begin", name=name)
-    return flask.render_template("choose.html", name=name, target=target, listing=folders.listing(forms.text("at")))
+    return flask.render_template("choose.html", name=name, target=target, listing=folders.listing(forms.path("at")))
 
 
 @pages.get("/read")
@@ -39,7 +39,9 @@ def begin(name: str | None = None) -> ResponseReturnValue:
     texts = reading_form.texts_of(old.reading if old else Reading())
     if "database" in request.args:
         return _reading_page(None, old, dict.fromkeys(reading_form.OF_A_DATABASE, ""), texts)
-    where = reading_form.texts_of_source(old) if old and "path" not in request.args else {"path": forms.text("path")}
+    where = reading_form.texts_of_source(old) if old and "path" not in request.args else {"path": forms.path("path")}
+    if of_a_file := reading_form.as_a_database(where):
+        return _reading_page(None, old, of_a_file, texts)
     return _reading_page(_draft(old, where, texts), old, where, texts)
 
 
@@ -53,6 +55,8 @@ def go_on(name: str | None = None) -> ResponseReturnValue:
         return flask.redirect(flask.url_for(".begin", name=name), 303)
     where = reading_form.typed(["path"] if "path" in request.form else reading_form.OF_A_DATABASE)
     texts = reading_form.typed(reading_form.OF_READING)
+    if of_a_file := reading_form.as_a_database(where):
+        return _reading_page(None, old, of_a_file, texts)
     if step == "either":
         step = "continue" if forms.text("previewed") == fingerprint(where, texts) else "preview"
     draft = _draft(old, where, texts)
@@ -77,17 +81,19 @@ def _draft(old: Dataset | None, where: dict[str, str], texts: dict[str, str]) ->
         names = Pseudonyms.of(site().database, old.name) if old else pseudonyms.PUBLIC
         draft.read(forms.texts("listed"), forms.texts("doubtful"), names)
     except (FedmqError, OSError) as error:
-        forms.note(error, field=next(iter(where)))
+        is_opened = draft and where.get("url", "").startswith("sqlite")  # Then the fault is in what is asked of it.
+        forms.note(error, field=("sql" if where["sql"] else "table") if is_opened else next(iter(where)))
     return draft
 
 
 def _answered(reading: Reading) -> Reading:
     """With what the form says of each column: its switch, whether it identifies patients, and its new name."""
-    offered = set(forms.texts("offered"))
-    hidden = [name for name in forms.texts("listed") if name not in offered]
-    reading = reading.plus({"hide": hidden, "open": [name for name in forms.texts("doubtful") if name in offered]})
-    if patients := forms.text("patients", strip=False):
+    if patients := _patients():
         reading = replace(reading, identifier=_column(patients))
+    offered = set(forms.texts("offered"))
+    opened = [name for name in forms.texts("doubtful") if name in offered and name != reading.identifier]
+    hidden = [name for name in forms.texts("listed") if name not in offered]
+    reading = reading.plus({"hide": hidden, "open": opened})
     for index, lost in enumerate(forms.texts("lost")):
         if answer := forms.text(f"now-{index}", strip=False):
             now = _column(answer)  # It takes over all that was said of the lost one, and so its switch too.
@@ -97,6 +103,10 @@ def _answered(reading: Reading) -> Reading:
     return reading
 
 
+def _patients() -> str:
+    return next(iter(forms.texts("patients")), "")
+
+
 def _column(answer: str) -> str | None:
     return None if answer == _NO_COLUMN else answer.removeprefix(_COLUMN)
 
@@ -104,7 +114,7 @@ def _column(answer: str) -> str | None:
 def _require_settled(draft: Draft) -> None:
     """Notes what the steward has yet to say or see."""
     assert draft.table
-    has_identifier = draft.reading.identifier or draft.table.identifier or forms.text("patients") == _NO_COLUMN
+    has_identifier = draft.reading.identifier or draft.table.identifier or _patients() == _NO_COLUMN
     if unanswered := [index for index, matters in enumerate(draft.lost.values()) if matters]:
         forms.note(forms.Mend(f"now-{unanswered[0]}", "Say what has become of this column."))
     elif draft.has_news or not draft.offered:
@@ -116,19 +126,20 @@ def _require_settled(draft: Draft) -> None:
 def _reading_page(
     draft: Draft | None, old: Dataset | None, where: dict[str, str], texts: dict[str, str]
 ) -> ResponseReturnValue:
-    page = flask.render_template("reading.html", **_state(draft, old, where, texts))
+    page = flask.render_template("reading.html", **_state(draft, old, where, texts), tables=reading_form.tables(where))
     return page, 400 if "problem" in flask.g else 200
 
 
 def _state(draft: Draft | None, old: Dataset | None, where: dict[str, str], texts: dict[str, str]) -> dict[str, Any]:
     """What both pages send on. If the form could not even be understood, it goes on as it was sent."""
-    patients = forms.text("patients", strip=False) or (_NO_COLUMN if old else "")
+    patients = _patients() or (_NO_COLUMN if old else "")
     if draft:
         texts = reading_form.texts_of(draft.reading)
         if draft.table and (identifier := draft.reading.identifier or draft.table.identifier):
             patients = _COLUMN + draft.table.columns.own(identifier)
         if draft.table and draft.has_switches:
-            texts["hide"] = "\n".join(name for name in draft.reading.hide if name not in draft.table.columns)
+            absent = [name for name in draft.reading.hide if name not in draft.table.columns]
+            texts["hide"] = "\n".join(map(visible, [*absent, *draft.hidden_elsewhere]))
     return {
         "draft": draft,
         "old": old,
@@ -149,30 +160,14 @@ def _result_page(draft: Draft, where: dict[str, str]) -> ResponseReturnValue:
     page = flask.render_template(
         "result.html",
         **_state(draft, draft.old, where, {}),
-        columns=preview(draft.offered),
+        columns=outcome.columns(draft),
         classes=classes(draft.offered),
         outline=registration.outline(draft.offered),
-        changes=_changes(draft, draft.old) if draft.old else None,
+        changes=outcome.changes(draft, draft.old) if draft.old else None,
+        inherited=outcome.inherited_budget(draft, forms.text("name")),
         researchers=access_form.researchers(),
     )
     return page, 400 if "problem" in flask.g else 200
-
-
-def _changes(draft: Draft, old: Dataset) -> list[str]:
-    assert draft.offered
-    found = (
-        [f"It was read from {old.source}, and is now read from {draft.data}."] if str(draft.data) != old.source else []
-    )
-    try:
-        before = registration.stored(site(), old)
-    except (OSError, ProtocolError):
-        return [*found, "The node's copy of it is damaged, so nothing can be compared."]
-    if before.identifier != draft.offered.identifier:
-        found.append(
-            f"The identifier was {before.identifier or 'none'}, and is now {draft.offered.identifier or 'none'}."
-        )
-    found += differences.in_outline(before, draft.offered)
-    return found + differences.in_values(before, draft.offered, without=draft.offered.paths)
 
 
 def _apply(draft: Draft) -> ResponseReturnValue:
@@ -188,5 +183,10 @@ def _apply(draft: Draft) -> ResponseReturnValue:
     if empty := [field for field, chosen in access.items() if not chosen]:
         raise forms.Mend(empty[0], "Say who may use the dataset, and for what.")
     tags, budget = forms.words("tags"), access_form.budget()
-    registration.add(site(), draft.data, name, access, tags, draft.reading, budget, shown=shown)
-    return forms.done(f"{name} is now offered.", "datasets.show", name=name)
+    dataset = registration.add(site(), draft.data, name, access, tags, draft.reading, budget, shown=shown)
+    inherited = " It draws on the privacy budget that its data or its name already had."
+    return forms.done(
+        f"{name} is now offered.{inherited if not budget and site().ledger.covers(dataset) else ''}",
+        "datasets.show",
+        name=name,
+    )

@@ -5,13 +5,14 @@ import time
 import flask
 from flask.typing import ResponseReturnValue
 
-from fedmq.node.console import forms
+from fedmq.node.console import downloads, forms
 from fedmq.node.console.context import site
 from fedmq.node.console.guard import for_viewers
 from fedmq.node.governance import study_review
 from fedmq.node.governance.disclosures import Account, Question
 from fedmq.node.plans.dossier import name_of
 from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, SHORT
+from fedmq.node.state.spreadsheet import spreadsheet
 from fedmq.node.state.studies import ENDED, EXPRESSION
 
 pages = flask.Blueprint("studies", __name__, url_prefix="/studies")
@@ -33,13 +34,20 @@ def show(id: str) -> str:
         study=study,
         status=study.status_at(time.time()),
         has_dataset=bool(site().catalog.find(study.dataset)),
-        columns=study_review.columns(site(), study),
+        absent=study_review.absent_columns(site(), study),
         consequences=study_review.consequences(study),
         expressions=site().studies.uses(study.id, EXPRESSION),
         plans=[(one, name_of(site(), one.hash)) for one in study_review.plans(site(), study)],
         lines=Account(site(), Question(study=study.id[:SHORT])).lines(),
         decisions=study_review.decisions(site(), study),
     )
+
+
+@pages.get("/<id>/expressions.csv")
+@for_viewers
+def download_expressions(id: str) -> flask.Response:
+    expressions = site().studies.uses(site().studies.get(id).id, EXPRESSION)
+    return downloads.csv(spreadsheet(["expression"], ({"expression": one} for one in expressions)), "expressions")
 
 
 @pages.post("/<id>")

@@ -21,6 +21,7 @@ _FLAG = re.compile(
     rf"{_QUOTED}|(?:\b(?P<verb>[Ss]ay|[Ss]ee(?: also)?|unless|or) )?(?P<flag>--[a-z][a-z-]*[a-z])"
     rf"(?:[ =](?P<value>{_VALUE})| (?:COLUMN|NAME|FILE|URL|sqlite:///FILE)\b| (?P<it>it)\b)?"
 )
+_ASK = "Ask whoever runs this machine to mend that."
 _VERBS = {"Say": "Use ", "say": "use ", "unless": "unless it is among "}
 _WITH_A_COMMAND = re.compile(r"(?:^|(?<=[.?!] ))(?:(?![.?!] )[^`])*`fedmq [^`]*`(?:`[^`]*`|(?![.?!] )[^`])*[.?!]? ?")
 
@@ -30,9 +31,11 @@ def reworded(message: str) -> str:
 
 
 def of_error(error: Exception) -> str:
+    words = reworded(str(error))
     if isinstance(error, OSError):
-        return f"The console cannot use {error.filename or 'a file'}: {error.strerror or 'it does not answer'}."
-    return reworded(str(error))
+        words = f"The console cannot use {error.filename or 'a file'}: {error.strerror or 'it does not answer'}."
+    is_of_the_machine = re.search(r"/policy\.toml(:| is not)|: Permission denied", words) and _ASK not in words
+    return f"{words.removesuffix('.')}. {_ASK}" if is_of_the_machine else words
 
 
 def fields_in(message: str) -> list[str]:

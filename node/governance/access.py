@@ -24,11 +24,10 @@ def edit(site: Site, name: str, access: Access, tags: Sequence[str], budget: Bud
             site.catalog.put(dataset)
             set_budget(site, dataset, budget)
             grant(site, dataset, access)
-            policy = site.policy.read()
             site.releases.lapse(
-                lambda release: name in release.datasets and "pointers" not in policy.uses(name, release.name),
+                lambda release: not all(_allows_pointers(site, one, release.name) for one in release.datasets),
                 operator(),
-                f"The dataset {name} was closed to its researcher's pointers.",
+                "Its data was closed to its researcher's pointers.",
             )
     site.database.drop_old_pages()
 
@@ -78,6 +77,8 @@ def remarks(site: Site, dataset: Dataset) -> list[str]:
         found.append(
             f"Under its privacy budget it only trains with differential privacy, so {listed(idle)} cannot work."
         )
+    if (balance := site.ledger.balance(dataset)) and balance.spent >= balance.epsilon:
+        found.append("Its privacy budget is spent, so nothing more trains on it.")
     if dataset.patients < policy.min_rows:
         found.append(f"With fewer than {policy.min_rows} patients (min_rows), it can only join secure statistics.")
     return found
@@ -89,6 +90,11 @@ def set_rules(site: Site, rules: Mapping[str, object]) -> None:
     if changes := {name: value for name, value in rules.items() if value != getattr(now, name, object())}:
         with site.change("policy changed", **{name: "unset" if new is None else new for name, new in changes.items()}):
             site.policy.set_rules(changes)
+
+
+def _allows_pointers(site: Site, name: str, researcher: str) -> bool:
+    dataset = site.catalog.find(name)
+    return bool(dataset and "pointers" in site.policy.read().uses(name, researcher) and not site.ledger.covers(dataset))
 
 
 def _require_no_misspelling(site: Site, dataset: str, names: Sequence[str]) -> None:

@@ -22,8 +22,9 @@ from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.studies import EXPRESSION, PLAN, Proposal
-from fedmq.shared.errors import PolicyError, ProtocolError
+from fedmq.shared.errors import PolicyError, ProtocolError, require
 from fedmq.shared.serde.messages import TRAIN_STEP, Computed, Masking, Request, Role
+from fedmq.shared.serde.messages.preparation import MAX_STAGES
 from fedmq.shared.trust.membership import Membership
 
 
@@ -43,7 +44,7 @@ class Authorizer:
         self._site, self.membership, self._simulated = site, membership, simulated
         self._stored = lru_cache(256)(self._read)
         self._note_size = lru_cache(256)(site.approvals.note_size)
-        self._note_use = lru_cache(256)(site.studies.note_use)
+        self._note_use = lru_cache(MAX_STAGES)(site.studies.note_use)
         self._unconfined = lru_cache(1)(lambda version: why_unconfined(site))
 
     @property
@@ -70,11 +71,10 @@ class Authorizer:
             self._stored.cache_clear()
         if plans:
             self._note_size(asked.setup.plan_hash, researcher, dataset, asked.setup.model_bytes)
-        if study:
-            for line in own.preparation.in_full:
-                self._note_use(standing.study, EXPRESSION, line)
-            for plan_hash in plans:
-                self._note_use(standing.study, PLAN, plan_hash)
+        for plan_hash in plans if study else ():
+            self._note_use(standing.study, PLAN, plan_hash)
+        for expression in own.preparation.expressions if study and clearance.any_expression else ():
+            self._note_use(standing.study, EXPRESSION, expression)
         return replace(clearance, hold=clearance.hold and replace(clearance.hold, ticket=request.ticket))
 
     def round_of(self, researcher: str, request: Request) -> Job:
@@ -84,6 +84,11 @@ class Authorizer:
         offered = job and job.request.secrecy and job.reply and isinstance(job.reply.result, Computed)
         if not job or not offered or request.ticket.step != request.command.own_step:
             raise ProtocolError("This node has made no offer for that secure sum.")
+        own, of_round = request.assignments[self.membership.name], job.assignment
+        is_alike = own.dataset == of_round.dataset and own.preparation.study in (None, of_round.preparation.study)
+        require(
+            is_alike, "A stage of a secure round names another dataset or study than its round."
+        )  # for the audit log
         return job
 
     def clear_objects(self, researcher: str, datasets: Iterable[str]) -> tuple[Policy, list[Dataset], bool]:

@@ -10,7 +10,8 @@ from zoneinfo import ZoneInfo
 
 from fedmq.node.site import Site
 from fedmq.node.state import days
-from fedmq.node.state.disclosed import Subject, disclosed
+from fedmq.node.state.approvals import SHORT
+from fedmq.node.state.disclosed import NO_RESULTS, Subject, disclosed
 from fedmq.node.state.stale import fingerprint
 from fedmq.node.state.tallies import Span, Total, moment_of
 from fedmq.shared.errors import ConfigError
@@ -86,13 +87,15 @@ class Line:
     def privacy_cost(self) -> str:
         if self.epsilon is not None:
             return f"ε {self.epsilon:.4g} at δ {Decimal(repr(self.delta)):f}"
-        return "no bound" if self.protection and not self.delta else ""
+        if not self.protection or self.delta:
+            return ""
+        return "not charged" if self.kind in NO_RESULTS else "no bound"
 
 
-COLUMNS = [*(one.name for one in fields(Line) if one.name != "key"), "time_zone"]
+COLUMNS = [*(one.name for one in fields(Line) if one.name != "key"), "privacy_cost", "time_zone"]
 ENTRY_COLUMNS = [
     *("number", "time", "study", "researcher", "dataset", "kind", "command", "plan", "run", "round", "release"),
-    *("bytes", "protection", "decided_by"),
+    *("bytes", "protection", "decided_by", "reason"),
 ]
 
 
@@ -109,7 +112,8 @@ class Account:
     def __init__(self, site: Site, question: Question) -> None:
         self._site, self.question = site, question
         known = site.tallies.subjects()
-        self.studies = {one.id[:12]: one.terms.title for one in site.studies.all()}
+        self.studies = {one.id[:SHORT]: one.terms.title for one in site.studies.all()}
+        self.references = {one.id[:SHORT]: one.terms.reference for one in site.studies.all()}
         self.researchers = sorted({one.researcher for one in known.values()} | set(site.researchers() or ()))
         self.datasets = sorted({*(name for one in known.values() for name in one.datasets), *site.catalog.names()})
         self._require_known()
@@ -126,8 +130,9 @@ class Account:
 
     def rows(self) -> list[dict[str, Any]]:
         """The lines, with the `COLUMNS`."""
-        zone = {"time_zone": days.name_of(self.question.zone)}
-        return [{name: (vars(line) | zone)[name] for name in COLUMNS} for line in self.lines()]
+        zone = days.name_of(self.question.zone)
+        rows = (vars(line) | {"privacy_cost": line.privacy_cost, "time_zone": zone} for line in self.lines())
+        return [{name: row[name] for name in COLUMNS} for row in rows]
 
     def periods(self, lines: Sequence[Line]) -> list[Period]:
         """The days, months or years from the first of these lines to the last."""
@@ -156,7 +161,9 @@ class Account:
                 "researcher": what.subject.researcher,
                 "dataset": ", ".join(what.subject.datasets),
                 "kind": what.subject.kind,
+                "study": what.subject.study,
                 "decided_by": what.subject.by,
+                "reason": entry.get("message") or entry.get("failure") or entry.get("reason"),
             }
             yield {name: facts.get(name) for name in ENTRY_COLUMNS}
 

@@ -14,10 +14,11 @@ from fedmq.shared.errors import ConfigError
 _APPLIES_TO = {APPROVED: (PENDING, APPROVED, REJECTED, ENDED), REJECTED: (PENDING,), ENDED: (APPROVED,)}
 
 
-def columns(site: Site, proposal: Proposal) -> list[str]:
-    """Those of the study's columns that this dataset has. All of them, once the dataset is gone."""
-    dataset, named = site.catalog.find(proposal.dataset), Spelled(dict.fromkeys(proposal.terms.columns))
-    return [name for name in dataset.columns if name in named] if dataset else list(proposal.terms.columns)
+def absent_columns(site: Site, proposal: Proposal) -> list[str]:
+    """Those of the study's columns that this dataset does not have now. The study covers them once it does."""
+    dataset = site.catalog.find(proposal.dataset)
+    own = Spelled(dataset.columns if dataset else {})
+    return [name for name in proposal.terms.columns if name not in own]
 
 
 def plans(site: Site, proposal: Proposal) -> list[Approval]:

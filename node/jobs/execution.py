@@ -263,7 +263,7 @@ class Execution(threading.Thread):
         self._require_same_data()  # First, since it may take long.
         if self.was_aborted:
             raise Outdated
-        self._site.runs.require_not_stopped(*self.job.run, self.job.assignment, self.job.setup.plan_hash)
+        self._site.runs.require_allowed(self.job.researcher, self.job.request)
         now = self._services.authorizer.clear(self.job.researcher, self.job.request)
         if now.hold or not self.runs_under(now):
             raise Outdated

@@ -24,6 +24,7 @@ from fedmq.node.objects.handler import ObjectHandler
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.node.state import journal, runs
+from fedmq.node.state.disclosed import MADE_UP
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.witness import Witness
@@ -122,9 +123,9 @@ class Inbox:
         with self._site.database.transaction(durable=False):
             parent = self._site.runs.find(researcher, own.base_run)
             self._site.runs.open(researcher, request.ticket.run, parent.threads if parent else self._threads())
-            self._site.runs.note_work(
-                researcher, request.ticket.run, request.setup.plan_hash, own.dataset, trains=rule is commands.TRAIN
-            )
+            if rule.runner is Runner.PLAN_WORKER:
+                trains_on = own.dataset if rule is commands.TRAIN else ""
+                self._site.runs.note_work(researcher, request.ticket.run, request.setup.plan_hash, trains_on)
             # While its chunks arrived, it may have been overtaken, or another transfer may have taken its ticket.
             if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
                 self._site.audit.record("request", **about(job))
@@ -254,10 +255,13 @@ class Inbox:
         """Reply without a job. Nothing is stored, so the same request may get another answer later."""
         reply = Reply(request.ticket, request.attempt, result)
         details: dict[str, object] = {"command": commands.described(request)}
-        if request.setup and request.assignments:
+        if request.setup and request.assignments and not isinstance(request.command, Planless):
             own = next(iter(request.assignments.values()))
             details |= {"dataset": own.dataset, **study_of(topology.login(mail.sender), own)}
             details |= {"plan": request.setup.plan_hash}
+            study = own.preparation.study and own.preparation.study.id(topology.login(mail.sender), own.dataset)
+            if own.dataset not in self._site.catalog.names() or (study and not self._site.studies.find(study)):
+                details[MADE_UP] = True
         if isinstance(result, Found):
             details |= immediate.grounds(self._site, mail.sender.name, result)
         details |= {"reason": result.message} if isinstance(result, Failure) else {}
@@ -268,10 +272,8 @@ class Inbox:
 
     def _admit_job(self, mail: Mail, request: Request) -> dict[str, Path] | None:
         researcher, rule = topology.login(mail.sender), rule_of(request)
-        assert request.setup
-        own = request.assignments[self._membership.name]
         self._site.runs.require_current(researcher, request, of_a_round=rule.journaled)
-        self._site.runs.require_not_stopped(researcher, request.ticket.run, own, request.setup.plan_hash)
+        self._site.runs.require_allowed(researcher, request)
         policy = self._authorizer.clear(researcher, request).policy
         if not (self._is_new_round if rule.journaled else self._is_new_step)(mail, request):
             return None

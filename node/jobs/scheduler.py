@@ -264,7 +264,7 @@ class Scheduler:
         if tracked.state in (State.ABANDONED, State.DONE):
             return None
         try:
-            self._site.runs.require_not_stopped(*job.run, job.assignment, job.setup.plan_hash)
+            self._site.runs.require_allowed(job.researcher, job.request)
             clearance = self._services.authorizer.clear(job.researcher, job.request)
         except ConfigError:
             # One that is running is held at its release, if the error is still there.

@@ -12,7 +12,7 @@ from fedmq.node.objects.worker_handle import WorkerHandle
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, REJECTED
-from fedmq.node.state.disclosed import CLEAR
+from fedmq.node.state.disclosed import CLEAR, MADE_UP
 from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.releases import Release
 from fedmq.shared.errors import NO_OBJECT, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
@@ -83,16 +83,19 @@ class Service:
     def audit(self, command: Command, result: Returned | Failure, file_size: int) -> None:
         action = command.remote.action
         details: dict[str, object] = {key: _as_text(value) for key, value in vars(action).items() if value}
-        details |= {"datasets": command.remote.datasets} if command.remote.datasets else {}
+        # These go to whichever workers there are, so nothing need have checked the datasets that they name.
+        datasets = () if isinstance(action, ObjectRequestMessage | Search) else sorted(set(command.remote.datasets))
+        details |= {"datasets": datasets} if datasets else {}
         if failure := result.failure if isinstance(result, Returned) else result:
             details["failure"] = failure.message[:500]
-        if isinstance(result, Returned):
-            details["bytes"] = len(result.payload or b"") + file_size
+            details |= {MADE_UP: True} if set(datasets) - set(self._site.catalog.names()) else {}
+        payload = result.payload if isinstance(result, Returned) else None
+        details["bytes"] = len(payload or b"") + file_size + (len(failure.message.encode()) if failure else 0)
         if isinstance(action, ObjectRequestMessage) and not failure and (approved := self._approved(command, action)):
             # A token is for an object as it was, so none but the latest can have been used.
             details |= {"release": approved[-1].id, "datasets": approved[-1].datasets, "by": approved[-1].decided_by}
-        elif command.remote.datasets and not failure:
-            openers = (self._site.openings.by_use(one, command.sender.name) for one in command.remote.datasets)
+        elif datasets and not failure:
+            openers = (self._site.openings.by_use(one, command.sender.name) for one in datasets)
             details["by"] = ", ".join(sorted({by_use.get("pointers", BY_HAND) for by_use in openers}))
         name = "get" if isinstance(action, ObjectRequestMessage) else type(action).__name__.lower()
         self._site.audit.record("objects", researcher=command.login, command=name, **details, protection=CLEAR)

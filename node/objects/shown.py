@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
+from fedmq.shared.objects import trees
 from fedmq.shared.text import counted
 
 _ELEMENTS = 10_000  # of one tensor
@@ -15,6 +16,17 @@ _OPERATIONS = 2000
 def value(tree: object) -> str:
     text = "\n".join(_lines(tree))
     return text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}\n... and more, which is not shown"
+
+
+def cautions(tree: object, rows: Mapping[str, int], is_as_read: bool) -> list[str]:
+    """`rows` has those of each dataset that it draws on."""
+    found = ["WARNING: These are patients' own values, just as they were read."] if is_as_read else []
+    lengths = {length for tensor in trees.tensors(tree) for length in tensor.shape}
+    return found + [
+        f"WARNING: It seems to have a value for each of the {count:,} rows of {name}."
+        for name, count in rows.items()
+        if count in lengths
+    ]
 
 
 def abridged(operations: tuple[str, ...]) -> tuple[str, ...]:

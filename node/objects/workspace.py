@@ -55,6 +55,7 @@ class Workspace:
         self._salt = secrets.token_hex(16)
         self._datasets: Mapping[str, Rows] = {}
         self._reads = defaultdict[str, int](int)  # the steps that read each dataset
+        self._rows: dict[str, int] = {}  # of those datasets
 
     def handle(self, command: ObjectCommand, payload: object, datasets: Mapping[str, Rows]) -> Outcome:
         """Carry out a command. `payload` lists its calls and objects, and `datasets` are those that it may read."""
@@ -221,6 +222,7 @@ class Workspace:
                 raise ProtocolError("A dataset is indexed by an integer, a slice or the name of a column.")
         self._secrecy.mark(trees.tensors(result), Taint(steps))
         self._reads[handle.name] |= self._evaluator.next_bit()
+        self._rows[handle.name] = rows.listing.rows
         return result
 
     def _describe_call(self, call: Call, args: tuple[object, ...], kwargs: Mapping[str, object]) -> str:
@@ -288,12 +290,14 @@ class Workspace:
         if not taint:
             raise OperationError("This object is not private, so `get` needs no release.")
         value = f"It failed on the real data, in {taint.poison}" if taint.poison else shown.value(stored.value)
+        reads = {name: steps & taint.steps for name, steps in sorted(self._reads.items()) if steps & taint.steps}
+        rows, is_as_read = {name: self._rows[name] for name in reads}, sum(reads.values()) == taint.steps
         return Disclosure(
             token=self._release_token(stored, taint),
-            value=value,
+            value="\n".join([*shown.cautions(stored.value, rows, is_as_read), value]),
             operations=shown.abridged(self._evaluator.history(taint.steps)),
             poisoned=bool(taint.poison),
-            datasets=tuple(sorted(name for name, steps in self._reads.items() if steps & taint.steps)),
+            datasets=tuple(reads),
         )
 
 

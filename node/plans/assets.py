@@ -10,39 +10,49 @@ from fedmq.node.state.approvals import Approval
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import Asset
 
-NEW, CHANGED, APPROVED_BEFORE = "new", "changed", "approved"
+NEW, CHANGED, APPROVED_BEFORE = "new", "changed", "approved before"
 _READ_BYTES = 256 << 10  # A longer text can only be downloaded.
 _MOST_DIFFS = 20
 
 
 @dataclass(frozen=True)
-class File:
-    """`asset` is its latest version, and an approval covers the `others` too. `diff` is from the one `before` it."""
+class Version:
+    """`diff` is from the version `before` it: the last that was approved, or else the one that came before."""
 
     asset: Asset
-    others: Sequence[Asset]
     state: str
     before: Asset | None
     diff: list[str] | None
     is_here: bool
 
 
+@dataclass(frozen=True)
+class File:
+    """An approval covers all of its `versions`. The latest comes first."""
+
+    path: str
+    versions: Sequence[Version]
+
+    @property
+    def unapproved(self) -> int:
+        return sum(version.state != APPROVED_BEFORE for version in self.versions)
+
+
 def files_of(site: Site, request: Approval, earlier: Sequence[Asset] = ()) -> list[File]:
     """`earlier` are those of the plan that this one is compared with. What has changed comes first."""
-    versions: dict[str, list[Asset]] = {}
+    allowed, versions, compared = set(request.allowed), dict[str, list[Version]](), 0
+    known = {asset.path: asset for asset in (*earlier, *request.allowed)}
     for asset in request.assets:
-        versions.setdefault(asset.path, []).append(asset)
-    allowed, found, compared = set(request.allowed), list[File](), 0
-    latest_before = {asset.path: asset for asset in (*earlier, *request.allowed)}
-    for path, (*others, asset) in sorted(versions.items()):
-        before = None if asset in allowed else latest_before.get(path, others[-1] if others else None)
-        if before == asset:
-            before = others[-1] if others else None
+        so_far = versions.setdefault(asset.path, [])
+        candidates = [known.get(asset.path), *(one.asset for one in so_far[:1])]
+        before = None if asset in allowed else next((one for one in candidates if one and one != asset), None)
         state = APPROVED_BEFORE if asset in allowed else CHANGED if before else NEW
         compared += bool(before)
         diff = _diff(site, request, before, asset) if before and compared <= _MOST_DIFFS else None
-        found.append(File(asset, others, state, before, diff, site.assets.path(request.researcher, asset).exists()))
-    return sorted(found, key=lambda file: (CHANGED, NEW, APPROVED_BEFORE).index(file.state))
+        so_far.insert(0, Version(asset, state, before, diff, site.assets.path(request.researcher, asset).exists()))
+    order = (CHANGED, NEW, APPROVED_BEFORE)
+    found = [File(path, of_path) for path, of_path in sorted(versions.items())]
+    return sorted(found, key=lambda file: min(order.index(version.state) for version in file.versions))
 
 
 def located(site: Site, requests: Sequence[Approval], sha256: str) -> tuple[Asset, Path]:

@@ -5,17 +5,29 @@ import difflib
 import re
 from functools import lru_cache
 
+from rapidfuzz.distance import Levenshtein
+
 from fedmq.shared import syntax
 
-_MOST_LINES = 5000  # that are compared, since the time can grow with their square
+_MOST_LINES = 20_000  # that are compared, since the time grows with their square
+_CONTEXT = 3  # lines around a change
 _WORDS_IN_A_RUN = 3
 
 
 def diff(old: str, new: str) -> list[str]:
+    """Lines that start with a space, - or +, under a heading for each part that has changed."""
     before, now = old.split("\n"), new.split("\n")
     if max(len(before), len(now)) > _MOST_LINES:
         return [f"@@ One of the two has more than {_MOST_LINES:,} lines, so they are not compared. @@"]
-    return list(difflib.unified_diff(before, now, lineterm=""))[2:]
+    matcher, lines = difflib.SequenceMatcher(), []
+    # difflib's own search takes minutes for some texts, so it only cuts these changes into hunks.
+    matcher.opcodes = list(map(tuple, Levenshtein.opcodes(before, now)))  # type: ignore[attr-defined]
+    for hunk in matcher.get_grouped_opcodes(_CONTEXT) if old != new else ():
+        lines.append(f"@@ from line {hunk[0][3] + 1} @@")
+        for kind, old_start, old_stop, start, stop in hunk:
+            lines += [f"-{line}" for line in before[old_start:old_stop] if kind != "equal"]
+            lines += [f"{' ' if kind == 'equal' else '+'}{line}" for line in now[start:stop]]
+    return lines
 
 
 def share_kept(old: str, new: str) -> float:

@@ -1,6 +1,7 @@
 """A plan in plain words, from the look of its text. A plan that is written to mislead can mislead this too."""
 
 import ast
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ def summarised(source: str, columns: Collection[str], model_bytes: int) -> Summa
         leaves=leaves(source, model_bytes),
         fixed={str(name): _plain(value) for name, value in fixed.items()} if isinstance(fixed, dict) else {},
         variable=list(map(str, variable)) if isinstance(variable, tuple | list) else [],
-        concerns=concerns.found_in(tree),
+        concerns=_on_shown_lines(concerns.found_in(tree), source),
     )
 
 
@@ -73,8 +74,10 @@ def leaves(source: str, model_bytes: int) -> str:
             "chooses each call's arguments, both numbers and text, and may call a step any number of times"
         )
     size = f"{in_bytes(model_bytes)}, by the researcher's own count" if model_bytes else "as large as the model"
+    size = "a number for each column and class" if "SklearnPlan" in source and not model_bytes else size
     always = (
-        f"each round's new weights ({size}), its loss and the numbers of rows and steps; with Scaffold, a mean gradient"
+        f"each round's new weights ({size}), the numbers of rows and steps, and without differential privacy its loss; "
+        "with the method Scaffold, a gradient of the same size too"
     )
     if "collect_aux_var" in source:
         return f"{always}; and the aux variables that the text's `collect_aux_var` returns"
@@ -105,6 +108,13 @@ def _does(source: str, tree: ast.Module) -> str:
     layers = [name for name in dict.fromkeys(layers) if name[:1].isupper() and not _NOT_LAYERS.fullmatch(name)]
     kind = next((kind for pattern, kind in _BY_LAYER.items() if re.search(pattern, " ".join(layers))), "a model")
     return f"It trains {kind} with PyTorch" + (f", from layers of these kinds: {listed(layers)}." if layers else ".")
+
+
+def _on_shown_lines(found: list[Concern], source: str) -> list[Concern]:
+    """Python also ends a line at a carriage return, which an owner is shown as a character."""
+    ends = re.findall("\r\n|\r|\n", source)
+    shown = list(itertools.accumulate((end != "\r" for end in ends), initial=1))
+    return sorted({Concern(shown[min(one.line, len(shown)) - 1], one.text) for one in found})
 
 
 def _calls(tree: ast.AST) -> Iterator[ast.Call]:

@@ -16,6 +16,7 @@ from fedmq.shared.serde.messages import Asset, Setup
 
 PENDING, APPROVED, REJECTED, REVOKED, EXPIRED = "pending", "approved", "rejected", "revoked", "expired"
 LAPSED = "lapsed"  # It was for data that is gone, and covers no other data under the same name.
+_MOST_FILES = 30_000
 SHORT = 12  # characters of a hash that are shown and typed
 
 
@@ -75,6 +76,7 @@ class Approvals:
             assets = tuple(dict.fromkeys([*(known.assets if known and not is_new else ()), *setup.assets]))
             if is_new and len(self._select("WHERE researcher = ? AND status = ?", researcher, PENDING)) >= most_pending:
                 raise PolicyError(f"{most_pending} plans of yours already await a decision (max_queued).")
+            self._require_few_files(key, len(assets))
             self._database.execute(
                 "INSERT OR IGNORE INTO plans (hash, source) VALUES (?, ?)", setup.plan_hash, setup.source
             )
@@ -155,6 +157,8 @@ class Approvals:
                 if status == APPROVED:
                     update = f"UPDATE approvals SET approved = ?, allowed = assets {where}"
                     self._database.execute(update, approved, *key)
+                if status == LAPSED:
+                    self._database.execute(f"UPDATE approvals SET allowed = '[]' {where}", *key)
                 about = {"plan": request.hash, "researcher": request.researcher, "dataset": request.dataset}
                 self._audit.record(f"plan {status}", **about, by=by, **terms_of(reason, until))
 
@@ -162,6 +166,18 @@ class Approvals:
         """A refusal stands, whatever data has that name later."""
         requests = self._select("WHERE dataset = ? AND status IN (?, ?)", dataset, PENDING, APPROVED)
         self.decide(requests, LAPSED, by, reason)
+
+    def _require_few_files(self, key: tuple[str, str, str], number: int) -> None:
+        [[others]] = self._database.execute(
+            "SELECT total(json_array_length(assets)) FROM approvals "
+            "WHERE researcher = ?2 AND status = ?4 AND (hash, dataset) != (?1, ?3)",
+            *(*key, PENDING),
+        )
+        if others + number > _MOST_FILES:
+            raise PolicyError(
+                f"Your plans that await a decision may come with {_MOST_FILES:,} files in all, counting each version. "
+                "Send fewer, or have the owner decide on the others first."
+            )
 
     def _select(self, where: str, *values: object) -> list[Approval]:
         found = []

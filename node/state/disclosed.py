@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 CLEAR, SECURE = "clear", "secure"
+MADE_UP = "made_up"  # marks an entry that names a dataset or a study which this node does not have
 EVENTS = ("release", "failure", "refusal", "answer", "objects")  # No other entry is of something that left.
 
 _UPDATES, _REFUSALS, _DESCRIPTIONS = "Model updates", "Refusals and errors", "Descriptions of datasets"
@@ -17,6 +18,9 @@ _BY_COMMAND = {
     "boost": "Sums for boosted trees",
     "analysis": "Sums of an analysis",
 }
+_OWN_OBJECTS, _SHAPES = "Researchers' own objects", "Shapes of remote objects"
+# These are no figures about patients, and no budget is charged for them.
+NO_RESULTS = (_DESCRIPTIONS, _REFUSALS, _BY_COMMAND["inspect"], _OWN_OBJECTS, _SHAPES)
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,7 @@ class Disclosed:
 def disclosed(entry: Mapping[str, Any]) -> Disclosed | None:
     if not (kind := _kind(entry)):
         return None
-    if (
-        kind == _REFUSALS and entry["event"] != "failure"
-    ):  # It can name any dataset or study that a researcher makes up.
+    if entry.get(MADE_UP):
         entry = {key: value for key, value in entry.items() if key not in ("dataset", "datasets", "study", "title")}
     subject = Subject(
         kind=kind,
@@ -90,7 +92,7 @@ def _kind(entry: Mapping[str, Any]) -> str | None:
             return _REFUSALS
         case "objects" if command == "get":
             is_public = "protection" in entry and "release" not in entry
-            return "Researchers' own objects" if is_public else "Values through pointers"
+            return _OWN_OBJECTS if is_public else "Values through pointers"
         case "objects" if entry.get("datasets"):
-            return "Shapes of remote objects"
+            return _SHAPES
     return None

@@ -12,8 +12,9 @@ import sqlite3
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fedmq.node.state.catalog import Catalog, Dataset
+from fedmq.node.state.catalog import Catalog, Dataset, Origin
 from fedmq.node.state.database import Database
+from fedmq.node.state.query import Query
 from fedmq.shared import checks
 from fedmq.shared.errors import BudgetExceededError, ConfigError, FedmqError, PolicyError
 from fedmq.shared.serde.messages import Mechanism
@@ -104,8 +105,11 @@ class Ledger:
         return [one.name for one in catalog.all() if one.name != dataset.name and tied.intersection(_aliases(one))]
 
     def balance(self, dataset: Dataset) -> Balance | None:
-        """If its data has several ledgers, the one with the least left."""
-        rows = self._rows(dataset)
+        return self.balance_of(dataset.name, dataset.origin, dataset.query)
+
+    def balance_of(self, name: str, origin: Origin | None, query: Query | None) -> Balance | None:
+        """Also of data that is yet to be added. If it has several ledgers, the one with the least left."""
+        rows = self._with_aliases(_aliases_of(name, origin, query))
         held = any(row["held"] for row in rows)
         balances = [Balance(row["epsilon"], row["delta"], _epsilon(row, row["spent"]), held) for row in rows]
         return min(balances, key=lambda balance: balance.epsilon - balance.spent, default=None)
@@ -225,10 +229,14 @@ def require_small_delta(delta: float, dataset: Dataset, whose: str, refusal: typ
 
 
 def _aliases(dataset: Dataset) -> list[str]:
-    aliases = [f"name {dataset.name}"]
-    if origin := dataset.origin:
+    return _aliases_of(dataset.name, dataset.origin, dataset.query)
+
+
+def _aliases_of(name: str, origin: Origin | None, query: Query | None) -> list[str]:
+    aliases = [f"name {name}"]
+    if origin:
         aliases += [f"path {origin.path}", f"content {origin.sha256}"]
-    if query := dataset.query:
+    if query:
         aliases.append(f"query {query.url} {query.table or ' '.join((query.sql or '').split())}")
     return aliases
 

@@ -67,8 +67,10 @@ class Reading:
             # Python has no public way to tell a text encoding from a codec such as base64.
             if self.encoding and not codecs.lookup(self.encoding)._is_text_encoding:  # noqa: SLF001
                 raise LookupError
-        except LookupError:
-            raise ConfigError(f"{self.encoding!r} is not an encoding. Try utf-8, cp1252, cp1250 or utf-16.") from None
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f"{self.encoding!r} is not an encoding. For --encoding, try utf-8, cp1252, cp1250 or utf-16."
+            ) from None
 
     def plus(self, changes: Mapping[str, Any]) -> "Reading":
         """A flag that may be repeated adds to what was said, so that hiding one column never shows another.
@@ -86,10 +88,9 @@ class Reading:
 
     def with_column_as(self, old: str, new: str | None) -> "Reading":
         """For a file whose column has a `new` name, by which researchers need not know it. None forgets the column."""
-        key = spelling.name_key(old)
 
         def moved(name: str | None) -> str | None:
-            return new if name is not None and spelling.name_key(name) == key else name
+            return new if name == old else name  # Another spelling may be another column.
 
         def requalified(text: str) -> str | None:
             column, value = for_column(text)
@@ -103,6 +104,15 @@ class Reading:
         if new and new not in changes["rename"] and (new not in changes["hide"] or new == changes["identifier"]):
             changes["rename"][new] = old
         return replace(self, **changes)
+
+    @property
+    def hides_identifier(self) -> bool:
+        return self.identifier in spelling.Spelled(dict.fromkeys(self.hide))
+
+    @property
+    def left_out(self) -> list[str]:
+        """The hidden columns, but for an identifier, of which researchers get pseudonyms."""
+        return [name for name in self.hide if spelling.name_key(name) != spelling.name_key(self.identifier)]
 
     def skips(self, column: str) -> bool:
         """Whether nothing in it matters, so that it is read as a hidden one is."""

@@ -8,16 +8,20 @@ import time
 from dataclasses import dataclass
 
 from fedmq.node.state.database import Database
-from fedmq.shared.errors import PolicyError, RoundError
-from fedmq.shared.serde.messages import Assignment, Failure, Request
+from fedmq.shared.errors import PolicyError, ProtocolError, RoundError
+from fedmq.shared.serde.messages import Assignment, Failure, Request, Train
 
 FORGOTTEN = 2**62  # a mark above every round
+_LIFTING = "and lifts that in the console or with `fedmq node run cancel {} --lift`."
 BY_RESEARCHER = Failure("RoundError", "The run was cancelled. Running it again continues from its last round.")
 
 
 @dataclass(frozen=True)
 class Run:
-    """`researcher` is a login, and `plan` a hash. `quiet` counts the seconds of service since it was last `seen`."""
+    """`researcher` is a login, and `plan` a hash. `quiet` counts the seconds of service since it was last `seen`.
+
+    `dataset` is empty until it trains.
+    """
 
     researcher: str
     run: str
@@ -58,12 +62,12 @@ class Runs:
             *(researcher, run, threads, time.time()),
         )
 
-    def note_work(self, researcher: str, run: str, plan: str, dataset: str, trains: bool) -> None:
-        """It goes by what it trains on, and until then by its first request. It may be measured on other datasets."""
+    def note_work(self, researcher: str, run: str, plan: str, trains_on: str) -> None:
+        """The first of each stays. A run may be measured on other datasets than the one that it trains on."""
         self._database.execute(
-            "UPDATE runs SET plan = ?, dataset = ? "
-            "WHERE (researcher, run) = (?, ?) AND NOT stopped AND (? OR plan = '')",
-            *(plan, dataset, researcher, run, trains),
+            "UPDATE runs SET plan = coalesce(nullif(plan, ''), ?), dataset = coalesce(nullif(dataset, ''), ?) "
+            "WHERE (researcher, run) = (?, ?)",
+            *(plan, trains_on, researcher, run),
         )
 
     def threads(self, researcher: str, run: str) -> int:
@@ -107,17 +111,26 @@ class Runs:
     def is_stopped(self, researcher: str, run: str) -> bool:
         return bool(self._select("(researcher, run) = (?, ?) AND stopped", researcher, run))
 
-    def require_not_stopped(self, researcher: str, run: str, assignment: Assignment, plan: str = "") -> None:
-        """Nor may a new run go on from a stopped one's state, or begin its `plan` on its dataset anew."""
-        work = (plan, assignment.dataset)
-        for stopped in self._select("researcher = ? AND stopped", researcher):
-            lifting = f"and lifts that in the console or with `fedmq node run cancel {stopped.run} --lift`."
-            if stopped.run in (run, assignment.base_run):
-                raise PolicyError(f"Its owner cancelled this run, {lifting}")
-            if plan and work == (stopped.plan, stopped.dataset):
-                own = self.find(researcher, run)
-                if not own or (own.plan, own.dataset) != work:
-                    raise PolicyError(f"Its owner cancelled a run of this plan on this dataset, {lifting}")
+    def require_not_stopped(self, researcher: str, run: str, assignment: Assignment) -> None:
+        """Nor may a new run go on from the state of one that is."""
+        for name in filter(None, (run, assignment.base_run)):
+            if self.is_stopped(researcher, name):
+                raise PolicyError(f"Its owner cancelled this run, {_LIFTING.format(name)}")
+
+    def require_allowed(self, researcher: str, request: Request) -> None:
+        """A run keeps to its plan and its dataset, so that a stop also holds against beginning those anew."""
+        assignment, plan = next(iter(request.assignments.values())), request.setup and request.setup.plan_hash
+        self.require_not_stopped(researcher, request.ticket.run, assignment)
+        if not plan:
+            return
+        own, trains = self.find(researcher, request.ticket.run), isinstance(request.command, Train)
+        if own and (own.plan not in ("", plan) or (trains and own.dataset not in ("", assignment.dataset))):
+            raise ProtocolError("This run began with another plan or dataset. Begin a new run.")
+        if own and (own.plan, own.dataset) == (plan, assignment.dataset):
+            return
+        where = "researcher = ? AND stopped AND plan = ? AND dataset IN ('', ?)"
+        for stopped in self._select(where, researcher, plan, assignment.dataset):
+            raise PolicyError(f"Its owner cancelled a run of this plan on this dataset, {_LIFTING.format(stopped.run)}")
 
     def _select(self, where: str, *values: object) -> list[Run]:
         return [

@@ -15,6 +15,7 @@ from fedmq.shared.serde.messages import Study
 
 ENDED = "ended"
 EXPRESSION, PLAN = "expression", "plan"  # what a study uses
+_MOST_USED = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,13 @@ class Studies:
     def note_use(self, id: str, kind: str, text: str) -> None:
         with self._database.transaction(durable=False):  # The release that follows from it is durable.
             self._database.execute("INSERT OR IGNORE INTO study_uses VALUES (?, ?, ?)", id, kind, text)
+            if self._database.execute("SELECT changes()")[0][0]:
+                [[length]] = self._database.execute("SELECT total(length(text)) FROM study_uses WHERE study = ?", id)
+                if length > _MOST_USED:
+                    raise PolicyError(
+                        f"A study may use {_MOST_USED:,} characters of expressions, which its owner can read. "
+                        "Begin another."
+                    )
 
     def uses(self, id: str, kind: str) -> list[str]:
         """The expressions, or the hashes of the plans, that have been asked for under it. The oldest comes first."""

@@ -36,7 +36,7 @@ def test_a_file_is_chosen_mended_previewed_and_offered(lab, steward, exports):
     steward.fill({"Name": "weights", "Tags": "2024, adults", "ann": True, "stats": True, "Epsilon": "3"})
     steward.enter("Tags")  # and adds here.
     assert steward.focus == "Delta" and steward.value("Tags") == "2024, adults"
-    steward.fill({"Delta": "0,00001"})
+    steward.fill({"Delta": "0,00001", "I understand": True})
     steward.enter("Delta")
     assert steward.sees("Nobody could use weights", "only training") and steward.focus.startswith("train")
     steward.inspect("result")
@@ -80,7 +80,9 @@ def test_a_moved_workbook_with_a_renamed_sheet_and_column_is_read_again(lab, ste
     steward.inspect("renamed")
     steward.fill({"mrn is now": "Number", "a is now": "alpha"})
     steward.enter("Continue")
-    assert steward.all(".notes li")[1:] == ["It had 40 rows, and now has 35."] and steward.sees("new.xlsx")
+    assert (
+        steward.sees("It had 40 rows, and now has 35.", "new.xlsx", "They are now: z.") and "absent" not in steward.text
+    )
     assert lab.listing("lyon", "dataset", "show", "visits")["rows"] == 40
     steward.inspect("changes")
     steward.enter("Apply this")

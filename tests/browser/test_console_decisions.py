@@ -49,7 +49,7 @@ def test_a_plan_is_read_with_its_files_approved_until_a_day_and_revoked(lab, ste
     words.write_text("alpha\ngamma\n")
     cohort.submit(Net(), assets={"words": words})
     steward.go("Inbox", "Review the plan")
-    assert steward.text.count("words/words.txt") == 1 and steward.all(".files .badge") == ["changed"]
+    assert steward.text.count("words/words.txt") == 1 and steward.all(".files .badge") == ["changed", "approved before"]
     assert (steward.all(".removed"), steward.all(".added")) == (["-beta"], ["+gamma"])
     steward.inspect("plan")
     steward.enter("Read")
@@ -175,7 +175,9 @@ def test_values_are_released_refused_or_lapse(lab, steward):
     steward.fill({"Reason": "one patient"})
     steward.enter("Reason")  # It rejects, although the button to release comes first.
     pytest.raises(fedmq.GetNotPermittedError, single.get).match("one patient")
-    steward.go("Inbox", "Review the value", "Release this value")
+    steward.go("Inbox", "Review the value")
+    assert steward.all(".notice") == ["It seems to have a value for each of the 60 rows of open."]
+    steward.go("Release this value")
     assert len(whole.get()) == len(hospitals()["lyon"])
     steward.go("Disclosures")
     [row] = [row for row in steward.all("tbody tr") if "Values through pointers" in row]

@@ -1,5 +1,6 @@
 """Changing a dataset in the console and by command, and what the console may not read. No node need run."""
 
+import os
 import sqlite3
 from contextlib import closing
 
@@ -84,9 +85,9 @@ def test_a_database_is_added_with_a_typed_query_and_no_secret_of_the_machine(hom
             maria.get("/datasets/read", database="yes").send("draft", fields, table="visits", step="preview").focus
             == field
         )
-    page = maria.get("/datasets/read", database="yes").send(
-        "draft", url=f"sqlite:///{exports}/cdm.db", sql="SELECT a, y\r\nFROM visits", step="either"
-    )
+    page = maria.get("/datasets/read", path=exports / "cdm.db").send("draft", table="visits", step="either")
+    assert "30 rows" in page.text and page.send("draft", table="", sql="SELECT z", step="either").focus == "sql"
+    page = page.send("draft", table="", sql="SELECT a, y\r\nFROM visits", step="either")
     assert "cdm is now offered" in add(page, "cdm").text
     page = maria.get("/datasets/named/cdm/read").send("draft", sql="SELECT a, y FROM visits LIMIT 20", step="continue")
     assert "It had 30 rows, and now has 20" in page.text
@@ -113,7 +114,16 @@ def test_reading_again_keeps_every_option_also_with_odd_names(home, maria, tmp_p
         "--hide",
         "no",
     ]
-    flags += ["--hide", "a=b", "--rename", "kind=sort", "--derive", 'twice="a=b" * 2', "--categories", "kind=x0,x1"]
+    flags += [
+        "--hide",
+        "a=b",
+        "--rename",
+        "kind=sort",
+        "--derive",
+        'twice="a=b" -- doubled\n* 2',
+        "--categories",
+        "kind=x0,x1",
+    ]
     offer(home.path, path, "odd", *flags)
     before = stored(home, "odd")
     page = maria.get("/datasets/named/odd/read").send("draft", step="continue")
@@ -121,6 +131,13 @@ def test_reading_again_keeps_every_option_also_with_odd_names(home, maria, tmp_p
     assert "the same rows, columns and values" in page.text
     page.send("result", step="apply")
     assert (stored(home, "odd").reading, stored(home, "odd").digest) == (before.reading, before.digest)
+
+
+def test_an_error_is_at_its_own_field(exports, maria):
+    wrong = {"na": "z=999", "derive": "old=a >", "encoding": "Windows", "rename": "a", "text": "z", "header": "one"}
+    for field, text in wrong.items():
+        page = maria.get("/datasets/read", path=exports / "ward.csv").send("draft", {field: text}, step="either")
+        assert page.focus == field and page.form("draft")[field].value == text
 
 
 def test_what_is_applied_is_what_was_previewed(home, exports, maria):
@@ -147,6 +164,33 @@ def test_a_column_that_was_hidden_in_another_tab_is_not_shown_again(home, export
     )
 
 
+def test_a_column_that_is_switched_off_stays_off(home, exports, maria):
+    page = maria.get("/datasets/read", path=exports / "ward.csv")
+    page = page.send("draft", offered=["a"], sep=";", step="preview").send("draft", sep="", step="preview")
+    assert page.ticked("offered") == ["a"]
+    add(page, "ward")
+    link = {"lost": "b", "now-0": "none", "listed": "b", "offered": "b", "patients": "column:b"}
+    assert maria.get("/datasets/named/ward/read", **link).ticked("offered") == ["a"]
+
+
+def test_columns_that_differ_only_in_case_keep_their_own_switches_under_new_names(home, exports, maria):
+    (path := exports / "tests.csv").write_text("hiv,HIV,age\n" + "1,2,3\n" * 12)
+    offer(home.path, path, "tests", "--hide", "HIV")
+    path.write_text("tested (1=yes),result,age,AGE\n" + "1,2,3,4\n" * 12)
+    page = maria.get("/datasets/named/tests/read")
+    assert page.ticked("offered") == ["age"]
+    page = page.send("draft", {"now-0": "column:tested (1=yes)", "now-1": "column:result"}, step="continue")
+    page.send("result", step="apply")
+    facts = shown(home, "tests")
+    assert (list(facts["columns"]), sorted(facts["hidden"])) == (["hiv", "age"], ["AGE", "result"])
+
+
+def test_a_file_whose_name_is_not_utf_8_can_be_chosen(home, exports, maria):
+    (exports / "ward.csv").rename(exports / os.fsdecode(b"Station-M\xfcller.csv"))
+    link = maria.get("/datasets/add").html.select_one(".list a")["href"]
+    assert "ward is now offered" in add(maria.get(link), "ward").text
+
+
 def test_a_moved_file_and_renamed_columns_by_command(home, exports):
     offer(home.path, exports / "ward.csv", "ward", "--id", "mrn", "--hide", "mrn", "--hide", "b", "--hide", "c")
     before = stored(home, "ward")
@@ -165,14 +209,16 @@ def test_a_budget_says_what_shares_it_and_a_dataset_that_nobody_could_use_is_ref
     for command in ("edit", "update"):
         budget = ["node", "dataset", command, "first", "--epsilon", 2, "--delta", 1e-5, "--home", home.path]
         pytest.raises(ConfigError, cli, *budget).match("Nobody could use first")
-    maria.get("/datasets/named/first").send("edit", allow=["train", "stats"], epsilon="2", delta="1e-5")
+    page = maria.get("/datasets/named/first").send("edit", allow=["train", "stats"], epsilon="2", delta="1e-5")
+    assert page.focus == "for_good" and page.send("edit", for_good=True).status == 200
+    page = maria.get("/datasets/read", path=ward[0]).send("draft", patients="none", step="continue")
+    assert "already has a privacy budget, which the dataset will share" in page.text
     pytest.raises(ConfigError, offer, home.path, ward[0], "second", *ward[1:], allow="stats").match("budget of first")
     offer(home.path, ward[0], "second", *ward[1:], allow="train")
     page = maria.get("/datasets/named/first")
     assert all(words in page.text for words in ("of 2, at δ 0.00001", "this budget, as second", "stats cannot work"))
-    assert (
-        page.send("edit", epsilon="", delta="").focus == "epsilon" and page.send("edit", delta="0.5").focus == "delta"
-    )
+    for field, wrong in (("epsilon", {"delta": ""}), ("epsilon", {}), ("delta", {"epsilon": "2", "delta": "0.5"})):
+        assert maria.get("/datasets/named/first").send("edit", {"epsilon": ""} | wrong).focus == field
 
 
 def test_a_held_budget_waits_in_the_inbox_until_its_spending_is_stated(home, exports, maria):

@@ -4,6 +4,7 @@ import csv
 import io
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,9 @@ import fedmq
 from fedmq import Experiment
 from fedmq.node.site import Site
 from fedmq.node.state.operator import operator
+from fedmq.researcher.client.channel import Channel
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.shared.serde.messages import Assignment, Masking, Remote, Search, Setup
 from support import ROOT, hospitals, until
 from support.accountant import opacus
 from support.commands import cli_json, offer
@@ -91,6 +95,23 @@ def test_a_study_has_its_own_account_with_its_secure_rounds(open_lab, tmp_path):
     [updates] = [line for line in lab.listing("lyon", "disclosures") if line["kind"] == "Model updates"]
     assert updates in lab.listing("lyon", "disclosures", "--study", proposal["id"][:6]) and updates["times"] == 1
     assert "'=Aspirin" in lab.owner("lyon", "disclosures", "--csv")
+
+
+def test_a_researcher_cannot_choose_what_a_disclosure_is_booked_under(open_lab, monkeypatch):
+    lab = open_lab(nodes=("lyon", "nice", "oslo"), approval=False)
+    cohort, made_up = lab.cohort(), Assignment("made-up")
+    cohort.client.ask(Search(), ["lyon"], WaitPolicy(0, 30), Setup("x", "torch", {}), {"lyon": made_up})
+    cohort.client.ask(Remote(Search(("x",)), datasets=("made-up",)), ["lyon"], WaitPolicy(0, 30))
+    honest = Channel.ask
+
+    def relabelled(channel, call, *rest, **more):  # in the researcher's own copy of fedmq
+        if isinstance(call.request.command, Masking):
+            call = replace(call, request=replace(call.request, assignments=dict.fromkeys(call.nodes, made_up)))
+        return honest(channel, call, *rest, **more)
+
+    monkeypatch.setattr(Channel, "ask", relabelled)
+    pytest.raises(fedmq.ProtocolError, Experiment(Linear(), cohort, secure=True).run, 1).match("another dataset")
+    assert {line["dataset"] for line in lab.listing("lyon", "disclosures")} == {"data", ""}
 
 
 def test_a_home_of_the_first_release_is_summarised(tmp_path):

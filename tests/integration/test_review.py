@@ -1,10 +1,11 @@
 """What an owner is shown is what they decide on, and their decisions stay on record."""
 
+import dataclasses
 import os
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedmq.node.notifying import notifying
 from fedmq.node.site import Site
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.shared.plans import assets
-from fedmq.shared.serde.messages import Assignment, Setup, Submit
+from fedmq.shared.serde.messages import Asset, Assignment, Setup, Submit, plan_hash
 from support import until
 from support.commands import offer
 from support.plans import Linear, Logistic, Net
@@ -126,6 +127,38 @@ def test_a_file_that_is_not_as_listed_is_never_shown_for_it(lab, maria):
     assert "It is not on this node" in maria.get(f"/plans/{setup.plan_hash}").text
 
 
+def test_no_version_of_a_file_hides_behind_a_later_one(lab, maria, tmp_path):
+    cohort, rows = lab.cohort(), tmp_path / "rows.txt"
+    for text in ("all", "only the first", "all\n# a remark"):
+        rows.write_text(text)
+        cohort.submit(Linear(), assets={"rows": rows})
+        if text == "all":
+            lab.owner("lyon", "plan", "approve", digest := lab.pending())
+    page = maria.get(f"/plans/{digest}")
+    assert [line.text for line in page.html.select(".added")] == ["+# a remark", "+only the first"]
+    assert "2 files that you have not approved" in page.text
+
+
+def test_what_awaits_a_decision_cannot_grow_without_bound(lab, tmp_path):
+    client, wait = lab.cohort().client, WaitPolicy(0, 60)
+    for batch in range(4):
+        listed = tuple(Asset(f"a/{batch}-{number}", 1, "0" * 64) for number in range(10_000))
+        setup = Setup(f"PLAN = {batch % 2}", "torch", {}, assets=listed)
+        with pytest.raises(fedmq.PolicyError, match="30,000 files in all") if batch == 3 else nullcontext():
+            client.ask(Submit(), ["lyon"], wait, setup, {"lyon": Assignment("data")})
+    lab.cohort().where("a > 0").study(tmp_path / "study", title="Undecided")
+    assert until(lambda: lab.listing("lyon", "study", "list"))[0]["expressions"] == []
+
+
+def test_a_run_cannot_pass_for_another_plans(open_lab):
+    lab = open_lab(approval=False)
+    (experiment := Experiment(Linear(), lab.cohort())).run(1)
+    run = experiment._run
+    run.setup = dataclasses.replace(run.setup, source=f"{run.setup.source}# a decoy\n")
+    pytest.raises(fedmq.ProtocolError, experiment.run, 2).match("began with another plan")
+    assert lab.listing("lyon", "run", "list")[0]["plan"] == plan_hash(Linear().source())
+
+
 def test_decisions_outlive_their_dataset_and_only_refusals_bind_the_next(lab, maria, tmp_path):
     cohort = lab.cohort()
     cohort.study(tmp_path / "study", title="Aspirin")
@@ -151,7 +184,7 @@ def test_decisions_outlive_their_dataset_and_only_refusals_bind_the_next(lab, ma
     assert counting.result(60) == 60
 
 
-@pytest.mark.parametrize("change", [["update"], ["remove"], ["edit", "--researcher", "bob"]], ids=lambda one: one[0])
+@pytest.mark.parametrize("change", ["update", "remove", "edit --researcher bob", "edit --epsilon 1 --delta 1e-5"])
 def test_a_pending_value_lapses_with_its_data_and_leaves_no_trace(lab, maria, change):
     (export := lab.folder / "ward.csv").write_text("dose\n" + "987654321\n" * 20)
     for name in ("ward", "other"):
@@ -161,7 +194,7 @@ def test_a_pending_value_lapses_with_its_data_and_leaves_no_trace(lab, maria, ch
     lyon.dataset("other")["a"].request("to plot")
     page = maria.get("/releases/1")
     assert "987654321" in page.text
-    lab.owner("lyon", "dataset", change[0], "ward", *change[1:])
+    lab.owner("lyon", "dataset", *change.split(), "ward")
     assert page.send("approve").status == 409
     pytest.raises(ConfigError, lab.owner, "lyon", "release", "approve", 1).match("lapsed")
     assert [release["status"] for release in lab.listing("lyon", "release", "list")] == ["lapsed", "pending"]

@@ -46,6 +46,25 @@ def test_what_deserves_a_closer_look(line, words):
     assert [(one.line, words in one.text) for one in found] == ([(2, True)] if words else [])
 
 
+def test_a_concern_is_on_the_line_that_is_shown_and_no_text_breaks_the_summary():
+    assert [one.line for one in summarised("# a" + "\r" * 5 + "x = 1\r\nimport os", [], 0).concerns] == [2]
+    assert summarised(f"FIXED = {{'a': 1{'0' * 400} + 1j}}", [], 0).fixed == {}
+
+
+_LINES = st.lists(st.sampled_from(["a", "b", "c", "", "-a", "@@"]), min_size=1, max_size=30)
+
+
+@given(_LINES, _LINES)
+def test_a_diff_leads_from_the_old_text_to_the_new(old, new):
+    made, rest = [], list(old)
+    for line in likeness.diff("\n".join(old), "\n".join(new)):
+        if line.startswith("@@"):
+            made += [rest.pop(0) for _ in range(int(line.split()[3]) - 1 - len(made))]
+        assert line[0] in "@+" or rest.pop(0) == line[1:]
+        made += [line[1:]] if line[0] in " +" else []
+    assert made + rest == new
+
+
 def test_a_copy_is_near_whatever_it_is_called_or_padded_with():
     source = Net().source()
     renamed = re.sub(r"\b(Net|layers|batch|FEATURES)\b", r"\1_2", source) + "\n# A remark.\n" + Linear().source()

@@ -34,6 +34,7 @@ _POSTGRESQL = {"connect_timeout": "15", "keepalives_idle": "30", "keepalives_int
 _COMMENT_OR_TEXT = re.compile(
     r"""--[^\n]*|/\*.*?\*/|\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|\[[^\]']*\]|\$(\w*)\$.*?\$\1\$""", re.DOTALL
 )
+_SQLITE_MAGIC = b"SQLite format 3\0"
 _BATCH_CELLS = 200_000
 _ISO_DATE = r"^(\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?)?$"
 
@@ -51,6 +52,20 @@ def read(query: Query, reading: Reading, notes: Notes) -> Table:
                 column.add(values)
     notes.append(f"It was read from the database on {datetime.now():%Y-%m-%d at %H:%M}.")
     return Table({one.column.name: one.series(reading, has_types=not database_file(query)) for one in columns})
+
+
+def is_sqlite(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+
+
+def tables_in(path: Path) -> list[str]:
+    """The tables and views of a SQLite file."""
+    with _connection(Query(f"sqlite:///{path}", table="sqlite_master")) as connection:
+        listing = (
+            "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY 1"
+        )
+        return list(connection.exec_driver_sql(listing).scalars())
 
 
 @contextmanager

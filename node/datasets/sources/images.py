@@ -91,7 +91,8 @@ def _outline(folder: Path, path: Path, pixel_range: tuple[float, float] | None) 
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     except Exception as error:  # Pillow's errors share no base class.
-        raise folders.unusable(folder, path, f"is cut short, or cannot be read as an image ({error})") from None
+        said = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
+        raise folders.unusable(folder, path, f"is cut short, or cannot be read as an image{said}") from None
     if pages > 1:
         raise folders.unusable(folder, path, f"has {pages} pages, and an image has one. Save a stack as NIfTI")
     if not np.isfinite(pixels).all():

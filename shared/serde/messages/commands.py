@@ -19,6 +19,7 @@ TRAIN_STEP = "train"  # the one ticket under which a round may be trained into a
 ANALYSIS = "analysis"  # in the place of a plan's framework
 PRECISIONS = ("bf16", "fp16")
 MAX_CARD = 1 << 20  # characters of a model card
+_LONGEST_PATH = 500
 LEAST_CLIP = 1e-12  # Below it, a gradient could exceed the clip while its squares, and so its norm, round to zero.
 
 
@@ -209,6 +210,7 @@ class Asset:
     def __post_init__(self) -> None:
         safe = "\0" not in self.path and not {"", ".", ".."} & set(self.path.split("/"))
         require(safe, "An asset has an invalid path.")
+        require(len(self.path) <= _LONGEST_PATH, f"An asset's path has more than {_LONGEST_PATH} characters.")
         require(re.fullmatch("[0-9a-f]{64}", self.sha256), "An asset has an invalid hash.")
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, astuple, dataclass, field, replace
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from typing import Any, get_args
 
 from fedmq.shared.errors import require
@@ -127,7 +127,9 @@ class Study:
     @property
     def ends(self) -> float:
         """The end of its last day by this machine's clock, as a timestamp."""
-        return datetime.combine(date.fromisoformat(self.until), datetime.max.time()).timestamp()
+        return (
+            datetime.combine(date.fromisoformat(self.until) + timedelta(days=1), datetime.min.time()).timestamp() - 1e-3
+        )
 
     def id(self, researcher: str, dataset: str) -> str:
         """Of one researcher's request to do it on one dataset. Other terms are another study."""
@@ -193,9 +195,9 @@ class Preparation:
         return replace(self, stages=self.stages[:last])
 
     @property
-    def in_full(self) -> list[str]:
-        """A line for each stage, with nothing left out."""
-        return [f"{_verb(change)} {change}" for change in self.changes]
+    def expressions(self) -> list[str]:
+        """A line for each criterion and column that the researcher has written, with nothing left out."""
+        return [f"{_verb(change)} {change}" for change in self.changes if isinstance(change, Where | Derive)]
 
     @property
     def described(self) -> list[str]:
