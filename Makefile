@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . fedmq/shared/serde/wire.proto
 
-.PHONY: install axe demo test quick lint format proto bench pythons lowest
+.PHONY: install axe demo test quick lint format proto pictures bench pythons lowest
 
 install: .venv/installed
 
@@ -24,7 +24,7 @@ demo: install
 
 # Many tests mostly wait. A file stays in one process, since its tests share a broker and nodes.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not rabbitmq and not slow'
@@ -67,6 +67,9 @@ TOO_NEW := unit/test_order_statistics.py::test_with_weights_they_invert_the_dist
 
 lowest: .venv-lowest/installed
 	.venv-lowest/bin/python $(TEST_SUBSET) $(TOO_NEW:%=--deselect tests/%)
+
+pictures: install
+	$(BIN)/pytest -q tests/browser/pictures.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def fill(site, count):
     for first in range(0, count, 100_000):
         with site.database.transaction():
             for number in range(first, min(first + 100_000, count), 2):
-                entry = rng.choice(subjects) | {"time": (start + YEARS * number / count).isoformat(timespec="seconds")}
+                entry = rng.choice(subjects) | {"time": (start + YEARS / count * number).isoformat(timespec="seconds")}
                 entry |= {"command": rng.choice(["train", "statistic moments", "evaluate"]), "round": number}
                 site.audit.record("request", **entry)
                 entry |= private if entry["command"] == "train" and entry["dataset"] == "private" else {}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from fedmq.node.datasets import limits
 from fedmq.node.datasets.sources import folders, frames
@@ -91,7 +91,7 @@ def _outline(folder: Path, path: Path, pixel_range: tuple[float, float] | None) 
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     except Exception as error:  # Pillow's errors share no base class.
-        said = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
+        said = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
         raise folders.unusable(folder, path, f"is cut short, or cannot be read as an image{said}") from None
     if pages > 1:
         raise folders.unusable(folder, path, f"has {pages} pages, and an image has one. Save a stack as NIfTI")
