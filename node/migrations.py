@@ -90,7 +90,10 @@ def _add_grounds(database: Database) -> None:
         entry = json.loads(stored)
         Openings(database).note(entry["dataset"], {}, "")
         Openings(database).note(entry["dataset"], entry, entry["by"])
-    for (stored,) in database.execute(f"{of_event} GROUP BY json_extract(entry, '$.researcher', '$.run')", "request"):
+    one_round_of_each = (
+        "json_extract(entry, '$.command') = 'train' GROUP BY json_extract(entry, '$.researcher', '$.run')"
+    )
+    for (stored,) in database.execute(f"{of_event} AND {one_round_of_each}", "request"):
         entry = json.loads(stored)
         Runs(database).note_work(entry["researcher"], entry["run"], entry["plan"], entry["dataset"])
 

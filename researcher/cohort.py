@@ -28,7 +28,7 @@ from fedmq.shared.data.table import NODE, TEXT
 from fedmq.shared.errors import ConfigError, DataError
 from fedmq.shared.plans import assets as asset_files
 from fedmq.shared.plans.analysis import Analysis
-from fedmq.shared.plans.plan import Plan, copied, variable_values
+from fedmq.shared.plans.plan import Plan, copied, set_context, variable_values
 from fedmq.shared.plans.size import model_bytes
 from fedmq.shared.serde.messages import (
     BUILT_IN,
@@ -287,9 +287,15 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
     def submit(
         self, plan: Plan, timeout: float = 10, assets: Mapping[str, PathLike] | None = None
     ) -> dict[str, Submission]:
-        """Put a plan before the owners ahead of a run, and learn which packages their nodes lack for it."""
+        """Put a plan before the owners ahead of a run, and learn which packages their nodes lack for it.
+
+        The `assets` are sent too, for the owners to read.
+        """
         files = asset_files.gather(assets or {})
-        listed_files, size = asset_files.describe(files), model_bytes(copied(plan))
+        set_context(
+            own := copied(plan), assets={name: Path(path).expanduser() for name, path in (assets or {}).items()}
+        )
+        listed_files, size = asset_files.describe(files), model_bytes(own)
         setup = Setup(plan.source(), plan.framework, variable_values(plan), assets=listed_files, model_bytes=size)
         attached = [self.client.parcel("assets", asset_files.streamed(files))] if files else []
         assignments = {one.node: Assignment(one.dataset, preparation=one.preparation) for one in self}

@@ -36,7 +36,8 @@ def grant(site: Site, dataset: Dataset, access: Access) -> None:
     """Inside the owner's transaction, and last in it, since the policy's file is not rolled back."""
     check_access(dataset.name, access)
     _require_no_misspelling(site, dataset.name, access["researchers"])
-    require_usable(site, dataset, access["allow"])
+    if access["researchers"]:
+        require_usable(site, dataset, access["allow"])
     site.openings.note(dataset.name, access, operator())
     site.policy.set_access(dataset.name, access)
 

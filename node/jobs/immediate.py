@@ -6,14 +6,28 @@ import platform
 from collections.abc import Sequence
 
 from fedmq.node.governance.authorize import Clearance
+from fedmq.node.governance.commands import described
+from fedmq.node.jobs.replies import IN_CLEAR, reply_size, study_of
 from fedmq.node.jobs.worker_terms import imported
 from fedmq.node.site import Site
 from fedmq.node.state import approvals
+from fedmq.node.state.disclosed import MADE_UP
 from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.policy import USES
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.secure_sum import collusion
-from fedmq.shared.serde.messages import ANALYSIS, Found, Phase, Pong, Setup, Submitted
+from fedmq.shared.serde.messages import (
+    ANALYSIS,
+    Failure,
+    Found,
+    Phase,
+    Planless,
+    Pong,
+    Reply,
+    Request,
+    Setup,
+    Submitted,
+)
 from fedmq.shared.versions import versions
 
 
@@ -32,13 +46,6 @@ def search(site: Site, researcher: str, tags: Sequence[str]) -> Found:
         if policy.uses(dataset.name, researcher)
     )
     return Found(tuple(listings))
-
-
-def grounds(site: Site, researcher: str, found: Found) -> dict[str, object]:
-    """For the audit log: the datasets that a search has described, and who opened them."""
-    names = [listing.name for listing in found.datasets]
-    persons = {one for name in names for one in site.openings.by_use(name, researcher).values() or [BY_HAND]}
-    return {"datasets": names, "by": ", ".join(sorted(persons))}
 
 
 def ping(jobs: int, running: int, paused: bool) -> Pong:
@@ -61,3 +68,22 @@ def missing_imports(setup: Setup) -> tuple[str, ...]:
         raise PlanError(f"This node's Python {platform.python_version()} cannot parse the plan.")
     packages = {setup.framework, *names} - {"__main__", "fedmq.optim", ANALYSIS}
     return tuple(sorted(package for package in packages if not importlib.util.find_spec(package)))
+
+
+def record(site: Site, researcher: str, request: Request, reply: Reply) -> None:
+    """Audit a reply that has no job. Nothing need have checked the dataset and the study that its request names."""
+    result = reply.result
+    details: dict[str, object] = {"researcher": researcher, "command": described(request)}
+    if request.setup and request.assignments and not isinstance(request.command, Planless):
+        own = next(iter(request.assignments.values()))
+        details |= {"dataset": own.dataset, **study_of(researcher, own), "plan": request.setup.plan_hash}
+        study = own.preparation.study and own.preparation.study.id(researcher, own.dataset)
+        is_made_up = own.dataset not in site.catalog.names() or (study and not site.studies.find(study))
+        details |= {MADE_UP: True} if is_made_up else {}
+    if isinstance(result, Found):
+        names, name = [listing.name for listing in result.datasets], researcher.partition(".")[0]
+        persons = {person for one in names for person in site.openings.by_use(one, name).values() or [BY_HAND]}
+        details |= {"datasets": names, "by": ", ".join(sorted(persons))}
+    details |= {"reason": result.message} if isinstance(result, Failure) else {}
+    event = "refusal" if isinstance(result, Failure) else "answer"
+    site.audit.record(event, **details, bytes=reply_size(reply), **IN_CLEAR)

@@ -15,7 +15,7 @@ from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import Runner, rule_of
 from fedmq.node.jobs import immediate, review_copies, worker_terms
 from fedmq.node.jobs.execution import Services
-from fedmq.node.jobs.replies import IN_CLEAR, Replies, about, reply_size, study_of
+from fedmq.node.jobs.replies import Replies, about
 from fedmq.node.jobs.scheduler import Scheduler
 from fedmq.node.jobs.sessions import Sessions
 from fedmq.node.jobs.transient import TransientJobs
@@ -24,9 +24,9 @@ from fedmq.node.objects.handler import ObjectHandler
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.node.state import journal, runs
-from fedmq.node.state.disclosed import MADE_UP
 from fedmq.node.state.journal import Job
 from fedmq.node.state.policy import Policy
+from fedmq.node.state.room import require_payload_fits
 from fedmq.node.state.witness import Witness
 from fedmq.shared.errors import ConfigError, FedmqError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.serde.messages import (
@@ -35,7 +35,6 @@ from fedmq.shared.serde.messages import (
     Computed,
     Deliver,
     Failure,
-    Found,
     OpenSession,
     Phase,
     Ping,
@@ -91,7 +90,7 @@ class Inbox:
             if rule_of(request).runner is not Runner.INBOX:
                 return self._admit_job(mail, request)
             answer = self._at_once(mail, request)
-            if places := self._places_for_review(mail, request):
+            if rule_of(request) is commands.SUBMIT and (places := review_copies.places(self._site, mail, request)):
                 return places
             self._answer(mail, request, answer)
         return None
@@ -164,22 +163,6 @@ class Inbox:
             self.courier.send([mail.sender.name], mail.reply_to, Status(request.ticket, Phase.BLOCKED, detail))
         except FedmqError as error:
             self._answer(mail, request, Failure.of(error))
-
-    def _places_for_review(self, mail: Mail, request: Request) -> dict[str, Path] | None:
-        """Where the assets of a submitted plan are to arrive, if the owner still lacks any."""
-        if rule_of(request) is not commands.SUBMIT or len(mail.parcels) != 1:
-            return None
-        assert request.setup
-        researcher, [parcel] = topology.login(mail.sender), mail.parcels
-        if not review_copies.wanted(
-            self._site, researcher, request.setup, request.assignments[self._membership.name].dataset
-        ):
-            return None
-        self._require_payload(mail, policy := self._site.policy.read())
-        self._site.scratch.mkdir(exist_ok=True)
-        place = self._site.scratch / f"{researcher}.submitted.{parcel.id.hex()}"
-        self._site.room.take(researcher, policy, {place: parcel.size})
-        return {parcel.label: place}
 
     def _request(self, mail: Mail) -> Request:
         """The mail's request. One that is journaled loses the parts that are for other nodes."""
@@ -254,20 +237,7 @@ class Inbox:
     def _answer(self, mail: Mail, request: Request, result: Result) -> None:
         """Reply without a job. Nothing is stored, so the same request may get another answer later."""
         reply = Reply(request.ticket, request.attempt, result)
-        details: dict[str, object] = {"command": commands.described(request)}
-        if request.setup and request.assignments and not isinstance(request.command, Planless):
-            own = next(iter(request.assignments.values()))
-            details |= {"dataset": own.dataset, **study_of(topology.login(mail.sender), own)}
-            details |= {"plan": request.setup.plan_hash}
-            study = own.preparation.study and own.preparation.study.id(topology.login(mail.sender), own.dataset)
-            if own.dataset not in self._site.catalog.names() or (study and not self._site.studies.find(study)):
-                details[MADE_UP] = True
-        if isinstance(result, Found):
-            details |= immediate.grounds(self._site, mail.sender.name, result)
-        details |= {"reason": result.message} if isinstance(result, Failure) else {}
-        details |= {"bytes": reply_size(reply), **IN_CLEAR}
-        event = "refusal" if isinstance(result, Failure) else "answer"
-        self._site.audit.record(event, researcher=topology.login(mail.sender), **details)
+        immediate.record(self._site, topology.login(mail.sender), request, reply)
         self.courier.send([mail.sender.name], mail.reply_to, reply)
 
     def _admit_job(self, mail: Mail, request: Request) -> dict[str, Path] | None:
@@ -345,13 +315,9 @@ class Inbox:
         has_state = not job.assignment.base or self._site.journal.state(*job.run, job.assignment).exists()
         return "`experiment.fork(directory)`" if has_state else "`experiment.fork(directory, afresh=True)`"
 
-    def _require_payload(self, mail: Mail, policy: Policy) -> None:
-        if sum(parcel.size for parcel in mail.parcels) > policy.max_payload_mib << 20:
-            raise PolicyError(f"The request is larger than this node's max_payload_mib, {policy.max_payload_mib:,}.")
-
     def _has_room(self, mail: Mail, request: Request, policy: Policy) -> bool:
         """Not while jobs that may be abandoned fill the queue. The sender's next reminder brings the request again."""
-        self._require_payload(mail, policy)
+        require_payload_fits(policy, sum(parcel.size for parcel in mail.parcels))
         own = [job for job in self.scheduler.unanswered() if job.researcher == topology.login(mail.sender)]
         if len(own) < policy.max_queued:
             return True

@@ -11,7 +11,7 @@ import shutil
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -183,7 +183,8 @@ class Database:
 
     def drop_old_pages(self) -> None:
         """The write-ahead log still has what was deleted. Call this outside of a transaction."""
-        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        with suppress(OSError):  # On a full disk. The change itself is made, and the next checkpoint drops them.
+            self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def version(self) -> int:
         """It changes whenever another connection, such as an owner's command, has changed the database."""

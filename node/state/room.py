@@ -54,6 +54,11 @@ def size_of(path: Path, skipped: Callable[[Path], bool] = lambda path: False) ->
     return size
 
 
+def require_payload_fits(policy: Policy, size: int) -> None:
+    if size > policy.max_payload_mib << 20:
+        raise PolicyError(f"The request is larger than this node's max_payload_mib, {policy.max_payload_mib:,}.")
+
+
 def _is_a_workers(path: Path) -> bool:
     is_draft = path.name.startswith(".") and path.parent.name in ("replies", "state")
     return is_draft or path.name.startswith((WORKER, f".{RESULT}"))

@@ -9,10 +9,13 @@ if TYPE_CHECKING:
 
 
 def model_bytes(plan: Plan) -> int:
-    """0 for scikit-learn, where it follows from the nodes' columns and classes."""
+    """0 if it is not known. For scikit-learn it follows from the nodes' columns and classes."""
     if plan.framework != "torch":
         return 0
     from fedmq.shared.plans.torch_weights import build, partition
 
     torch_plan = cast("TorchPlan", plan)
-    return sum(tensor.nbytes for tensor in partition(build(torch_plan, 0), torch_plan).shared.values())
+    try:
+        return sum(tensor.nbytes for tensor in partition(build(torch_plan, 0), torch_plan).shared.values())
+    except Exception:  # A plan can be submitted where it cannot be built. A run builds it again, and reports why not.
+        return 0

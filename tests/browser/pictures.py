@@ -60,6 +60,7 @@ def test_take_the_pictures(lab, steward, exports, tmp_path, monkeypatch):
     steward.fill({"Which column": "record"})
     steward.enter("Preview")
     take("columns", "document.querySelector('[name=path]').value = '/srv/exports/stroke.csv'")
+    steward.fill({"File or folder": str(exports / "stroke.csv")})
     steward.enter("Continue")
     steward.fill({"Name": "stroke", "ann": True, "bob": True, "train": True, "stats": True, "pointers": True})
     steward.enter("Name")

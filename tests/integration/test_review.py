@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import pytest
+import torch
 
 import fedmq
 from fedmq import ConfigError, Experiment
@@ -125,6 +126,30 @@ def test_a_file_that_is_not_as_listed_is_never_shown_for_it(lab, maria):
     parcel = client.parcel("assets", {"words/a.txt": np.frombuffer(b"good", np.uint8)})
     client.ask(Submit(), ["lyon"], WaitPolicy(0, 30), setup, {"lyon": Assignment("data")}, [parcel])
     assert "It is not on this node" in maria.get(f"/plans/{setup.plan_hash}").text
+
+
+class FromItsFile(Linear):
+    def model(self):
+        return torch.nn.Linear(int(self.assets["width"].read_text()), 1)
+
+
+def test_a_submitted_plan_tells_its_size_if_it_can_be_built(lab, tmp_path):
+    (tmp_path / "width").write_text("9")
+    cohort = lab.cohort()
+    assert cohort.submit(FromItsFile())["lyon"].status == "pending"
+    assert "as large as the model" in lab.owner("lyon", "plan", "show", lab.pending())
+    cohort.submit(FromItsFile(), assets={"width": tmp_path / "width"})
+    assert "(40 bytes, by the researcher's own count)" in lab.owner("lyon", "plan", "show", lab.pending())
+
+
+def test_a_plan_is_revoked_and_a_study_ended_while_the_policy_is_broken(lab, maria, tmp_path):
+    lab.cohort().study(tmp_path / "study", title="Aspirin")
+    lab.owner("lyon", "study", "approve", study := until(lambda: lab.listing("lyon", "study", "list"))[0]["id"])
+    lab.owner("lyon", "plan", "approve", digest := lab.submit_text(Linear().source()))
+    (lab.homes["lyon"].path / "policy.toml").write_text("min_rows = [")
+    assert "is revoked" in maria.get(f"/plans/{digest}").send("refuse-1", reason="no").text
+    assert "is ended" in maria.get(f"/studies/{study}").send("refuse").text
+    assert "Ask whoever runs this machine" in maria.get("/policy/").text
 
 
 def test_no_version_of_a_file_hides_behind_a_later_one(lab, maria, tmp_path):
