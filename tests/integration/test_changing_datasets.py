@@ -4,11 +4,12 @@ import os
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from fedmq import ConfigError
 from fedmq.node.site import Site
-from support import table
+from support import dicom, postgres, table
 from support.commands import cli, cli_json, offer
 from support.post import federation
 from support.visitor import visiting
@@ -93,6 +94,30 @@ def test_a_database_is_added_with_a_typed_query_and_no_secret_of_the_machine(hom
     assert "It had 30 rows, and now has 20" in page.text
     page.send("result", step="apply")
     assert (shown(home, "cdm")["rows"], list(shown(home, "cdm")["columns"])) == (20, ["a", "y"])
+
+
+def test_a_server_is_read_with_a_password_from_a_named_folder(home, exports, maria, postgres_server):
+    postgres_server.execute("CREATE TABLE IF NOT EXISTS doses AS SELECT n / 8.0 AS dose FROM generate_series(1, 50) n")
+    (secret := exports / "password").write_text(f"{postgres.PASSWORD}\n")
+    fields = {"url": postgres_server.url, "table": "doses", "password_file": str(secret)}
+    page = add(maria.get("/datasets/read", database="yes").send("draft", fields, step="either"), "doses")
+    assert "50 rows" in page.text and postgres.PASSWORD not in page.response.text
+
+
+def test_scans_are_offered_as_by_command_without_their_patients_numbers(home, exports, maria):
+    for number in range(3):
+        dicom.series(
+            exports / "ct" / f"Name{number}", np.ones((2, 4, 4), np.int16), patient=f"MRN-{number}", PatientSex="F"
+        )
+    page = maria.get("/datasets/read", path=exports / "ct").send("draft", open="PatientSex", step="either")
+    assert page.ticked("offered") == ["scan", "PatientSex"]
+    page = page.send("draft", step="continue")
+    assert "MRN-" not in page.text and "Name0" not in page.text
+    page.send("result", name="ct", researchers=["ann"], allow=["train"], step="apply")
+    offer(home.path, exports / "ct", "by-command", "--open", "PatientSex")
+    assert shown(home, "ct")["columns"] == shown(home, "by-command")["columns"]
+    page = maria.get("/datasets/named/by-command/read").send("draft", step="continue")
+    assert "the same rows, columns and values" in page.text
 
 
 def test_reading_again_keeps_every_option_also_with_odd_names(home, maria, tmp_path):

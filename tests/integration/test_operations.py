@@ -33,7 +33,7 @@ def fetch(url):
 
 
 @pytest.mark.rabbitmq
-def test_a_node_reports_to_systemd_prometheus_and_its_log(tmp_path):
+def test_a_node_reports_to_systemd_prometheus_its_log_and_its_owner(tmp_path):
     with ExitStack() as stack, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         world, [port] = World(tmp_path, stack, approval=False), free_ports(1)
         world.node("lyon")
@@ -41,6 +41,7 @@ def test_a_node_reports_to_systemd_prometheus_and_its_log(tmp_path):
         systemd.settimeout(60)
         command = [sys.executable, "-m", "fedmq", "node", "start", "--home", tmp_path / "lyon", "--log-format", "json"]
         environment = os.environ | {"NOTIFY_SOCKET": f"@fedmq-{port}", "WATCHDOG_USEC": "900000"}
+        command += ["--notify", f"cat > {tmp_path / 'mail'}"]
         node = Service(tmp_path / "log", "serving", *command, "--metrics", f"127.0.0.1:{port}", env=environment)
         stack.enter_context(node)
         assert systemd.recv(999) == b"READY=1"
@@ -57,6 +58,8 @@ def test_a_node_reports_to_systemd_prometheus_and_its_log(tmp_path):
         assert "is connected" in world.owner("lyon", "status")
         with fedmq.connect(tmp_path / "ann") as federation:
             Experiment(Logistic(), federation.search("heart", nodes=["lyon"])).run(2)
+            federation.search("heart", nodes=["lyon"]).study(tmp_path / "study", title="Aspirin")
+        until(lambda: (tmp_path / "mail").exists() and "ann asks to do the study" in (tmp_path / "mail").read_text())
         families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port}/metrics")[1])
         samples = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
         (tmp_path / "lyon" / "policy.toml").write_text("min_rows =")
