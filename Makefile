@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . fedmq/shared/serde/wire.proto
 
 .PHONY: install axe demo test quick lint format proto pictures bench pythons lowest
@@ -24,7 +26,7 @@ demo: install
 
 # Many tests mostly wait. A file stays in one process, since its tests share a broker and nodes.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not rabbitmq and not slow'

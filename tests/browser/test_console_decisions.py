@@ -88,7 +88,7 @@ def test_a_near_copy_of_a_refused_plan_and_disguised_characters_are_marked(lab, 
         f"near copy of the plan {digest[:12]}",
         f"The reason: {MARKUP}",
         "Changes since the revoked plan",
-        f"Line {line}: U+0430 (cyrillic small letter a) could pass",
+        f"Lines {line}, {line + 1}: U+0430 (cyrillic small letter a) could pass",
         f"Line {line}: U+202E (right-to-left override) is invisible",
         f"Line {line + 1}: It sets weights or buffers by hand",
     )

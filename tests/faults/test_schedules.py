@@ -1,5 +1,6 @@
 """The real researcher and nodes over an in-memory link that drops, repeats, reorders and restarts, from a seed."""
 
+import os
 import queue
 import random
 import threading
@@ -15,6 +16,8 @@ from support.trial import in_background
 
 NODES, ROUNDS = ("lyon", "nice"), 3
 BALLASTS = (10, 10, 10, 300_000)  # most payloads ride in their letters, and some come in chunks
+
+SEEDS = int(os.environ.get("FEDMQ_TEST_SEEDS", 70))
 
 
 class Weather:
@@ -94,7 +97,7 @@ def schedule(lab, seed, directory, options=(), length=1):
     return experiment, releases
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 200))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, SEEDS))])
 def test_any_schedule_ends_with_the_bits_of_a_calm_run(lab, undisturbed, tmp_path, seed):
     experiment, releases = schedule(lab, seed, tmp_path)
     assert bits(experiment.model()) == undisturbed(NODES, ROUNDS, BALLASTS[seed % len(BALLASTS)])

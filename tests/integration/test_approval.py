@@ -124,7 +124,7 @@ def test_what_the_owner_is_shown(lab, tmp_path):
     text = "".join(line[7:] + "\n" for line in shown.splitlines() if line[4:6] == " |")
     assert text == Logistic(target="a").source()
     assert "-FIXED = {'target': 'y'}\n+FIXED = {'target': 'a'}" in shown
-    assert f"words/words.txt  3 bytes  SHA-256 {hashlib.sha256(b'abc').hexdigest()}" in shown
+    assert f"words/words.txt\n    new, 3 bytes, SHA-256 {hashlib.sha256(b'abc').hexdigest()}" in shown
     assert "pending  ann         data" in shown and "can vary without a new approval: ()" in shown
 
 
@@ -135,7 +135,8 @@ def test_hidden_characters_are_made_visible(lab, hidden):
     setup = Setup(f"safe = 1  # {hidden}import os\nPLAN = '{hidden}'\n", "torch", {})
     Site(lab.homes["lyon"]).approvals.submit(setup, "ann.1", "data", 9)
     shown = lab.owner("lyon", "plan", "show", setup.plan_hash) + lab.owner("lyon", "plan", "list")
-    assert hidden not in shown and f"# <U+{ord(hidden):04X}>import os" in shown and "WARNING: 2 hidden" in shown
+    assert hidden not in shown and f"# <U+{ord(hidden):04X}>import os" in shown
+    assert all(f"Line {line}: U+{ord(hidden):04X}" in shown for line in (1, 2))
 
 
 def test_submit_reports_imports_that_a_node_lacks(lab):

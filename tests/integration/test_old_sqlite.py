@@ -14,6 +14,7 @@ from support import ROOT, pythons
 TESTS = [
     "test_approval.py",
     "test_migrations.py",
+    "../unit/test_disclosures.py",
     "test_damaged_nodes.py::test_a_restored_home_that_has_missed_nothing_goes_on",
 ]
 

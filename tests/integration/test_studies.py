@@ -122,7 +122,7 @@ def test_a_study_does_not_outlive_its_dataset(open_lab, tmp_path):
     lab = open_lab()
     approved(lab, tmp_path / "study")
     lab.owner("lyon", "dataset", "remove", "data")
-    assert studies(lab) == []
+    assert [study["status"] for study in lab.listing("lyon", "study", "list")] == ["lapsed"]
 
 
 def script(federation, directory):
