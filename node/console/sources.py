@@ -58,7 +58,7 @@ def go_on(name: str | None = None) -> ResponseReturnValue:
     if of_a_file := reading_form.as_a_database(where):
         return _reading_page(None, old, of_a_file, texts)
     if step == "either":
-        step = "continue" if forms.text("previewed") == fingerprint(where, texts) else "preview"
+        step = "continue" if forms.text("previewed") == _version(where, texts) else "preview"
     draft = _draft(old, where, texts)
     if step != "preview" and draft and "problem" not in flask.g:
         _require_settled(draft)
@@ -101,6 +101,11 @@ def _answered(reading: Reading) -> Reading:
             if now and now not in reading.hide and now in forms.texts("doubtful"):
                 reading = reading.plus({"open": [now]})
     return reading
+
+
+def _version(where: dict[str, str], texts: dict[str, str]) -> str:
+    """Of the form's first section."""
+    return fingerprint(where, sorted(texts.items()))
 
 
 def _patients() -> str:
@@ -146,9 +151,7 @@ def _state(draft: Draft | None, old: Dataset | None, where: dict[str, str], text
         "where": where,
         "texts": texts,
         "patients": patients,
-        "previewed": fingerprint(where, {name: texts.get(name) for name in reading_form.OF_READING})
-        if draft and draft.table
-        else "",
+        "previewed": _version(where, texts) if draft and draft.table else "",
         "new_columns": set(draft.new_columns() if draft else ()),
         "options": reading_form.OF_READING,
         "choices": reading_form.CHOICES,
@@ -184,9 +187,7 @@ def _apply(draft: Draft) -> ResponseReturnValue:
         raise forms.Mend(empty[0], "Say who may use the dataset, and for what.")
     tags, budget = forms.words("tags"), access_form.budget()
     dataset = registration.add(site(), draft.data, name, access, tags, draft.reading, budget, shown=shown)
-    inherited = " It draws on the privacy budget that its data or its name already had."
-    return forms.done(
-        f"{name} is now offered.{inherited if not budget and site().ledger.covers(dataset) else ''}",
-        "datasets.show",
-        name=name,
-    )
+    message = f"{name} is now offered."
+    if not budget and site().ledger.covers(dataset):
+        message += " It draws on the privacy budget that its data or its name already had."
+    return forms.done(message, "datasets.show", name=name)

@@ -86,9 +86,8 @@ class Authorizer:
             raise ProtocolError("This node has made no offer for that secure sum.")
         own, of_round = request.assignments[self.membership.name], job.assignment
         is_alike = own.dataset == of_round.dataset and own.preparation.study in (None, of_round.preparation.study)
-        require(
-            is_alike, "A stage of a secure round names another dataset or study than its round."
-        )  # for the audit log
+        # The audit log books what leaves under the stage's own names.
+        require(is_alike, "A stage of a secure round names another dataset or study than its round.")
         return job
 
     def clear_objects(self, researcher: str, datasets: Iterable[str]) -> tuple[Policy, list[Dataset], bool]:

@@ -83,7 +83,7 @@ class Service:
     def audit(self, command: Command, result: Returned | Failure, file_size: int) -> None:
         action = command.remote.action
         details: dict[str, object] = {key: _as_text(value) for key, value in vars(action).items() if value}
-        # These go to whichever workers there are, so nothing need have checked the datasets that they name.
+        # A get or a search goes to whichever workers there are, so nothing need have checked the datasets it names.
         datasets = () if isinstance(action, ObjectRequestMessage | Search) else sorted(set(command.remote.datasets))
         details |= {"datasets": datasets} if datasets else {}
         if failure := result.failure if isinstance(result, Returned) else result:
