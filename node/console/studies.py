@@ -58,11 +58,8 @@ def decide(id: str) -> ResponseReturnValue:
     if decision == APPROVED:
         if not (until := forms.text("until")):
             raise forms.Mend("until", "Give the last day.")
-        if until > study.terms.until:
-            raise forms.Mend(
-                "until", f"The study asks for no day after {study.terms.until}. Give that, or an earlier one."
-            )
         study_review.decide(site(), study, decision, until=until)
+        decision = f"{APPROVED} until {site().studies.get(id).last_day}"  # which is never later than it asks for
     else:
         study_review.decide(site(), study, decision, forms.reason() if decision == REJECTED else forms.text("reason"))
     return forms.done(f"The study of {study.name} on {study.dataset} is {decision}.", ".show", id=id)

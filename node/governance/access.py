@@ -7,7 +7,7 @@ from fedmq.node.site import Site
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.operator import operator
-from fedmq.node.state.policy import check_access
+from fedmq.node.state.policy import Policy, check_access
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import EVERYONE
@@ -23,12 +23,9 @@ def edit(site: Site, name: str, access: Access, tags: Sequence[str], budget: Bud
         with site.change("dataset edited", dataset=name, **access, tags=list(tags), **(vars(budget) if budget else {})):
             site.catalog.put(dataset)
             set_budget(site, dataset, budget)
+            now = site.policy.read()
+            _lapse_closed_releases(site, replace(now, datasets={**now.datasets, name: access}))
             grant(site, dataset, access)
-            site.releases.lapse(
-                lambda release: not all(_allows_pointers(site, one, release.name) for one in release.datasets),
-                operator(),
-                "Its data was closed to its researcher's pointers.",
-            )
     site.database.drop_old_pages()
 
 
@@ -93,9 +90,16 @@ def set_rules(site: Site, rules: Mapping[str, object]) -> None:
             site.policy.set_rules(changes)
 
 
-def _allows_pointers(site: Site, name: str, researcher: str) -> bool:
-    dataset = site.catalog.find(name)
-    return bool(dataset and "pointers" in site.policy.read().uses(name, researcher) and not site.ledger.covers(dataset))
+def _lapse_closed_releases(site: Site, policy: Policy) -> None:
+    def is_open(name: str, researcher: str) -> bool:
+        dataset = site.catalog.find(name)
+        return bool(dataset and "pointers" in policy.uses(name, researcher) and not site.ledger.covers(dataset))
+
+    site.releases.lapse(
+        lambda release: not all(is_open(name, release.name) for name in release.datasets),
+        operator(),
+        "Its data was closed to its researcher's pointers.",
+    )
 
 
 def _require_no_misspelling(site: Site, dataset: str, names: Sequence[str]) -> None:

@@ -10,10 +10,10 @@ from pathlib import Path
 from fedmq.broker import topology
 from fedmq.broker.courier import Courier, Mail
 from fedmq.broker.link import Link, Mailbox
-from fedmq.node.governance import commands
+from fedmq.node.governance import commands, review_copies
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.governance.commands import Runner, rule_of
-from fedmq.node.jobs import immediate, review_copies, worker_terms
+from fedmq.node.jobs import immediate, worker_terms
 from fedmq.node.jobs.execution import Services
 from fedmq.node.jobs.replies import Replies, about
 from fedmq.node.jobs.scheduler import Scheduler

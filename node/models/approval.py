@@ -2,6 +2,7 @@
 
 import time
 
+from fedmq.node.governance import review_copies
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, REVOKED, SHORT
 from fedmq.node.state.models import NO_DATASET, Model
@@ -28,8 +29,7 @@ def status(site: Site, model: Model) -> str:
 def ask_owner(site: Site, model: Model) -> str:
     """Put the plan before the owner, if it is not there yet. Returns what they must do."""
     site.approvals.submit(model.setup, model.researcher, NO_DATASET, site.policy.read().max_queued)
-    if assets := site.assets.missing(model.researcher, model.setup.assets):
-        site.assets.take(model.researcher, assets, site.models.file(model, "assets"))
+    review_copies.keep(site, model.researcher, model.setup, NO_DATASET, site.models.file(model, "assets"))
     return f"`fedmq node plan show {model.setup.plan_hash[:SHORT]}`, then {how_to_approve(model)}"
 
 

@@ -66,6 +66,12 @@ def test_an_approval_that_ends_at_midnight_in_another_zone_keeps_its_end(lab, ma
     assert end_of_approval(lab) == datetime.combine(DAY, datetime.min.time(), UTC) + timedelta(hours=15, seconds=-1)
 
 
+def test_a_study_is_approved_for_no_longer_than_it_asks(lab, maria, tmp_path):
+    lab.cohort().study(tmp_path / "study", title="Aspirin", until=DAY)
+    study = until(lambda: lab.listing("lyon", "study", "list"))[0]["id"]
+    assert f"is approved until {DAY}" in maria.get(f"/studies/{study}").send("approve", until="2999-01-01").text
+
+
 def test_no_end_is_always_an_explicit_choice(lab, maria):
     lab.owner("lyon", "plan", "approve", digest := lab.submit_text(Linear().source()), "--until", DAY)
     ends = end_of_approval(lab)
@@ -140,6 +146,15 @@ def test_a_submitted_plan_tells_its_size_if_it_can_be_built(lab, tmp_path):
     assert "as large as the model" in lab.owner("lyon", "plan", "show", lab.pending())
     cohort.submit(FromItsFile(), assets={"width": tmp_path / "width"})
     assert "(40 bytes, by the researcher's own count)" in lab.owner("lyon", "plan", "show", lab.pending())
+
+
+def test_the_files_of_a_delivered_model_are_copied_for_review_only_within_the_quota(open_lab, tmp_path):
+    lab = open_lab(nodes=("lyon", "nice", "oslo"))
+    lab.set_rules("lyon", approval=False), lab.set_rules("oslo", max_researcher_mib=3)
+    (tmp_path / "words").write_bytes(os.urandom(2 << 20))
+    (experiment := Experiment(Linear(), lab.cohort().only("lyon"), assets={"words": tmp_path / "words"})).run(1)
+    assert experiment.deliver("risk", to=["nice", "oslo"]) == {"nice": "pending", "oslo": "pending"}
+    assert [len(list(lab.homes[node].path.glob("assets/ann*"))) for node in ("nice", "oslo")] == [1, 0]
 
 
 def test_a_plan_is_revoked_and_a_study_ended_while_the_policy_is_broken(lab, maria, tmp_path):

@@ -1,4 +1,4 @@
-"""Keeping the assets that arrive with a request, while its plan waits for the owner."""
+"""Keeping the assets that arrive with a request or a model, while its plan waits for the owner."""
 
 import logging
 from pathlib import Path
