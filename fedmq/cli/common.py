@@ -3,12 +3,12 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedmq.node.state import days
 from fedmq.shared.text import text_table
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
 
 
 def moment(timestamp: float | None) -> str | None:
-    return datetime.fromtimestamp(timestamp).astimezone().isoformat(timespec="seconds") if timestamp else None
+    return days.stamped(timestamp) if timestamp else None
 
 
 def split(values: Sequence[str] | None) -> list[str]:

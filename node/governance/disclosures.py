@@ -11,9 +11,9 @@ from zoneinfo import ZoneInfo
 from fedmq.node.site import Site
 from fedmq.node.state import days
 from fedmq.node.state.approvals import SHORT
-from fedmq.node.state.disclosed import NO_RESULTS, Subject, disclosed
+from fedmq.node.state.disclosed import NO_RESULTS, Subject
 from fedmq.node.state.stale import fingerprint
-from fedmq.node.state.tallies import Span, Total, moment_of
+from fedmq.node.state.tallies import Span, Total
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.text import listed
 
@@ -111,9 +111,9 @@ class Period:
 class Account:
     def __init__(self, site: Site, question: Question) -> None:
         self._site, self.question = site, question
-        known = site.tallies.subjects()
-        self.studies = {one.id[:SHORT]: one.terms.title for one in site.studies.all()}
-        self.references = {one.id[:SHORT]: one.terms.reference for one in site.studies.all()}
+        known, terms = site.tallies.subjects(), {one.id[:SHORT]: one.terms for one in site.studies.all()}
+        self.studies = {id: study.title for id, study in terms.items()}
+        self.references = {id: study.reference for id, study in terms.items()}
         self.researchers = sorted({one.researcher for one in known.values()} | set(site.researchers() or ()))
         self.datasets = sorted({*(name for one in known.values() for name in one.datasets), *site.catalog.names()})
         self._require_known()
@@ -153,11 +153,9 @@ class Account:
 
     def entries(self, before: int | None = None) -> Iterator[dict[str, Any]]:
         """The single entries, with the `ENTRY_COLUMNS`, the latest first."""
-        for entry in self._site.tallies.entries(self._subjects, self.question.span, before or sys.maxsize):
-            what = disclosed(entry)
-            assert what
+        for entry, what in self._site.tallies.entries(self._subjects, self.question.span, before or sys.maxsize):
             facts = entry | {
-                "time": days.stamped(moment_of(entry), self.question.zone),
+                "time": days.stamped(what.moment, self.question.zone),
                 "researcher": what.subject.researcher,
                 "dataset": ", ".join(what.subject.datasets),
                 "kind": what.subject.kind,

@@ -15,7 +15,7 @@ from fedmq.shared.text import listed, visible
 NEVER = "never"  # in the place of an approval's last day
 
 # Which requests a decision is about: those in the first group of states that has any.
-APPLIES_TO: dict[str, list[tuple[str, ...]]] = {
+_APPLIES_TO: dict[str, list[tuple[str, ...]]] = {
     APPROVED: [(PENDING,), (EXPIRED, APPROVED), (REJECTED, REVOKED)],
     REJECTED: [(PENDING, EXPIRED)],
     REVOKED: [(APPROVED,)],
@@ -42,7 +42,7 @@ def select(
         if researcher in (None, request.name) and dataset in (None, request.dataset)
     ]
     found = listed(f"{request.status} for {request.name} on {request.dataset}" for request in requests)
-    for states in APPLIES_TO[decision]:
+    for states in _APPLIES_TO[decision]:
         chosen = [request for request in requests if request.status in states]
         if decision == APPROVED and APPROVED in states and not until and 0 < len(chosen) < len(requests):
             raise ConfigError(f"This plan is {found}. Say whom you mean, with --researcher or --dataset.")
@@ -55,7 +55,7 @@ def decide(site: Site, requests: Sequence[Approval], decision: str, reason: str 
     """`requests` are as the owner saw them. `until` is a day, a moment or `NEVER`."""
     with site.database.transaction():
         for request in requests:
-            if not any(request.status in states for states in APPLIES_TO[decision]):
+            if not any(request.status in states for states in _APPLIES_TO[decision]):
                 raise ConfigError(f"This plan is {request.status}, so it cannot be {decision}.")
             if decision == APPROVED and request.dataset != NO_DATASET:
                 site.catalog.get(request.dataset)  # Or it would cover whatever data gets that name later.

@@ -12,7 +12,6 @@ from fedmq.node.jobs.worker_terms import imported
 from fedmq.node.site import Site
 from fedmq.node.state import approvals
 from fedmq.node.state.disclosed import MADE_UP
-from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.policy import USES
 from fedmq.shared.errors import PlanError
 from fedmq.shared.privacy.secure_sum import collusion
@@ -81,9 +80,8 @@ def record(site: Site, researcher: str, request: Request, reply: Reply) -> None:
         is_made_up = own.dataset not in site.catalog.names() or (study and not site.studies.find(study))
         details |= {MADE_UP: True} if is_made_up else {}
     if isinstance(result, Found):
-        names, name = [listing.name for listing in result.datasets], researcher.partition(".")[0]
-        persons = {person for one in names for person in site.openings.by_use(one, name).values() or [BY_HAND]}
-        details |= {"datasets": names, "by": ", ".join(sorted(persons))}
+        names = [listing.name for listing in result.datasets]
+        details |= {"datasets": names, "by": site.openings.persons(names, researcher.partition(".")[0])}
     details |= {"reason": result.message} if isinstance(result, Failure) else {}
     event = "refusal" if isinstance(result, Failure) else "answer"
     site.audit.record(event, **details, bytes=reply_size(reply), **IN_CLEAR)

@@ -13,7 +13,6 @@ from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, REJECTED
 from fedmq.node.state.disclosed import CLEAR, MADE_UP
-from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.releases import Release
 from fedmq.shared.errors import NO_OBJECT, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
 from fedmq.shared.serde import codec
@@ -91,12 +90,12 @@ class Service:
             details |= {MADE_UP: True} if set(datasets) - set(self._site.catalog.names()) else {}
         payload = result.payload if isinstance(result, Returned) else None
         details["bytes"] = len(payload or b"") + file_size + (len(failure.message.encode()) if failure else 0)
-        if isinstance(action, ObjectRequestMessage) and not failure and (approved := self._approved(command, action)):
+        releases = self._releases(command, action) if isinstance(action, ObjectRequestMessage) and not failure else []
+        if approved := [release for release in releases if release.status == APPROVED]:
             # A token is for an object as it was, so none but the latest can have been used.
             details |= {"release": approved[-1].id, "datasets": approved[-1].datasets, "by": approved[-1].decided_by}
         elif datasets and not failure:
-            openers = (self._site.openings.by_use(one, command.sender.name) for one in datasets)
-            details["by"] = ", ".join(sorted({by_use.get("pointers", BY_HAND) for by_use in openers}))
+            details["by"] = self._site.openings.persons(datasets, command.sender.name, "pointers")
         name = "get" if isinstance(action, ObjectRequestMessage) else type(action).__name__.lower()
         self._site.audit.record("objects", researcher=command.login, command=name, **details, protection=CLEAR)
 
@@ -122,8 +121,8 @@ class Service:
     def _get(self, command: Command, request: ObjectRequestMessage) -> Returned:
         """A node asks for a researcher, and then the object's rule must allow both. A release is for neither."""
         on_behalf = (request.requester or "nobody") if command.sender.role == Role.NODE else ""
-        releases = self._site.releases.of(command.login, min(request.id, 2**63 - 1))
-        released = [release.token for release in self._approved(command, request)]
+        releases = self._releases(command, request)
+        released = [release.token for release in releases if release.status == APPROVED]
         for handle in self._occupied(command):
             returned = self._run_in(handle, command, on_behalf, released)
             kind = returned.failure and returned.failure.kind
@@ -140,9 +139,8 @@ class Service:
                 return returned
         raise ObjectNotFoundError(NO_OBJECT.format(request.id))
 
-    def _approved(self, command: Command, request: ObjectRequestMessage) -> list[Release]:
-        releases = self._site.releases.of(command.login, min(request.id, 2**63 - 1))
-        return [release for release in releases if release.status == APPROVED]
+    def _releases(self, command: Command, request: ObjectRequestMessage) -> list[Release]:
+        return self._site.releases.of(command.login, min(request.id, 2**63 - 1))
 
     def _pull(self, command: Command, source: str, request: ObjectRequestMessage) -> Returned:
         if source == self._site.home.name or source not in self._authorizer.nodes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 CLEAR, SECURE = "clear", "secure"
@@ -47,12 +48,21 @@ class Disclosed:
     """The later stages of a secure round add their bytes to it, and no `times`."""
 
     subject: Subject
+    moment: float
     times: int
     bytes: int | None
     steps: int
 
 
 def disclosed(entry: Mapping[str, Any]) -> Disclosed | None:
+    """An entry whose time or size cannot be read counts as nothing. Like any edit, verifying the log finds it."""
+    try:
+        return _read(entry)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _read(entry: Mapping[str, Any]) -> Disclosed | None:
     if not (kind := _kind(entry)):
         return None
     if entry.get(MADE_UP):
@@ -70,7 +80,13 @@ def disclosed(entry: Mapping[str, Any]) -> Disclosed | None:
         rate=entry.get("rate"),
     )
     is_later_stage = kind == _UPDATES and _command(entry) == "masking"
-    return Disclosed(subject, 0 if is_later_stage else 1, entry.get("bytes"), entry.get("steps", 0))
+    return Disclosed(
+        subject,
+        moment=datetime.fromisoformat(entry["time"]).timestamp(),
+        times=0 if is_later_stage else 1,
+        bytes=None if entry.get("bytes") is None else int(entry["bytes"]),
+        steps=int(entry.get("steps", 0)),
+    )
 
 
 def _command(entry: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Who opened each dataset, to whom and for what. `policy.toml` says what is open, and this only says who did it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fedmq.node.state.database import Database
 from fedmq.shared.serde.messages import EVERYONE
@@ -26,3 +26,11 @@ class Openings:
         query = "SELECT use, person FROM openings WHERE dataset = ? AND researcher IN (?, ?) ORDER BY researcher = ?"
         persons = dict(map(tuple, self._database.execute(query, dataset, researcher, EVERYONE, researcher)))
         return {"evaluate": persons["train"], **persons} if "train" in persons else persons
+
+    def persons(self, datasets: Iterable[str], researcher: str, use: str | None = None) -> str:
+        """For the audit log: who opened these datasets to the researcher of this name, for this use or for any."""
+        found: set[str] = set()
+        for dataset in datasets:
+            opened = self.by_use(dataset, researcher)
+            found |= {person for one, person in opened.items() if use in (None, one)} or {BY_HAND}
+        return ", ".join(sorted(found))

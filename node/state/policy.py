@@ -193,7 +193,6 @@ class PolicyFile:
         """A rule of None is taken out. The owner's comments and other keys stay as they are."""
         _check_keys(rules, [rule.name for rule in RULES])
         document = tomlkit.parse(decoded(self._raw()))
-        Policy(**{name: value for name, value in rules.items() if value is not None})  # type: ignore[arg-type]
         for name, value in rules.items():
             if value is None:
                 document.pop(name, None)

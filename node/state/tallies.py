@@ -9,7 +9,6 @@ import json
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from fedmq.node.state.audit import AuditLog
@@ -85,7 +84,9 @@ class Tallies:
             for subject, times, size, steps, first, last in rows
         }
 
-    def entries(self, subjects: Mapping[int, Subject], span: Span, before: int) -> Iterator[dict[str, Any]]:
+    def entries(
+        self, subjects: Mapping[int, Subject], span: Span, before: int
+    ) -> Iterator[tuple[dict[str, Any], Disclosed]]:
         """The entries behind the totals whose numbers are below `before`, the latest first."""
         wanted, within = set(subjects.values()), (json.dumps(list(subjects)), *span.quarters)
         query = (
@@ -97,8 +98,8 @@ class Tallies:
                     before = max(first, stop - _AT_ONCE)
                     for entry in reversed(list(self._audit.between(range(before, stop), EVENTS))):
                         what = disclosed(entry)
-                        if what and what.subject in wanted and span.start <= moment_of(entry) < span.end:
-                            yield entry
+                        if what and what.subject in wanted and span.start <= what.moment < span.end:
+                            yield entry, what
 
     def _counted(self) -> int:
         return self._database.setting(_COUNTED) or 0
@@ -108,7 +109,7 @@ class Tallies:
         for entry in entries:
             if what := disclosed(entry):
                 quarters = groups.setdefault(what.subject, {})
-                quarters.setdefault(int(moment_of(entry) // _QUARTER), []).append((entry["number"], what))
+                quarters.setdefault(int(what.moment // _QUARTER), []).append((entry["number"], what))
         for subject, quarters in groups.items():
             number = self._number_of(subject)
             for quarter, group in quarters.items():
@@ -125,7 +126,3 @@ class Tallies:
         description = json.dumps(dataclasses.asdict(subject))
         self._database.execute("INSERT OR IGNORE INTO subjects (description) VALUES (?)", description)
         return self._database.execute("SELECT id FROM subjects WHERE description = ?", description)[0][0]
-
-
-def moment_of(entry: Mapping[str, Any]) -> float:
-    return datetime.fromisoformat(entry["time"]).timestamp()

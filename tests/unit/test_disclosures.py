@@ -139,6 +139,16 @@ def test_a_slip_does_not_read_as_if_nothing_had_left(site, options, message):
     pytest.raises(ConfigError, listed, site, *options).match(message)
 
 
+@pytest.mark.parametrize("edit", ["'$.time', 'noon'", "'$.time', NULL", "'$.bytes', 'many'", "'$.researcher', 7"])
+def test_an_edited_entry_stops_neither_the_account_nor_its_own_discovery(site, edit):
+    release(site, "2026-03-01T12:00:00+00:00")
+    release(site, "2026-03-01T12:00:01+00:00")
+    with closing(sqlite3.connect(site.home.path / "node.sqlite")) as database, database:
+        database.execute(f"UPDATE audit SET entry = json_set(entry, {edit}) WHERE number = 2")
+    assert [entry["number"] for entry in listed(site, "--entries")] == [3] and listed(site)[0]["bytes"] == 10
+    pytest.raises(ConfigError, site.verify_audit).match("entry 2 was edited")
+
+
 def test_verifying_the_log_mends_tallies_that_were_tampered_with(site):
     release(site, "2026-03-01T12:00:00+00:00")
     before = listed(site)
