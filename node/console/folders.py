@@ -36,7 +36,7 @@ def chosen(text: str) -> Path:
     """A file or a folder to be read. No link in it may lead elsewhere."""
     if not text:
         raise ConfigError("Choose a file or a folder.")
-    path = _within(Path(text.strip("\"'")))
+    path = _within(Path(text))
     if site().home.path.resolve().is_relative_to(path.resolve()):
         raise ConfigError(f"The console may not read {path}, since the node's own files lie in it.")
     for file in visible_files(path) if path.is_dir() else ():

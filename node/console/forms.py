@@ -139,8 +139,9 @@ def written(name: str, strip: bool = True) -> str:
 
 
 def path(name: str) -> str:
-    """A file's name may have bytes that are no text."""
-    return re.sub(r"<U\+(DC[89A-F][0-9A-F])>", lambda found: chr(int(found[1], 16)), text(name))
+    """It may have been pasted with quotes around it. A file's name may have bytes that are no text."""
+    unquoted = re.sub(r"""^(["'])(.*)\1$""", r"\2", text(name))
+    return re.sub(r"<U\+(DC[89A-F][0-9A-F])>", lambda found: chr(int(found[1], 16)), unquoted)
 
 
 def texts(name: str) -> list[str]:

@@ -23,8 +23,6 @@ def edit(site: Site, name: str, access: Access, tags: Sequence[str], budget: Bud
         with site.change("dataset edited", dataset=name, **access, tags=list(tags), **(vars(budget) if budget else {})):
             site.catalog.put(dataset)
             set_budget(site, dataset, budget)
-            now = site.policy.read()
-            _lapse_closed_releases(site, replace(now, datasets={**now.datasets, name: access}))
             grant(site, dataset, access)
     site.database.drop_old_pages()
 
@@ -35,6 +33,8 @@ def grant(site: Site, dataset: Dataset, access: Access) -> None:
     _require_no_misspelling(site, dataset.name, access["researchers"])
     if access["researchers"]:
         require_usable(site, dataset, access["allow"])
+    now = site.policy.read()
+    lapse_closed_releases(site, replace(now, datasets={**now.datasets, dataset.name: access}))
     site.openings.note(dataset.name, access, operator())
     site.policy.set_access(dataset.name, access)
 
@@ -90,7 +90,9 @@ def set_rules(site: Site, rules: Mapping[str, object]) -> None:
             site.policy.set_rules(changes)
 
 
-def _lapse_closed_releases(site: Site, policy: Policy) -> None:
+def lapse_closed_releases(site: Site, policy: Policy) -> None:
+    """Of any dataset, since a budget also closes the others that have the same data."""
+
     def is_open(name: str, researcher: str) -> bool:
         dataset = site.catalog.find(name)
         return bool(dataset and "pointers" in policy.uses(name, researcher) and not site.ledger.covers(dataset))

@@ -134,6 +134,8 @@ def authorize(request: Request, standing: Standing) -> Clearance:
         to_propose=bool(undecided and (not standing.proposal or standing.proposal.status == approvals.LAPSED)),
         decided_by=_decided_by(standing, rule),
     )
+    for plan in plans:
+        _require_not_refused(standing.approvals[plan.plan_hash])
     if policy.approval and (waiting := [one for plan in plans if (one := _unapproved(request, plan, standing))]):
         to_submit = tuple(plan for plan in plans if not _stands(plan, standing))
         return replace(clearance, hold=undecided or waiting[0], to_submit=to_submit)
@@ -281,6 +283,13 @@ def _require_its_kind(plan: Setup, rule: Rule) -> None:
     require(fits, "An analysis runs its own steps, and any other plan runs in an experiment.")
 
 
+def _require_not_refused(approval: Approval | None) -> None:
+    """Also on a node that has since come to run plans unasked."""
+    if approval and approval.is_refused:
+        short, reason = approval.hash[: approvals.SHORT], approval.reason or "no reason given"
+        raise PolicyError(f"The owner {approval.status} the plan {short}: {reason}")
+
+
 def _stands(plan: Setup, standing: Standing) -> bool:
     approval = standing.approvals[plan.plan_hash]
     return bool(approval and approval.stands(plan, standing.now))
@@ -291,6 +300,4 @@ def _unapproved(request: Request, plan: Setup, standing: Standing) -> Status | N
     if not approval or not _stands(plan, standing) or approval.status == approvals.PENDING:
         commands = f"`fedmq node plan show {short}`, then `fedmq node plan approve {short}`"
         return Status(request.ticket, Phase.APPROVAL, f"Its owner must run {commands}.")
-    if approval.status != approvals.APPROVED:
-        raise PolicyError(f"The owner {approval.status} the plan {short}: {approval.reason or 'no reason given'}")
     return None

@@ -186,7 +186,7 @@ class Account:
             times=sum(total.times for total in totals),
             bytes=sum(sizes) if sizes else None,
             protection=subject.protection,
-            epsilon=_epsilon(group),
+            epsilon=self._epsilon(group),
             delta=subject.delta,
             decided_by=subject.by,
             first_day=days.day_of(min(total.first for total in totals), self.question.zone).isoformat(),
@@ -194,19 +194,22 @@ class Account:
             key=key,
         )
 
+    def _epsilon(self, group: Sequence[tuple[Subject, Total]]) -> float | None:
+        costs = [
+            total.steps * self._site.tallies.step_cost(one.noise, one.rate)
+            for one, total in group
+            if one.noise and one.rate
+        ]
+        if not (delta := group[0][0].delta) or not costs:
+            return None
+        from fedmq.shared.privacy.dp import accounting
+
+        return accounting.epsilon(sum(costs[1:], costs[0]), delta)
+
 
 def _key(subject: Subject) -> str:
     """Steps with any noise share a line."""
     return fingerprint(*(value for name, value in vars(subject).items() if name not in ("noise", "rate")))[:16]
-
-
-def _epsilon(group: Sequence[tuple[Subject, Total]]) -> float | None:
-    if not (delta := group[0][0].delta) or not any(total.steps for _, total in group):
-        return None
-    from fedmq.shared.privacy.dp import accounting
-
-    costs = [total.steps * accounting.one_step(one.noise, one.rate) for one, total in group if total.steps]
-    return accounting.epsilon(sum(costs[1:], costs[0]), delta)
 
 
 def _day(text: str, flag: str) -> date | None:

@@ -12,7 +12,7 @@ from fedmq.node.datasets import differences, pseudonyms, readers, scan_files, sn
 from fedmq.node.datasets.offering import as_offered, with_declared_categories
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.readers import Data
-from fedmq.node.governance.access import grant, require_usable, set_budget
+from fedmq.node.governance.access import grant, lapse_closed_releases, require_usable, set_budget
 from fedmq.node.site import Site
 from fedmq.node.state.catalog import Dataset, Origin, digest_of
 from fedmq.node.state.ledger import Budget
@@ -78,6 +78,7 @@ def add(
             site.catalog.put(dataset)
             site.ledger.open(dataset, budget)
             grant(site, dataset, access)
+    site.database.drop_old_pages()
     return dataset
 
 
@@ -104,6 +105,8 @@ def update(
             if site.ledger.covers(dataset) and not was_budgeted:
                 require_usable(site, dataset, site.policy.read().datasets.get(name, {}).get("allow", ()))
             site.releases.lapse(lambda one: name in one.datasets, operator(), f"The dataset {name} was read again.")
+            if site.ledger.covers(dataset):
+                lapse_closed_releases(site, site.policy.read())
     site.database.drop_old_pages()
     return dataset
 

@@ -61,9 +61,11 @@ def kept_of(site: Site, researcher: str, run: str) -> dict[str, Any]:
 
 
 def find_run(site: Site, id: str) -> Run:
-    """By the start of its id, or by RESEARCHER.ID."""
-    known = site.runs.all()
-    found = [one for one in known if id == ".".join(one.key)] or [one for one in known if id and one.run.startswith(id)]
+    """By the start of its id, or by RESEARCHER.ID. That also finds one which its researcher has just removed."""
+    researcher, _, run = id.rpartition(".")
+    if exact := site.runs.find(researcher, run):
+        return exact
+    found = [one for one in site.runs.all() if id and one.run.startswith(id)]
     if len(found) > 1:
         raise ConfigError(f"Several runs start with {id!r}. Give one of {listed('.'.join(one.key) for one in found)}.")
     if not found:

@@ -66,6 +66,7 @@ def charged(site: Site, job: Job, clearance: Clearance) -> Mechanism | None:
     if mechanism.steps > policy.max_steps:
         raise PolicyError(f"This node allows at most {policy.max_steps:,} steps in a round (max_steps).")
     site.ledger.charge(job.id, dataset, mechanism)
+    site.tallies.step_cost(mechanism.noise, mechanism.rate)  # now, so that no owner waits for it
     return mechanism
 
 

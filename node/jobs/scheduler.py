@@ -266,10 +266,8 @@ class Scheduler:
         try:
             self._site.runs.require_allowed(job.researcher, job.request)
             clearance = self._services.authorizer.clear(job.researcher, job.request)
-        except ConfigError:
-            # One that is running is held at its release, if the error is still there.
-            if not tracked.execution or self._site.paused:
-                self._hold(tracked, Status(job.request.ticket, Phase.BLOCKED, "Its policy.toml has an error."))
+        except ConfigError:  # Nobody can tell whether it is still allowed, so one that is running stops too.
+            self._hold(tracked, Status(job.request.ticket, Phase.BLOCKED, "Its policy.toml has an error."))
             return None
         except FedmqError as error:
             if refused := self._replies.conclude(job, Failure.of(error)):

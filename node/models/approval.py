@@ -4,23 +4,22 @@ import time
 
 from fedmq.node.governance import review_copies
 from fedmq.node.site import Site
-from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, REVOKED, SHORT
+from fedmq.node.state.approvals import APPROVED, PENDING, SHORT
 from fedmq.node.state.models import NO_DATASET, Model
 
 
 def status(site: Site, model: Model) -> str:
     if not model.setup.source:  # Boosted trees and estimators are data.
         return APPROVED
-    policy = site.policy.read()
-    is_admitted = policy.objects or any(policy.uses(dataset, model.sender) for dataset in policy.datasets)
-    if is_admitted and not policy.approval:
-        return APPROVED
-    setup, now = model.setup, time.time()
+    policy, setup, now = site.policy.read(), model.setup, time.time()
     own, trained = (
         site.approvals.find(setup.plan_hash, model.researcher, on) for on in (NO_DATASET, model.dataset or "")
     )
-    if own and own.status in (REJECTED, REVOKED):
+    if own and own.is_refused:
         return own.status
+    is_admitted = policy.objects or any(policy.uses(dataset, model.sender) for dataset in policy.datasets)
+    if is_admitted and not policy.approval and not (trained and trained.is_refused):
+        return APPROVED
     if any(one and one.status == APPROVED and one.stands(setup, now) for one in (own, trained)):
         return APPROVED
     return PENDING

@@ -82,8 +82,7 @@ class Service:
     def audit(self, command: Command, result: Returned | Failure, file_size: int) -> None:
         action = command.remote.action
         details: dict[str, object] = {key: _as_text(value) for key, value in vars(action).items() if value}
-        # A get or a search goes to whichever workers there are, so nothing need have checked the datasets it names.
-        datasets = () if isinstance(action, ObjectRequestMessage | Search) else sorted(set(command.remote.datasets))
+        datasets = self._datasets_behind(command)
         details |= {"datasets": datasets} if datasets else {}
         if failure := result.failure if isinstance(result, Returned) else result:
             details["failure"] = failure.message[:500]
@@ -97,7 +96,7 @@ class Service:
         elif datasets and not failure:
             details["by"] = self._site.openings.persons(datasets, command.sender.name, "pointers")
         name = "get" if isinstance(action, ObjectRequestMessage) else type(action).__name__.lower()
-        self._site.audit.record("objects", researcher=command.login, command=name, **details, protection=CLEAR)
+        self._site.audit.record("objects", **self._asker(command), command=name, **details, protection=CLEAR)
 
     def review(self) -> None:
         for handle in list(self._handles.values()):
@@ -106,6 +105,22 @@ class Service:
     def close(self) -> None:
         for handle in list(self._handles.values()):
             handle.close()
+
+    def _datasets_behind(self, command: Command) -> list[str]:
+        """A get or a search goes to whichever workers there are, so nothing need have checked the datasets it names."""
+        if isinstance(command.remote.action, ObjectRequestMessage | Search):
+            return []
+        handle = self._handles.get(command.login)
+        return sorted({*command.remote.datasets, *(handle.datasets if handle else ())})
+
+    def _asker(self, command: Command) -> dict[str, str]:
+        """Another node asks for the researcher who moves an object there."""
+        action, is_node = command.remote.action, command.sender.role == Role.NODE
+        if is_node and isinstance(action, ObjectRequestMessage):
+            card = self._authorizer.membership.member(action.requester)
+            if card and card.role == Role.RESEARCHER:
+                return {"researcher": topology.login(card), "to": command.sender.name}
+        return {"researcher": command.login}
 
     def _occupied(self, command: Command) -> list[WorkerHandle]:
         """The sender's own comes first."""

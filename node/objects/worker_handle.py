@@ -34,6 +34,11 @@ class WorkerHandle:
     def has_objects(self) -> bool:
         return self._worker is not None
 
+    @property
+    def datasets(self) -> list[str]:
+        """Those that its worker has seen."""
+        return list(self._snapshots)
+
     def run(
         self,
         remote: Remote,

@@ -38,10 +38,11 @@ class File:
         return sum(version.state != APPROVED_BEFORE for version in self.versions)
 
 
-def files_of(site: Site, request: Approval, earlier: Sequence[Asset] = ()) -> list[File]:
-    """`earlier` are those of the plan that this one is compared with. What has changed comes first."""
+def files_of(site: Site, request: Approval, earlier: Approval | None) -> list[File]:
+    """What has changed comes first. Of the `earlier` plan's files, only those that were approved are compared with."""
     allowed, versions, compared = set(request.allowed), dict[str, list[Version]](), 0
-    known = {asset.path: asset for asset in (*earlier, *request.allowed)}
+    inherited = earlier.allowed if earlier and earlier.researcher == request.researcher else ()
+    known = {asset.path: asset for asset in (*inherited, *request.allowed)}
     for asset in request.assets:
         so_far = versions.setdefault(asset.path, [])
         candidates = [known.get(asset.path), *(one.asset for one in so_far[:1])]

@@ -57,7 +57,6 @@ def dossier(site: Site, prefix: str) -> Dossier:
     datasets = filter(None, map(site.catalog.find, sorted({request.dataset for request in requests})))
     columns = dict.fromkeys(name for dataset in datasets for name in dataset.columns)
     previous, refusals = _previous(site, requests, source), _refusals(site, requests, source)
-    compared = [one.earlier for one in (*refusals[:1], previous) if one]
     events = [f"plan {status}" for status in (APPROVED, REJECTED, REVOKED, LAPSED)]
     return Dossier(
         hash=plan_hash,
@@ -66,10 +65,7 @@ def dossier(site: Site, prefix: str) -> Dossier:
         summary=summarised(source, columns, max(request.model_bytes for request in requests)),
         marks=characters.marks(source),
         requests=requests,
-        files=[
-            files_of(site, one, [asset for old in compared if old.researcher == one.researcher for asset in old.assets])
-            for one in requests
-        ],
+        files=[files_of(site, one, previous.earlier if previous else None) for one in requests],
         previous=previous,
         refusals=refusals,
         caution=caution(site, requests),
@@ -120,7 +116,7 @@ def _previous(site: Site, requests: Sequence[Approval], source: str) -> Comparis
     earlier = [
         one
         for one in site.approvals.all()
-        if one.researcher in askers and one.hash != own and one.approved and one.status not in (REJECTED, REVOKED)
+        if one.researcher in askers and one.hash != own and one.approved and not one.is_refused
     ]
     name = name_of(site, own)
     best = max(earlier, key=lambda one: (name_of(site, one.hash) == name, one.approved or 0), default=None)
@@ -134,7 +130,7 @@ def _refusals(site: Site, requests: Sequence[Approval], source: str) -> list[Com
         return []
     near = []
     for one in site.approvals.all():
-        if one.status in (REJECTED, REVOKED):
+        if one.is_refused:
             share = likeness.share_kept(site.approvals.source(one.hash), source)
             if share >= _NEAR or (one.researcher in askers and name_of(site, one.hash) == name_of(site, own)):
                 near.append((share, one))

@@ -45,11 +45,15 @@ class Approval:
     def name(self) -> str:
         return self.researcher.partition(".")[0]
 
+    @property
+    def is_refused(self) -> bool:
+        return self.status in (REJECTED, REVOKED)
+
     def stands(self, setup: Setup, now: float) -> bool:
         """An asset can steer a plan as much as a line of it, so one that the owner has not seen needs a decision."""
         is_past = self.status == APPROVED and bool(self.until and self.until <= now)
         is_over = is_past or self.status in (EXPIRED, LAPSED)
-        return self.status in (REJECTED, REVOKED) or (not is_over and set(setup.assets) <= set(self.assets))
+        return self.is_refused or (not is_over and set(setup.assets) <= set(self.assets))
 
     def version(self, decision: str) -> str:
         """What a decision rests on. A researcher must not be able to put off a refusal by sending more assets."""
@@ -72,6 +76,7 @@ class Approvals:
             known = self.find(*key)
             if known and known.stands(setup, time.time()):
                 return
+            require_distinct(self._database, "plans", "hash", setup.plan_hash)
             is_new = not known or known.status == LAPSED
             assets = tuple(dict.fromkeys([*(known.assets if known and not is_new else ()), *setup.assets]))
             if is_new and len(self._select("WHERE researcher = ? AND status = ?", researcher, PENDING)) >= most_pending:
@@ -189,6 +194,13 @@ class Approvals:
                 row |= {"status": PENDING, "until": None} if is_asked_again else {"status": EXPIRED}
             found.append(Approval(**row))
         return found
+
+
+def require_distinct(database: Database, table: str, column: str, digest: str) -> None:
+    """An owner knows a plan or a study by the start of its hash, and two that start alike are made in seconds."""
+    query = f"SELECT 1 FROM {table} WHERE {column} GLOB ? AND {column} != ?"
+    if database.execute(query, f"{digest[:SHORT]}*", digest):
+        raise PolicyError(f"Another of this node's {table} is known as {digest[:SHORT]} too. Change any word of yours.")
 
 
 def terms_of(reason: str, until: float | None) -> dict[str, str]:

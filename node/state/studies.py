@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict, dataclass
 
 from fedmq.node.state import days
-from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, SHORT, terms_of
+from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, SHORT, require_distinct, terms_of
 from fedmq.node.state.audit import AuditLog
 from fedmq.node.state.database import Database
 from fedmq.node.state.stale import OutOfDate, fingerprint
@@ -75,6 +75,7 @@ class Studies:
         with self._database.transaction():
             if (known := self.find(id)) and known.status != LAPSED:
                 return
+            require_distinct(self._database, "studies", "id", id)
             if len(self._select("(researcher, status) = (?, ?)", researcher, PENDING)) >= most_pending:
                 raise PolicyError(f"{most_pending} studies of yours already await a decision (max_queued).")
             self._database.execute(

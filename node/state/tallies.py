@@ -9,11 +9,14 @@ import json
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmq.node.state.audit import AuditLog
 from fedmq.node.state.database import Database
 from fedmq.node.state.disclosed import EVENTS, Disclosed, Subject, disclosed
+
+if TYPE_CHECKING:
+    from fedmq.shared.serde.tensors import Array
 
 _QUARTER = 900  # seconds
 _COUNTED = "tallied up to"  # a setting: the number of an entry
@@ -59,8 +62,8 @@ class Tallies:
 
     def count_anew(self) -> None:
         with self._database.transaction():
-            self._database.execute("DELETE FROM tallies")
-            self._database.execute("DELETE FROM subjects")
+            for table in ("tallies", "subjects", "step_costs"):
+                self._database.execute(f"DELETE FROM {table}")
             self._database.set(_COUNTED, 0)
         self.catch_up()
 
@@ -100,6 +103,19 @@ class Tallies:
                         what = disclosed(entry)
                         if what and what.subject in wanted and span.start <= what.moment < span.end:
                             yield entry, what
+
+    def step_cost(self, noise: float, rate: float) -> "Array":
+        """Kept, since each takes up to a twentieth of a second to work out, and any run may have its own."""
+        import numpy as np  # A consumer does without until a round is private.
+
+        from fedmq.shared.privacy.dp import accounting
+
+        if stored := self._database.execute("SELECT cost FROM step_costs WHERE (noise, rate) = (?, ?)", noise, rate):
+            return np.frombuffer(stored[0]["cost"], "<f8")
+        cost = accounting.one_step(noise, rate).astype("<f8")
+        with self._database.transaction(durable=False):
+            self._database.execute("REPLACE INTO step_costs VALUES (?, ?, ?)", noise, rate, cost.tobytes())
+        return cost
 
     def _counted(self) -> int:
         return self._database.setting(_COUNTED) or 0

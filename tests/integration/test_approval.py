@@ -107,6 +107,17 @@ class Endless(Linear):
         time.sleep(600)
 
 
+def test_revoking_stops_a_running_job_while_the_policy_is_broken(lab):
+    run = lab.background(Experiment(Endless(), approved(lab, Endless())).run, 1)
+    until(lambda: [job["status"] for job in lab.listing("lyon", "job", "list")] == ["running"])
+    whole = (policy := lab.homes["lyon"].path / "policy.toml").read_text()
+    policy.write_text("min_rows = [")
+    lab.owner("lyon", "plan", "revoke", lab.listing("lyon", "plan", "list")[0]["hash"])
+    until(lambda: [job["status"] for job in lab.listing("lyon", "job", "list")] == ["waiting"])
+    policy.write_text(whole)
+    pytest.raises(PolicyError, run.result, 60).match("revoked")
+
+
 def test_revoking_stops_a_running_job_and_releases_nothing(lab):
     run = lab.background(Experiment(Endless(), approved(lab, Endless())).run, 1)
     [job] = until(lambda: [job for job in lab.listing("lyon", "job", "list") if job["status"] == "running"])

@@ -75,8 +75,10 @@ def test_a_database_is_added_with_a_typed_query_and_no_secret_of_the_machine(hom
     for path in (exports / "cdm.db", tmp_path / "other.db"):
         with closing(sqlite3.connect(path)) as database:
             table(30, 2).to_sql("visits", database, index=False)
+    (exports / "link.db'").symlink_to(tmp_path / "other.db")
     server = "postgresql://reader@127.0.0.1:1/cdm"
     for field, fields in [
+        ("url", {"url": f"sqlite:///{exports}/link.db'"}),
         ("url", {"url": f"sqlite:///{tmp_path}/other.db"}),
         ("url", {"url": f"{server}?passfile=/etc/passwd"}),
         ("password_env", {"url": server, "password_env": "HOME"}),

@@ -84,6 +84,18 @@ def test_a_value_from_pointers_names_just_the_datasets_that_it_is_from(open_lab)
     assert ("Values through pointers", "clear") not in by_kind(lab, "--dataset", "third")
 
 
+def test_a_moved_object_and_a_derived_shape_are_booked_under_their_researcher_and_dataset(open_lab):
+    lab = open_lab(nodes=("lyon", "nice"), objects=True)
+    offer(lab.homes["lyon"].path, lab.folder / "lyon.csv", "first", allow="pointers")
+    federation = lab.connect()
+    federation["lyon"].put([1.0]).move(federation["nice"])
+    assert by_kind(lab)["Researchers' own objects", "clear"]["researcher"] == "ann"
+    assert (column := federation["lyon"].dataset("first")["a"]).shape == (60,)
+    before = by_kind(lab, "--dataset", "first")["Shapes of remote objects", "clear"]["times"]
+    assert column.mean().shape == ()
+    assert by_kind(lab, "--dataset", "first")["Shapes of remote objects", "clear"]["times"] > before
+
+
 def test_a_study_has_its_own_account_with_its_secure_rounds(open_lab, tmp_path):
     lab = open_lab(nodes=("lyon", "nice", "oslo"), approval=False)
     study = lab.cohort().study(tmp_path / "study", title="=Aspirin")

@@ -18,7 +18,7 @@ from fedmq.node.notifying import notifying
 from fedmq.node.site import Site
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.shared.plans import assets
-from fedmq.shared.serde.messages import Asset, Assignment, Setup, Submit, plan_hash
+from fedmq.shared.serde.messages import Asset, Assignment, Setup, Study, Submit, plan_hash
 from support import until
 from support.commands import offer
 from support.plans import Linear, Logistic, Net
@@ -179,6 +179,52 @@ def test_no_version_of_a_file_hides_behind_a_later_one(lab, maria, tmp_path):
     assert "2 files that you have not approved" in page.text
 
 
+def test_a_file_is_compared_only_with_one_that_was_approved(lab, maria, tmp_path):
+    cohort, rows = lab.cohort(), tmp_path / "rows.txt"
+    for plan, text in ((Linear(), "all"), (Linear(), "only the first"), (Net(), "only the first\n# a remark")):
+        rows.write_text(text)
+        cohort.submit(plan, assets={"rows": rows})
+        if text == "all":
+            lab.owner("lyon", "plan", "approve", lab.pending())
+    page = maria.get(f"/plans/{plan_hash(Net().source())}")
+    assert [line.text for line in page.html.select(".files .added")] == ["+only the first", "+# a remark"]
+
+
+def test_no_two_plans_or_studies_are_known_by_the_same_start_of_a_hash(lab, maria):
+    """A search of 20 seconds finds such pairs."""
+    lab.submit_text("PLAN = 1  # 18960848\n")
+    pytest.raises(fedmq.PolicyError, lab.submit_text, "PLAN = 1  # 21468538\n", "bob").match("Change any word")
+    first, twin = (
+        Study("Aspirin", "After stroke", reference, ("a", "b", "c", "y", "value"), "2027-12-01", exact_times=False)
+        for reference in ("EC-3849355", "EC-14353078")
+    )
+    with closing(Site(lab.homes["lyon"])) as site:
+        site.studies.submit(first, "ann.1", "data", 9)
+        pytest.raises(fedmq.PolicyError, site.studies.submit, twin, "ann.1", "data", 9).match("Change any word")
+    assert maria.get("/").status == 200
+
+
+def test_a_refusal_holds_on_a_node_that_comes_to_run_plans_unasked(lab):
+    lab.owner("lyon", "plan", "approve", digest := lab.submit_text(Linear().source()))
+    (experiment := Experiment(Linear(), lab.cohort())).run(1)
+    experiment.deliver("risk")
+    lab.set_rules("lyon", approval=False)
+    lab.owner("lyon", "plan", "revoke", digest, "--reason", "It copies rows.")
+    pytest.raises(fedmq.PolicyError, experiment.run, 2).match("It copies rows")
+    assert lab.listing("lyon", "model", "list")[0]["status"] == "pending"
+
+
+def test_a_cancel_holds_though_the_run_was_removed_before_the_click(open_lab):
+    lab = open_lab(approval=False)
+    (experiment := Experiment(Linear(), lab.cohort())).run(1)
+    with visiting(lab.homes["lyon"]) as maria:
+        page = maria.get("/")
+        experiment.remove()
+        until(lambda: lab.events("lyon", "run removed"))
+        assert "The run is cancelled" in page.send("cancel").text
+    pytest.raises(fedmq.PolicyError, Experiment(Linear(), lab.cohort()).run, 1).match("cancelled a run of this plan")
+
+
 def test_what_awaits_a_decision_cannot_grow_without_bound(lab, tmp_path):
     client, wait = lab.cohort().client, WaitPolicy(0, 60)
     for batch in range(4):
@@ -240,6 +286,20 @@ def test_a_pending_value_lapses_with_its_data_and_leaves_no_trace(lab, maria, ch
     assert [release["status"] for release in lab.listing("lyon", "release", "list")] == ["lapsed", "pending"]
     search = ["grep", "-l", "987654321", *lab.homes["lyon"].path.glob("node.sqlite*")]  # Reading them here drops locks.
     assert subprocess.run(search, capture_output=True).returncode == 1
+
+
+@pytest.mark.parametrize("way", ["add", "update"])
+def test_a_pending_value_lapses_when_its_data_gets_a_budget_under_another_name(lab, way):
+    home, budget = lab.homes["lyon"].path, ["--epsilon", 1, "--delta", 1e-5]
+    (export := lab.folder / "ward.csv").write_text("dose\n" + "7\n" * 20)
+    (other := lab.folder / "other.csv").write_text("dose\n" + "8\n" * 20)
+    offer(home, export, "ward")
+    lab.connect()["lyon"].dataset("ward")["dose"].request("to plot")
+    offer(home, export if way == "add" else other, "kept", *budget, allow="train")
+    if way == "update":
+        other.write_text(export.read_text())
+        lab.owner("lyon", "dataset", "update", "kept")
+    assert lab.listing("lyon", "release", "list")[0]["status"] == "lapsed"
 
 
 def test_a_cancel_holds_against_reruns_and_removal_but_not_against_other_work(open_lab):
