@@ -35,6 +35,7 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
         stack.callback(link.close)
         files.remove_drafts(home.path / "runs")
         shutil.rmtree(site.scratch, ignore_errors=True)
+        site.releases.lapse_lost()
         pool = stack.enter_context(closing(Pool(forks, site.scratch, simulated)))
         inbox = Inbox(site, link, membership, pool, simulated)
         stack.callback(inbox.objects.close)

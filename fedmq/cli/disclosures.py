@@ -9,6 +9,8 @@ from fedmq.cli import common
 from fedmq.cli.common import HomeOption, JsonOption, open_site
 from fedmq.shared.text import in_bytes, shortened
 
+_NOTHING = "Nothing left within these limits."
+
 
 def disclosures(
     first: Annotated[str, typer.Option("--from", metavar="DATE", help="The first day.")] = "",
@@ -34,9 +36,7 @@ def disclosures(
         return
     print(f"{account.question.days_in_words}:\n")
     if entries:
-        common.show(
-            [entry | {"plan": (entry["plan"] or "")[:12]} for entry in account.entries()], False, "Nothing left."
-        )
+        common.show([entry | {"plan": (entry["plan"] or "")[:12]} for entry in account.entries()], False, _NOTHING)
         return
     table = [
         {
@@ -52,4 +52,4 @@ def disclosures(
         }
         for line in account.lines()
     ]
-    common.show(table, False, "Nothing left.")
+    common.show(table, False, _NOTHING)

@@ -83,7 +83,7 @@ def _check_login() -> ResponseReturnValue | None:
     if view in _FOR_ANYONE or request.endpoint == "static":
         return None
     if not (found := sessions().find(flask.session.get("token", ""))):
-        return flask.render_template("login.html", has_ended="token" in flask.session), 401
+        return flask.render_template("login.html", has_ended="token" in flask.session or request.method == "POST"), 401
     flask.g.login = found
     logged_in.set(found.user.name)
     if request.method not in ("GET", "HEAD") and not same(request.form.get("csrf", ""), session().csrf):

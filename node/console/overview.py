@@ -14,6 +14,7 @@ from fedmq.node.jobs import oversight
 from fedmq.node.notifying import FAILURE
 from fedmq.node.plans.dossier import name_of
 from fedmq.node.state.stale import fingerprint
+from fedmq.shared.errors import ConfigError
 
 pages = flask.Blueprint("overview", __name__)
 _QUIET_RUNS = 5  # on the overview, beside all that are active or cancelled
@@ -36,6 +37,7 @@ def show() -> str:
         problem=health.problem(site(), status),
         paused=site().paused,
         pause_shown=_pause_version(),
+        runs_unasked=_runs_unasked(),
         notifying_failure=site().database.setting(FAILURE),
         inbox=inbox.contents(),
         datasets=site().catalog.all(),
@@ -113,6 +115,13 @@ def _named(run: dict[str, Any]) -> dict[str, Any]:
         "has_page": bool(site().approvals.source(run["plan"])),
         "shown": shown,
     }
+
+
+def _runs_unasked() -> bool:
+    try:
+        return not site().policy.read().approval
+    except ConfigError:  # Then nothing runs.
+        return False
 
 
 def _pause_version() -> str:

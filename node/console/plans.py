@@ -79,10 +79,10 @@ def download_asset(prefix: str, sha256: str) -> flask.Response:
 
 
 def _until() -> str:
-    if forms.choice("ends", ("on the day", review.NEVER)) == review.NEVER:
+    if forms.text("ends") == review.NEVER:
         return review.NEVER
     if not (day := forms.text("until")) or day == review.NEVER:
-        raise forms.Mend("until", "Give the last day, or choose “No end”.")
+        raise forms.Mend("until", "Give the last day, or press “Approve with no end”.")
     return day
 
 

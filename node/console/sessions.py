@@ -49,7 +49,8 @@ class Sessions:
 
     def verified(self, name: str, password: str, address: str) -> User | None:
         """Each try is counted before it is checked, so that many at once gain nothing."""
-        key = name.lower()[:64]
+        known = self._users.find(name)
+        key = f"{name.lower()[:64]} {known.password_hash if known else ''}"  # A new password has all its tries.
         of_the_name = [(_FOR_A_NAME_AT_AN_ADDRESS, f"{address} {key}"), (_FOR_A_NAME, key)]
         for limit, whose in (of_the_name[0], (_FOR_AN_ADDRESS, address), of_the_name[1]):
             if not self._tries.hit(limit, whose):

@@ -27,7 +27,9 @@ _WITH_A_COMMAND = re.compile(r"(?:^|(?<=[.?!] ))(?:(?![.?!] )[^`])*`fedmq [^`]*`
 
 
 def reworded(message: str) -> str:
-    return _FLAG.sub(_as_field, _WITH_A_COMMAND.sub("", message)).replace("`", "").strip()
+    """A message that is all about a command keeps its other words, which may have the cause."""
+    words = _WITH_A_COMMAND.sub("", message).strip() or re.sub("`fedmq [^`]*`", "a command", message)
+    return _FLAG.sub(_as_field, words).replace("`", "").strip()
 
 
 def of_error(error: Exception) -> str:

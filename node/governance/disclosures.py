@@ -84,12 +84,16 @@ class Line:
     key: str
 
     @property
+    def is_result(self) -> bool:
+        return self.kind not in NO_RESULTS
+
+    @property
     def privacy_cost(self) -> str:
         if self.epsilon is not None:
             return f"ε {self.epsilon:.4g} at δ {Decimal(repr(self.delta)):f}"
         if not self.protection or self.delta:
             return ""
-        return "not charged" if self.kind in NO_RESULTS else "no bound"
+        return "no bound" if self.is_result else "not charged"
 
 
 COLUMNS = [*(one.name for one in fields(Line) if one.name != "key"), "privacy_cost", "time_zone"]

@@ -131,9 +131,10 @@ class WorkerHandle:
                     raise
 
     def _end(self) -> None:
-        if self._worker:
-            self._worker.end()
-        self._worker, self._snapshots = None, {}
+        worker, self._worker, self._snapshots = self._worker, None, {}
+        if worker:
+            worker.end()
+            self._site.releases.lapse_lost(self.researcher)
 
     def _await(self, worker: Worker, policy: Policy, working: Callable[[], None]) -> Returned:
         deadline = time.monotonic() + policy.max_seconds

@@ -98,9 +98,9 @@ def caution(site: Site, requests: Sequence[Approval]) -> str | None:
 
 def warning(refusal: Comparison) -> str:
     earlier = refusal.earlier
-    which = f"It is a near copy of the plan {earlier.hash[:12]}, which" if refusal.diff else "This very text"
+    which = f"It is a near copy of the plan {earlier.hash[:12]}" if refusal.diff else "It is the very text of a plan"
     reason = f"The reason: {earlier.reason}" if earlier.reason else "No reason was given."
-    return f"{which} {earlier.decided_by} {earlier.status} for {earlier.name} on {earlier.dataset}. {reason}"
+    return f"{which} that {earlier.decided_by} {earlier.status} for {earlier.name} on {earlier.dataset}. {reason}"
 
 
 def _may_be_trained_on(site: Site, dataset: str) -> bool:

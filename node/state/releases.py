@@ -1,15 +1,19 @@
 """Researchers' requests for private objects, and what the owner decided."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING
 from fedmq.node.state.audit import AuditLog
-from fedmq.node.state.database import Database
+from fedmq.node.state.database import Database, DatabaseLost
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.serde.messages import Disclose, Disclosure
+
+_CAUTION = "WARNING: "
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class Release:
     @property
     def name(self) -> str:
         return self.researcher.partition(".")[0]
+
+    @property
+    def cautions(self) -> list[str]:
+        """The lines that its `value` begins with."""
+        lines = itertools.takewhile(lambda line: line.startswith(_CAUTION), self.value.split("\n"))
+        return [line.removeprefix(_CAUTION) for line in lines]
 
 
 class Releases:
@@ -86,8 +96,16 @@ class Releases:
         return release
 
     def lapse(self, chosen: Callable[[Release], bool], by: str, reason: str) -> None:
-        for release in filter(chosen, self.all(PENDING)):
-            self.decide(release.id, LAPSED, by, reason)
+        with self._database.transaction():
+            for release in filter(chosen, self.all(PENDING)):
+                self.decide(release.id, LAPSED, by, reason)
+
+    def lapse_lost(self, researcher: str | None = None) -> None:
+        """Objects die with their worker: those of this login, or else everyone's. Call it outside of a transaction."""
+        with suppress(OSError, DatabaseLost):  # They then lapse at the node's next start.
+            if any(researcher in (None, release.researcher) for release in self.all(PENDING)):
+                self.lapse(lambda one: researcher in (None, one.researcher), "the node", "Its object is gone.")
+                self._database.drop_old_pages()
 
     def _select(self, where: str, *values: object) -> list[Release]:
         found = []

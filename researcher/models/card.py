@@ -22,8 +22,7 @@ _NO_USE = (
     "has been measured only as this card shows."
 )
 _USE = """\
-On a node: the console, or `fedmq node model predict NAME FILE --out scores.csv`. In an exported folder, after
-`pip install -r requirements.txt`:
+On a node: the console, or `fedmq node model predict`. In an exported folder, after `pip install -r requirements.txt`:
 
 ```python
 from predict import load

@@ -56,8 +56,7 @@ def test_a_plan_is_read_with_its_files_approved_until_a_day_and_revoked(lab, ste
     assert steward.all(".code li") == ["alpha", "gamma"]
     steward.inspect("asset")
     steward.go("Back to the plan")
-    steward.fill({"No end": True})
-    steward.enter("Approve")
+    steward.enter("Approve with no end")
     assert steward.sees("with no end") and lab.listing("lyon", "plan", "list")[0]["until"] is None
     first_tab, page = steward.browser.current_window_handle, steward.browser.current_url
     steward.browser.switch_to.new_window()

@@ -191,6 +191,13 @@ def test_a_column_that_was_hidden_in_another_tab_is_not_shown_again(home, export
     )
 
 
+def test_an_identifying_column_that_is_switched_on_is_named_before_it_is_offered(exports, maria):
+    for offered, is_named in ((["a"], False), (["a", "mrn"], True)):
+        page = maria.get("/datasets/read", path=exports / "ward.csv")
+        page = page.send("draft", offered=offered, patients="column:mrn", step="continue")
+        assert "Step 2" in page.text and ("will get them as they are: mrn" in page.text) == is_named
+
+
 def test_a_column_that_is_switched_off_stays_off(home, exports, maria):
     page = maria.get("/datasets/read", path=exports / "ward.csv")
     page = page.send("draft", offered=["a"], sep=";", step="preview").send("draft", sep="", step="preview")

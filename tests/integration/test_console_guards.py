@@ -93,6 +93,19 @@ def test_guessing_is_limited_by_address_and_by_name_and_one_address_locks_nobody
     assert statuses == [401] * 30 + [429] and maria.get("/").status == 200
 
 
+def test_a_new_password_ends_the_wait(maria):
+    locked_out = Visitor(maria.app)
+    assert [locked_out.log_in("maria", "a guess").status for _ in range(6)][-1] == 429
+    accounts.set_password(maria.app.config["SITE"], "maria", "another set of words")
+    assert locked_out.log_in("maria", "another set of words").status == 200
+
+
+def test_a_form_that_is_sent_after_a_logout_says_that_nothing_was_done(maria):
+    page = maria.get("/datasets/named/data")
+    Page(maria.client.get("/").forms[0].submit())
+    assert "nothing was done" in page.send("edit").text
+
+
 @pytest.mark.parametrize("age", ["used", "began"])
 def test_a_session_expires(maria, age):
     [session] = maria.app.config["SESSIONS"]._sessions.values()

@@ -82,6 +82,8 @@ def test_no_end_is_always_an_explicit_choice(lab, maria):
     assert end_of_approval(lab) == ends
     lab.owner("lyon", "plan", "approve", digest, "--until", "never")
     assert end_of_approval(lab) is None
+    maria.get(f"/plans/{digest}").send("approve-1", until=str(DAY))
+    assert end_of_approval(lab) == ends
 
 
 def test_every_form_that_would_undo_a_later_decision_is_refused(lab, maria, tmp_path):
@@ -275,9 +277,8 @@ def test_a_pending_value_lapses_with_its_data_and_leaves_no_trace(lab, maria, ch
     (export := lab.folder / "ward.csv").write_text("dose\n" + "987654321\n" * 20)
     for name in ("ward", "other"):
         offer(lab.homes["lyon"].path, export if name == "ward" else lab.folder / "lyon.csv", name)
-    lyon = lab.connect()["lyon"]
-    lyon.dataset("ward")["dose"].request("to plot")
-    lyon.dataset("other")["a"].request("to plot")
+    lab.connect("ann")["lyon"].dataset("ward")["dose"].request("to plot")
+    lab.connect("bob")["lyon"].dataset("other")["a"].request("to plot")
     page = maria.get("/releases/1")
     assert "987654321" in page.text
     lab.owner("lyon", "dataset", *change.split(), "ward")
@@ -286,6 +287,33 @@ def test_a_pending_value_lapses_with_its_data_and_leaves_no_trace(lab, maria, ch
     assert [release["status"] for release in lab.listing("lyon", "release", "list")] == ["lapsed", "pending"]
     search = ["grep", "-l", "987654321", *lab.homes["lyon"].path.glob("node.sqlite*")]  # Reading them here drops locks.
     assert subprocess.run(search, capture_output=True).returncode == 1
+
+
+@pytest.mark.parametrize("loss", ["a stop", "a kill", "an edit by hand"])
+def test_a_pending_value_lapses_with_its_object(lab, maria, loss):
+    offer(home := lab.homes["lyon"].path, lab.folder / "lyon.csv", "ward")
+    (column := lab.connect()["lyon"].dataset("ward")["a"]).request("to plot")
+    page = maria.get("/releases/1")
+    if loss == "an edit by hand":
+        (policy := home / "policy.toml").write_text(policy.read_text().replace('"pointers"', '"stats"'))
+        pytest.raises(fedmq.FedmqError, column.get)
+    else:
+        lab.stop("lyon")
+    if loss == "a kill":  # which leaves the request as it was
+        with closing(Site(lab.homes["lyon"])) as site:
+            site.database.execute("UPDATE releases SET status = 'pending'")
+        lab.start("lyon")
+    assert (page := page.send("approve")).status == 409 and "Its object is gone" in page.text
+
+
+def test_the_record_of_a_refusal_keeps_its_cause_and_the_overview_says_that_plans_run_unasked(open_lab):
+    lab = open_lab(approval=False)
+    (experiment := Experiment(Linear(), lab.cohort())).run(1)
+    lab.owner("lyon", "run", "cancel", lab.listing("lyon", "run", "list")[0]["id"])
+    pytest.raises(fedmq.PolicyError, experiment.run, 2)
+    with visiting(lab.homes["lyon"]) as maria:
+        assert all("Its owner cancelled this run" in maria.get(url).text for url in ("/audit/", "/disclosures/entries"))
+        assert "without your approval" in maria.get("/").text
 
 
 @pytest.mark.parametrize("way", ["add", "update"])

@@ -18,6 +18,7 @@ from fedmq.node.governance.disclosures import Account, Question
 from fedmq.node.site import Site
 from fedmq.shared.serde.messages import Role
 from fedmq.shared.trust.home import Home
+from support.accountant import opacus
 from support.commands import cli, cli_json
 
 ZONES = ["UTC", "Europe/Paris", "America/Santiago", "Asia/Kathmandu", "Pacific/Kiritimati", "Australia/Lord_Howe"]
@@ -105,6 +106,16 @@ def test_totals_periods_and_entries_agree_with_a_plain_count(entries, zone, star
             sum(p.first <= day <= p.last for *_, day in expected) for p in periods
         ]
         assert sum(one.times for one in periods) == len(expected)
+
+
+def test_the_cost_of_a_step_is_worked_out_once(site):
+    release(site, "2026-03-01T12:00:00+00:00", delta=1e-5, noise=1.0, rate=0.25, steps=6)
+    [first] = listed(site)
+    assert first["epsilon"] == pytest.approx(opacus((1.0, 0.25, 6), delta=1e-5))
+    site.database.execute("UPDATE step_costs SET cost = zeroblob(length(cost))")
+    assert listed(site)[0]["epsilon"] == 0
+    site.verify_audit()
+    assert listed(site) == [first]
 
 
 def test_what_an_old_entry_lacks_stays_blank(site):
