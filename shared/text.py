@@ -4,7 +4,8 @@ import difflib
 import html
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import TypeVar
 
 from fedmq.shared.errors import ConfigError
@@ -51,6 +52,19 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     shown = [visible(str(item)) for item in items]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more if shown else "none"
+
+
+def plain(value: object) -> str:
+    """Without Python's brackets, quotes and exponents."""
+    if isinstance(value, Mapping):
+        return "; ".join(f"{key}: {plain(one)}" for key, one in value.items()) or "none"
+    if isinstance(value, list | tuple | set):
+        return ", ".join(map(plain, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{Decimal(str(value)).normalize():f}"
+    return "not set" if value is None else str(value)
 
 
 def shortened(text: str, most: int = 300) -> str:

@@ -1,9 +1,7 @@
 """What the templates can call. Whatever they print is escaped, and has its hidden characters spelled out."""
 
 import time
-from collections.abc import Mapping
 from datetime import datetime
-from decimal import Decimal
 
 import flask
 
@@ -12,7 +10,7 @@ from fedmq.node.console.context import is_steward, site
 from fedmq.node.console.forms import Form
 from fedmq.node.governance.waiting import waiting
 from fedmq.node.state import days
-from fedmq.shared.text import counted, in_bytes, visible
+from fedmq.shared.text import counted, in_bytes, plain, visible
 
 USES = {
     "train": "Train and evaluate models, with plans that you approve",
@@ -47,19 +45,6 @@ def equip(app: flask.Flask) -> None:
         own_zone=lambda: days.name_of(None),
         now=time.time,
     )
-
-
-def plain(value: object) -> str:
-    """Without Python's brackets, quotes and exponents."""
-    if isinstance(value, Mapping):
-        return "; ".join(f"{key}: {plain(one)}" for key, one in value.items())
-    if isinstance(value, list | tuple):
-        return ", ".join(map(plain, value)) or "none"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return f"{Decimal(repr(value)).normalize():f}"
-    return "" if value is None else str(value)
 
 
 def _stamp(written: str) -> str:

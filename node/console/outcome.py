@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from fedmq.node.console.context import site
-from fedmq.node.console.display import plain
 from fedmq.node.console.draft import Draft
 from fedmq.node.datasets import differences
 from fedmq.node.datasets.preview import preview
@@ -12,6 +11,7 @@ from fedmq.node.governance import registration
 from fedmq.node.state.catalog import Dataset, Origin
 from fedmq.node.state.ledger import Balance
 from fedmq.shared.errors import ProtocolError
+from fedmq.shared.text import plain
 
 _CHOICES = {"left_out": "Hidden columns", "rename": "Renamed columns", "categories": "Declared classes"}
 
@@ -41,7 +41,7 @@ def changes(draft: Draft, old: Dataset) -> list[str]:
     for name, label in _CHOICES.items():
         before, now = (getattr(reading, name) for reading in (old.reading, draft.reading))
         if sorted(before) != sorted(now) or (isinstance(now, dict) and before != now):
-            found.append(f"{label} were: {plain(before) or 'none'}. They are now: {plain(now) or 'none'}.")
+            found.append(f"{label} were: {plain(before)}. They are now: {plain(now)}.")
     if old.identifier != draft.offered.identifier:
         found.append(f"The identifier was {old.identifier or 'none'}, and is now {draft.offered.identifier or 'none'}.")
     try:

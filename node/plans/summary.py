@@ -12,7 +12,7 @@ from fedmq.shared import syntax
 from fedmq.shared.data.spelling import Spelled
 from fedmq.shared.optim.aux_variables import may_use_declearn
 from fedmq.shared.plans import loading
-from fedmq.shared.text import in_bytes, listed, shortened
+from fedmq.shared.text import in_bytes, listed, plain, shortened
 
 NO_PROOF = "This summary is an aid, not a proof. It goes by the look of the text, and only the text says what will run."
 _NOT_LAYERS = re.compile(r"Sequential|Module.*|Parameter.*|.*Loss|Identity")
@@ -58,7 +58,7 @@ def summarised(source: str, columns: Collection[str], model_bytes: int) -> Summa
         columns=[name for name in columns if name in named and (name in texts or name not in concerns.COMMON_METHODS)],
         reads_other_columns=any(map(_takes_every_column, _calls(tree))),
         leaves=leaves(source, model_bytes),
-        fixed={str(name): _plain(value) for name, value in fixed.items()} if isinstance(fixed, dict) else {},
+        fixed={str(name): shortened(plain(value)) for name, value in fixed.items()} if isinstance(fixed, dict) else {},
         variable=list(map(str, variable)) if isinstance(variable, tuple | list) else [],
         concerns=_on_shown_lines(concerns.found_in(tree), source),
     )
@@ -133,13 +133,3 @@ def _value(name: str, source: str) -> object:
         return ast.literal_eval(syntax.parse_expression(loading.summary(source).get(name, "None")))
     except (*syntax.UNREADABLE, TypeError):
         return None
-
-
-def _plain(value: object) -> str:
-    if isinstance(value, dict):
-        return "; ".join(f"{key}: {_plain(one)}" for key, one in value.items())
-    if isinstance(value, list | tuple | set):
-        return ", ".join(map(_plain, value))
-    if isinstance(value, bool) or value is None:
-        return {True: "yes", False: "no", None: "not set"}[value]
-    return shortened(str(value))

@@ -21,7 +21,7 @@ from fedmq.shared.optim.wrappers import is_pipeline
 from fedmq.shared.plans import signatures
 from fedmq.shared.plans.plan import Plan, overrides
 from fedmq.shared.serde.messages import PRECISIONS, Train
-from fedmq.shared.text import listed
+from fedmq.shared.text import listed, plain
 
 if TYPE_CHECKING:
     from fedmq.shared.algorithms.preprocessor import Preprocessor
@@ -233,10 +233,12 @@ def plain_label(label: Label | None) -> Label | None:
 
 def spelled(value: object) -> str:
     """A stored setting, for people to read."""
-    if isinstance(value, dict):
-        shown = {key: item for key, item in value.items() if key not in ("kind", "order") and item not in (None, [])}
-        return f"{value.get('kind', '')} {', '.join(f'{key}={item}' for key, item in shown.items())}".strip() or "yes"
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if not isinstance(value, dict):
+        return plain(value)
+    shown = {key: item for key, item in value.items() if key not in ("kind", "order") and item not in (None, [])}
+    if kind := value.get("kind"):
+        return f"{kind} ({plain(shown)})" if shown else str(kind)
+    return plain(shown) if shown else "yes"
 
 
 def _server_optimizer(config: Mapping[str, Any] | None) -> "Optimizer | None":

@@ -510,6 +510,7 @@ def test_the_card_has_the_data_the_metrics_the_settings_and_a_place_for_the_use(
     assert rows + sum(measured.rows.values()) == sum((table.age >= 50).sum() for table in wards().values())
     for part in ("Not stated yet", "`where age >= 50`", "| `epochs` | `2` |", "| `lr` | `0.2` |", torch.__version__):
         assert part in card
+    assert "| `aggregator` | `Mean (weighted: yes)` |" in card and not re.search("True|False|None", card)
     assert "without differential privacy" in card and "`both`, `drug`, `placebo`" in card and "`alive`, `died`" in card
 
     experiment.export(tmp_path / "model", intended_use="Triage. <img src=x> [a](b)\x1b[2J")
