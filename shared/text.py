@@ -4,7 +4,7 @@ import difflib
 import html
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import TypeVar
 
@@ -54,17 +54,17 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown[:most]) + more if shown else "none"
 
 
-def plain(value: object) -> str:
-    """Without Python's brackets, quotes and exponents."""
+def plain(value: object, shown: Callable[[str], str] = str) -> str:
+    """Without Python's brackets, quotes and exponents. Each text in it goes through `shown`."""
     if isinstance(value, Mapping):
-        return "; ".join(f"{key}: {plain(one)}" for key, one in value.items()) or "none"
+        return "; ".join(f"{key}: {plain(one, shown)}" for key, one in value.items()) or "none"
     if isinstance(value, list | tuple | set):
-        return ", ".join(map(plain, value)) or "none"
+        return ", ".join(plain(one, shown) for one in value) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{Decimal(str(value)).normalize():f}"
-    return "not set" if value is None else str(value)
+    return "not set" if value is None else shown(str(value))
 
 
 def shortened(text: str, most: int = 300) -> str:

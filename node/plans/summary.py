@@ -58,7 +58,7 @@ def summarised(source: str, columns: Collection[str], model_bytes: int) -> Summa
         columns=[name for name in columns if name in named and (name in texts or name not in concerns.COMMON_METHODS)],
         reads_other_columns=any(map(_takes_every_column, _calls(tree))),
         leaves=leaves(source, model_bytes),
-        fixed={str(name): shortened(plain(value)) for name, value in fixed.items()} if isinstance(fixed, dict) else {},
+        fixed={str(name): plain(value, shortened) for name, value in fixed.items()} if isinstance(fixed, dict) else {},
         variable=list(map(str, variable)) if isinstance(variable, tuple | list) else [],
         concerns=_on_shown_lines(concerns.found_in(tree), source),
     )

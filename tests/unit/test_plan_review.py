@@ -109,3 +109,9 @@ def test_every_flag_that_a_reader_speaks_of_has_a_field():
     texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     flags = {flag for text in texts for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)}
     assert len(flags) > 25 and {flag for flag in flags if "--" in wording.reworded(f"Use {flag}.")} == {"--lift"}
+
+
+def test_a_fixed_list_is_shown_whole_and_only_a_long_text_is_cut():
+    features = [f"laboratory_value_{number}" for number in range(40)]
+    fixed = summarised(f"FIXED = { {'features': features, 'remarks': ['x' * 400, 'last']} }", [], 0).fixed
+    assert fixed == {"features": ", ".join(features), "remarks": f"{'x' * 300}..., last"}
