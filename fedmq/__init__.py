@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from fedmq.researcher.remote.autograd import Autograd as Autograd
     from fedmq.researcher.remote.data import RemoteDataLoader as RemoteDataLoader
     from fedmq.researcher.remote.data import RemoteDataset as RemoteDataset
+    from fedmq.researcher.remote.fixed_precision import FixedPrecision as FixedPrecision
     from fedmq.researcher.remote.hook import hook as hook
-    from fedmq.researcher.remote.kind import Logged as Logged
     from fedmq.researcher.remote.kind import Operation as Operation
     from fedmq.researcher.remote.kind import TensorKind as TensorKind
+    from fedmq.researcher.remote.large_precision import LargePrecision as LargePrecision
+    from fedmq.researcher.remote.logged import Logged as Logged
     from fedmq.researcher.remote.multi_pointer import MultiPointer as MultiPointer
     from fedmq.researcher.remote.pointer import Pointer as Pointer
-    from fedmq.researcher.remote.precision import FixedPrecision as FixedPrecision
-    from fedmq.researcher.remote.precision import LargePrecision as LargePrecision
     from fedmq.researcher.remote.shares import AdditiveShares as AdditiveShares
     from fedmq.researcher.remote.shares import share as share
     from fedmq.researcher.training.aggregators import Aggregator as Aggregator
@@ -94,10 +94,12 @@ else:
             "researcher.remote.autograd": ["Autograd"],
             "researcher.remote.data": ["RemoteDataLoader", "RemoteDataset"],
             "researcher.remote.hook": ["hook"],
-            "researcher.remote.kind": ["Logged", "Operation", "TensorKind"],
+            "researcher.remote.kind": ["Operation", "TensorKind"],
+            "researcher.remote.logged": ["Logged"],
             "researcher.remote.multi_pointer": ["MultiPointer"],
             "researcher.remote.pointer": ["Pointer"],
-            "researcher.remote.precision": ["FixedPrecision", "LargePrecision"],
+            "researcher.remote.fixed_precision": ["FixedPrecision"],
+            "researcher.remote.large_precision": ["LargePrecision"],
             "researcher.remote.shares": ["AdditiveShares", "share"],
             "researcher.training.schedules": ["Buffered", "Cyclic", "Sync"],
             "researcher.display.comparison": ["compare"],

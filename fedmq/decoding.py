@@ -1,10 +1,10 @@
-"""`fedmq.deserialize`, which also turns decoded records back into pointers and dataset handles."""
+"""`fedmq.deserialize`, which also turns decoded records back into pointers, tensor kinds and dataset handles."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import DatasetHandle, LoaderHandle, ObjectMessage, Reference
+from fedmq.shared.serde.messages import DatasetHandle, LoaderHandle, ObjectMessage, PackedKind, Reference
 
 if TYPE_CHECKING:
     from fedmq.researcher.federation import Federation
@@ -41,7 +41,7 @@ def deserialize(data: bytes, at: "Federation | Node | None" = None) -> Any:
     def revive(value: object) -> object:
         if isinstance(value, Reference) and virtual_node and value.location == virtual_node.name:
             return virtual_node.get_obj(value.id_at_location)
-        if isinstance(value, Reference | DatasetHandle | LoaderHandle):
+        if isinstance(value, Reference | PackedKind | DatasetHandle | LoaderHandle):
             from fedmq.researcher.remote.commands import revived
 
             return revived(value, locate)

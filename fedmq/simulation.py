@@ -140,6 +140,7 @@ class _SimulatedOwners(Owners):
     def release(self, node: str, number: int) -> None:
         with closing(Site(next(home for home in self._homes if home.name == node))) as site:
             site.releases.decide(number, APPROVED, "the simulation")
+            site.ring()
 
     def host(self, names: Sequence[str], directory: Path) -> None:
         for home, name in itertools.product(self._homes, reversed(names)):

@@ -1,5 +1,6 @@
 """A node for remote objects, inside this process."""
 
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,7 @@ from fedmq.researcher.remote.node import Node
 from fedmq.researcher.remote.pointer import Location, checked_id
 from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import checks
-from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError
+from fedmq.shared.errors import ConfigError, PolicyError, ProtocolError, RoundError
 from fedmq.shared.objects import trees
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.codec import Recordable
@@ -108,8 +109,8 @@ class VirtualNode(Node):
             checked_id(id)
         else:
             id = trees.new_id() if label.id is None else label.id
-        if isinstance(content, Recordable):  # A pointer or a handle is stored as it would be serialized.
-            content = content.as_record()
+        if trees.instances(content, Recordable):  # A pointer or a handle is stored as it would be serialized.
+            content = trees.mapped(lambda leaf: leaf.as_record() if isinstance(leaf, Recordable) else leaf, content)
         self._transport.free_dropped()
         message = ObjectMessage(content, id, tags=label.tags, description=label.description, readers=(EVERYONE,))
         self._transport.workspace.put(message, private=private)
@@ -129,7 +130,7 @@ class VirtualNode(Node):
         """
         if number not in self.releases or self.releases[number].poisoned:
             raise ConfigError(f"There is no release {number} that could be approved.")
-        self._transport.released_tokens.append(self.releases[number].token)
+        self._transport.approve(self.releases[number].token)
 
     def recv_msg(self, data: bytes) -> bytes:
         """Handle a serialized message, and return the serialized answer.
@@ -153,8 +154,6 @@ class VirtualNode(Node):
         """Send a message to another node in this node's name, and return its decoded answer."""
         if isinstance(message, ObjectRequestMessage):
             message = replace(message, requester=self.name)
-        elif isinstance(message, ObjectMessage) and message.id is None:
-            message = replace(message, id=hook.label_of(message.object).id)
         self._transport.add_peer(to)
         return bundle.deserialize(to.recv_msg(bundle.serialize(message)))
 
@@ -167,7 +166,9 @@ class VirtualTransport(Transport):
         self.latency = latency
         self.workspace = Workspace(name, _RESEARCHER, policy.device)
         self.releases: dict[int, Disclosure] = {}
-        self.released_tokens: list[str] = []
+        self._released: list[str] = []
+        self._undecided: dict[str, int] = {}  # the object of each token
+        self._decided = threading.Condition()
         self._datasets = datasets
         self._policy = policy
         self._peers: weakref.WeakValueDictionary[str, Location] = weakref.WeakValueDictionary()
@@ -186,6 +187,20 @@ class VirtualTransport(Transport):
         while self._dropped:
             self.workspace.store.remove(self._dropped.popleft())
 
+    def approve(self, token: str) -> None:
+        with self._decided:
+            if self._undecided.pop(token, None) is None and token not in self._released:
+                raise ConfigError("That release has lapsed. Its object has been changed or deleted.")
+            self._released.append(token)
+            self._decided.notify_all()
+
+    def ask(self, action: Action, timeout: float | None = None) -> Any:
+        if isinstance(action, ObjectRequestMessage) and timeout:
+            self.flush(timeout)
+            with self._decided:  # Another thread may play the owner.
+                self._decided.wait_for(lambda: action.id not in self._undecided.values(), timeout)
+        return super().ask(action, timeout)
+
     def answer(self, action: Action, payload: object, requesters: list[str]) -> Any:
         """Handle an action, and return its result or raise its failure."""
         outcome = self._handle(Remote(action), payload, requesters)
@@ -194,13 +209,15 @@ class VirtualTransport(Transport):
         return outcome.tree
 
     def _handle(self, remote: Remote, payload: object, requesters: list[str]) -> Outcome:
-        time.sleep(self.latency)
+        time.sleep(min(self.latency, remote.timeout or self.latency))
+        if remote.timeout and remote.timeout < self.latency:
+            raise RoundError(f"It has not answered within {remote.timeout:g} s.", node=self.name)
         if unknown := [name for name in remote.datasets if name not in self._datasets]:
             raise PolicyError(f"This node has no dataset {unknown[0]!r}.", node=self.name)
         command = ObjectCommand(
             remote,
             requesters=tuple(requesters),
-            released=tuple(self.released_tokens) if requesters == [_RESEARCHER] else (),
+            released=tuple(self._released) if requesters == [_RESEARCHER] else (),
             quota=self._policy.max_objects_mib << 20,
             lease=self._policy.object_seconds,
         )
@@ -212,7 +229,11 @@ class VirtualTransport(Transport):
         if isinstance(remote.action, Pull):
             payload = [self._pull(remote.action)]
         outcome = self._handle(remote, _through_the_wire(payload), requesters=[_RESEARCHER])
+        for token in outcome.outdated:
+            self._undecided.pop(token, None)
         if isinstance(remote.action, Disclose) and outcome.disclosure:
+            if outcome.disclosure.token not in self._released:
+                self._undecided[outcome.disclosure.token] = remote.action.id
             number = len(self.releases) + 1
             self.releases[number] = outcome.disclosure
             return number, None

@@ -61,7 +61,7 @@ class Site:
         self.journal = Journal(self.database, self.runs, home.path)
         self.answered = Answered(self.database)
         self.ledger = Ledger(self.database)
-        self.releases = Releases(self.database, self.audit)
+        self.releases = Releases(self.database, self.audit, home.path)
         self.models = Models(self.database, home.path)
         self.room = Room(self.database, self.catalog, home.path)
         if fresh:

@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 
     from fedmq.researcher.analysis import Steps
     from fedmq.researcher.models.fitted import FittedModel
+    from fedmq.researcher.remote.data import CohortLoader
     from fedmq.shared.algorithms.analysis import OwnColumn
     from fedmq.shared.algorithms.fit import Fit
 
@@ -283,6 +284,43 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
             raise ConfigError(f"`shapes` is for the columns of scans and images, and not for {listed(unknown)}.")
         shaped = (replace(one, shapes={**one.shapes, **(shapes or {})}) for one in self)
         return {dataset.node: mocking.made_up(dataset, rows, seed, known) for dataset in shaped}
+
+    def loader(
+        self,
+        target: str | None = None,
+        features: Sequence[str] | None = None,
+        classes: Sequence[Label] | None = None,
+        *,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> "CohortLoader":
+        """Pointers to batches of rows, one node after another, with one order of columns and one numbering of labels.
+
+            for x, y in cohort.loader("diagnosis", batch_size=32, shuffle=True, seed=0):
+                print(x.location, x.shape)
+
+        The arguments are those of `node.dataset` and its `loader`. The default `features` are the numeric columns, in
+        the first node's order. The default `classes` of a text target are the cohort's labels in alphabetical order,
+        which takes the use "stats".
+        """
+        from fedmq.researcher.remote import agreement  # It needs torch.
+        from fedmq.researcher.remote.data import CohortLoader
+
+        if self._preparation.changes:
+            raise ConfigError("Pointers read whole datasets. Use the cohort without `where`, `derive` or `folds`.")
+        require_none_absent(self._absent)
+        if not self._datasets:
+            raise DataError(EMPTY)
+        if features is None:
+            features = agreement.features(self._datasets, target)
+        if classes is None and target is not None:
+            classes = agreement.classes(self._datasets, target, lambda: self.summing(columns=[target]))
+        datasets = {
+            one.node: self._federation[one.node].dataset(one.dataset, target, features, classes) for one in self
+        }
+        return CohortLoader({node: one.loader(batch_size, shuffle, drop_last, seed) for node, one in datasets.items()})
 
     def submit(
         self, plan: Plan, timeout: float = 10, assets: Mapping[str, PathLike] | None = None

@@ -51,13 +51,14 @@ def reject(
 
 
 def _facts(release: "Release") -> dict[str, object]:
-    own = {
-        key: vars(release)[key] for key in ("id", "status", "reason", "value", "operations", "poisoned", "decided_by")
-    }
+    keys = ("id", "status", "reason", "value", "cautions", "operations", "poisoned", "decided_by")
+    own = {key: vars(release)[key] for key in keys}
     return own | {"datasets": release.datasets, "researcher": release.name, "asked": common.moment(release.asked)}
 
 
 def _print(release: "Release") -> None:
     print("", visible(f"Release {release.id}, for {release.name}: {release.reason}"), "Made by:", sep="\n")
     print(*(f"  {visible(step)}" for step in release.operations), "Value:", sep="\n")
+    for caution in release.cautions:
+        print(f"  WARNING: {visible(caution)}")
     print(*(f"  {visible(line)}" for line in release.value.split("\n")), sep="\n")

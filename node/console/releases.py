@@ -22,7 +22,8 @@ def index() -> str:
 @pages.get("/<int:number>")
 @for_viewers
 def show(number: int) -> str:
-    return flask.render_template("release.html", release=site().releases.get(number))
+    release = site().releases.get(number)
+    return flask.render_template("release.html", release=release, is_kept=site().releases.file_of(release).exists())
 
 
 @pages.post("/<int:number>")

@@ -1,12 +1,13 @@
 """Carrying out one allow-listed operator or graph, and recording every step that private data takes part in."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 
+import numpy as np
 import torch
 
+from fedmq.node.objects.gradient_rules import GradientRules, Rule, severed
 from fedmq.node.objects.secrecy import DEPENDS_ON_VALUES, Secrecy, Taint
-from fedmq.shared.errors import OperationError, PolicyError, require
+from fedmq.shared.errors import OperationError, PolicyError, ProtocolError, require
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import Call, Graph, Symbol
 from fedmq.shared.text import visible
@@ -15,6 +16,7 @@ _MAX_STEPS = 200_000
 _INDEXING = ("operator.getitem", "operator.setitem", "aten.index.Tensor")
 # Operators that start with these skip the dry run. They read no values, and need the real tensor's graph or gradient.
 _NO_DRY_RUN = ("Tensor.backward", "get.", "set.")
+_SIGNS = {"slot": "$", "captured": "saved "}  # before the number of a graph's value
 _SHOWN_ELEMENTS = 32  # of a public operand, as the node's owner sees it
 _SHOWN_CHARACTERS = 2000  # of one step
 
@@ -28,6 +30,8 @@ class Evaluator:
 
     def __init__(self, device: str) -> None:
         self.secrecy = Secrecy()
+        self.rules_run: list[Graph] = []  # by the call that is under way, for its line in the log
+        self._rules = GradientRules()
         self._log: list[str] = []
         self._devices = {"cpu", "meta", torch.device(device).type}
 
@@ -61,7 +65,10 @@ class Evaluator:
                 items.append(f"... and {len(operand) - _SHOWN_ELEMENTS:,} more")
             return f"[{', '.join(items)}]"
         if isinstance(operand, Symbol):
-            return f"${operand.value}" if operand.kind == "slot" else self.describe(operand.value, names)
+            sign = _SIGNS.get(operand.kind)
+            return f"{sign}{operand.value}" if sign else self.describe(operand.value, names)
+        if isinstance(operand, Graph):
+            return f"{{{', '.join(self.describe(call, names) for call in operand.calls)}}}"
         if isinstance(operand, Call):
             return f"{operand.operator}{self.describe([*operand.args, *operand.kwargs.values()], names)}"
         if isinstance(operand, torch.Tensor):
@@ -88,6 +95,8 @@ class Evaluator:
     def apply(self, name: str, args: tuple[object, ...], kwargs: dict[str, object], steps: int) -> object:
         """Run the operator `name`. `steps` are those that led to the operands, and the bit that this one will get."""
         self.secrecy.current = Taint(steps)
+        if name.startswith("autograd."):
+            return self._rules.carry_out(name, args, steps, self._run_rule)
         out = kwargs.pop("out", None)
         private = self.secrecy.in_use and self.secrecy.taint_of(trees.tensors((args, kwargs)))
         function = operators.find(name)
@@ -96,7 +105,7 @@ class Evaluator:
             raise OperationError("Only a tensor can be changed in place. Put a new list or dict instead.")
         if private:
             self._dry_run(name, function, args, kwargs)
-        with self.secrecy if self.secrecy.in_use else nullcontext():
+        with self.secrecy.watching():
             result = function(*args, **kwargs)
             if out is not None:
                 result = _write_into(out, result)
@@ -121,6 +130,23 @@ class Evaluator:
             with torch.set_grad_enabled(call.grad and torch.is_grad_enabled()):
                 slots.append(self.apply(call.operator, args, kwargs, steps))
         return trees.mapped(operand, graph.output)
+
+    def _run_rule(self, rule: Rule, gradients: Sequence[torch.Tensor]) -> object:
+        """Run a hook or a Function's `backward`, as a part of the `backward` that is under way."""
+
+        def resolve(leaf: object) -> object:
+            if isinstance(leaf, Symbol) and leaf.kind == "captured":
+                return rule.captured[leaf.value]
+            return local_operand(leaf)
+
+        if rule.graph is None:
+            raise ProtocolError("An autograd.Function has come without its `backward`.")
+        self.rules_run.append(rule.graph)
+        outer = self.secrecy.current
+        try:
+            return self.run_graph(rule.graph, gradients, resolve, outer.steps | rule.steps)
+        finally:
+            self.secrecy.current |= outer
 
     def _dry_run(
         self, name: str, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
@@ -149,6 +175,15 @@ class Evaluator:
             if _failed_for_lack_of_values(error):
                 raise PolicyError(DEPENDS_ON_VALUES.format(name)) from None
             raise
+
+
+def local_operand(leaf: object) -> object:
+    """The value of an operand that has come with its call."""
+    if isinstance(leaf, torch.Tensor):
+        return severed(leaf)
+    if isinstance(leaf, np.ndarray):
+        return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=False))
+    return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
 
 
 def _picks_from_container(name: str, args: tuple[object, ...]) -> bool:

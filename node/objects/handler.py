@@ -17,7 +17,7 @@ from fedmq.broker.parcels import Outgoing
 from fedmq.node.governance.authorize import PAUSED
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.objects.peers import Peers
-from fedmq.node.objects.service import Command, Service
+from fedmq.node.objects.service import Command, Service, why_withheld
 from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.shared.errors import ConfigError, FedmqError
@@ -46,9 +46,9 @@ class ObjectHandler:
         self._site, self._courier, self._folder = site, courier, site.scratch
         self._peers = Peers(courier)
         self._service = Service(site, authorizer, pool, self._peers)
-        self.review = self._service.review
         self._latest: dict[tuple[str, str], _Exchange] = {}  # by sender and client
         self._lines: dict[str, ThreadPoolExecutor] = {}  # A member's commands run in turn, and hold up nobody else's.
+        self._waiting: dict[tuple[str, str], _Exchange] = {}  # for the owner's decision on a release, by the same key
         self._closed = False
 
     def concerns(self, mail: Mail) -> bool:
@@ -75,6 +75,14 @@ class ObjectHandler:
             self._lines[sender] = ThreadPoolExecutor(1, "fedmq-objects")
         self._lines[sender].submit(self._serve, exchange, file)
         return None
+
+    def review(self) -> None:
+        """After the owner has changed something, such as a release that a `get` waits for."""
+        self._service.review()
+        for key, exchange in list(self._waiting.items()):
+            if not self._service.awaited(self._command(exchange)):
+                self._waiting.pop(key, None)
+                self._tell(exchange, Phase.ASK_AGAIN)
 
     def close(self) -> None:
         self._closed = True
@@ -105,9 +113,17 @@ class ObjectHandler:
             self._finish(exchange, Failure.of(error))
         else:
             if not self._site.paused:
-                return True
+                return not self._awaits_release(exchange)
             self._tell(exchange, Phase.PAUSED, PAUSED)
         return False
+
+    def _awaits_release(self, exchange: _Exchange) -> bool:
+        if release := self._service.awaited(self._command(exchange)):
+            self._tell(exchange, Phase.APPROVAL, why_withheld(release))
+            self._waiting[topology.login(exchange.mail.sender), exchange.request.ticket.run] = exchange
+            for key in list(self._waiting)[:-_CLIENTS]:
+                self._waiting.pop(key, None)
+        return bool(release)
 
     def _command(self, exchange: _Exchange, payload: Path | None = None) -> Command:
         remote, result = exchange.request.command, self._folder / secrets.token_hex(16)

@@ -56,7 +56,9 @@ class ObjectWorker:
         listing_only = isinstance(command.remote.action, Search)  # The consumer joins several workers' findings.
         if (reply := bundle.serialize(outcome.tree) if listing_only else trees.inline(outcome.tree)) is None:
             bundle.write(files["result"], outcome.tree)
-        return Finished(Returned(reply, outcome.failure, outcome.disclosure))
+        if outcome.withheld:
+            bundle.write(files["result"], outcome.withheld)
+        return Finished(Returned(reply, outcome.failure, outcome.disclosure, outcome.outdated))
 
     def _foreign(self, leaf: object) -> object:
         ours = isinstance(leaf, Reference) and leaf.location == self._workspace.node

@@ -57,13 +57,14 @@ class Taint:
 
 
 class Secrecy(TorchDispatchMode):
-    """Knows which tensors are private. As a context, it sees every kernel and passes their taint on to its results."""
+    """Knows which tensors are private. It sees every kernel, and passes their taint on to its results."""
 
     def __init__(self) -> None:
         super().__init__()
         self._taints: weakref.WeakKeyDictionary[torch.UntypedStorage, Taint] = weakref.WeakKeyDictionary()
         self.current = Taint(0)  # of the operation that is running
         self.touched = False  # whether private data has taken part in that operation
+        self._is_watching = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -73,6 +74,19 @@ class Secrecy(TorchDispatchMode):
     def in_use(self) -> bool:
         """Whether any private tensor exists."""
         return bool(self._taints)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A context in which kernels are seen, if anything is private. A gradient's hook opens one within another."""
+        if self._is_watching or not self.in_use:
+            yield
+            return
+        self._is_watching = True
+        try:
+            with self:
+                yield
+        finally:
+            self._is_watching = False
 
     def taint_of(self, tensors: Iterable[torch.Tensor]) -> Taint | None:
         """The combined taint of the tensors, or None if all are public."""

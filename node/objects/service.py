@@ -22,6 +22,7 @@ from fedmq.shared.serde.messages import (
     Failure,
     ObjectRequestMessage,
     Pull,
+    Received,
     Remote,
     Returned,
     Role,
@@ -70,17 +71,25 @@ class Service:
                 return Returned(codec.encode_tree([x for one in found for x in codec.decode_tree(one.payload or b"")]))
             case Pull(id, source, reason):
                 return self._pull(command, source, ObjectRequestMessage(id, command.sender.name, reason))
-        returned = self._run_in(self._handles[command.login], command)
-        if isinstance(command.remote.action, Disclose) and returned.disclosure:
-            most = self._site.policy.read().max_queued
-            with self._site.database.transaction():
-                self._handles[command.login].require_allowed()  # Or its values would outlast their dataset.
-                release = self._site.releases.ask(command.login, command.remote.action, returned.disclosure, most)
-            return Returned(codec.encode_tree(release.id))
-        return returned
+            case Disclose() as request:
+                return self._disclose(command, request)
+            case Received(id):
+                for release in self._kept(self._releases(command, id)):
+                    self._site.releases.discard_value(release)
+                return Returned(codec.encode_tree(None))
+        return self._run_in(self._handles[command.login], command)
+
+    def awaited(self, command: Command) -> Release | None:
+        """The undecided release that a `get` with a timeout waits for."""
+        if not (isinstance(request := command.remote.action, ObjectRequestMessage) and command.remote.timeout):
+            return None
+        releases = self._releases(command, request.id)
+        return releases[-1] if releases and releases[-1].status == PENDING else None
 
     def audit(self, command: Command, result: Returned | Failure, file_size: int) -> None:
         action = command.remote.action
+        if isinstance(action, Received) and isinstance(result, Returned):
+            return  # Nothing has left.
         details: dict[str, object] = {key: _as_text(value) for key, value in vars(action).items() if value}
         datasets = self._datasets_behind(command)
         details |= {"datasets": datasets} if datasets else {}
@@ -89,7 +98,9 @@ class Service:
             details |= {MADE_UP: True} if set(datasets) - set(self._site.catalog.names()) else {}
         payload = result.payload if isinstance(result, Returned) else None
         details["bytes"] = len(payload or b"") + file_size + (len(failure.message.encode()) if failure else 0)
-        releases = self._releases(command, action) if isinstance(action, ObjectRequestMessage) and not failure else []
+        releases = (
+            self._releases(command, action.id) if isinstance(action, ObjectRequestMessage) and not failure else []
+        )
         if approved := [release for release in releases if release.status == APPROVED]:
             # A token is for an object as it was, so none but the latest can have been used.
             details |= {"release": approved[-1].id, "datasets": approved[-1].datasets, "by": approved[-1].decided_by}
@@ -133,29 +144,47 @@ class Service:
         requesters = [command.sender.name, also] if also else [command.sender.name]
         return handle.run(remote, requesters, command.payload, command.result, command.working, released)
 
+    def _disclose(self, command: Command, request: Disclose) -> Returned:
+        """The worker writes the value into the command's `result`, which the release takes over."""
+        handle = self._handles[command.login]
+        returned = self._run_in(handle, command)
+        if not returned.disclosure:
+            return returned
+        site, policy = self._site, self._site.policy.read()
+        site.room.take(command.login, policy, {command.result.with_suffix(".kept"): command.result.stat().st_size})
+        with site.database.transaction():
+            handle.require_allowed()  # Or its values would outlast their dataset.
+            release = site.releases.ask(command.login, request, returned.disclosure, command.result, policy.max_queued)
+        return Returned(codec.encode_tree(release.id))
+
     def _get(self, command: Command, request: ObjectRequestMessage) -> Returned:
         """A node asks for a researcher, and then the object's rule must allow both. A release is for neither."""
         on_behalf = (request.requester or "nobody") if command.sender.role == Role.NODE else ""
-        releases = self._releases(command, request)
+        releases = self._releases(command, request.id)
         released = [release.token for release in releases if release.status == APPROVED]
+        kept = self._kept(releases[-1:])
         for handle in self._occupied(command):
             returned = self._run_in(handle, command, on_behalf, released)
             kind = returned.failure and returned.failure.kind
             if kind == GetNotPermittedError.__name__ and releases and releases[-1].status != APPROVED:
-                last = releases[-1]
-                raise GetNotPermittedError(
-                    {
-                        REJECTED: f"The owner rejected release {last.id}: {last.answer or 'no reason given'}",
-                        LAPSED: f"Release {last.id} has lapsed. {last.answer} Compute the value anew, and ask again.",
-                        PENDING: f"Release {last.id} awaits the owner, who decides with `fedmq node release`.",
-                    }[last.status]
-                )
+                raise GetNotPermittedError(why_withheld(releases[-1]))
             if kind != ObjectNotFoundError.__name__:
-                return returned
+                return dataclasses.replace(returned, is_kept=bool(kept) and not kind)
+        if kept:  # Its worker has ended since, or has let go of the object.
+            self._authorizer.clear_objects(command.login, kept[0].datasets)
+            command.result.unlink(missing_ok=True)
+            command.result.hardlink_to(self._site.releases.file_of(kept[0]))
+            return Returned(is_kept=True)
+        if releases and releases[-1].status != APPROVED:
+            raise ObjectNotFoundError(f"{NO_OBJECT.format(request.id)} {why_withheld(releases[-1])}")
         raise ObjectNotFoundError(NO_OBJECT.format(request.id))
 
-    def _releases(self, command: Command, request: ObjectRequestMessage) -> list[Release]:
-        return self._site.releases.of(command.login, min(request.id, 2**63 - 1))
+    def _releases(self, command: Command, id: int) -> list[Release]:
+        return self._site.releases.of(command.login, min(id, 2**63 - 1))
+
+    def _kept(self, releases: Sequence[Release]) -> list[Release]:
+        """Those that are approved, and have yet to be fetched."""
+        return [one for one in releases if one.status == APPROVED and self._site.releases.file_of(one).exists()]
 
     def _pull(self, command: Command, source: str, request: ObjectRequestMessage) -> Returned:
         if source == self._site.home.name or source not in self._authorizer.nodes:
@@ -168,6 +197,14 @@ class Service:
         finally:
             if file:
                 file.unlink(missing_ok=True)
+
+
+def why_withheld(release: Release) -> str:
+    return {
+        REJECTED: f"The owner rejected release {release.id}: {release.answer or 'no reason given'}",
+        LAPSED: f"Release {release.id} has lapsed. {release.answer} Compute the value anew, and ask again.",
+        PENDING: f"Release {release.id} awaits the owner, who decides with `fedmq node release`.",
+    }[release.status]
 
 
 def _as_text(value: object) -> str:

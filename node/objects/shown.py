@@ -20,10 +20,10 @@ def value(tree: object) -> str:
 
 def cautions(tree: object, rows: Mapping[str, int], is_as_read: bool) -> list[str]:
     """`rows` has those of each dataset that it draws on."""
-    found = ["WARNING: These are patients' own values, just as they were read."] if is_as_read else []
+    found = ["These are patients' own values, just as they were read."] if is_as_read else []
     lengths = {length for tensor in trees.tensors(tree) for length in tensor.shape}
     return found + [
-        f"WARNING: It seems to have a value for each of the {count:,} rows of {name}."
+        f"It seems to have a value for each of the {count:,} rows of {name}."
         for name, count in rows.items()
         if count in lengths
     ]

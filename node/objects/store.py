@@ -10,7 +10,7 @@ import torch
 
 from fedmq.shared.errors import NO_OBJECT, ObjectNotFoundError, PolicyError
 from fedmq.shared.objects import trees
-from fedmq.shared.serde.messages import EVERYONE
+from fedmq.shared.serde.messages import EVERYONE, ObjectMessage, PackedKind
 
 # Bytes that are counted besides the data, so that empty objects also use up the quota.
 _OBJECT_OVERHEAD = 512
@@ -28,10 +28,23 @@ class StoredObject:
     description: str = ""
     readers: Sequence[str] = ()
     is_array: bool = False  # It was put as a NumPy array. It is kept as a tensor, and handed back as an array.
+    reports_gradient: bool = False  # It was put as a tensor. Its owner is told of each new gradient.
     steps: int = 0  # a bit for each operation on private data that led to it (see `Evaluator`)
     size: int = 0  # in bytes
     last_used: float = 0.0
     serial: int = field(default_factory=itertools.count().__next__)  # Unlike an id, it is never used again.
+
+    def as_message(self, id: int, content: object) -> ObjectMessage:
+        """A message that carries `content` with this object's labels."""
+        return ObjectMessage(
+            content,
+            id,
+            tags=tuple(self.tags),
+            description=self.description,
+            readers=tuple(self.readers),
+            name=self.name,
+            attrs=dict(self.attrs),
+        )
 
 
 class ObjectStore:
@@ -46,6 +59,10 @@ class ObjectStore:
 
     def __len__(self) -> int:
         return len(self._objects)
+
+    def peek(self, id: int) -> StoredObject | None:
+        """The object of that id, if there is one. This does not count as a use."""
+        return self._objects.get(id)
 
     def get(self, id: int) -> StoredObject:
         """The object of that id. Getting it renews its lease."""
@@ -88,6 +105,10 @@ class ObjectStore:
         """Whether every one of the requesters may get the object."""
         return EVERYONE in stored.readers or set(requesters) <= {self.owner, *stored.readers}
 
+    def reporting(self) -> list[tuple[int, StoredObject]]:
+        """The objects that report their gradients, each with its id."""
+        return [(id, stored) for id, stored in self._objects.items() if stored.reports_gradient]
+
     def tagged(self, tags: Sequence[str], requesters: Sequence[str]) -> Iterator[tuple[int, StoredObject]]:
         """The objects that have all the tags and that the requesters may get, each with its id."""
         wanted = set(tags)
@@ -101,4 +122,6 @@ def _size(value: object) -> int:
         return value.numel() * value.element_size()
     if isinstance(value, list | tuple | dict):
         return sum(_LEAF_OVERHEAD + _size(leaf) for leaf in trees.leaves(value))
+    if isinstance(value, PackedKind):
+        return len(value.name) + len(value.state)
     return len(value) if isinstance(value, str | bytes) else 0

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -153,7 +154,9 @@ class WorkerHandle:
         if isinstance(reply.result, Failure):
             raise named(reply.result.kind)(reply.result.message)
         assert isinstance(reply.result, Returned)
-        return reply.result
+        if reply.result.outdated:
+            self._site.releases.lapse_outdated(reply.result.outdated)
+        return replace(reply.result, outdated=())
 
     def _folders(self, datasets: Sequence[Dataset]) -> tuple[Folder, ...]:
         return tuple(folder for one in datasets for folder in one.folders(self._site.catalog.snapshot(one)))

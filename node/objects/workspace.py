@@ -1,23 +1,20 @@
 """The handlers for commands on one researcher's objects. A node's worker and a `VirtualNode` run the same ones."""
 
-import hashlib
 import itertools
 import os
-import secrets
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedmq.node.objects import shown
-from fedmq.node.objects.evaluator import Evaluator
+from fedmq.node.objects.evaluator import Evaluator, local_operand
+from fedmq.node.objects.handover import Handover
 from fedmq.node.objects.rows import Rows
 from fedmq.node.objects.secrecy import Taint
 from fedmq.node.objects.store import ObjectStore, StoredObject
-from fedmq.shared.errors import FedmqError, GetNotPermittedError, OperationError, ProtocolError, require
+from fedmq.shared.errors import FedmqError, OperationError, ProtocolError, require
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
     Call,
@@ -31,17 +28,22 @@ from fedmq.shared.serde.messages import (
     ObjectRequestMessage,
     Reference,
     Search,
-    Symbol,
 )
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a command gave. After a `failure`, `tree` has the results of the calls that came before it."""
+    """What a command gave. After a `failure`, `tree` has the results of the calls that came before it.
+
+    A `disclosure` comes with the value that is `withheld` until the owner has approved it. `outdated` has the tokens of
+    earlier ones whose objects have been changed or deleted.
+    """
 
     tree: Any = None
     failure: Failure | None = None
     disclosure: Disclosure | None = None
+    withheld: ObjectMessage | None = None
+    outdated: tuple[str, ...] = ()
 
 
 class Workspace:
@@ -52,10 +54,8 @@ class Workspace:
         self.store = ObjectStore(researcher)
         self._evaluator = Evaluator(device)
         self._secrecy = self._evaluator.secrecy
-        self._salt = secrets.token_hex(16)
+        self._handover = Handover(self.store, self._evaluator)
         self._datasets: Mapping[str, Rows] = {}
-        self._reads = defaultdict[str, int](int)  # the steps that read each dataset
-        self._rows: dict[str, int] = {}  # of those datasets
 
     def handle(self, command: ObjectCommand, payload: object, datasets: Mapping[str, Rows]) -> Outcome:
         """Carry out a command. `payload` lists its calls and objects, and `datasets` are those that it may read."""
@@ -65,15 +65,21 @@ class Workspace:
         self.store.expire()
         for id in command.remote.freed:
             self.store.remove(id)
+        self._handover.forget_freed()
+        outcome = self._act(command, payload)
+        return replace(outcome, outdated=self._handover.take_outdated())
+
+    def _act(self, command: ObjectCommand, payload: object) -> Outcome:
         results: list[object] = []
         try:
             match command.remote.action:
                 case ObjectRequestMessage(id):
-                    return Outcome(self._hand_over(id, command.requesters, command.released))
+                    return Outcome(self._handover.copy(id, command.requesters, command.released))
                 case Search(tags):
                     return Outcome(self._search(tags, command.requesters))
                 case Disclose(id):
-                    return Outcome(disclosure=self._disclosure(self.store.get(id)))
+                    disclosure, value = self._handover.disclose(id)
+                    return Outcome(disclosure=disclosure, withheld=value)
             if not isinstance(payload, list):
                 raise ProtocolError("A command's payload must be a list of calls and objects.")
             for item in payload:
@@ -97,10 +103,11 @@ class Workspace:
             description=message.description,
             readers=message.readers,
             is_array=isinstance(value, np.ndarray),
+            reports_gradient=isinstance(value, torch.Tensor),
         )
         if not isinstance(value, torch.Tensor):
             stored.steps = self._steps_behind(value)
-            stored.value = trees.mapped(lambda leaf: self._resolve(leaf, allow_foreign=True), value)
+            stored.value = trees.mapped(self._content, value)
         if private:
             stored.steps = self._evaluator.record_step(f"{message.name or 'tensor'} = a private object of the owner's")
             self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps))
@@ -109,15 +116,18 @@ class Workspace:
 
     # Operands.
 
-    def _resolve(self, leaf: object, allow_foreign: bool = False) -> object:
-        """The value that an operand stands for. With `allow_foreign`, a pointer to another node stays as it is."""
-        if isinstance(leaf, Reference) and leaf.location == self.node:
-            return self.store.get(leaf.id_at_location).value
-        if isinstance(leaf, Reference) and not allow_foreign:
+    def _resolve(self, leaf: object) -> object:
+        """The value that an operand stands for."""
+        if not isinstance(leaf, Reference):
+            return local_operand(leaf)
+        if leaf.location != self.node:
             raise OperationError(f"An operand lies on {leaf.location}. Move it here first.")
-        if isinstance(leaf, np.ndarray):
-            return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=False))
-        return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
+        return self.store.get(leaf.id_at_location).value
+
+    def _content(self, leaf: object) -> object:
+        """The value of a part of an object that is put. A pointer to another node stays as it is."""
+        is_foreign = isinstance(leaf, Reference) and leaf.location != self.node
+        return leaf if is_foreign or isinstance(leaf, torch.Tensor) else self._resolve(leaf)
 
     def _referenced(self, tree: object) -> list[StoredObject]:
         """The objects on this node that the pointers in `tree` point to."""
@@ -143,6 +153,8 @@ class Workspace:
         description = self._describe_call(call, args, kwargs) if may_be_private else ""
         steps |= self._evaluator.next_bit()
         secrecy.touched = False
+        self._evaluator.rules_run.clear()
+        gradients = self._gradients() if operators.changes_gradients(call.operator) else None
         try:
             with torch.set_grad_enabled(call.grad):
                 result = self._carry_out(call.operator, args, kwargs, steps)
@@ -150,10 +162,28 @@ class Workspace:
                 secrecy.touched = True
         finally:  # A graph may fail after some of its kernels have written.
             if secrecy.touched:
-                self._evaluator.record_step(description)
+                self._evaluator.record_step(description + self._describe_rules())
+        if gradients is not None:
+            return self._store_new_gradients(gradients)
         if operators.writes_first(call.operator) or isinstance(call.kwargs.get("out"), Reference):
             return self._reference(call.result, result)
         return self._store_result(call, result, steps if secrecy.touched else 0)
+
+    def _gradients(self) -> dict[int, torch.Tensor | None]:
+        """The gradient of each tensor that was put here, by the tensor's id."""
+        return {id: stored.value.grad if stored.value.is_leaf else None for id, stored in self.store.reporting()}
+
+    def _store_new_gradients(self, before: Mapping[int, torch.Tensor | None]) -> dict[int, Reference | None]:
+        """Those that have become other objects, so that a researcher's optimizer need not ask for each."""
+        changed: dict[int, Reference | None] = {}
+        for id, gradient in self._gradients().items():
+            if gradient is not before[id] and gradient is None:
+                changed[id] = None
+            elif gradient is not before[id]:
+                owner, own_id = self.store.get(id), trees.new_id()
+                self.store.put(own_id, StoredObject(gradient, f"{owner.name}.grad", owner.attrs))
+                changed[id] = self._reference(own_id, gradient)
+        return changed
 
     def _store_result(self, call: Call, result: object, steps: int) -> object:
         """Store each tensor of a result, under the ids from `call.result` upwards, and replace it by a reference."""
@@ -198,32 +228,26 @@ class Workspace:
     def _place(self, id: int, device: torch.device) -> Reference:
         """Move the tensors of a stored object to a device."""
         stored = self.store.get(id)
-        require(not self._taint(stored), "To put a private object on another device, use `to`.")
+        require(not self._handover.taint_of(stored), "To put a private object on another device, use `to`.")
         self._evaluator.require_device(torch.empty(0, device=device))
         stored.value = trees.mapped(lambda leaf: _placed(leaf, device), stored.value)
         return self._reference(id, stored.value)
 
     def _from_dataset(self, operator: str, handle: DatasetHandle, args: Sequence[object], steps: int) -> object:
-        """Describe, shuffle or read a dataset. Whatever is read is private.
-
-        Rows are chosen by public numbers, or by a slice of an order that was drawn here and is never shown.
-        """
+        """Describe or read a dataset. Rows are chosen by public numbers, and whatever is read is private."""
         rows = self._datasets[handle.name]
         match operator, args:
             case "dataset.describe", []:
-                return rows.listing.rows, rows.listing.data_type, [column.name for column in rows.listing.columns]
-            case "dataset.shuffle", []:
-                return rows.shuffle()
+                return rows.describe(handle)
             case "dataset.read", [int() | str() | slice() as index]:
-                result = rows.read(index, handle.target)
-            case "dataset.read", [slice() as part, int(key)]:
-                result = rows.read(rows.order(key)[part], handle.target)
+                read = rows.read(handle, index)
+            case "dataset.read", [list(numbers)] if all(isinstance(number, int) for number in numbers):
+                read = rows.read(handle, numbers)
             case _:
-                raise ProtocolError("A dataset is indexed by an integer, a slice or the name of a column.")
-        self._secrecy.mark(trees.tensors(result), Taint(steps))
-        self._reads[handle.name] |= self._evaluator.next_bit()
-        self._rows[handle.name] = rows.listing.rows
-        return result
+                raise ProtocolError("A dataset is indexed by integers, a slice or the name of a column.")
+        self._secrecy.mark(trees.tensors(read.tensors), Taint(steps, read.problem))
+        self._handover.note_read(handle.name, rows.listing.rows, self._evaluator.next_bit())
+        return read.tensors
 
     def _describe_call(self, call: Call, args: tuple[object, ...], kwargs: Mapping[str, object]) -> str:
         """A call as the node's owner reads it, such as "mean_0 = Tensor.mean(read_0[3])"."""
@@ -234,9 +258,13 @@ class Workspace:
                 operands = [*inputs, *graph.calls]
             case (DatasetHandle() as handle, *rest):
                 words.append(f"dataset {handle.name}")
-                if len(rest) > 1:  # The second is the key of a shuffled order.
-                    words.append("shuffled")
-                operands = rest[:1]
+                operands = rest
+                if not (rest and isinstance(rest[0], str)):
+                    words.append(f"columns {self._evaluator.describe(handle.features, names)}")
+                if handle.target:
+                    words.append(f"target {handle.target!r}")
+                if handle.classes:
+                    words.append(f"classes {self._evaluator.describe(handle.classes, names)}")
             case _:
                 operands = list(args)
         words += [self._evaluator.describe(operand, names) for operand in operands]
@@ -244,74 +272,30 @@ class Workspace:
         text = f"{call.operator}({', '.join(words)})"
         return f"{call.name} = {text}" if call.name else text
 
+    def _describe_rules(self) -> str:
+        """The researcher's own code that has run within a call."""
+        graphs = [self._evaluator.describe(graph, {}) for graph in self._evaluator.rules_run]
+        return f", with gradients changed by {', '.join(graphs)}" if graphs else ""
+
     # What leaves the workspace.
 
     def _reference(self, id: int, value: object) -> Reference:
+        has_history = any(tensor.grad_fn for tensor in trees.tensors(value))
         if not isinstance(value, torch.Tensor) or value.is_nested:
-            return Reference(id, self.node)
-        dtype = str(value.dtype).removeprefix("torch.")
-        return Reference(id, self.node, shape=value.shape, dtype=dtype, device=str(value.device))
+            return Reference(id, self.node, has_history=has_history)
+        return Reference(
+            id,
+            self.node,
+            shape=value.shape,
+            dtype=str(value.dtype).removeprefix("torch."),
+            device=str(value.device),
+            is_sparse=value.is_sparse,
+            has_history=has_history,
+        )
 
     def _search(self, tags: Sequence[str], requesters: Sequence[str]) -> list[ObjectMessage]:
         found = self.store.tagged(tags, requesters)
-        return [_message(id, stored, self._reference(id, stored.value)) for id, stored in found]
-
-    def _taint(self, stored: StoredObject) -> Taint | None:
-        """The taint of a stored object, or None if it is not private."""
-        taint = self._secrecy.taint_of(trees.tensors(stored.value))
-        return taint | Taint(stored.steps) if taint else None
-
-    def _release_token(self, stored: StoredObject, taint: Taint) -> str:
-        """The name under which the owner releases an object as it is now.
-
-        Every write to a private tensor is a step, so any write changes the token. The values play no part in it.
-        """
-        return hashlib.sha256(f"{self._salt} {stored.serial} {taint.steps:x}".encode()).hexdigest()
-
-    def _hand_over(self, id: int, requesters: Sequence[str], released: Sequence[str]) -> ObjectMessage:
-        """An object, if all requesters may get it, and if it is public or its token is among those `released`."""
-        stored = self.store.get(id)
-        if not self.store.allows(stored, requesters):
-            raise GetNotPermittedError(
-                f"The object {id} belongs to {self.store.owner}, who has not let {requesters[0]} get it."
-            )
-        taint = self._taint(stored)
-        if taint and self._release_token(stored, taint) not in released:
-            raise GetNotPermittedError(
-                "This object is computed from private data, and the node's owner has not released it as it is now. "
-                "Ask with `pointer.request(reason)`."
-            )
-        content = stored.value.detach().cpu().numpy() if stored.is_array else stored.value
-        return _message(id, stored, content)
-
-    def _disclosure(self, stored: StoredObject) -> Disclosure:
-        """What the node's owner is shown of a private object, to decide on its release."""
-        taint = self._taint(stored)
-        if not taint:
-            raise OperationError("This object is not private, so `get` needs no release.")
-        value = f"It failed on the real data, in {taint.poison}" if taint.poison else shown.value(stored.value)
-        reads = {name: steps & taint.steps for name, steps in sorted(self._reads.items()) if steps & taint.steps}
-        rows, is_as_read = {name: self._rows[name] for name in reads}, sum(reads.values()) == taint.steps
-        return Disclosure(
-            token=self._release_token(stored, taint),
-            value="\n".join([*shown.cautions(stored.value, rows, is_as_read), value]),
-            operations=shown.abridged(self._evaluator.history(taint.steps)),
-            poisoned=bool(taint.poison),
-            datasets=tuple(reads),
-        )
-
-
-def _message(id: int, stored: StoredObject, content: object) -> ObjectMessage:
-    """A message that carries `content` with the labels of a stored object."""
-    return ObjectMessage(
-        content,
-        id,
-        tags=tuple(stored.tags),
-        description=stored.description,
-        readers=tuple(stored.readers),
-        name=stored.name,
-        attrs=dict(stored.attrs),
-    )
+        return [stored.as_message(id, self._reference(id, stored.value)) for id, stored in found]
 
 
 def _random_integers(shape: tuple[int, ...]) -> torch.Tensor:

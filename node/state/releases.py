@@ -1,19 +1,25 @@
-"""Researchers' requests for private objects, and what the owner decided."""
+"""Researchers' requests for private objects, and what the owner decided.
 
-import itertools
+The value that was asked for is kept in a file, so that an approved one outlives its worker. The file goes when the
+value has been fetched, or can no longer be.
+"""
+
 import json
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING
 from fedmq.node.state.audit import AuditLog
 from fedmq.node.state.database import Database, DatabaseLost
+from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.serde.messages import Disclose, Disclosure
 
-_CAUTION = "WARNING: "
+_GONE = "Its object is gone."
 
 
 @dataclass(frozen=True)
@@ -33,37 +39,41 @@ class Release:
     answer: str
     decided_by: str | None
     datasets: list[str]
+    cautions: list[str]
 
     @property
     def name(self) -> str:
         return self.researcher.partition(".")[0]
 
-    @property
-    def cautions(self) -> list[str]:
-        """The lines that its `value` begins with."""
-        lines = itertools.takewhile(lambda line: line.startswith(_CAUTION), self.value.split("\n"))
-        return [line.removeprefix(_CAUTION) for line in lines]
-
 
 class Releases:
-    def __init__(self, database: Database, audit: AuditLog) -> None:
-        self._database, self._audit = database, audit
+    def __init__(self, database: Database, audit: AuditLog, home: Path) -> None:
+        self._database, self._audit, self._folder = database, audit, home / "releases"
 
-    def ask(self, researcher: str, request: Disclose, shown: Disclosure, most_pending: int) -> Release:
-        """Asking again for an object that has not changed finds the first request."""
+    def ask(self, researcher: str, request: Disclose, shown: Disclosure, value: Path, most_pending: int) -> Release:
+        """It takes the file `value` over. Asking again for an object that has not changed finds the first request."""
         with self._database.transaction():
             if not self._select("token = ?", shown.token):
                 if len(self._select("(researcher, status) = (?, ?)", researcher, PENDING)) >= most_pending:
                     raise PolicyError(f"{most_pending} releases of yours already await a decision (max_queued).")
                 self._database.execute(
                     "INSERT INTO releases (researcher, token, object, reason, value, operations, poisoned, asked, "
-                    "status, datasets) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "status, datasets, cautions) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     *(researcher, shown.token, request.id, request.reason[:2000], shown.value),
-                    *(json.dumps(shown.operations), shown.poisoned, time.time(), PENDING, json.dumps(shown.datasets)),
+                    *(json.dumps(shown.operations), shown.poisoned, time.time(), PENDING),
+                    *(json.dumps(shown.datasets), json.dumps(shown.cautions)),
                 )
                 [asked] = self._select("token = ?", shown.token)
                 self._audit.record("release requested", **_about(asked), reason=asked.reason)
+                self._keep(value, asked)
             return self._select("token = ?", shown.token)[0]
+
+    def file_of(self, release: Release) -> Path:
+        """Where its value is kept, if it still is."""
+        return self._folder / f"{release.researcher}.{release.id}"
+
+    def discard_value(self, release: Release) -> None:
+        self.file_of(release).unlink(missing_ok=True)
 
     def all(self, status: str | None = None) -> list[Release]:
         return self._select("status = coalesce(?, status)", status)
@@ -83,7 +93,7 @@ class Releases:
         raise ConfigError(f"No release {id} awaits a decision: it is {release.status}.{why}")
 
     def decide(self, id: int, status: str, by: str, answer: str = "") -> Release:
-        """The value goes once it has served its purpose, so that no copy of it stays behind."""
+        """What the owner was shown goes once it has served its purpose, so that no copy of it stays behind."""
         with self._database.transaction():
             release = self.pending(id)
             if status == APPROVED and release.poisoned:
@@ -93,24 +103,53 @@ class Releases:
                 *(status, answer, by, id),
             )
             self._audit.record(f"release {status}", **_about(release), by=by, reason=answer)
+            if status != APPROVED:
+                self.discard_value(release)
         return release
 
     def lapse(self, chosen: Callable[[Release], bool], by: str, reason: str) -> None:
+        """One that is approved stays so on record, but its value can no longer be fetched from its file."""
         with self._database.transaction():
             for release in filter(chosen, self.all(PENDING)):
                 self.decide(release.id, LAPSED, by, reason)
+            for release in filter(chosen, self._with_files()):
+                self.discard_value(release)
+
+    def lapse_outdated(self, tokens: Collection[str]) -> None:
+        """Their researcher has changed or deleted the objects. Call it outside of a transaction."""
+        self.lapse(lambda one: one.token in tokens, "the node", "Its object has been changed or deleted.")
+        self._database.drop_old_pages()
 
     def lapse_lost(self, researcher: str | None = None) -> None:
         """Objects die with their worker: those of this login, or else everyone's. Call it outside of a transaction."""
         with suppress(OSError, DatabaseLost):  # They then lapse at the node's next start.
             if any(researcher in (None, release.researcher) for release in self.all(PENDING)):
-                self.lapse(lambda one: researcher in (None, one.researcher), "the node", "Its object is gone.")
+                self.lapse(
+                    lambda one: one.status == PENDING and researcher in (None, one.researcher), "the node", _GONE
+                )
                 self._database.drop_old_pages()
+
+    def remove_strays(self) -> None:
+        """Delete the files that a killed node has left without a release. Call it only before the node serves."""
+        wanted = {self.file_of(release) for release in self._with_files() if release.status in (PENDING, APPROVED)}
+        for path in set(self._folder.glob("*")) - wanted:
+            path.unlink()
+
+    def _keep(self, value: Path, release: Release) -> None:
+        self._folder.mkdir(0o700, exist_ok=True)
+        with value.open("rb") as file:
+            os.fsync(file.fileno())
+        value.replace(self.file_of(release))
+        files.sync_folder(self._folder)
+
+    def _with_files(self) -> list[Release]:
+        numbers = [path.suffix.removeprefix(".") for path in self._folder.glob("*")]
+        return [release for number in numbers for release in self._select("id = ?", number)]
 
     def _select(self, where: str, *values: object) -> list[Release]:
         found = []
         for row in map(dict, self._database.execute(f"SELECT * FROM releases WHERE {where} ORDER BY id", *values)):
-            row.update(operations=json.loads(row["operations"]), datasets=json.loads(row["datasets"]))
+            row.update({key: json.loads(row[key]) for key in ("operations", "datasets", "cautions")})
             row["poisoned"] = bool(row["poisoned"])
             found.append(Release(**row))
         return found

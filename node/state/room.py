@@ -1,8 +1,8 @@
 """The disk that a node's home may take, and each researcher's part of it.
 
-A researcher's files are those in `runs/`, `assets/` and `scratch/` that have their login in their names. Going over a
-limit that the owner has stated is a refusal. Running short of disk is an OSError, which is a status that clears by
-itself.
+A researcher's files are those in `runs/`, `assets/`, `releases/` and `scratch/` that have their login in their names.
+Going over a limit that the owner has stated is a refusal. Running short of disk is an OSError, which is a status that
+clears by itself.
 
 Whether a request fits is told to its sender, who chooses its size. So that answer must not depend on what workers
 write, whose size follows from patients' rows. Their files count only against their own jobs, and the free disk, which
@@ -146,6 +146,6 @@ class Room:
     def _of_researcher(self, researcher: str) -> int:
         query = "SELECT total(length(request)) FROM jobs WHERE researcher = ?"
         size = int(self._database.execute(query, researcher)[0][0])
-        for start in ("runs/", "assets/", "scratch/", "scratch/.", f"scratch/{RESULT}"):
+        for start in ("runs/", "assets/", "releases/", "scratch/", "scratch/.", f"scratch/{RESULT}"):
             size += sum(size_of(path, _is_a_workers) for path in self._home.glob(f"{start}{researcher}.*"))
         return size

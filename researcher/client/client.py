@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fedmq.broker.link import MAIN, Lane, Link, Mailbox
 from fedmq.broker.parcels import Outgoing
@@ -217,3 +217,6 @@ class Connected(Protocol):
 
     @property
     def client(self) -> Client: ...
+
+    def __getitem__(self, name: str) -> Any:
+        """A node, to keep objects on."""

@@ -14,15 +14,16 @@ from fedmq.shared.serde.messages import TRAIN_STEP, Failure, Phase, Reply, Statu
 from fedmq.shared.text import listed, visible
 
 SENT, OFFLINE, DONE, FAILED = "sent", "offline", "done", "failed"
+APPROVAL_PENDING = "approval pending"
 _PHASES = {
     Phase.QUEUED: "queued",
     Phase.WORKING: "working",
-    Phase.APPROVAL: "approval pending",
+    Phase.APPROVAL: APPROVAL_PENDING,
     Phase.PAUSED: "paused",
     Phase.BLOCKED: "blocked",
 }
 _SILENCES = {SENT: "no answer in time", OFFLINE: OFFLINE, DONE: "answered too late"}
-NEEDS_A_PERSON = (OFFLINE, _PHASES[Phase.APPROVAL], _PHASES[Phase.PAUSED], _PHASES[Phase.BLOCKED])
+NEEDS_A_PERSON = (OFFLINE, APPROVAL_PENDING, _PHASES[Phase.PAUSED], _PHASES[Phase.BLOCKED])
 LONGEST = 5  # times the first interval
 _MAX_DETAIL = 300  # characters
 

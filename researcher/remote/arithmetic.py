@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike
+from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike, values_error
 from fedmq.shared.errors import OperationError
 
 # Each output element is a plain sum of input elements, so these work unchanged on encoded or shared values.
-LINEAR = frozenset({"neg", "pos", "sum", "cumsum", "trace", "clone", "detach", "contiguous"}) | {
+LINEAR = frozenset({"neg", "pos", "sum", "cumsum", "trace", "clone", "detach", "data", "contiguous"}) | {
     *("reshape", "flatten", "squeeze", "unsqueeze", "expand", "repeat", "getitem", "cat", "stack", "split", "chunk"),
     *("t", "T", "mT", "transpose", "permute", "flip", "unbind"),
 }
@@ -21,10 +21,7 @@ class Arithmetic(TensorKind):
 
     def dispatch(self, operation: Operation) -> Any:
         """Run a linear operation, such as `sum` or `reshape`, on the encoded values. Refuse any other."""
-        joins_plain_tensor = operation.name in ("cat", "stack") and operation.operands(torch.Tensor)
-        all_alike = all(encoded_alike(self, other) for other in operation.operands(TensorKind))
-        if operation.name not in LINEAR or joins_plain_tensor or not all_alike:
-            raise refusal(self, operation.name)
+        require_linear(self, operation)
         return super().dispatch(operation)
 
     def __bool__(self) -> bool:
@@ -40,6 +37,14 @@ def encoded_alike(own: Arithmetic, other: object) -> bool:
     return type(other) is type(own)
 
 
+def require_linear(own: Arithmetic, operation: Operation) -> None:
+    joins_plain_tensor = operation.name in ("cat", "stack") and operation.operands(torch.Tensor)
+    all_alike = all(encoded_alike(own, other) for other in operation.operands(TensorKind))
+    converts = operation.operands(torch.dtype) or "out" in operation.kwargs
+    if operation.name not in LINEAR or joins_plain_tensor or converts or not all_alike:
+        raise refusal(own, operation.name)
+
+
 def refusal(kind: object, name: str) -> OperationError:
     return OperationError(
         f"{type(kind).__name__} cannot do {name} on these operands. docs/remote.md lists what it can do."
@@ -52,6 +57,20 @@ def operand_of(kind: type[_Kind], a: Any, b: Any) -> _Kind:
     if isinstance(other, kind) and not encoded_alike(own, other):
         raise OperationError(f"These two {kind.__name__} tensors differ in their precision or their nodes.")
     return own
+
+
+@Arithmetic.implements("copy_")
+def _copy(target: Tensorlike, source: Any) -> Tensorlike:
+    if not isinstance(target, TensorKind):
+        raise values_error(source, "Writing into a local tensor")
+    target[...] = source
+    return target
+
+
+@Arithmetic.implements("zero_")
+def _zero(target: Arithmetic) -> Arithmetic:
+    target[...] = 0
+    return target
 
 
 @Arithmetic.implements("sub")

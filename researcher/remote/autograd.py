@@ -1,23 +1,50 @@
 """Gradients for kinds that torch's own autograd cannot see through, such as integers and shares of them."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeGuard
 
 import torch
 
 from fedmq.researcher.remote.arithmetic import Arithmetic, refusal
-from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike, assigned
+from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike, assigned, require_assignable
 from fedmq.shared.errors import OperationError
+from fedmq.shared.objects import trees
+
+# ruff: noqa: SLF001 (A kind's members without an underscore are public.)
 
 Rule = Callable[[Tensorlike], Tensorlike]  # from the gradient of a result to that of one operand
+
+
+@dataclass(eq=False)
+class _Origin:
+    """How a value came about: as a `parameter`, or from `sources`, each with the rule for its gradient."""
+
+    shape: torch.Size
+    parameter: "weakref.ref[Autograd] | None" = None
+    sources: list[tuple["_Origin", Rule]] = field(default_factory=list)
+
+    def history(self) -> list["_Origin"]:
+        """This and all that it was computed from, each after its own sources."""
+        order: dict[_Origin, None] = {}
+        stack = [(self, False)]
+        while stack:
+            origin, sources_done = stack.pop()
+            if sources_done:
+                order[origin] = None
+            elif origin not in order:
+                stack.append((origin, True))
+                stack.extend((source, False) for source, _ in origin.sources)
+        return list(order)
 
 
 class Autograd(Arithmetic):
     """Adds `backward` and `grad` to a `FixedPrecision`, a `LargePrecision` or shares.
 
     Gradients are computed in the arithmetic of `child`, and `grad` is of the child's kind. So the gradient of a shared
-    tensor is shared too. Indexing and joining have no gradient here. `sources` has the operands that a result was
-    computed from, each with the function that gives its gradient. A parameter has none.
+    tensor is shared too. Indexing and joining have no gradient here. A step such as `w -= 0.1 * w.grad` changes a
+    parameter in place, and needs no `torch.no_grad()`.
 
     >>> w = fedmq.Autograd(fedmq.FixedPrecision(torch.tensor([1.0, 3.0])))
     >>> (w * w).sum().backward()
@@ -31,23 +58,26 @@ class Autograd(Arithmetic):
         super().__init__(child)
         self.requires_grad = requires_grad
         self.grad: Tensorlike | None = None
-        self.sources: list[tuple[Autograd, Rule]] = []
+        self._origin = _Origin(child.shape, parameter=weakref.ref(self))
+        self._views = weakref.WeakSet([self])  # all that share its memory and its history
 
     def backward(self, gradient: Tensorlike | float | None = None) -> None:
         """Add the gradient of this result to the `grad` of each parameter that it was computed from.
 
         As in torch, a result of more than one element needs `gradient`: that of the loss with respect to the result.
         """
+        if not self.requires_grad:
+            raise OperationError("This result was not computed from anything that requires a gradient.")
         if gradient is None and self.numel() != 1:
             raise OperationError("backward() needs a gradient, unless the result is a single number.")
         seed = 1 if gradient is None else _bare(gradient)
-        pending = {self: self.child * 0 + seed}  # Adding it to zeros converts a plain seed to the child's kind.
-        for result in reversed(self._topological_order()):
-            own = pending.pop(result)
-            if not result.sources:
+        pending = {self._origin: self.child * 0 + seed}  # Adding it to zeros converts a plain seed to the child's kind.
+        for origin in reversed(self._origin.history()):
+            own = pending.pop(origin)
+            if origin.parameter and (parameter := origin.parameter()) is not None:
                 # Adding 0 makes a new object, so that no two parameters share one `grad`.
-                result.grad = own + (0 if result.grad is None else result.grad)
-            for source, rule in result.sources:
+                parameter.grad = own + (0 if parameter.grad is None else parameter.grad)
+            for source, rule in origin.sources:
                 part = _summed_to(rule(own), source.shape)
                 pending[source] = pending[source] + part if source in pending else part
 
@@ -55,34 +85,52 @@ class Autograd(Arithmetic):
         """The same value, through which no gradient flows."""
         return Autograd(self.child, requires_grad=False)
 
-    def dispatch(self, operation: Operation) -> "Autograd":
-        """Run an operation that only rearranges one operand, such as `reshape` or `t`, and record its gradient."""
-        rule = _rearranging_rule(operation, self.shape)
-        if operation.args[0] is not self or (rule is None and _is_tracked(self)):
-            raise refusal(self, operation.name)
-        value = operation.map(_bare)()
-        return _result(value, (self, rule)) if rule else _result(value)
+    def wrap(self, child: Any) -> Self:
+        """A new parameter around another child."""
+        return type(self)(child, self.requires_grad)
 
-    def _topological_order(self) -> list["Autograd"]:
-        """This result and all that it was computed from, each after its own sources."""
-        order: dict[Autograd, None] = {}
-        stack = [(self, False)]
-        while stack:
-            result, sources_done = stack.pop()
-            if sources_done:
-                order[result] = None
-            elif result not in order:
-                stack.append((result, True))
-                stack.extend((source, False) for source, _ in result.sources)
-        return list(order)
+    def dispatch(self, operation: Operation) -> Any:
+        """Run an operation that only rearranges one operand, such as `reshape` or `t`, and record its gradient."""
+        if operation.name in ("data", "detach"):
+            return self.detach()
+        rule = _rearranging_rule(operation, self.shape)
+        if operation.args[0] is not self or (rule is None and any(map(_is_tracked, operation.operands(Autograd)))):
+            raise refusal(self, operation.name)
+        sources = [(self, rule)] if rule else []
+
+        def wrapped(value: Any) -> Autograd | None:
+            return None if value is None else _result(value, *sources)
+
+        results = trees.mapped(wrapped, operation.map(_bare)())
+        for view in trees.instances(results, Autograd) if operation.name not in ("neg", "clone") else ():
+            view._views = self._views
+            view._views.add(view)
+        return results
+
+    def __getstate__(self) -> dict[str, object]:
+        if self._origin.sources:
+            raise OperationError("A result cannot be copied with the way that its gradient takes. `detach()` it first.")
+        return {"child": self.child, "requires_grad": self.requires_grad, "grad": self.grad}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Autograd.__init__(self, state["child"], state["requires_grad"])
+        self.grad = state["grad"]
 
 
 @assigned.register
 def _assigned(target: Autograd, result: Autograd) -> Autograd:
-    """Under `torch.no_grad()`, `w -= step` leaves `w` the same parameter. Otherwise `w` is a new result."""
+    """A parameter stays one, whatever is done to it in place. Any other value takes the result's history."""
+    require_assignable(target, result)
+    is_parameter = target.requires_grad and not target._origin.sources
     if result.requires_grad:
-        return result
-    target.child = result.child
+        parameters = {origin for origin in result._origin.history() if origin.parameter}
+        if parameters != {target._origin} if is_parameter else len(target._views) > 1:
+            raise OperationError(
+                "No gradient could follow this change in place. Write `x = x + y`, or use `torch.no_grad()`."
+            )
+    target.child[...] = result.child
+    if result.requires_grad and not is_parameter:
+        target.requires_grad, target._origin = True, result._origin
     return target
 
 
@@ -107,10 +155,21 @@ def _bare(operand: object) -> Any:
 
 def _result(value: Tensorlike, *sources: tuple[object, Rule]) -> Autograd:
     """Wrap a computed value. `sources` are its operands, each with the rule for its gradient."""
-    tracked = [(operand, rule) for operand, rule in sources if _is_tracked(operand)]
+    tracked = [(operand._origin, rule) for operand, rule in sources if _is_tracked(operand)]
     result = Autograd(value, requires_grad=bool(tracked))
-    result.sources = tracked
+    if tracked:
+        result._origin = _Origin(value.shape, sources=tracked)
     return result
+
+
+def _factors(a: object, b: object) -> tuple[Any, Any]:
+    """Each one's values. They are copied if the other's gradient needs them, since they may change before then."""
+
+    def kept(factor: object, other: object) -> object:
+        value = _bare(factor)
+        return value.clone() if _is_tracked(other) and isinstance(value, torch.Tensor | TensorKind) else value
+
+    return kept(a, b), kept(b, a)
 
 
 def _summed_to(gradient: Tensorlike, shape: torch.Size) -> Tensorlike:
@@ -127,7 +186,7 @@ def _add(a: object, b: object) -> Autograd:
 
 @Autograd.implements("mul")
 def _mul(a: object, b: object) -> Autograd:
-    x, y = _bare(a), _bare(b)
+    x, y = _factors(a, b)
     return _result(x * y, (a, lambda g: g * y), (b, lambda g: g * x))
 
 
@@ -138,7 +197,7 @@ def _matmul(a: Tensorlike, b: Tensorlike) -> Tensorlike:
         return (a @ b.unsqueeze(-1)).squeeze(-1)
     if a.ndim == 1:
         return (a.unsqueeze(0) @ b).squeeze(-2)
-    x, y = _bare(a), _bare(b)
+    x, y = _factors(a, b)
     return _result(x @ y, (a, lambda g: g @ y.transpose(-1, -2)), (b, lambda g: x.transpose(-1, -2) @ g))
 
 

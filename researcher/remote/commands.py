@@ -1,7 +1,8 @@
 """Turning what is done with pointers into commands for their node, and its answers back into pointers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,12 @@ from fedmq.researcher.remote import hook
 from fedmq.researcher.remote.batches import Queued
 from fedmq.researcher.remote.claims import Claim
 from fedmq.researcher.remote.data import RemoteDataLoader, RemoteDataset
+from fedmq.researcher.remote.gradient_hooks import RemoteHook, carry_over, hooks_on
 from fedmq.researcher.remote.kind import Operation, TensorKind
-from fedmq.researcher.remote.pointer import Location, Pointer, from_record, name_of, with_labels
+from fedmq.researcher.remote.own_functions import Application
+from fedmq.researcher.remote.packed_kinds import unpacked
+from fedmq.researcher.remote.pointer import GradientHook, Location, Pointer, from_record, name_of, with_labels
+from fedmq.researcher.remote.tracing import inputs_of, trace
 from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import scopes
 from fedmq.shared.errors import OperationError, require
@@ -20,12 +25,14 @@ from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
     Call,
     DatasetHandle,
-    Disclose,
     LoaderHandle,
     ObjectMessage,
     ObjectRequestMessage,
+    PackedKind,
     Reference,
 )
+
+_RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "detach_")
 
 
 class NodeCommands:
@@ -33,22 +40,31 @@ class NodeCommands:
 
     def __init__(self, node: Location, transport: Transport) -> None:
         self.transport = transport
-        self.researcher = transport.researcher
         self._node = node
 
     def store(self, message: ObjectMessage, pointer: Pointer) -> Pointer:
-        for inner in trees.instances(message.object, Pointer):
-            if not isinstance(inner.location, str):
-                self.transport.add_peer(inner.location)
-        content = trees.mapped(self._snapshot, message.object)
+        value = message.object
+        content = trees.mapped(self._encode_content, value)
         with_labels(pointer, message)
-        self.transport.enqueue(Queued(replace(message, object=content), result=pointer, operands=message.object))
-        device = scopes.current_scope().device
-        if device and trees.tensors(content):
-            self.manage("object.place", pointer.id_at_location, device, result=pointer)
+        pointer.state.kinds = [kind for kind in trees.instances(value, TensorKind) if not isinstance(kind, Pointer)]
+        with self.transport.batch():
+            pointer.state.pending = True
+            self.transport.enqueue(Queued(replace(message, object=content), pointer.state, operands=(value, pointer)))
+            if isinstance(content, torch.Tensor):
+                self.transport.note_gradient(pointer.id_at_location, None)
+            device = scopes.current_scope().device
+            if device and trees.tensors(content):
+                self.manage("object.place", pointer.id_at_location, device, result=pointer)
+            carry_over(value, pointer)
         return pointer
 
     def call(self, operation: Operation) -> Any:
+        if isinstance(operation, Application):
+            return self._apply(operation)
+        is_about_grad = operation.operator in ("get.grad", "set.grad")
+        claim = self.transport.claim_with_gradient(operation.args[0].id_at_location) if is_about_grad else None
+        if claim and operation.operator == "get.grad":
+            return claim.gradient
         scope = scopes.current_scope()
         target = _written_pointer(operation)
         encoded = operation.map(self._encode_operand)
@@ -66,12 +82,18 @@ class NodeCommands:
             name=name,
             attrs=labels.attrs,
         )
+        if operators.changes_gradients(operation.operator):
+            self._change_gradients(call, operation, claim)
+            return None
         if target is not None or _gives_nothing(operation):
-            self.transport.enqueue(Queued(call, result=target, operands=operation))
+            if target is not None and _may_change_metadata(operation):
+                target.state.pending = True
+            self.transport.enqueue(Queued(call, None if target is None else target.state, operands=operation))
             return target
         if _gives_one_tensor(operation):
             pointer = with_labels(Pointer(self._node, id), labels)
-            self.transport.enqueue(Queued(call, result=pointer, operands=operation))
+            pointer.state.pending = True
+            self.transport.enqueue(Queued(call, pointer.state, operands=(operation, pointer)))
             return pointer
 
         # Only the node can tell what this result looks like, so even a batch must wait for it.
@@ -83,23 +105,48 @@ class NodeCommands:
 
     def manage(self, command: str, *args: object, result: Pointer | None = None) -> None:
         call = Call(command, trees.mapped(trees.to_symbol, args), {})
-        self.transport.enqueue(Queued(call, result=result, operands=None))
+        self.transport.enqueue(Queued(call, None if result is None else result.state, operands=result))
 
-    def get(self, id: int, reason: str) -> object:
-        message = self.transport.ask(ObjectRequestMessage(id, self.researcher, str(reason)))
+    def add_hook(self, pointer: Pointer, function: GradientHook) -> RemoteHook:
+        if not pointer.requires_grad:
+            raise OperationError("This tensor does not require a gradient, so a hook on it would never run.")
+        return RemoteHook(pointer, function)
+
+    def get(self, id: int, reason: str, timeout: float | None) -> object:
+        message = self.transport.ask(ObjectRequestMessage(id, self.transport.researcher, str(reason)), timeout)
         require(isinstance(message, ObjectMessage), f"{self._node.name} sent something other than an object.")
         return hook.labelled(trees.mapped(self.revive, message.object), message)
 
-    def request_release(self, id: int, reason: str) -> int:
-        return self.transport.ask(Disclose(id, reason))
+    def _apply(self, operation: Application) -> Any:
+        graph = trace(operation.function.apply, operation.args, operation.kwargs)
+        return self.call(Operation("graph.run", (graph, inputs_of(operation.args, operation.kwargs), None)))
 
-    def flush(self) -> None:
-        self.transport.flush()
+    def _change_gradients(self, call: Call, operation: Operation, claim: Claim | None) -> None:
+        """Run `backward`, or set a gradient, which the tensor's `claim` has if it is known."""
+        with self.transport.batch():
+            if operation.name == "backward":
+                for pointer, remote_hook in hooks_on(self._node):
+                    remote_hook.send(pointer)
+            if claim and operation.args[1] is None:  # as `zero_grad` does, which should not wait for each answer
+                claim.note_gradient(None)
+            else:
+                self.transport.expect_other_gradients()
+            self.transport.enqueue(Queued(call, None, operation, on_outcome=self._note_gradients))
 
-    def claim(self, id: int) -> Claim:
-        return self.transport.claim(id)
+    def _note_gradients(self, changed: Mapping[int, Reference | None]) -> None:
+        for id, reference in changed.items():
+            self.transport.note_gradient(id, reference and self.revive(reference, collect=True))
 
     # From operands to their form on the wire, and back.
+
+    def _encode_content(self, leaf: object) -> object:
+        """A part of an object that is put."""
+        if isinstance(leaf, Pointer) and leaf.location is self._node:
+            return self._encode_operand(leaf)
+        for pointer in _pointers_under(leaf):
+            if not isinstance(pointer.location, str):
+                self.transport.add_peer(pointer.location)
+        return leaf.as_record() if isinstance(leaf, TensorKind) else self._snapshot(leaf)
 
     def _encode_operand(self, operand: object) -> object:
         if isinstance(operand, Pointer):
@@ -120,18 +167,26 @@ class NodeCommands:
 
 
 def revived(record: object, locate: Callable[[str], Location | str], collect: bool = False) -> object:
-    """The pointer or handle that a decoded record stands for. Anything else is returned as it is.
+    """The pointer, kind or handle that a decoded record stands for. Anything else is returned as it is.
 
     `locate` gives the node of a name. Only with `collect` does dropping a revived pointer free its object.
     """
     if isinstance(record, Reference):
         return from_record(record, locate(record.location), collect)
+    if isinstance(record, PackedKind):
+        return unpacked(record, partial(revived, locate=locate), locate)
     if isinstance(record, DatasetHandle):
         return RemoteDataset(locate(record.location), record)
     if isinstance(record, LoaderHandle):
         dataset = RemoteDataset(locate(record.dataset.location), record.dataset)
-        return RemoteDataLoader(dataset, record.batch_size, shuffle=record.shuffle, drop_last=record.drop_last)
+        return RemoteDataLoader(dataset, record.batch_size, record.shuffle, record.drop_last, record.seed)
     return record
+
+
+def _pointers_under(tree: object) -> Iterator[Pointer]:
+    """Also at the bottom of a stack of kinds."""
+    for kind in trees.instances(tree, TensorKind):
+        yield from [kind] if isinstance(kind, Pointer) else _pointers_under(kind.child)
 
 
 def _written_pointer(operation: Operation) -> Pointer | None:
@@ -143,7 +198,12 @@ def _written_pointer(operation: Operation) -> Pointer | None:
 
 
 def _gives_nothing(operation: Operation) -> bool:
-    return operation.operator in ("Tensor.backward", "operator.setitem") or operation.operator.startswith("set.")
+    return operation.operator == "operator.setitem" or operation.operator.startswith(("set.", "autograd."))
+
+
+def _may_change_metadata(operation: Operation) -> bool:
+    """Whether an operation in place may give its tensor another shape, or a history."""
+    return torch.is_grad_enabled() or "out" in operation.kwargs or operation.name in _RESHAPING_IN_PLACE
 
 
 def _gives_one_tensor(operation: Operation) -> bool:
@@ -151,6 +211,8 @@ def _gives_one_tensor(operation: Operation) -> bool:
     namespace, _, name = operation.operator.partition(".")
     if namespace == "operator":  # Python's operators also work on lists and numbers.
         return all(operand.state.is_tensor_or_pending for operand in operation.args if isinstance(operand, Pointer))
+    if namespace == "get":
+        return name in ("data", "T", "mT", "real", "imag")
     return namespace in ("torch", "Tensor", "functional", "linalg", "random") and name not in operators.SEVERAL
 
 

@@ -2,24 +2,35 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fedmq.broker.parcels import MAX_PARCEL, Outgoing
 from fedmq.researcher.client.attempts import FIRST_ATTEMPT
+from fedmq.researcher.client.channel import Answer
 from fedmq.researcher.client.client import Client
-from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.collection import APPROVAL_PENDING, Awaited, WaitPolicy
 from fedmq.researcher.client.dispatch import Call
 from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.remote.node import Node
 from fedmq.researcher.remote.pointer import Location
 from fedmq.researcher.remote.transport import Transport
-from fedmq.shared.errors import FedmqError
+from fedmq.shared.errors import FedmqError, GetNotPermittedError, RoundError
 from fedmq.shared.objects import trees
 from fedmq.shared.processes import scratch_folder
 from fedmq.shared.serde import bundle
-from fedmq.shared.serde.messages import Failure, Remote, Request, Returned, Role, Search, Ticket
+from fedmq.shared.serde.messages import (
+    Failure,
+    ObjectRequestMessage,
+    Received,
+    Remote,
+    Request,
+    Returned,
+    Role,
+    Search,
+    Ticket,
+)
 
 _FAREWELL_SECONDS = 2.0
 
@@ -42,7 +53,7 @@ class CourierTransport(Transport):
     def __init__(self, client: Client, name: str, peers: Callable[[str], Node]) -> None:
         super().__init__(name, client.home.name)
         self._client, self._peers, self._channel = client, peers, client.new_channel()
-        self._wait = WaitPolicy()
+        self.federation = id(client)
         self._cleanup = ExitStack()
         self._spool: Path | None = None
 
@@ -55,10 +66,8 @@ class CourierTransport(Transport):
     def close(self) -> None:
         """Free what was dropped since the last command. What a pointer still holds stays until its lease ends."""
         with self._cleanup, suppress(FedmqError):
-            if self._dropped and self._lock.acquire(timeout=_FAREWELL_SECONDS):
-                self._cleanup.callback(self._lock.release)
-                self._wait = WaitPolicy(timeout=_FAREWELL_SECONDS)
-                self.ask(Search((secrets.token_hex(8),)))
+            if self._dropped:
+                self.ask(Search((secrets.token_hex(8),)), _FAREWELL_SECONDS)
 
     def _exchange(self, remote: Remote, payload: object) -> tuple[object, Failure | None]:
         attached = []
@@ -72,6 +81,23 @@ class CourierTransport(Transport):
         ticket = Ticket(self._channel.mailbox.name, self._channel.next_number(), "objects")
         request = Request(ticket, FIRST_ATTEMPT, dataclasses.replace(remote, payload=inline))
         call = Call(request, [self.name], attached, self._spool, MAX_PARCEL)
-        answer = self._channel.ask(call, self._wait, Notices().watch)[self.name]
-        failure = answer.expect(Returned).failure
-        return answer.tree(), failure
+        answer = self._answer_to(call, remote.timeout)
+        returned, tree = answer.expect(Returned), answer.tree()
+        if returned.is_kept and isinstance(remote.action, ObjectRequestMessage):
+            with suppress(FedmqError):  # The node then keeps the value for longer, and the caller has it anyway.
+                self._exchange(Remote(Received(remote.action.id), timeout=_FAREWELL_SECONDS), None)
+        return tree, returned.failure
+
+    def _answer_to(self, call: Call, timeout: float | None) -> Answer:
+        notices, awaited = Notices(), dict[str, Awaited]()
+
+        def watch(nodes: Mapping[str, Awaited], trouble: str | None) -> None:
+            awaited.update(nodes)
+            notices.watch(nodes, trouble)
+
+        try:
+            return self._channel.ask(call, WaitPolicy(timeout=timeout), watch)[self.name]
+        except RoundError:
+            if (own := awaited.get(self.name)) and own.state == APPROVAL_PENDING:
+                raise GetNotPermittedError(f"{own.detail} {timeout:g} s have passed.", node=self.name) from None
+            raise

@@ -4,27 +4,31 @@
 of children handles it: with the handler that its class has registered for that name, or else with `dispatch`.
 """
 
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, singledispatch
 from types import UnionType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
 
+import numpy as np
 import torch
 
+from fedmq.researcher.remote import spellings
 from fedmq.shared.errors import FedmqError, OperationError, PolicyError
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.plans import signatures
+from fedmq.shared.serde import bundle
+from fedmq.shared.serde.codec import Recordable
+from fedmq.shared.serde.messages import PackedKind
 
 _Handler = TypeVar("_Handler", bound=Callable[..., object])
 _handlers: dict[type, dict[str, Callable[..., object]]] = {}  # by kind, and then by the name of the operation
 _signature = cache(signatures.of)
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "mv": "matmul", "view": "reshape"}
-# torch's names for Python's operators, where they differ. We see them when a plain tensor is on the left.
-_FROM_DUNDER = {"div": "truediv", "idiv": "itruediv"}
 # These turn a tensor into Python values.
 _NEEDS_VALUES = frozenset({"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"})
+# Functions of torch that a kind answers with its method of the same name.
+_ABOUT_THE_TENSOR = frozenset({"numel", "is_complex", "is_floating_point"})
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,14 @@ class Operation:
     def __call__(self) -> Any:
         kinds = self.operands(TensorKind)
         if not kinds:
-            return operators.find(self.operator)(*self.args, **self.kwargs)
+            return self._on_tensors()
         top = max(kinds, key=depth)
         if handler := _handler_for(type(top), self.name):
             return self._run_handler(handler, top)
         return top.dispatch(self)
+
+    def _on_tensors(self) -> Any:
+        return operators.find(self.operator)(*self.args, **self.kwargs)
 
     def _run_handler(self, handler: Callable[..., object], top: "TensorKind") -> object:
         try:
@@ -76,7 +83,7 @@ class Operation:
             raise OperationError(f"{type(top).__name__} cannot do {self.name} with these arguments: {error}.") from None
         result = handler(*self.args, **self.kwargs)
         in_place = operators.writes_first(self.operator) and self.args[0] is top and top.child is not None
-        return assigned(top, result) if in_place and type(result) is type(top) else result
+        return assigned(top, result) if in_place and result is not top and type(result) is type(top) else result
 
 
 class TensorKind:
@@ -97,7 +104,6 @@ class TensorKind:
 
     # Attributes of a tensor, such as `grad`, that this kind stores itself instead of setting them on its child.
     _own_attributes: ClassVar[frozenset[str]] = frozenset()
-    __array_ufunc__ = None  # so that an array on the left leaves the operation to us
 
     def __init__(self, child: object) -> None:
         self.child: Any = child
@@ -133,6 +139,14 @@ class TensorKind:
         """The plain local value, with every kind in the stack unwrapped, decoded or downloaded."""
         return self.child.get() if isinstance(self.child, TensorKind) else self.child
 
+    def as_record(self) -> object:
+        """The record that `serialize` writes for this object: its class's name, and its attributes."""
+        state = trees.mapped(as_part_of_record, self.__getstate__())
+        return PackedKind(name_of_kind(type(self)), bundle.serialize(state))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     @property
     def shape(self) -> torch.Size:
         """The shape of the tensor that this stands for."""
@@ -164,6 +178,12 @@ class TensorKind:
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
+
+    def __reversed__(self) -> Any:
+        return self.flip(0)
+
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())  # type: ignore[attr-defined]
 
     def __bool__(self) -> bool:
         return bool(self.child)
@@ -212,14 +232,26 @@ class TensorKind:
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        if allowed_name := _allowed_names().get(function):
-            return Operation(allowed_name, tuple(args), dict(kwargs or {}))()
+        if found := spellings.operator_of(function):
+            operator, is_reflected = found
+            return Operation(operator, tuple(reversed(args) if is_reflected else args), dict(kwargs or {}))()
         name = getattr(function, "__name__", "")
-        if operation := _python_operation("__pow__" if name == "pow" else name, tuple(args)):
-            return operation()
         if name in _NEEDS_VALUES:
             raise values_error(trees.instances(args, TensorKind)[0], name)
-        raise PolicyError(f"{name or function} is not among the operators that nodes allow.")
+        if name in _ABOUT_THE_TENSOR:
+            return getattr(args[0], name)()
+        advice = " Leave out `foreach` and `fused`." if name.startswith(("_foreach", "_fused")) else ""
+        raise PolicyError(f"{name or function} is not among the operators that nodes allow.{advice}")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> object:
+        if method == "__call__" and not options and (found := spellings.operator_of(ufunc)):
+            return Operation(found[0], operands)()
+        return self.__array_function__(ufunc)
+
+    def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
+        error = values_error(self, f"numpy.{function.__name__}")
+        error.advise("Or use torch's function for the same.")
+        raise error
 
     if TYPE_CHECKING:
         # Python's operators are added in a loop below. These are the ones we use, on operands that are no deeper.
@@ -239,9 +271,10 @@ class TensorKind:
 
 
 Tensorlike = torch.Tensor | TensorKind
+Recordable.register(TensorKind)  # A pointer could not inherit from it, since torch's tensors have their own metaclass.
 
 
-# A kind's methods are public, so the next three are functions. A kind that differs registers its own version.
+# A kind's methods are public, so these are functions. A kind that differs registers its own version.
 
 
 @singledispatch
@@ -253,8 +286,27 @@ def depth(kind: TensorKind) -> int:
 @singledispatch
 def assigned(target: TensorKind, result: TensorKind) -> TensorKind:
     """Finish `target += y`, after a handler has computed the sum as `result`. Returns what `target` is afterwards."""
-    target.child = result.child
+    require_assignable(target, result)
+    target[...] = result  # in place, so that its views and what it is a view of change too
     return target
+
+
+def require_assignable(target: TensorKind, result: TensorKind) -> None:
+    if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+        raise OperationError(
+            "The result has another shape or dtype, so it cannot be written in place. Use `x = x + y`."
+        )
+
+
+def name_of_kind(kind: type) -> str:
+    """What a record calls a class. The modules within a package may change."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
+
+
+@singledispatch
+def as_part_of_record(value: object) -> object:
+    """One of a kind's attributes, in a form that can be serialized."""
+    return trees.to_symbol(value)
 
 
 @singledispatch
@@ -267,24 +319,6 @@ def _handler_for(kind: type, name: str) -> Callable[..., object] | None:
     for base in kind.__mro__:
         if handler := _handlers.get(base, {}).get(name):
             return handler
-    return None
-
-
-@cache
-def _allowed_names() -> dict[Callable[..., object], str]:
-    """The name on the allow-list of each of torch's functions. One with several names gets the first."""
-    return {function: name for name, function in reversed(operators.public().items())}
-
-
-def _python_operation(dunder: str, args: tuple[object, ...]) -> Operation | None:
-    """The operation that a special method such as `__add__` or `__radd__` stands for."""
-    name = dunder.strip("_")
-    name = _FROM_DUNDER.get(name, name)
-    is_reflected = name not in operators.BINARY and name.startswith("r") and name[1:] in operators.BINARY
-    if is_reflected:
-        return Operation(f"operator.{name[1:]}", args[::-1])
-    if dunder.startswith("__") and hasattr(operator, f"__{name}__"):
-        return Operation(f"operator.{name}", args)
     return None
 
 
@@ -302,23 +336,3 @@ for _name in operators.BINARY | operators.COMPARISONS | operators.UNARY:
 for _name in operators.BINARY:
     setattr(TensorKind, f"__r{_name}__", _method(_name, reflected=True))
     setattr(TensorKind, f"__i{_name}__", _method(f"i{_name}"))
-
-
-class Logged(TensorKind):
-    """Wraps a tensor or another kind, and records the name of each operation in `log`. Results share that list.
-
-    >>> x = fedmq.Logged(torch.ones(2))
-    >>> (x * 2).sum().get(), x.log
-    (tensor(4.), ['mul', 'sum'])
-    """
-
-    def __init__(self, child: Tensorlike) -> None:
-        super().__init__(child)
-        self.log: list[str] = []
-
-    def dispatch(self, operation: Operation) -> Any:
-        """Add the operation's name to the log of each operand, once for each log, and then run it on the children."""
-        distinct_logs = {id(operand.log): operand.log for operand in operation.operands(Logged)}
-        for log in distinct_logs.values():
-            log.append(operation.name)
-        return super().dispatch(operation)

@@ -34,13 +34,13 @@ class MultiPointer(TensorKind):
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the object on the first node."""
-        return self._first.shape
+        """The shape of the objects, which must be the same on every node."""
+        return _common([pointer.shape for pointer in self.child.values()])
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """The dtype of the object on the first node."""
-        return self._first.dtype
+        """The dtype of the objects, which must be the same on every node."""
+        return _common([pointer.dtype for pointer in self.child.values()])
 
     def delete(self) -> None:
         """Free the object on every node."""
@@ -73,8 +73,14 @@ def _for_node(operation: Operation, node: str) -> Operation:
 
 
 def _joined(results: list[Any]) -> object:
-    """One result from those of all nodes. Pointers become a MultiPointer, and a plain value is the first node's."""
+    """One result from those of all nodes. Pointers become a MultiPointer, and a plain value must be the same."""
     first = results[0]
     if isinstance(first, tuple):
         return trees.tuple_like(first, [_joined(list(parts)) for parts in zip(*results, strict=True)])
-    return MultiPointer(results) if isinstance(first, Pointer) else first
+    return MultiPointer(results) if all(isinstance(one, Pointer) for one in results) else _common(results)
+
+
+def _common(answers: list[Any]) -> Any:
+    if any(type(answer) is not type(answers[0]) or answer != answers[0] for answer in answers):
+        raise OperationError(f"The nodes differ in this: {answers}. Ask each pointer in the MultiPointer's `child`.")
+    return answers[0]

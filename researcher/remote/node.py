@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 
-from fedmq.researcher.remote import hook
+from fedmq.researcher.remote import data, hook
 from fedmq.researcher.remote.commands import NodeCommands
-from fedmq.researcher.remote.data import RemoteDataset
-from fedmq.researcher.remote.functions import RemoteFunction
+from fedmq.researcher.remote.functions import put_code
 from fedmq.researcher.remote.kind import Operation, TensorKind
+from fedmq.researcher.remote.layouts import OwnLayout
 from fedmq.researcher.remote.pointer import Location, Pointer, checked_id, name_of, reachable, with_labels
 from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import checks, scopes
-from fedmq.shared.errors import ConfigError
+from fedmq.shared.data.spelling import Label
+from fedmq.shared.errors import OperationError
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
-    DatasetHandle,
     ObjectMessage,
     Pull,
     Search,
@@ -33,6 +34,9 @@ class Node(Location):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise OperationError("A node, or a handle on its data, cannot be copied or pickled. Use `fedmq.serialize`.")
 
     def put(
         self,
@@ -56,7 +60,8 @@ class Node(Location):
         label = hook.label_of(obj)
         scope = scopes.current_scope()
         if id is None:
-            id = trees.new_id() if label.id is None else label.id
+            # Under the hook a tensor has an id, but a second copy must not replace one that is in use.
+            id = trees.new_id() if label.id is None or self._transport.is_claimed(label.id) else label.id
         checked_id(id)
         if isinstance(readers, str | Location):
             readers = [readers]
@@ -70,7 +75,7 @@ class Node(Location):
             description=str(description or label.description),
             attrs=dict(scope.attrs),
         )
-        return RemoteFunction(self, message) if is_code else self.commands.store(message, Pointer(self, id))
+        return put_code(self, message) if is_code else self.commands.store(message, Pointer(self, id))
 
     def search(self, *tags: str | Sequence[str]) -> list[Pointer]:
         """Pointers to the objects that have all the tags, and that you may get. Dropping them frees nothing."""
@@ -83,7 +88,8 @@ class Node(Location):
         This node must be among the object's readers (see `Pointer.allow`). `reason` goes into the audit logs.
         """
         source = reachable(pointer.location, "pointer")
-        source.commands.flush()
+        source.commands.transport.end_hold()
+        source.commands.transport.flush()
         self._transport.add_peer(source)
         fetched = Pointer(self, pointer.id_at_location)
         [reference] = self._transport.ask(Pull(pointer.id_at_location, source.name, reason))
@@ -91,17 +97,33 @@ class Node(Location):
         fetched.tags = pointer.tags
         fetched.description = pointer.description
         fetched.state.update(reference)
+        if pointer.state.has_history:
+            Operation("autograd.sever", (fetched,))()
+        self._transport.note_gradient(fetched.id_at_location, None)
         return fetched
 
-    def dataset(self, name: str, target: str | None = None) -> RemoteDataset:
+    def dataset(
+        self,
+        name: str,
+        target: str | None = None,
+        features: Sequence[str] | None = None,
+        classes: Sequence[Label] | None = None,
+    ) -> data.RemoteDataset:
         """A handle on one of the node's datasets, which its owner must have opened to pointers.
 
-        `target` names a column. Each item is then a tuple that ends with that column, as in `(features, label)`.
+        Args:
+            name: The dataset's name.
+            target: A column. Each item is then a tuple that ends with it, as in `(features, label)`.
+            features: The columns of a row, in order. The default is a table's numeric ones, in the file's order.
+            classes: The target's labels, which are numbered in this order. By default numbers stay as they are, and
+                text is numbered in alphabetical order. A second node refuses that default, since it may have other
+                labels.
         """
-        if not isinstance(name, str) or not isinstance(target, str | None):
-            raise ConfigError("The name of a dataset, and that of its target column, must each be one string.")
-        rows, data_type, _ = self.commands.call(Operation("dataset.describe", (DatasetHandle(self.name, name),)))
-        return RemoteDataset(self, DatasetHandle(self.name, name, rows=rows, data_type=data_type, target=target))
+        handle = data.wanted(self.name, name, target, features, classes)
+        rows, data_type, columns, is_text = self.commands.call(Operation("dataset.describe", (handle,)))
+        own_order = () if handle.features else tuple(columns)
+        own = OwnLayout(self._transport.federation, target, own_order, numbers_labels=is_text and not handle.classes)
+        return data.RemoteDataset(self, replace(handle, rows=rows, data_type=data_type, features=tuple(columns)), own)
 
     @property
     def torch(self) -> "_Torch":

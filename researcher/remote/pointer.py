@@ -1,30 +1,34 @@
 """A pointer to an object on a node, and what a pointer needs from its node."""
 
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NoReturn, Protocol, Self
 
 import torch
 
 from fedmq.researcher.remote.claims import Claim
-from fedmq.researcher.remote.kind import Operation, TensorKind, depth, values_error
+from fedmq.researcher.remote.kind import Operation, TensorKind, as_part_of_record, depth, values_error
+from fedmq.researcher.remote.object_state import ObjectState
+from fedmq.researcher.remote.placeholder import Placeholder
+from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import checks
 from fedmq.shared.errors import ConfigError, OperationError, RemoteObjectFoundError
 from fedmq.shared.objects import operators, trees
-from fedmq.shared.serde.codec import Recordable
-from fedmq.shared.serde.messages import ObjectMessage, Reference, Symbol
+from fedmq.shared.serde.messages import Disclose, ObjectMessage, Reference, Symbol
 
-# In a Reference, an empty dtype means "not a tensor". This one stands for a tensor of which only the shape is known.
-_UNKNOWN_DTYPE = "unknown"
+GradientHook = Callable[[torch.Tensor], torch.Tensor | None]
+
+
+class Removable(Protocol):
+    def remove(self) -> None: ...
 
 
 class Commands(Protocol):
     """What pointers and dataset handles ask of their node. `NodeCommands` implements it."""
 
-    researcher: str  # in whose name the commands are sent
+    transport: Transport
 
     def store(self, message: ObjectMessage, pointer: "Pointer") -> "Pointer":
         """Send the message's object to the node. Returns `pointer`, with the object's labels and metadata."""
@@ -35,17 +39,11 @@ class Commands(Protocol):
     def manage(self, command: str, *args: object, result: "Pointer | None" = None) -> None:
         """Send a command that manages a stored object, such as "object.delete"."""
 
-    def get(self, id: int, reason: str) -> object:
+    def add_hook(self, pointer: "Pointer", function: GradientHook) -> Removable:
+        """Have the node apply a function to a tensor's gradient."""
+
+    def get(self, id: int, reason: str, timeout: float | None) -> object:
         """Download a copy of an object."""
-
-    def request_release(self, id: int, reason: str) -> int:
-        """Ask the node's owner to release a private object. Returns the request's number."""
-
-    def flush(self) -> None:
-        """Send the commands that wait in the current batch, if there is one."""
-
-    def claim(self, id: int) -> Claim:
-        """The claim that all pointers to this object share."""
 
 
 class Location(ABC):
@@ -71,37 +69,7 @@ class Location(ABC):
         """What pointers and dataset handles send their commands through."""
 
 
-@dataclass
-class ObjectState:
-    """What the researcher's side knows of the object behind a pointer. Reading it never asks the node."""
-
-    shape: torch.Size | None = None
-    dtype: torch.dtype | None = None
-    device: torch.device | None = None
-    pending: bool = False  # while the command that makes or changes the object waits in a batch
-    from_local_parameter: bool = False  # whether it was computed from a local tensor that requires a gradient
-
-    @property
-    def is_tensor_or_pending(self) -> bool:
-        return self.pending or self.shape is not None
-
-    def update(self, reference: Reference) -> None:
-        """Take the shape, dtype and device that the node has reported."""
-        self.shape = torch.Size(reference.shape) if reference.dtype else None
-        if reference.dtype in ("", _UNKNOWN_DTYPE):
-            self.dtype = None
-        else:
-            self.dtype = trees.from_symbol(Symbol("torch", reference.dtype))
-        self.device = torch.device(reference.device) if reference.device else None
-
-    def end_pending(self, outcome: object) -> None:
-        """Take the outcome of the command that was waiting. It is None if the command failed or never ran."""
-        self.pending = False
-        if isinstance(outcome, Reference):
-            self.update(outcome)
-
-
-class Pointer(TensorKind, Recordable):
+class Pointer(TensorKind, Placeholder):
     """A handle on an object that is stored on a node. Operations on it run there, and give new pointers.
 
     Pointers usually come from `node.put`, `node.search`, `node.torch`, a remote dataset, or other pointers.
@@ -124,6 +92,10 @@ class Pointer(TensorKind, Recordable):
     """
 
     child = None
+    # These hide a tensor's attributes of the same names.
+    id = 0
+    name = description = ""
+    tags: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -140,9 +112,6 @@ class Pointer(TensorKind, Recordable):
         self.id_at_location = checked_id(id_at_location)
         self.id = trees.new_id() if id is None else checked_id(id)
         self.owner = owner or _researcher_at(location)
-        self.name = ""
-        self.description = ""
-        self.tags: tuple[str, ...] = ()
         self.attrs: Mapping[str, str] = {}
         self.state = ObjectState(shape=None if shape is None else torch.Size(shape), dtype=dtype)
         self._claim: Claim | None = None
@@ -159,7 +128,7 @@ class Pointer(TensorKind, Recordable):
             self._claim.waive()
         self._collects = value
         if value and not isinstance(self.location, str):
-            self._claim = self.location.commands.claim(self.id_at_location)
+            self._claim = self.location.commands.transport.claim(self.id_at_location)
         else:
             self._claim = None
 
@@ -181,13 +150,25 @@ class Pointer(TensorKind, Recordable):
         self._await_metadata()
         return self.state.device
 
-    def get(self, reason: str = "") -> Any:
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the object is a sparse tensor."""
+        self._await_metadata()
+        return self.state.is_sparse
+
+    def get(self, reason: str = "", timeout: float | None = None) -> Any:
         """Download a copy of the object, which also stays on its node. `reason` goes into the node's audit log.
 
         Raises `GetNotPermittedError` if you are not among the object's readers, or if it is private and has not been
-        released (see `request`).
+        released (see `request`). With a `timeout`, it waits so many seconds for the owner's decision, or for a node
+        that is away. Without one, it waits for the node without limit, and for the owner not at all.
         """
-        return self._commands.get(self.id_at_location, reason)
+        checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds", optional=True)
+        return self._commands.get(self.id_at_location, reason, timeout)
+
+    def register_hook(self, hook: GradientHook) -> Removable:
+        """Like `Tensor.register_hook`: `hook` gets each gradient on the node, and returns the one to use instead."""
+        return self._commands.add_hook(self, hook)
 
     def delete(self) -> None:
         """Free the object now. Using any pointer to it afterwards raises `ObjectNotFoundError`."""
@@ -198,15 +179,9 @@ class Pointer(TensorKind, Recordable):
         """Send the object straight from its node to the node `to`. It keeps its id, and this pointer follows it."""
         if checked_node(to) is self.location:
             return self
-        self.allow(to)
-        collects = self._collects
-        arrived = to.fetch(self, "move")
-        self.delete()
-        self.location = to
-        self.state.device = arrived.device
-        self.garbage_collect_data = collects
-        if not collects:
-            arrived.garbage_collect_data = False
+        if self.state.is_weight:
+            raise OperationError("This is a weight of a module. Move the whole module, or a `detach().clone()` of it.")
+        move_together([self], to)
         return self
 
     def allow(self, member: Location | str) -> Self:
@@ -222,7 +197,7 @@ class Pointer(TensorKind, Recordable):
         """
         if not isinstance(reason, str) or not reason.strip():
             raise ConfigError("Say why you need the value. The node's owner reads that reason before deciding.")
-        requested = Requested(self._commands.request_release(self.id_at_location, reason))
+        requested = Requested(self._commands.transport.ask(Disclose(self.id_at_location, reason)))
         requested.pointer = self
         return requested
 
@@ -251,23 +226,23 @@ class Pointer(TensorKind, Recordable):
         """Whether the object is a tensor of floats."""
         return bool(self.dtype and self.dtype.is_floating_point)
 
+    def is_complex(self) -> bool:
+        """Whether the object is a tensor of complex numbers."""
+        return bool(self.dtype and self.dtype.is_complex)
+
     def as_record(self) -> Reference:
         """The record that `serialize` writes for this pointer."""
-        if self.dtype:
-            dtype = str(self.dtype).removeprefix("torch.")
-        elif self.shape is not None:
-            dtype = _UNKNOWN_DTYPE
-        else:
-            dtype = ""
+        self._await_metadata()
         return Reference(
             self.id_at_location,
             name_of(self.location),
             shape=tuple(self.shape or ()),
-            dtype=dtype,
+            dtype=self.state.dtype_name,
             device=str(self.device or ""),
             id=self.id,
             owner=name_of(self.owner),
             garbage_collect_data=self._collects,
+            is_sparse=self.state.is_sparse,
         )
 
     def dispatch(self, operation: Operation) -> Any:
@@ -277,17 +252,7 @@ class Pointer(TensorKind, Recordable):
             raise OperationError(f"The operands lie on {' and '.join(nodes)}. Bring them together first, with `move`.")
         if _writes_local_tensor(operation):
             raise values_error(self, "Writing into a local tensor")
-        uses_local_parameter = torch.is_grad_enabled() and any(
-            operand.state.from_local_parameter if isinstance(operand, Pointer) else operand.requires_grad
-            for operand in operation.operands(Pointer | torch.Tensor)
-        )
-        if uses_local_parameter and operation.name == "backward":
-            warnings.warn("Local parameters get no gradient from a node. Train `node.put(module)`.", stacklevel=4)
-        result = self._commands.call(operation)
-        if uses_local_parameter and operation.name not in ("detach", "grad"):
-            for pointer in trees.instances(result, Pointer):
-                pointer.state.from_local_parameter = True
-        return result
+        return self._commands.call(operation)
 
     def __bool__(self) -> bool:
         raise values_error(self, "bool()")
@@ -304,6 +269,15 @@ class Pointer(TensorKind, Recordable):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise values_error(self, "NumPy")
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise OperationError(
+            "A pointer cannot be copied or pickled. Copy a tensor on its node with `clone()`, and a module by putting "
+            "it again and loading this one's `state_dict()`. To store the pointer itself, use `fedmq.serialize`."
+        )
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        self.__reduce_ex__(None)
+
     def __format__(self, specification: str) -> str:
         if specification:
             raise values_error(self, "Formatting")
@@ -319,7 +293,12 @@ class Pointer(TensorKind, Recordable):
 
     def _await_metadata(self) -> None:
         if self.state.pending:
-            self._commands.flush()
+            self._commands.transport.flush()
+
+
+@as_part_of_record.register
+def _as_part_of_record(node: Location) -> Symbol:
+    return Symbol("node", node.name)
 
 
 @depth.register
@@ -338,16 +317,34 @@ class Requested(int):
 
     pointer: Pointer
 
-    def get(self) -> Any:
-        """Download the value. Raises `GetNotPermittedError` until the node's owner has approved the request."""
-        return self.pointer.get()
+    def get(self, timeout: float | None = None) -> Any:
+        """Download the value. Raises `GetNotPermittedError` unless the owner has approved within `timeout` seconds."""
+        return self.pointer.get(timeout=timeout)
+
+
+def move_together(pointers: Sequence[Pointer], to: Location) -> None:
+    """Move objects with their gradients, or none of them if any may not leave."""
+
+    def copy_of(pointer: Pointer) -> Pointer:
+        arrived = to.fetch(pointer.allow(to), "move")
+        if pointer.is_floating_point() and not pointer.state.has_history and pointer.grad is not None:
+            arrived.grad = to.fetch(pointer.grad.allow(to), "move")
+        return arrived
+
+    for pointer, arrived in zip(pointers, list(map(copy_of, pointers)), strict=True):
+        collects = pointer.garbage_collect_data
+        pointer.delete()
+        pointer.location = to
+        pointer.state = replace(arrived.state, is_weight=pointer.state.is_weight, kinds=pointer.state.kinds)
+        pointer.garbage_collect_data = collects
+        arrived.garbage_collect_data = collects
 
 
 def _writes_local_tensor(operation: Operation) -> bool:
     written = [operation.kwargs.get("out")]
     if operators.writes_first(operation.operator) or operation.name == "setitem":
         written.extend(operation.args[:1])
-    return bool(trees.tensors(written))
+    return any(not isinstance(tensor, Pointer) for tensor in trees.tensors(written))
 
 
 def from_record(record: Reference, location: Location | str, collect: bool) -> Pointer:
@@ -376,7 +373,7 @@ def with_labels(pointer: Pointer, message: ObjectMessage) -> Pointer:
 
 
 def _researcher_at(location: Location | str) -> str:
-    return location.commands.researcher if isinstance(location, Location) else ""
+    return location.commands.transport.researcher if isinstance(location, Location) else ""
 
 
 def name_of(member: Location | str) -> str:

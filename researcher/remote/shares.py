@@ -1,10 +1,11 @@
 """Integers split into random shares that add up to them modulo 2**64, one share on each node.
 
 Products use Beaver triples (Beaver 1991), and shifts the masked truncation of Dalskov, Escudero and Keller (2020).
-A provider draws the randomness for both, and sends each node its share directly. The researcher opens only values
+A provider draws the randomness for both, and sends each node its share directly. These protocols open only values
 that this randomness has masked. All parties are assumed to follow the protocol, and the provider not to collude.
 """
 
+import itertools
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,11 +16,11 @@ import torch
 
 from fedmq.researcher.remote.arithmetic import Arithmetic, encoded_alike, operand_of, refusal
 from fedmq.researcher.remote.autograd import Autograd
+from fedmq.researcher.remote.fixed_precision import FixedPrecision, with_child
 from fedmq.researcher.remote.kind import Operation, TensorKind, Tensorlike
 from fedmq.researcher.remote.multi_pointer import MultiPointer
 from fedmq.researcher.remote.node import Node
 from fedmq.researcher.remote.pointer import Location, Pointer, reachable
-from fedmq.researcher.remote.precision import FixedPrecision
 from fedmq.shared.errors import ConfigError, OperationError
 
 _Integers = TypeVar("_Integers", Pointer, torch.Tensor)
@@ -57,6 +58,13 @@ class AdditiveShares(Arithmetic):
     def get(self) -> torch.Tensor:
         """Download every share, and return their sum: the values, as int64."""
         return _opened(self.child)
+
+    def __getstate__(self) -> object:
+        parties = _parties(self.nodes, self.provider)
+        for node, other in itertools.permutations(parties, 2):
+            if isinstance(node, Node) and isinstance(other, Node):  # So any of them will do as `deserialize`'s `at`.
+                node.commands.transport.add_peer(other)
+        return super().__getstate__()
 
 
 @encoded_alike.register
@@ -113,13 +121,21 @@ def _add(a: object, b: object) -> AdditiveShares:
     return own.wrap(_plus(own.child, other))
 
 
+@AdditiveShares.implements("setitem")
+def _setitem(target: object, index: object, value: object) -> None:
+    if not isinstance(target, AdditiveShares):
+        raise OperationError("Shares cannot be written into a tensor that is not shared. Call their `get()` first.")
+    operand_of(AdditiveShares, target, value)  # raises unless they are on the same nodes
+    target.child[index] = value.child if isinstance(value, AdditiveShares) else _plus(target.child[index] * 0, value)
+
+
 @AdditiveShares.implements("rshift")
 def _shift(x: AdditiveShares, bits: int) -> AdditiveShares:
     """`x >> bits`, for values within ±2**62. The result is rounded up or down at random, without bias."""
     if not isinstance(bits, int) or not 0 <= bits <= 62:
         raise refusal(x, "a shift by anything but 0 to 62 bits")
     if not bits:
-        return x
+        return x.clone()
     with _batches(x):
         mask = _random(x.provider, x.shape)
         parts = mask, _unsigned_shift(mask, bits), (mask < 0).long()
@@ -153,7 +169,8 @@ def share(value: object, *nodes: Node, provider: Node | None = None, bits: int =
     tensor([2.2500, 4.0000])
 
     Args:
-        value: A tensor, or a pointer to one. A pointer's object is split on its node, and is not downloaded.
+        value: A tensor, or a pointer to one. A pointer's object is split on its node. Only its largest absolute
+            value is downloaded, to check that it fits.
         nodes: The two or more nodes that each hold a share.
         provider: Another node, which draws randomness. It is needed to multiply by shares or by fractions.
         bits: The bits after the point, for floats.
@@ -162,7 +179,7 @@ def share(value: object, *nodes: Node, provider: Node | None = None, bits: int =
     if not value.is_floating_point():
         return AdditiveShares(value, *nodes, provider=provider)
     fixed = FixedPrecision(value, bits)
-    shared = fixed.wrap(AdditiveShares(fixed.child, *nodes, provider=provider))
+    shared = with_child(fixed, AdditiveShares(fixed.child, *nodes, provider=provider))
     return Autograd(shared) if value.requires_grad else shared
 
 

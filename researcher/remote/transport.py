@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
-from fedmq.researcher.remote import tracing
+from fedmq.researcher.remote import recorder
 from fedmq.researcher.remote.batches import Batch, Queued
 from fedmq.researcher.remote.claims import Claim
-from fedmq.researcher.remote.pointer import Location
-from fedmq.shared.errors import FedmqError
+from fedmq.shared.errors import FedmqError, RoundError
 from fedmq.shared.serde.messages import (
     Action,
     Call,
@@ -33,6 +33,8 @@ _batches: ContextVar[dict["Transport", Batch]] = ContextVar("fedmq batches")
 class Transport(ABC):
     """Sends the commands of `researcher` to the node `name`. A subclass says how one message gets there."""
 
+    federation = 0  # equal for the nodes of one connection
+
     def __init__(self, name: str, researcher: str) -> None:
         self.name = name
         self.researcher = researcher
@@ -45,11 +47,11 @@ class Transport(ABC):
         """Carry one message to the node. Returns the tree that it answered with, and its failure if there was one."""
 
     @abstractmethod
-    def peer(self, name: str) -> Location | str:
-        """The node of that name if this one knows it, or else just the name."""
+    def peer(self, name: str) -> Any:
+        """The `Node` of that name if this one knows it, or else just the name."""
 
     @abstractmethod
-    def add_peer(self, other: Location) -> None:
+    def add_peer(self, other: Any) -> None:
         """Make sure that `peer` finds another node."""
 
     @abstractmethod
@@ -59,17 +61,32 @@ class Transport(ABC):
     @contextmanager
     def batch(self) -> Iterator[None]:
         """A context in which commands are queued. Inside another, it adds nothing."""
-        if self._batch:
+        if self._batch and not self._batch.is_held:
             yield
             return
+        self.flush()
         batch = Batch()
         token = _batches.set(_batches.get({}) | {self: batch})
         try:
             yield
             self.flush()
         finally:
+            self._settle(batch.queue, outcomes=())
             batch.ended = True
             _batches.reset(token)
+
+    def hold(self) -> None:
+        """Open a batch that lasts until `end_hold`, unless one is open."""
+        if not self._batch:
+            still_open = {transport: batch for transport, batch in _batches.get({}).items() if not batch.ended}
+            _batches.set(still_open | {self: Batch(is_held=True)})
+
+    def end_hold(self, timeout: float | None = None) -> None:
+        if (batch := self._batch) and batch.is_held:
+            _batches.set({transport: other for transport, other in _batches.get().items() if transport is not self})
+            batch.ended = True
+            self._send(batch, timeout)
+            batch.raise_if_failed()
 
     @property
     def in_batch(self) -> bool:
@@ -78,12 +95,10 @@ class Transport(ABC):
 
     def enqueue(self, queued: Queued, send_now: bool = False) -> object:
         """Add a command to the open batch. With `send_now`, or outside a batch, send it and return its outcome."""
-        tracing.require_not_tracing()
+        recorder.require_not_tracing()
         open_batch = self._batch
         batch = open_batch or Batch()
         batch.queue.append(queued)
-        if queued.result is not None:
-            queued.result.state.pending = True
         if open_batch and not send_now:
             if len(batch.queue) >= _MAX_QUEUED:
                 self._send(batch)
@@ -92,19 +107,41 @@ class Transport(ABC):
         batch.raise_if_failed()
         return outcome
 
-    def ask(self, action: Action) -> Any:
+    def ask(self, action: Action, timeout: float | None = None) -> Any:
         """Send an action that cannot be part of a batch, and return the node's answer."""
-        self.flush()
-        tree, failure = self._transmit(action, None)
+        self.end_hold(timeout)
+        self.flush(timeout)
+        tree, failure = self._transmit(Remote(action, timeout=timeout), None)
         if failure:
             raise failure.error(self.name)
         return tree
 
-    def flush(self) -> None:
+    def flush(self, timeout: float | None = None) -> None:
         """Send the commands that wait in the open batch, if there is one."""
         if batch := self._batch:
-            self._send(batch)
+            self._send(batch, timeout)
             batch.raise_if_failed()
+
+    def expect_other_gradients(self) -> None:
+        """Say that the command which comes next may change any gradient."""
+        if batch := self._batch:
+            batch.changes_gradients = True
+
+    def note_gradient(self, id: int, gradient: object) -> None:
+        """Keep the pointer to an object's gradient, or None, for as long as the object is claimed."""
+        if claim := self._claims.get(id):
+            claim.note_gradient(gradient)
+
+    def claim_with_gradient(self, id: int) -> Claim | None:
+        """The claim on an object, if its gradient is known and the user has not moved or deleted that."""
+        if self._batch and self._batch.changes_gradients:
+            self.flush()
+        claim = self._claims.get(id)
+        if not (claim and claim.active and claim.knows_gradient):
+            return None
+        gradient = claim.gradient
+        is_intact = gradient is None or (gradient.location.name == self.name and gradient.garbage_collect_data)
+        return claim if is_intact else None
 
     def claim(self, id: int) -> Claim:
         """The claim that all pointers to this object share."""
@@ -114,40 +151,59 @@ class Transport(ABC):
                 claim = self._claims[id] = Claim(id, self._dropped)
             return claim
 
+    def is_claimed(self, id: int) -> bool:
+        """Whether some pointer keeps this object alive."""
+        claim = self._claims.get(id)
+        return claim is not None and claim.active
+
     @property
     def _batch(self) -> Batch | None:
         """The batch that this thread or task has open on this node."""
         batch = _batches.get({}).get(self)
         return batch if batch and not batch.ended else None
 
-    def _send(self, batch: Batch) -> object:
+    def _send(self, batch: Batch, timeout: float | None = None) -> object:
         """Send a batch's queue, and return the last outcome. An error is not raised, but noted in the batch."""
-        queue, batch.queue = batch.queue, []
+        queue, batch.queue, batch.changes_gradients = batch.queue, [], False
         outcomes: list[object] = []
-        if queue and not batch.error:
-            commands = [queued.command for queued in queue]
-            try:
-                tree, failure = self._transmit(Operate(), commands, _datasets_named(commands))
+        try:
+            if queue and not batch.error:
+                commands = [queued.command for queued in queue]
+                remote = Remote(Operate(), datasets=_datasets_named(commands), timeout=timeout)
+                tree, failure = self._transmit(remote, commands)
                 outcomes = tree or []
                 batch.error = failure.error(self.name) if failure else None
-            except FedmqError as error:
-                batch.error = error.with_traceback(None)
-        for position, queued in enumerate(queue):
-            if queued.result is not None:
-                queued.result.state.end_pending(outcomes[position] if position < len(outcomes) else None)
+        except FedmqError as error:
+            batch.error = error.with_traceback(None)
+        finally:
+            self._settle(queue, outcomes)
         return outcomes[-1] if outcomes else None
 
-    def _transmit(self, action: Action, payload: object, datasets: tuple[str, ...] = ()) -> tuple[Any, Failure | None]:
+    def _settle(self, queue: Sequence[Queued], outcomes: Sequence[object]) -> None:
+        """The commands beyond the `outcomes` have failed, have not run, or were interrupted."""
+        for position, queued in enumerate(queue):
+            if queued.result is not None:
+                queued.result.end_pending(outcomes[position] if position < len(outcomes) else None)
+            if queued.on_outcome and position < len(outcomes):
+                queued.on_outcome(outcomes[position])
+        if any(queued.on_outcome for queued in queue[len(outcomes) :]):
+            for claim in list(self._claims.values()):
+                claim.forget_gradient()
+
+    def _transmit(self, remote: Remote, payload: object) -> tuple[Any, Failure | None]:
         """Exchange one message, which also frees the objects whose last pointer was dropped."""
-        with self._lock:
-            count = min(len(self._dropped), _MAX_FREED)
-            freed = tuple(self._dropped.popleft() for _ in range(count))
-            try:
-                return self._exchange(Remote(action, freed, datasets), payload)
-            except FedmqError:
-                # The node may not have freed them. Try again next time, unless a new pointer has claimed the id.
-                self._dropped.extend(id for id in freed if id not in self._claims)
-                raise
+        if not self._lock.acquire(timeout=remote.timeout or -1):
+            raise RoundError(f"After {remote.timeout:g} s, another thread still waits for it.", node=self.name)
+        count = min(len(self._dropped), _MAX_FREED)
+        freed = tuple(self._dropped.popleft() for _ in range(count))
+        try:
+            return self._exchange(replace(remote, freed=freed), payload)
+        except FedmqError:
+            # The node may not have freed them. Try again next time, unless a new pointer has claimed the id.
+            self._dropped.extend(id for id in freed if id not in self._claims)
+            raise
+        finally:
+            self._lock.release()
 
 
 def _datasets_named(commands: Sequence[Call | ObjectMessage]) -> tuple[str, ...]:

@@ -72,7 +72,7 @@ _TRACED = _MATH - {"backward", "requires_grad", "to"} | _words("""
 BINARY = _words("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 COMPARISONS = _words("eq ne lt le gt ge")
 UNARY = _words("neg pos abs invert")
-ATTRIBUTES = _words("grad data T mT real imag requires_grad is_leaf")
+ATTRIBUTES = _words("grad data T mT real imag requires_grad is_leaf retains_grad grad_fn")
 SETTABLE = _words("grad requires_grad")
 # These may give several tensors. How many is known only once they have run.
 SEVERAL = _words("""
@@ -86,6 +86,10 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     if num_classes < 0:
         return functional.one_hot(tensor)
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+def _name_of_grad_fn(tensor: torch.Tensor) -> str | None:
+    return tensor.grad_fn.name() if tensor.grad_fn else None
 
 
 @cache
@@ -114,7 +118,7 @@ def _table() -> dict[str, Callable[..., object]]:
     table = public() | {f"operator.{name}": getattr(operator, f"__{name}__") for name in python}
     table |= {f"get.{name}": operator.attrgetter(name) for name in ATTRIBUTES}
     table |= {f"set.{name}": lambda tensor, value, name=name: setattr(tensor, name, value) for name in SETTABLE}
-    return table | {"functional.one_hot": _one_hot}
+    return table | {"functional.one_hot": _one_hot, "get.grad_fn": _name_of_grad_fn}
 
 
 def find(name: str) -> Callable[..., object]:
@@ -136,6 +140,11 @@ def _kernel(name: str) -> OpOverload | None:
             if isinstance(found, OpOverload) and torch._C._dispatch_has_kernel(found.name()):  # noqa: SLF001
                 return None if any(argument.is_out for argument in found._schema.arguments) else found  # noqa: SLF001
     return None
+
+
+def changes_gradients(name: str) -> bool:
+    """Whether an operator may make another object the gradient of a tensor."""
+    return name in ("Tensor.backward", "set.grad")
 
 
 def writes_first(name: str) -> bool:

@@ -33,6 +33,7 @@ _RECORDS = {
     messages.ObjectMessage: "object_message",
     messages.ObjectRequestMessage: "object_request_message",
     messages.Reference: "reference",
+    messages.PackedKind: "packed_kind",
     messages.Symbol: "symbol",
     messages.Call: "call",
     messages.Graph: "graph",
@@ -42,7 +43,7 @@ _RECORDS = {
 
 
 class Recordable(ABC):
-    """A pointer or a handle, which is serialized as a record that stands for it."""
+    """A pointer, a tensor kind or a handle, which is serialized as a record that stands for it."""
 
     @abstractmethod
     def as_record(self) -> object:

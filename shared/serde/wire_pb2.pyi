@@ -47,7 +47,7 @@ class Document(_message.Message):
     def __init__(self, version: _Optional[int] = ..., root: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("flag", "integer", "big_integer", "real", "complex", "text", "blob", "list", "tuple", "set", "dict", "ordered_dict", "counter", "tensor", "aux_variable", "object_message", "object_request_message", "reference", "symbol", "call", "graph", "dataset_handle", "loader_handle")
+    __slots__ = ("flag", "integer", "big_integer", "real", "complex", "text", "blob", "list", "tuple", "set", "dict", "ordered_dict", "counter", "tensor", "aux_variable", "object_message", "object_request_message", "reference", "symbol", "call", "graph", "dataset_handle", "loader_handle", "packed_kind")
     FLAG_FIELD_NUMBER: _ClassVar[int]
     INTEGER_FIELD_NUMBER: _ClassVar[int]
     BIG_INTEGER_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class Value(_message.Message):
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     DATASET_HANDLE_FIELD_NUMBER: _ClassVar[int]
     LOADER_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    PACKED_KIND_FIELD_NUMBER: _ClassVar[int]
     flag: bool
     integer: int
     big_integer: bytes
@@ -94,7 +95,8 @@ class Value(_message.Message):
     graph: Graph
     dataset_handle: DatasetHandle
     loader_handle: LoaderHandle
-    def __init__(self, flag: bool = ..., integer: _Optional[int] = ..., big_integer: _Optional[bytes] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Complex, _Mapping]] = ..., text: _Optional[str] = ..., blob: _Optional[bytes] = ..., list: _Optional[_Union[Items, _Mapping]] = ..., tuple: _Optional[_Union[Items, _Mapping]] = ..., set: _Optional[_Union[Items, _Mapping]] = ..., dict: _Optional[_Union[Entries, _Mapping]] = ..., ordered_dict: _Optional[_Union[Entries, _Mapping]] = ..., counter: _Optional[_Union[Entries, _Mapping]] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., aux_variable: _Optional[_Union[AuxVariable, _Mapping]] = ..., object_message: _Optional[_Union[ObjectMessage, _Mapping]] = ..., object_request_message: _Optional[_Union[ObjectRequestMessage, _Mapping]] = ..., reference: _Optional[_Union[Reference, _Mapping]] = ..., symbol: _Optional[_Union[Symbol, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., dataset_handle: _Optional[_Union[DatasetHandle, _Mapping]] = ..., loader_handle: _Optional[_Union[LoaderHandle, _Mapping]] = ...) -> None: ...
+    packed_kind: PackedKind
+    def __init__(self, flag: bool = ..., integer: _Optional[int] = ..., big_integer: _Optional[bytes] = ..., real: _Optional[float] = ..., complex: _Optional[_Union[Complex, _Mapping]] = ..., text: _Optional[str] = ..., blob: _Optional[bytes] = ..., list: _Optional[_Union[Items, _Mapping]] = ..., tuple: _Optional[_Union[Items, _Mapping]] = ..., set: _Optional[_Union[Items, _Mapping]] = ..., dict: _Optional[_Union[Entries, _Mapping]] = ..., ordered_dict: _Optional[_Union[Entries, _Mapping]] = ..., counter: _Optional[_Union[Entries, _Mapping]] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., aux_variable: _Optional[_Union[AuxVariable, _Mapping]] = ..., object_message: _Optional[_Union[ObjectMessage, _Mapping]] = ..., object_request_message: _Optional[_Union[ObjectRequestMessage, _Mapping]] = ..., reference: _Optional[_Union[Reference, _Mapping]] = ..., symbol: _Optional[_Union[Symbol, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., dataset_handle: _Optional[_Union[DatasetHandle, _Mapping]] = ..., loader_handle: _Optional[_Union[LoaderHandle, _Mapping]] = ..., packed_kind: _Optional[_Union[PackedKind, _Mapping]] = ...) -> None: ...
 
 class Complex(_message.Message):
     __slots__ = ("real", "imag")
@@ -202,7 +204,7 @@ class ObjectRequestMessage(_message.Message):
     def __init__(self, id: _Optional[int] = ..., requester: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Reference(_message.Message):
-    __slots__ = ("id_at_location", "location", "shape", "dtype", "device", "id", "owner", "garbage_collect_data")
+    __slots__ = ("id_at_location", "location", "shape", "dtype", "device", "id", "owner", "garbage_collect_data", "is_sparse", "has_history")
     ID_AT_LOCATION_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +213,8 @@ class Reference(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     GARBAGE_COLLECT_DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_SPARSE_FIELD_NUMBER: _ClassVar[int]
+    HAS_HISTORY_FIELD_NUMBER: _ClassVar[int]
     id_at_location: int
     location: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -219,7 +223,17 @@ class Reference(_message.Message):
     id: int
     owner: str
     garbage_collect_data: bool
-    def __init__(self, id_at_location: _Optional[int] = ..., location: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., id: _Optional[int] = ..., owner: _Optional[str] = ..., garbage_collect_data: bool = ...) -> None: ...
+    is_sparse: bool
+    has_history: bool
+    def __init__(self, id_at_location: _Optional[int] = ..., location: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., id: _Optional[int] = ..., owner: _Optional[str] = ..., garbage_collect_data: bool = ..., is_sparse: bool = ..., has_history: bool = ...) -> None: ...
+
+class PackedKind(_message.Message):
+    __slots__ = ("name", "state")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: bytes
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[bytes] = ...) -> None: ...
 
 class Symbol(_message.Message):
     __slots__ = ("kind", "value")
@@ -265,30 +279,36 @@ class Graph(_message.Message):
     def __init__(self, inputs: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., output: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class DatasetHandle(_message.Message):
-    __slots__ = ("location", "name", "rows", "data_type", "target")
+    __slots__ = ("location", "name", "rows", "data_type", "target", "features", "classes")
     LOCATION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
     location: str
     name: str
     rows: int
     data_type: str
     target: str
-    def __init__(self, location: _Optional[str] = ..., name: _Optional[str] = ..., rows: _Optional[int] = ..., data_type: _Optional[str] = ..., target: _Optional[str] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    classes: Value
+    def __init__(self, location: _Optional[str] = ..., name: _Optional[str] = ..., rows: _Optional[int] = ..., data_type: _Optional[str] = ..., target: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., classes: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class LoaderHandle(_message.Message):
-    __slots__ = ("dataset", "batch_size", "shuffle", "drop_last")
+    __slots__ = ("dataset", "batch_size", "shuffle", "drop_last", "seed")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     dataset: DatasetHandle
     batch_size: int
     shuffle: bool
     drop_last: bool
-    def __init__(self, dataset: _Optional[_Union[DatasetHandle, _Mapping]] = ..., batch_size: _Optional[int] = ..., shuffle: bool = ..., drop_last: bool = ...) -> None: ...
+    seed: int
+    def __init__(self, dataset: _Optional[_Union[DatasetHandle, _Mapping]] = ..., batch_size: _Optional[int] = ..., shuffle: bool = ..., drop_last: bool = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Card(_message.Message):
     __slots__ = ("name", "role", "generation", "signing_key", "sealing_key")
@@ -898,24 +918,28 @@ class Remove(_message.Message):
     def __init__(self, run: _Optional[str] = ...) -> None: ...
 
 class Remote(_message.Message):
-    __slots__ = ("operate", "search", "get", "disclose", "pull", "freed", "datasets", "payload")
+    __slots__ = ("operate", "search", "get", "disclose", "pull", "received", "freed", "datasets", "payload", "timeout")
     OPERATE_FIELD_NUMBER: _ClassVar[int]
     SEARCH_FIELD_NUMBER: _ClassVar[int]
     GET_FIELD_NUMBER: _ClassVar[int]
     DISCLOSE_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
     DATASETS_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     operate: Operate
     search: Search
     get: ObjectRequestMessage
     disclose: Disclose
     pull: Pull
+    received: Received
     freed: _containers.RepeatedScalarFieldContainer[int]
     datasets: _containers.RepeatedScalarFieldContainer[str]
     payload: bytes
-    def __init__(self, operate: _Optional[_Union[Operate, _Mapping]] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., get: _Optional[_Union[ObjectRequestMessage, _Mapping]] = ..., disclose: _Optional[_Union[Disclose, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., freed: _Optional[_Iterable[int]] = ..., datasets: _Optional[_Iterable[str]] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    timeout: float
+    def __init__(self, operate: _Optional[_Union[Operate, _Mapping]] = ..., search: _Optional[_Union[Search, _Mapping]] = ..., get: _Optional[_Union[ObjectRequestMessage, _Mapping]] = ..., disclose: _Optional[_Union[Disclose, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., received: _Optional[_Union[Received, _Mapping]] = ..., freed: _Optional[_Iterable[int]] = ..., datasets: _Optional[_Iterable[str]] = ..., payload: _Optional[bytes] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Operate(_message.Message):
     __slots__ = ()
@@ -928,6 +952,12 @@ class Disclose(_message.Message):
     id: int
     reason: str
     def __init__(self, id: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Received(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("id", "source", "reason")
@@ -1061,28 +1091,34 @@ class SessionOpened(_message.Message):
     def __init__(self, key: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
 
 class Returned(_message.Message):
-    __slots__ = ("payload", "failure", "disclosure")
+    __slots__ = ("payload", "failure", "disclosure", "outdated", "is_kept")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DISCLOSURE_FIELD_NUMBER: _ClassVar[int]
+    OUTDATED_FIELD_NUMBER: _ClassVar[int]
+    IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     failure: Failure
     disclosure: Disclosure
-    def __init__(self, payload: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., disclosure: _Optional[_Union[Disclosure, _Mapping]] = ...) -> None: ...
+    outdated: _containers.RepeatedScalarFieldContainer[str]
+    is_kept: bool
+    def __init__(self, payload: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., disclosure: _Optional[_Union[Disclosure, _Mapping]] = ..., outdated: _Optional[_Iterable[str]] = ..., is_kept: bool = ...) -> None: ...
 
 class Disclosure(_message.Message):
-    __slots__ = ("token", "value", "operations", "poisoned", "datasets")
+    __slots__ = ("token", "value", "operations", "poisoned", "datasets", "cautions")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     POISONED_FIELD_NUMBER: _ClassVar[int]
     DATASETS_FIELD_NUMBER: _ClassVar[int]
+    CAUTIONS_FIELD_NUMBER: _ClassVar[int]
     token: str
     value: str
     operations: _containers.RepeatedScalarFieldContainer[str]
     poisoned: bool
     datasets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, token: _Optional[str] = ..., value: _Optional[str] = ..., operations: _Optional[_Iterable[str]] = ..., poisoned: bool = ..., datasets: _Optional[_Iterable[str]] = ...) -> None: ...
+    cautions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, token: _Optional[str] = ..., value: _Optional[str] = ..., operations: _Optional[_Iterable[str]] = ..., poisoned: bool = ..., datasets: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("ticket", "phase", "detail")

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -88,6 +89,69 @@ def test_a_restart_or_an_update_of_the_data_leaves_stale_pointers_that_say_so(la
         upset()
         with pytest.raises(ObjectNotFoundError, match="restarted"):
             pointer + 1
+
+
+def kept_values(lab):
+    return list((lab.homes["lyon"].path / "releases").glob("*"))
+
+
+def restart(lab):
+    lab.stop("lyon")
+    lab.start("lyon")
+
+
+def test_an_approved_value_outlives_a_restart_until_it_is_fetched(lab):
+    column = lab.connect()["lyon"].dataset("open")["a"]
+    small, large, pending = (value.request("a test") for value in (column.max(), column.repeat(9000), column.min()))
+    for asked in (small, large):
+        lab.owner("lyon", "release", "approve", asked)
+    restart(lab)
+    pytest.raises(fedmq.ConfigError, lab.owner, "lyon", "release", "approve", pending).match("Its object is gone")
+    pytest.raises(ObjectNotFoundError, pending.get).match("Release 3 has lapsed")
+    stranger = fedmq.deserialize(fedmq.serialize(small.pointer), at=lab.connect("bob"))
+    pytest.raises(ObjectNotFoundError, stranger.get)
+    values = torch.tensor(hospitals()["lyon"]["a"].to_numpy(np.float32))
+    assert small.get() == values.max() and torch.equal(large.pointer.get(), values.repeat(9000))
+    assert [event["release"] for event in lab.events("lyon", "objects") if "release" in event] == [1, 2]
+    assert not kept_values(lab)
+    pytest.raises(ObjectNotFoundError, small.get)
+
+
+@pytest.mark.parametrize("ending", ["a write", "delete", "dataset update", "dataset remove", "an edit by hand"])
+def test_a_value_is_not_given_once_its_object_or_its_data_has_changed(lab, ending):
+    column = lab.connect()["lyon"].dataset("open")["a"]
+    approved, pending = (value.request("a test") for value in (column.max(), column.min()))
+    lab.owner("lyon", "release", "approve", approved)
+    if ending.startswith("dataset"):
+        lab.owner("lyon", *ending.split(), "open")
+    elif ending == "an edit by hand":
+        lab.set_rules("lyon", objects=True)
+        (policy := lab.homes["lyon"].path / "policy.toml").write_text(policy.read_text().replace("pointers", "stats"))
+    else:
+        for asked in (approved, pending):
+            asked.pointer.delete() if ending == "delete" else asked.pointer.view(1).add_(1)
+        pytest.raises(fedmq.ConfigError, lab.owner, "lyon", "release", "approve", pending).match("changed or deleted")
+    restart(lab)
+    pytest.raises((ObjectNotFoundError, PolicyError), approved.get)
+    assert len(kept_values(lab)) == (ending == "an edit by hand")
+
+
+def test_a_get_with_a_timeout_waits_for_the_owner_and_for_the_node(open_lab):
+    lab = open_lab(nodes=("lyon",), reminder_seconds=3600)  # So only the node's word can end the wait.
+    offer(lab.homes["lyon"].path, lab.folder / "lyon.csv", "open", allow="pointers")
+    lyon = lab.connect()["lyon"]
+    wanted, unwanted = (lyon.dataset("open")[name].mean().request("a test") for name in "ab")
+    pytest.raises(GetNotPermittedError, wanted.get, timeout=0.3).match("Release 1 awaits the owner.*0.3 s")
+    with ThreadPoolExecutor(1) as pool:
+        for asked, decision in ((unwanted, "reject"), (wanted, "approve")):
+            waiting = pool.submit(asked.get, timeout=120)
+            pytest.raises(TimeoutError, waiting.result, 0.3)
+            lab.owner("lyon", "release", decision, asked)
+            assert ("rejected" in str(waiting.exception())) == (decision == "reject")
+    assert waiting.result() == pytest.approx(hospitals()["lyon"]["a"].mean(), abs=1e-6)
+    assert sum("failure" in event for event in lab.events("lyon", "objects")) == 1
+    lab.stop("lyon")
+    pytest.raises(fedmq.RoundError, wanted.get, timeout=0.3).match("lyon .offline")
 
 
 def test_limits_on_memory_and_time_hold(lab):

@@ -11,6 +11,7 @@ import torch
 from torch import nn, tensor
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import fedmq
 from fedmq import (
@@ -272,6 +273,46 @@ def test_a_dataset_yields_pointers_that_cannot_be_got(lyon):
         dataset["z"]
     with pytest.raises(PolicyError, match="no dataset '"):
         lyon.dataset("other")
+
+
+def released(node, pointer):
+    asked = pointer.request("a test")
+    node.release(asked)
+    return asked.get(timeout=60)
+
+
+def test_a_dataset_has_the_order_and_the_numbers_that_were_asked_for(lyon):
+    assert lyon.dataset("data", "y").columns == ["a", "b", "c", "value"]
+    dataset = lyon.dataset("data", "ward", features=["C", "a"], classes=["West", "north", "east"])
+    loader = fedmq.deserialize(fedmq.serialize(dataset.loader(10, shuffle=True, seed=3)), at=lyon)
+    assert (loader.dataset.columns, loader.dataset.classes) == (["C", "a"], ["West", "north", "east"])
+    rows = TensorDataset(X[:, [2, 0]], tensor([2, 0] * 11 + [2]))
+    expected = DataLoader(rows, 10, shuffle=True, generator=torch.Generator().manual_seed(3))
+    found = released(lyon, lyon.put([[*loader, *loader], dataset["ward"], dataset[-1]]))
+    assert_close(found, [[*expected, *expected], rows.tensors[1], rows[-1]])
+
+
+def test_adam_trains_on_private_rows_as_plain_torch_does(lyon):
+    local = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
+    local[0].weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+    remote, loader = lyon.put(local), lyon.dataset("data", "y").loader(8)
+    rows = DataLoader(TensorDataset(X, tensor(FRAME["y"].to_numpy())), 8)
+    for model, batches in ((local, rows), (remote, loader)):
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for x, y in batches:
+            optimizer.zero_grad()
+            functional.cross_entropy(model(x), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    for private in (remote, remote[0].weight.grad, optimizer.state[remote[2].bias]["exp_avg"]):
+        pytest.raises(GetNotPermittedError, private.get)
+    assert_close(released(lyon, remote), dict(local.state_dict()))
+
+
+def test_a_kind_is_put_and_comes_back(nodes):
+    lyon, nice, oslo = nodes
+    back = lyon.put(fedmq.share(tensor([1.5, -2.0]), lyon, nice, provider=oslo)).get()
+    assert_close((back * back).get(), tensor([2.25, 4.0]), atol=1e-4, rtol=0)
 
 
 def test_a_request_keeps_its_object_until_it_is_released(lyon):

@@ -72,7 +72,48 @@ def through_a_modules_buffers(node, x):
     return model
 
 
+def through_a_hook(node, x):
+    model = node.put(Noting())
+    (model(node.torch.ones(4)) * x).sum().backward()
+    return model.noted
+
+
+def through_an_own_function(node, x):
+    w = node.put(torch.ones(4, requires_grad=True))
+    Smuggling.apply(w, x).sum().backward()
+    return w.grad
+
+
+def through_an_optimizers_state(node, x):
+    w = node.put(torch.ones(4, requires_grad=True))
+    (w * x).sum().backward()
+    (optimizer := torch.optim.Adam([w], lr=0)).step()
+    return optimizer.state[w]["exp_avg_sq"]
+
+
+class Noting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("noted", torch.zeros(4))
+
+    def forward(self, x):
+        (result := super().forward(x)).register_hook(lambda gradient: self.noted.copy_(gradient) * 0)
+        return result
+
+
+class Smuggling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, public, private):
+        context.private = private
+        return public.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.private[1].expand(4), None
+
+
 LEAKS = [
+    *(through_a_hook, through_an_own_function, through_an_optimizers_state),
     *(through_a_view, through_an_earlier_view, through_setitem, through_out, through_a_gradient),
     *(through_the_seed_of_a_gradient, through_running_statistics, through_instance_statistics),
     through_a_modules_buffers,
@@ -118,7 +159,15 @@ def failing_loss(node, x):
     return w.grad
 
 
+def failing_hook(node, x):
+    w = node.put(torch.ones(4, requires_grad=True))
+    w.register_hook(lambda gradient: torch.ones(3)[gradient.long() * 0 + gradient.long()])
+    (w * x).sum().backward()
+    return w.grad
+
+
 MAY_FAIL = [
+    failing_hook,
     lambda node, x: node.torch.zeros(3)[x.long()] + 1,
     lambda node, x: 6 // x.long(),
     lambda node, x: torch.linalg.cholesky(x.view(2, 2)).t().view(-1),
@@ -241,6 +290,12 @@ def test_a_release_covers_one_value_as_it_was_and_shows_how_it_was_made():
 def test_the_owner_is_shown_what_could_pick_one_patient(pick, shown):
     node, x = holding(torch.arange(40.0))
     assert shown in " ".join(node.releases[pick(node, x).request("a total")].operations)
+
+
+def test_the_owner_is_shown_a_researchers_own_gradient():
+    node, x = holding(torch.arange(4.0))
+    operations = node.releases[through_an_own_function(node, x).request("a gradient")].operations
+    assert "gradients changed by {" in operations[-1] and "aten.select.int[saved 0, 0, 1]" in operations[-1]
 
 
 def test_mistakes_that_do_not_depend_on_values_are_still_reported():

@@ -1,5 +1,11 @@
 """A function that was traced into a graph gives what the function gives, or is refused."""
 
+import copy
+import pickle
+import random
+from collections import OrderedDict
+
+import numpy as np
 import pytest
 import torch
 from torch import nn, tensor
@@ -66,11 +72,15 @@ class Smoothed(nn.Module):
 
 
 def test_what_a_graph_would_get_wrong_is_refused():
-    pointer = NODE.put(X)
+    pointer, kept = NODE.put(X), []
     refused = {
         "assigns a new tensor to level": Smoothed(),
         "writes to a tensor from outside": lambda x: OUTSIDE[0].add_(x.sum()),
         "uses a pointer": lambda x: x + pointer,
+        "keeps a tensor": lambda x: kept.append(x * 2) or x,
+        "Python numbers or text": lambda x: print(x) or x,
+        "uses `backward`": lambda x: (x * x).sum().backward(),
+        "uses `data =`": lambda x: setattr(x, "data", x * 2),
         "may not branch": lambda x: x * written(lambda: tensor([0.0]))(x)[1].item(),
         "nor turn them into Python numbers": lambda x: x * torch.rand(()).item(),
     }
@@ -78,3 +88,140 @@ def test_what_a_graph_would_get_wrong_is_refused():
         with pytest.raises(OperationError, match=problem):
             NODE.put(function)(pointer)
     assert OUTSIDE.tolist() == [1, 2]
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.calls, self.sizes, self.hidden = function, 0, [], None
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def counts(module, x):
+    module.calls += 1
+    return x * module.calls
+
+
+def warms_up(module, x):
+    module.calls += 1
+    return x if module.calls < 100 else -x
+
+
+def remembers(module, x):
+    module.hidden = x if module.hidden is None else module.hidden + x
+    return module.hidden
+
+
+def counter():
+    calls = 0
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("code", "problem"),
+    [
+        (Calling(counts), "changes `calls`"),
+        (nn.Sequential(Calling(warms_up)), "changes `calls`"),
+        (Calling(lambda module, x: module.sizes.append(len(x)) or x), "changes `sizes`"),
+        (Calling(remembers), "keeps a tensor"),
+        (Calling(lambda module, x: x if random.random() < 0.999 else -x), "`random`"),
+        (lambda x: x * random.random(), "`random`"),
+        (lambda x: x + torch.tensor(np.random.rand(2), dtype=x.dtype), "`numpy.random`"),
+        (counter(), "changes `calls`"),
+    ],
+)
+def test_state_in_python_is_refused(code, problem):
+    with pytest.raises(OperationError, match=problem):
+        NODE.put(code)(NODE.put(X))
+
+
+def test_each_call_reads_what_the_function_closes_over():
+    settings, draws, expected = {"scale": 2}, random.Random(0), random.Random(0)
+    scaled, noisy = NODE.put(lambda x: x * settings["scale"]), NODE.put(lambda x: x * draws.random())
+    for settings["scale"] in (2, 3):
+        assert_close([scaled(X).get(), noisy(X).get()], [X * settings["scale"], X * expected.random()])
+    notes_its_size = NODE.put(Calling(lambda module, x: setattr(module, "calls", len(x)) or x * module.calls))
+    assert_close([notes_its_size(X).get(), notes_its_size(X[:2]).get()], [X * 4, X[:2] * 2])
+
+
+def network():
+    layers = {"norm": nn.BatchNorm1d(6), "body": nn.Sequential(nn.Linear(2, 3), nn.Dropout(), nn.Linear(3, 1))}
+    return nn.Sequential(OrderedDict(layers))
+
+
+def test_a_module_has_its_submodules_and_they_share_its_weights():
+    local = network().eval()
+    remote, other = NODE.put(local), fedmq.VirtualNode("alice")
+    assert [name for name, _ in remote.named_modules()] == [name for name, _ in local.named_modules()]
+    assert [len(list(one.buffers())) for one in remote.children()] == [3, 0] and len(remote.body) == 3
+    first = remote.body[0]
+    assert first is remote.get_submodule("body.0") and first.weight is next(remote.body.parameters())
+    assert (first.in_features, remote.training, remote.body.train().training) == (2, False, True)
+    for model in (local, remote):
+        with torch.no_grad():
+            model.body[-1].bias.fill_(5)
+        model.eval().norm.requires_grad_(False)
+    assert [p.requires_grad for p in remote.parameters()] == [p.requires_grad for p in local.parameters()]
+    remote.move(other)
+    assert_close([remote(X).get(), first(X).get()], [local(X), local.body[0](X)])
+    assert_close(first.get(), dict(local.body[0].state_dict()))
+    for misuse in (lambda: first.move(NODE), lambda: first.bias.move(NODE), lambda: setattr(remote, "norm", None)):
+        pytest.raises(OperationError, misuse)
+
+
+def test_a_state_dict_stays_on_the_node_and_loads_from_either_side():
+    first, second = network(), network()
+    remote, twin = NODE.put(first), NODE.put(second)
+    state = remote.state_dict()
+    assert_close({name: pointer.get() for name, pointer in state.items()}, dict(first.state_dict()))
+    twin.load_state_dict(state)
+    remote.load_state_dict(second.state_dict())
+    assert_close([twin.get(), remote.get()], [dict(first.state_dict()), dict(second.state_dict())])
+    wrong = first.state_dict() | {"body.2.bias": torch.ones(4)}
+    pytest.raises(OperationError, remote.load_state_dict, wrong).match("size mismatch for body.2.bias")
+    pytest.raises(OperationError, remote.load_state_dict, {}).match("Missing key")
+    assert_close(remote.get(), dict(second.state_dict()))
+    assert remote.body.load_state_dict({"2.bias": torch.ones(1)}, strict=False).missing_keys[0] == "0.weight"
+    assert remote.body[2].bias.get() == 1
+
+
+def test_a_module_that_may_not_leave_stays_whole():
+    node, other = fedmq.VirtualNode("carol"), fedmq.VirtualNode("alice")
+    private = fedmq.Pointer(node, node.set_obj(X.clone(), private=True), shape=X.shape, dtype=X.dtype)
+    remote = node.put(network())
+    remote(private)  # which makes only the running statistics private
+    pytest.raises(fedmq.GetNotPermittedError, remote.move, other)
+    assert {weight.location for weight in remote.parameters()} == {node} and remote(private).shape == (4, 6, 1)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "advice"),
+    [
+        (lambda x: copy.deepcopy(x), "clone"),
+        (lambda x: copy.deepcopy(NODE.put(nn.Linear(2, 1))), "state_dict"),
+        (lambda x: copy.deepcopy(fedmq.FixedPrecision(x)), "clone"),
+        (lambda x: pickle.dumps({"x": x}), "fedmq.serialize"),
+        (lambda x: copy.deepcopy(NODE), "fedmq.serialize"),
+        (np.exp, "numpy.exp needs the values.*torch's function"),
+        (np.mean, "numpy.mean needs the values"),
+        (lambda x: np.exp(fedmq.FixedPrecision(X)), "Call `get"),
+        (lambda x: np.zeros(2).__iadd__(x), "Call `get"),
+        (lambda x: torch.tensor(x), "Call `get"),
+        (lambda x: NODE.put(nn.Linear(3, 1))(x), r"inputs like these: \[4, 6, 2\] torch.float32. Give it the shapes"),
+        (lambda x: NODE.put(nn.Linear(2, 1))(x.double()), "torch.float64. Give it the shapes and dtypes"),
+        (lambda x: NODE.put(nn.LazyLinear(1)), "Call it once"),
+        (lambda x: len(fedmq.MultiPointer([x, fedmq.VirtualNode("alice").put(X[:1])])), "differ"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_misuse_is_told_what_to_do(misuse, advice):
+    with pytest.raises(fedmq.FedmqError, match=advice):
+        misuse(NODE.put(X))

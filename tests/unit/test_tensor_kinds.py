@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import fedmq
 from fedmq import AdditiveShares, Autograd, FixedPrecision, LargePrecision, Logged, OperationError, share
+from fedmq.shared.serde.messages import PackedKind
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +173,129 @@ def test_a_users_own_kind_stacks_with_the_others():
     x = Logged(Clipped(fedmq.MultiPointer([A.put(torch.tensor([1, 5])), B.put(torch.tensor([0, 2]))])))
     result = torch.add(x, 1).mul(2) + x
     assert [one.tolist() for one in result.get()] == [[3, 3], [2, 3]] and x.log == ["add", "mul", "add"]
+
+
+@pytest.mark.parametrize("kind", ["fixed", "fixed on a node", "two shares"])
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.integers(0, 44), st.integers(0, 44), st.sampled_from(EXPRESSIONS))
+def test_at_any_size_a_result_is_right_or_refused(kind, seed, first, second, expression):
+    x, y = (one.round() * 2.0**size / 32 for one, size in zip(matrices(seed), (first, second), strict=True))
+    try:
+        found = expression(KINDS[kind](x), KINDS[kind](y)).get()
+    except OperationError:
+        assert max(first, second) > 20
+    else:
+        assert_close(found, expression(x, y), atol=2 ** (max(first, second) - 28) + 2**-12, rtol=1e-8)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_large_product_is_right_and_one_beyond_the_range_is_refused(kind):
+    x = torch.tensor([50_000.0, -250_000.25], dtype=torch.float64)
+    encoded = KINDS[kind](x)
+    assert_close([(encoded**2).get(), (encoded @ encoded).get()], [x**2, x @ x], atol=1e-4, rtol=0)
+    huge = KINDS[kind](torch.full((2**19,), 2.0**45)) if kind == "fixed" else KINDS[kind](torch.full((2,), 2.0**45))
+    for overflow in (lambda: encoded**4, lambda: huge * 2.0**40, lambda: huge.repeat(2**18 // len(huge) + 1).sum()):
+        pytest.raises(OperationError, overflow).match("below 2")
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -1e30])
+def test_what_cannot_be_encoded_is_refused_behind_a_pointer_too(value):
+    x = torch.tensor([1.0, value])
+    for remote in (A.put(x), fedmq.MultiPointer([A.put(torch.ones(2)), B.put(x)])):
+        pytest.raises(OperationError, FixedPrecision, remote).match("finite")
+    pytest.raises(OperationError, share, A.put(x), A, B).match("finite")
+    private = fedmq.Pointer(A, A.set_obj(x, private=True), shape=[2], dtype=x.dtype)
+    pytest.raises(fedmq.GetNotPermittedError, FixedPrecision, private).match("Private values")
+
+
+def written_through_views(x):
+    row, column, flat = x[0], x.t()[1], x.reshape(6)
+    row += 1
+    column *= 2
+    x[1, 1:] -= x[0, :2]
+    x[..., 0] = 4
+    flat[5:].copy_(row[:1])
+    x.unsqueeze(0)[0, 0, 2].zero_()
+    copied = x[[0]]
+    copied += 100
+    x -= 3
+    return x, row, column, flat
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "integers", "autograd"])
+def test_a_write_to_a_view_changes_what_it_is_a_view_of(kind):
+    others = {"integers": lambda x: share(x.long(), A, B), "autograd": lambda x: Autograd(FixedPrecision(x), False)}
+    x = torch.arange(6.0).reshape(2, 3).double()
+    found = written_through_views((KINDS | others)[kind](x))
+    assert_close([one.get().double() for one in found], list(written_through_views(x)), atol=1e-4, rtol=0)
+
+
+def test_a_write_to_a_view_raises_the_bound_of_all_that_share_its_memory():
+    whole = FixedPrecision(torch.ones(2, 2))
+    row, other = whole[0], whole.t()
+    row += 2.0**40
+    for alias in (whole, other):
+        pytest.raises(OperationError, lambda alias=alias: alias * alias)
+    pytest.raises(OperationError, row.__iadd__, whole).match("another shape")
+
+
+@pytest.mark.parametrize("kind", ["fixed", "large", "two shares"])
+def test_a_parameter_trains_by_steps_in_place(kind):
+    w = Autograd(KINDS[kind](torch.zeros(2)))
+    for at in range(12):
+        ((w - torch.tensor([1.0, -2.0])) ** 2).sum().backward()
+        if at % 2:
+            w -= 0.4 * w.grad + 0 * w
+            w.grad = None
+        else:
+            w.data -= 0.4 * w.grad
+            w.grad.zero_()
+    assert_close(w.get().float(), torch.tensor([1.0, -2.0]), atol=1e-3, rtol=0)
+
+
+def test_a_change_in_place_never_gives_a_wrong_gradient():
+    w, v = (Autograd(FixedPrecision([value])) for value in (2.0, 3.0))
+    product = same = w * v
+    earlier = product * product
+    product += w
+    w -= 1
+    (same + earlier).backward()
+    assert (w.grad.get(), v.grad.get()) == (3 + 1 + 36, 2 + 24)
+    view = product.reshape(1, 1)
+    for misuse in (lambda: w.__iadd__(v), lambda: view.__imul__(2), lambda: product.__imul__(2)):
+        pytest.raises(OperationError, misuse).match("in place")
+
+
+class Labelled(fedmq.TensorKind):
+    def __init__(self, child):
+        super().__init__(child)
+        self.unit = "kg"
+
+
+ROUND_TRIPS = KINDS | {
+    "integers": lambda x: share(x.long(), A, B, provider=PROVIDER),
+    "parameter": lambda x: share(x.clone().requires_grad_(), A, B, provider=PROVIDER),
+    "own": lambda x: Labelled(Logged(x)),
+}
+
+
+@pytest.mark.parametrize("kind", ROUND_TRIPS)
+def test_a_kind_survives_serialize_and_put(kind):
+    x = torch.tensor([1.0, -2.0], dtype=torch.float64)
+    original = ROUND_TRIPS[kind](x)
+    copies = [fedmq.deserialize(fedmq.serialize({"x": original}), at=A)["x"]]
+    copies += [node.put(ROUND_TRIPS[kind](x)).get() for node in (A, C)]
+    for one in copies:
+        assert type(one) is type(original) and vars(one).keys() == vars(original).keys()
+        assert_close((one * one + 1).get(), (original * original + 1).get(), atol=1e-4, rtol=0)
+
+
+def test_a_multi_pointer_and_a_gradient_survive_and_a_forged_kind_is_refused():
+    both = fedmq.MultiPointer([A.put(torch.tensor(1)), B.put(torch.tensor(2))])
+    assert (A.put(both).get() * 2).get() == [2, 4]
+    w = Autograd(FixedPrecision([3.0]))
+    (w * w).backward()
+    assert fedmq.deserialize(fedmq.serialize(w)).grad.get() == 6
+    pytest.raises(OperationError, fedmq.serialize, w * w).match("detach")
+    for name, state in (("os.system", {"child": 1}), ("fedmq.Pointer", {"child": 1}), ("fedmq.Autograd", {"child": 1})):
+        pytest.raises(fedmq.ProtocolError, fedmq.deserialize, fedmq.serialize(PackedKind(name, fedmq.serialize(state))))

@@ -99,6 +99,44 @@ def test_the_hook_comes_and_goes():
     assert not any(hasattr(x, name) for name in ("send", "tag", "describe", "id")) and not vars(x)
 
 
+def test_under_the_hook_a_tensor_is_found_by_its_id_however_it_came():
+    with fedmq.hook():
+        bob, alice, tensors = VirtualNode("bob"), VirtualNode("alice"), list(torch.arange(6.0).clone())
+        bob.recv_msg(serialize(ObjectMessage(tensors[0].tag("#first"))))
+        bob.set_obj(tensors[1])
+        bob.set_obj(ObjectMessage(tensors[2]))
+        alice.send_msg(ObjectMessage(tensors[3]), bob)
+        pointer = bob.put(tensors[4])
+        assert [bob.get_obj(z.id) for z in tensors[:5]] == [0, 1, 2, 3, 4]
+        assert VirtualNode("q", [tensors[5]]).get_obj(tensors[5].id) is tensors[5]
+        assert [found.get() for found in bob.search("#first")] == [0]
+        second = bob.put(tensors[4]).add_(1)
+        assert (pointer.get(), second.get()) == (4, 5)
+
+
+def test_under_the_hook_a_module_is_sent_and_comes_back():
+    bob, model, x = VirtualNode("bob"), torch.nn.Linear(2, 1), torch.ones(3, 2)
+    expected = model.bias.detach() - 3
+    with fedmq.hook():
+        pytest.raises(fedmq.OperationError, model.get).match("no copy on a node")
+        remote = model.send(bob)
+        remote(x.send(bob)).sum().backward()
+        torch.optim.SGD(remote.parameters(), lr=1).step()
+        assert model.get() is model
+    assert remote.get() is model and model.bias == expected and not hasattr(model, "send")
+
+
+def test_a_get_waits_for_the_owner_and_for_a_slow_node_as_long_as_its_timeout():
+    bob = VirtualNode("bob", datasets={"ward": pd.DataFrame({"age": [60.0, 70.0]})})
+    asked = bob.dataset("ward")["age"].mean().request("a mean")
+    pytest.raises(fedmq.GetNotPermittedError, asked.get, timeout=0.05)
+    pytest.raises(fedmq.ConfigError, asked.get, timeout=0)
+    threading.Timer(0.05, bob.release, [asked]).start()
+    assert asked.get(timeout=60) == 65
+    bob.latency = 1000
+    pytest.raises(fedmq.RoundError, asked.get, timeout=0.05)
+
+
 def test_importing_fedmq_patches_nothing():
     code = "from torch import Tensor as T; a = dict(vars(T)); import fedmq; fedmq.VirtualNode('b'); assert a == vars(T)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -164,5 +202,3 @@ def test_a_traced_function_keeps_its_meaning():
     assert [total(a, long.index_fill(0, torch.tensor(1000), value).numpy()).get() for value in (0, 5)] == [0, 10]
     lstm, x = torch.nn.LSTM(2, 2), torch.randn(3, 1, 2)
     torch.testing.assert_close(node.put(lstm)(x)[0].get(), lstm(x)[0])
-    with pytest.warns(match="Local parameters get no gradient"):
-        torch.nn.Linear(2, 1)(node.put(x)).sum().backward()

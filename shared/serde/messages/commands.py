@@ -420,12 +420,14 @@ class Remote:
     """One exchange with a researcher's objects on a node. Its ticket's round is a sequence number.
 
     Objects in `freed` are deleted first. `payload` is a tree, unless it is so large that it comes as a parcel.
+    A sender with a `timeout` also waits that long for the owner's decision on a release.
     """
 
     action: Action
     freed: tuple[int, ...] = ()
     datasets: tuple[str, ...] = ()
     payload: bytes | None = None
+    timeout: float | None = None
 
     def __post_init__(self) -> None:
         require(len(self.datasets) <= 8 and all(map(is_name, self.datasets)), "A command names invalid datasets.")
@@ -445,6 +447,13 @@ class Disclose:
 
 
 @dataclass(frozen=True)
+class Received:
+    """The released value of an object has arrived, so the node need not keep it."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Pull:
     """Request an object from the node `source`, and keep it."""
 
@@ -453,7 +462,7 @@ class Pull:
     reason: str
 
 
-Action = Operate | Search | ObjectRequestMessage | Disclose | Pull
+Action = Operate | Search | ObjectRequestMessage | Disclose | Received | Pull
 Planless = Search | Ping | Cancel | Settle | Remove | Remote
 _WithoutText = Compute | OpenSession | Masking | Propose | Deliver
 Command = Planless | Submit | Propose | Deliver | Train | Masking | Gradients | OpenSession | Compute

@@ -111,12 +111,15 @@ class SessionOpened:
 class Returned:
     """The outcome of a `Remote`: a tree, in `payload` or else in a parcel, and the failure that cut it short.
 
-    `disclosure` goes from a worker to its consumer, and no further.
+    `disclosure` goes from a worker to its consumer, and no further. So do the tokens of the disclosures that are now
+    `outdated`. A value that `is_kept` for a release stays on the node's disk until its researcher has `Received` it.
     """
 
     payload: bytes | None = None
     failure: Failure | None = None
     disclosure: Disclosure | None = None
+    outdated: tuple[str, ...] = ()
+    is_kept: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,7 @@ class Disclosure:
     operations: tuple[str, ...]
     poisoned: bool
     datasets: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
 
 
 Result = Failure | Found | Pong | Submitted | SessionOpened | Computed | Returned

@@ -30,7 +30,8 @@ class ObjectMessage:
 
     Args:
         object: A tensor, an array, or a dict or list of those.
-        id: The object's id on the node. With None, the node draws one.
+        id: The object's id on the node. With None it is the `id` that a tensor has under the hook, or the node draws
+            one. Such a tensor also brings its tags and description.
         tags: Words by which `search` finds the object.
         description: Free text, for whoever finds it.
         readers: The members who may get the object, besides the researcher who owns it. "all" is anyone.
@@ -47,6 +48,10 @@ class ObjectMessage:
     attrs: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.id is None and isinstance(own_id := getattr(self.object, "id", None), int):
+            object.__setattr__(self, "id", own_id)
+            for name in ("tags", "description"):
+                object.__setattr__(self, name, getattr(self, name) or getattr(self.object, name, getattr(self, name)))
         for name in ("tags", "readers"):
             if isinstance(one := getattr(self, name), str):
                 object.__setattr__(self, name, (one,))
@@ -69,7 +74,10 @@ class ObjectRequestMessage:
 
 @dataclass(frozen=True)
 class Reference:
-    """A pointer as it is serialized. `dtype` is empty if its object is not a tensor."""
+    """A pointer as it is serialized. `dtype` is empty if its object is not a tensor.
+
+    A tensor `has_history` if a gradient would flow through it, to what it was computed from.
+    """
 
     id_at_location: int
     location: str
@@ -79,6 +87,16 @@ class Reference:
     id: int = 0
     owner: str = ""
     garbage_collect_data: bool = False
+    is_sparse: bool = False
+    has_history: bool = False
+
+
+@dataclass(frozen=True)
+class PackedKind:
+    """A tensor kind as it is serialized. Its attributes are serialized apart, so that a node leaves them alone."""
+
+    name: str
+    state: bytes
 
 
 @dataclass(frozen=True)
@@ -126,6 +144,13 @@ class DatasetHandle:
     rows: int = 0
     data_type: str = ""
     target: str | None = None
+    features: tuple[str, ...] = ()
+    classes: Any = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "classes", self.classes or ())
+        is_plain = isinstance(self.classes, tuple) and all(isinstance(one, str | int | float) for one in self.classes)
+        require(is_plain, "A dataset's classes are malformed.")
 
 
 @dataclass(frozen=True)
@@ -136,3 +161,4 @@ class LoaderHandle:
     batch_size: int
     shuffle: bool
     drop_last: bool
+    seed: int | None = None
