@@ -36,7 +36,7 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
         files.remove_drafts(home.path / "runs")
         shutil.rmtree(site.scratch, ignore_errors=True)
         site.releases.lapse_lost()
-        site.releases.remove_strays()
+        site.releases.erase_ended()
         pool = stack.enter_context(closing(Pool(forks, site.scratch, simulated)))
         inbox = Inbox(site, link, membership, pool, simulated)
         stack.callback(inbox.objects.close)

@@ -82,6 +82,7 @@ def _add_grounds(database: Database) -> None:
     database.execute("UPDATE approvals SET allowed = assets WHERE status = 'approved'")
     database.execute("ALTER TABLE releases ADD COLUMN datasets TEXT NOT NULL DEFAULT '[]'")
     database.execute("ALTER TABLE releases ADD COLUMN cautions TEXT NOT NULL DEFAULT '[]'")
+    database.execute("ALTER TABLE releases ADD COLUMN is_kept INTEGER NOT NULL DEFAULT 0")
     # Their objects ended with the node that had them.
     database.execute("UPDATE releases SET status = 'lapsed', value = '' WHERE status = 'pending'")
     database.execute("ALTER TABLE runs ADD COLUMN plan TEXT NOT NULL DEFAULT ''")

@@ -22,8 +22,7 @@ def index() -> str:
 @pages.get("/<int:number>")
 @for_viewers
 def show(number: int) -> str:
-    release = site().releases.get(number)
-    return flask.render_template("release.html", release=release, is_kept=site().releases.file_of(release).exists())
+    return flask.render_template("release.html", release=site().releases.get(number))
 
 
 @pages.post("/<int:number>")

@@ -8,6 +8,7 @@ from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.operator import operator
 from fedmq.node.state.policy import Policy, check_access
+from fedmq.node.state.releases import CLOSED
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import EVERYONE
@@ -24,7 +25,7 @@ def edit(site: Site, name: str, access: Access, tags: Sequence[str], budget: Bud
             site.catalog.put(dataset)
             set_budget(site, dataset, budget)
             grant(site, dataset, access)
-    site.database.drop_old_pages()
+    site.releases.erase_ended()
 
 
 def grant(site: Site, dataset: Dataset, access: Access) -> None:
@@ -100,7 +101,7 @@ def lapse_closed_releases(site: Site, policy: Policy) -> None:
     site.releases.lapse(
         lambda release: not all(is_open(name, release.name) for name in release.datasets),
         operator(),
-        "Its data was closed to its researcher's pointers.",
+        CLOSED,
     )
 
 

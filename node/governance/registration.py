@@ -78,7 +78,7 @@ def add(
             site.catalog.put(dataset)
             site.ledger.open(dataset, budget)
             grant(site, dataset, access)
-    site.database.drop_old_pages()
+    site.releases.erase_ended()
     return dataset
 
 
@@ -107,7 +107,7 @@ def update(
             site.releases.lapse(lambda one: name in one.datasets, operator(), f"The dataset {name} was read again.")
             if site.ledger.covers(dataset):
                 lapse_closed_releases(site, site.policy.read())
-    site.database.drop_old_pages()
+    site.releases.erase_ended()
     return dataset
 
 
@@ -124,7 +124,7 @@ def remove(site: Site, name: str) -> None:
             site.openings.note(name, {}, by)
             site.policy.set_access(name, None)
             site.assets.trim(site.approvals.all())
-    site.database.drop_old_pages()
+    site.releases.erase_ended()
 
 
 def outline(table: Table) -> str:

@@ -67,7 +67,7 @@ def decide(site: Site, requests: Sequence[Approval], decision: str, reason: str 
 
 def decide_release(site: Site, number: int, decision: str, reason: str = "") -> Release:
     release = site.releases.decide(number, decision, operator(), reason)
-    site.database.drop_old_pages()
+    site.releases.erase_ended()
     site.ring()
     return release
 

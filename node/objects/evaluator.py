@@ -30,7 +30,7 @@ class Evaluator:
 
     def __init__(self, device: str) -> None:
         self.secrecy = Secrecy()
-        self.rules_run: list[Graph] = []  # by the call that is under way, for its line in the log
+        self.rules_run: list[str] = []  # by the call that is under way, as its line in the log describes them
         self._rules = GradientRules()
         self._log: list[str] = []
         self._devices = {"cpu", "meta", torch.device(device).type}
@@ -68,7 +68,8 @@ class Evaluator:
             sign = _SIGNS.get(operand.kind)
             return f"{sign}{operand.value}" if sign else self.describe(operand.value, names)
         if isinstance(operand, Graph):
-            return f"{{{', '.join(self.describe(call, names) for call in operand.calls)}}}"
+            calls = [self.describe(call, names) for call in operand.calls]
+            return f"{{{', '.join([*calls, f'giving {self.describe(operand.output, names)}'])}}}"
         if isinstance(operand, Call):
             return f"{operand.operator}{self.describe([*operand.args, *operand.kwargs.values()], names)}"
         if isinstance(operand, torch.Tensor):
@@ -106,6 +107,8 @@ class Evaluator:
         if private:
             self._dry_run(name, function, args, kwargs)
         with self.secrecy.watching():
+            if name == "set.grad":
+                args = (*args[:1], *map(self._with_own_history, args[1:]))
             result = function(*args, **kwargs)
             if out is not None:
                 result = _write_into(out, result)
@@ -141,12 +144,21 @@ class Evaluator:
 
         if rule.graph is None:
             raise ProtocolError("An autograd.Function has come without its `backward`.")
-        self.rules_run.append(rule.graph)
-        outer = self.secrecy.current
+        if self.secrecy.in_use:
+            self.rules_run.append(f"{self.describe(rule.graph, {})} with saved {self.describe(rule.captured, {})}")
+        outer = self.secrecy.current | Taint(rule.steps)
         try:
-            return self.run_graph(rule.graph, gradients, resolve, outer.steps | rule.steps)
+            output = self.run_graph(rule.graph, gradients, resolve, outer.steps)
+            self.secrecy.current |= outer
+            return trees.mapped(self._with_own_history, output)
         finally:
             self.secrecy.current |= outer
+
+    def _with_own_history(self, gradient: object) -> object:
+        """A view has the history of its whole storage. As a gradient it must also have the steps that picked it."""
+        if isinstance(gradient, torch.Tensor) and self.secrecy.taint_of([gradient]):
+            return gradient.clone()
+        return gradient
 
     def _dry_run(
         self, name: str, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
@@ -182,7 +194,8 @@ def local_operand(leaf: object) -> object:
     if isinstance(leaf, torch.Tensor):
         return severed(leaf)
     if isinstance(leaf, np.ndarray):
-        return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=False))
+        # A copy, since two storages over one array would not share their taint.
+        return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=True))
     return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
 
 
@@ -215,13 +228,14 @@ def _write_into(out: object, result: object) -> object:
     targets = trees.tensors(out)
     values = trees.tensors(result)
     fits = len(targets) == len(values) and all(
-        torch.can_cast(value.dtype, target.dtype) for target, value in zip(targets, values, strict=True)
+        torch.can_cast(value.dtype, target.dtype) and (target.shape == value.shape or not target.numel())
+        for target, value in zip(targets, values, strict=True)
     )
     if not fits:
-        raise OperationError("`out` does not fit the result, in its number of tensors or in their dtypes.")
+        raise OperationError("`out` does not fit the result, in its number of tensors, their shapes or dtypes.")
     copies = [value.clone() for value in values]  # A value may share its memory with a target.
     for target, value in zip(targets, copies, strict=True):
         if target.shape != value.shape:
-            target.resize_(value.shape).zero_()
+            target.set_(torch.zeros(value.shape, dtype=target.dtype, device=target.device))  # type: ignore[call-overload]
         target.copy_(value)
     return out

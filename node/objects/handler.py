@@ -6,6 +6,7 @@ a time. The last reply to each client is kept, so a command that is repeated is 
 
 import logging
 import secrets
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ class ObjectHandler:
         self._latest: dict[tuple[str, str], _Exchange] = {}  # by sender and client
         self._lines: dict[str, ThreadPoolExecutor] = {}  # A member's commands run in turn, and hold up nobody else's.
         self._waiting: dict[tuple[str, str], _Exchange] = {}  # for the owner's decision on a release, by the same key
+        self._reviewing = threading.Lock()
         self._closed = False
 
     def concerns(self, mail: Mail) -> bool:
@@ -79,10 +81,11 @@ class ObjectHandler:
     def review(self) -> None:
         """After the owner has changed something, such as a release that a `get` waits for."""
         self._service.review()
-        for key, exchange in list(self._waiting.items()):
-            if not self._service.awaited(self._command(exchange)):
-                self._waiting.pop(key, None)
-                self._tell(exchange, Phase.ASK_AGAIN)
+        self._service.end_closed_releases()
+        with self._reviewing:
+            for key, exchange in list(self._waiting.items()):
+                if not self._service.awaited(self._command(exchange)):
+                    self._tell(self._waiting.pop(key), Phase.ASK_AGAIN)
 
     def close(self) -> None:
         self._closed = True
@@ -118,11 +121,12 @@ class ObjectHandler:
         return False
 
     def _awaits_release(self, exchange: _Exchange) -> bool:
-        if release := self._service.awaited(self._command(exchange)):
-            self._tell(exchange, Phase.APPROVAL, why_withheld(release))
-            self._waiting[topology.login(exchange.mail.sender), exchange.request.ticket.run] = exchange
-            for key in list(self._waiting)[:-_CLIENTS]:
-                self._waiting.pop(key, None)
+        key = topology.login(exchange.mail.sender), exchange.request.ticket.run
+        with self._reviewing:  # Or a decision could fall between the look and the note.
+            self._waiting.pop(key, None)
+            if release := self._service.awaited(self._command(exchange)):
+                self._waiting = dict([*self._waiting.items(), (key, exchange)][-_CLIENTS:])
+                self._tell(exchange, Phase.APPROVAL, why_withheld(release))
         return bool(release)
 
     def _command(self, exchange: _Exchange, payload: Path | None = None) -> Command:

@@ -55,10 +55,11 @@ class Handover:
             raise OperationError("This object is not private, so `get` needs no release.")
         reads = {name: steps & taint.steps for name, steps in sorted(self._reads.items()) if steps & taint.steps}
         rows, is_as_read = {name: self._rows[name] for name in reads}, sum(reads.values()) == taint.steps
+        value = shown.value(stored.value)  # also of a poisoned one, or a failure here would tell that it is not
         self._disclosed[token] = id
         disclosure = Disclosure(
             token=token,
-            value=f"It failed on the real data, in {taint.poison}" if taint.poison else shown.value(stored.value),
+            value=f"It failed on the real data, in {taint.poison}" if taint.poison else value,
             operations=shown.abridged(self._evaluator.history(taint.steps)),
             poisoned=bool(taint.poison),
             datasets=tuple(reads),

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,8 @@ from fedmq.node.sandbox.pool import Pool
 from fedmq.node.site import Site
 from fedmq.node.state.approvals import APPROVED, LAPSED, PENDING, REJECTED
 from fedmq.node.state.disclosed import CLEAR, MADE_UP
-from fedmq.node.state.releases import Release
-from fedmq.shared.errors import NO_OBJECT, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
+from fedmq.node.state.releases import CLOSED, Release
+from fedmq.shared.errors import NO_OBJECT, ConfigError, GetNotPermittedError, ObjectNotFoundError, PolicyError, require
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import (
     Card,
@@ -74,8 +75,9 @@ class Service:
             case Disclose() as request:
                 return self._disclose(command, request)
             case Received(id):
-                for release in self._kept(self._releases(command, id)):
+                for release in _unfetched(self._releases(command, id)):
                     self._site.releases.discard_value(release)
+                self._site.releases.erase_ended()
                 return Returned(codec.encode_tree(None))
         return self._run_in(self._handles[command.login], command)
 
@@ -112,6 +114,20 @@ class Service:
     def review(self) -> None:
         for handle in list(self._handles.values()):
             handle.review()
+
+    def end_closed_releases(self) -> None:
+        """Those of a member who has been revoked, or of a dataset that has been closed to them by hand."""
+        with suppress(ConfigError):  # A policy that is broken closes nothing for good.
+            if closed := {release.id for release in self._site.releases.kept() if not self._is_open(release)}:
+                self._site.releases.lapse(lambda one: one.id in closed, "the node", CLOSED)
+                self._site.releases.erase_ended()
+
+    def _is_open(self, release: Release) -> bool:
+        try:
+            self._authorizer.clear_objects(release.researcher, release.datasets)
+        except PolicyError:
+            return False
+        return True
 
     def close(self) -> None:
         for handle in list(self._handles.values()):
@@ -162,8 +178,10 @@ class Service:
         on_behalf = (request.requester or "nobody") if command.sender.role == Role.NODE else ""
         releases = self._releases(command, request.id)
         released = [release.token for release in releases if release.status == APPROVED]
-        kept = self._kept(releases[-1:])
+        kept = _unfetched(releases[-1:])
         for handle in self._occupied(command):
+            if releases and handle.researcher != command.login:
+                break  # Another's object of the same id must not pass for the released one.
             returned = self._run_in(handle, command, on_behalf, released)
             kind = returned.failure and returned.failure.kind
             if kind == GetNotPermittedError.__name__ and releases and releases[-1].status != APPROVED:
@@ -182,10 +200,6 @@ class Service:
     def _releases(self, command: Command, id: int) -> list[Release]:
         return self._site.releases.of(command.login, min(id, 2**63 - 1))
 
-    def _kept(self, releases: Sequence[Release]) -> list[Release]:
-        """Those that are approved, and have yet to be fetched."""
-        return [one for one in releases if one.status == APPROVED and self._site.releases.file_of(one).exists()]
-
     def _pull(self, command: Command, source: str, request: ObjectRequestMessage) -> Returned:
         if source == self._site.home.name or source not in self._authorizer.nodes:
             raise PolicyError("The object's location is not another node of this federation.")
@@ -197,6 +211,10 @@ class Service:
         finally:
             if file:
                 file.unlink(missing_ok=True)
+
+
+def _unfetched(releases: Sequence[Release]) -> list[Release]:
+    return [release for release in releases if release.status == APPROVED and release.is_kept]
 
 
 def why_withheld(release: Release) -> str:

@@ -1,5 +1,6 @@
 """A private object as a node's owner reads it, to decide on its release."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -11,6 +12,8 @@ from fedmq.shared.text import counted
 _ELEMENTS = 10_000  # of one tensor
 _CHARACTERS = 1_000_000
 _OPERATIONS = 2000
+# With the longest value, they fit into a message. Or whether a request fails would depend on its value's digits.
+_OPERATION_BYTES = 1 << 20
 
 
 def value(tree: object) -> str:
@@ -31,11 +34,15 @@ def cautions(tree: object, rows: Mapping[str, int], is_as_read: bool) -> list[st
 
 def abridged(operations: tuple[str, ...]) -> tuple[str, ...]:
     """A long history without its middle."""
-    omitted = len(operations) - _OPERATIONS
-    if omitted <= 0:
-        return operations
-    half = _OPERATIONS // 2
-    return (*operations[:half], f"... and {omitted:,} more ...", *operations[-half:])
+    first = _within_limits(operations)
+    last = _within_limits(operations[len(first) :][::-1])[::-1]
+    omitted = len(operations) - len(first) - len(last)
+    return (*first, f"... and {omitted:,} more ...", *last) if omitted else operations
+
+
+def _within_limits(operations: tuple[str, ...]) -> tuple[str, ...]:
+    sizes = itertools.accumulate(len(line.encode()) for line in operations[: _OPERATIONS // 2])
+    return operations[: sum(size <= _OPERATION_BYTES // 2 for size in sizes)]
 
 
 def _lines(tree: object) -> Iterator[str]:

@@ -274,8 +274,8 @@ class Workspace:
 
     def _describe_rules(self) -> str:
         """The researcher's own code that has run within a call."""
-        graphs = [self._evaluator.describe(graph, {}) for graph in self._evaluator.rules_run]
-        return f", with gradients changed by {', '.join(graphs)}" if graphs else ""
+        rules = self._evaluator.rules_run
+        return f", with gradients changed by {', '.join(rules)}" if rules else ""
 
     # What leaves the workspace.
 

@@ -70,7 +70,7 @@ CREATE TABLE releases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, researcher TEXT NOT NULL, token TEXT NOT NULL UNIQUE, object INTEGER NOT NULL,
     reason TEXT NOT NULL, value TEXT NOT NULL, operations TEXT NOT NULL, poisoned INTEGER NOT NULL, asked REAL NOT NULL,
     status TEXT NOT NULL, answer TEXT NOT NULL DEFAULT '', decided_by TEXT, datasets TEXT NOT NULL DEFAULT '[]',
-    cautions TEXT NOT NULL DEFAULT '[]');
+    cautions TEXT NOT NULL DEFAULT '[]', is_kept INTEGER NOT NULL DEFAULT 0);
 CREATE TABLE ledgers (
     id INTEGER PRIMARY KEY, epsilon REAL NOT NULL, delta REAL NOT NULL, spent TEXT NOT NULL,
     held INTEGER NOT NULL DEFAULT 0);

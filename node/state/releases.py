@@ -1,7 +1,7 @@
 """Researchers' requests for private objects, and what the owner decided.
 
-The value that was asked for is kept in a file, so that an approved one outlives its worker. The file goes when the
-value has been fetched, or can no longer be.
+The value that was asked for is kept in a file, so that an approved one outlives its worker. Its row says whether it
+still `is_kept`, and `erase_ended` deletes the files of the others once that is committed.
 """
 
 import json
@@ -19,6 +19,7 @@ from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, PolicyError
 from fedmq.shared.serde.messages import Disclose, Disclosure
 
+CLOSED = "Its data was closed to its researcher's pointers."
 _GONE = "Its object is gone."
 
 
@@ -40,6 +41,7 @@ class Release:
     decided_by: str | None
     datasets: list[str]
     cautions: list[str]
+    is_kept: bool
 
     @property
     def name(self) -> str:
@@ -58,7 +60,7 @@ class Releases:
                     raise PolicyError(f"{most_pending} releases of yours already await a decision (max_queued).")
                 self._database.execute(
                     "INSERT INTO releases (researcher, token, object, reason, value, operations, poisoned, asked, "
-                    "status, datasets, cautions) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "status, datasets, cautions, is_kept) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1)",
                     *(researcher, shown.token, request.id, request.reason[:2000], shown.value),
                     *(json.dumps(shown.operations), shown.poisoned, time.time(), PENDING),
                     *(json.dumps(shown.datasets), json.dumps(shown.cautions)),
@@ -69,11 +71,13 @@ class Releases:
             return self._select("token = ?", shown.token)[0]
 
     def file_of(self, release: Release) -> Path:
-        """Where its value is kept, if it still is."""
         return self._folder / f"{release.researcher}.{release.id}"
 
     def discard_value(self, release: Release) -> None:
-        self.file_of(release).unlink(missing_ok=True)
+        self._database.execute("UPDATE releases SET is_kept = 0 WHERE id = ?", release.id)
+
+    def kept(self) -> list[Release]:
+        return self._select("is_kept") if self._files() else []
 
     def all(self, status: str | None = None) -> list[Release]:
         return self._select("status = coalesce(?, status)", status)
@@ -105,6 +109,8 @@ class Releases:
             self._audit.record(f"release {status}", **_about(release), by=by, reason=answer)
             if status != APPROVED:
                 self.discard_value(release)
+            if status == LAPSED:  # Nobody has decided on them, and a researcher could otherwise fill the disk.
+                self._database.execute("UPDATE releases SET operations = '[]' WHERE id = ?", id)
         return release
 
     def lapse(self, chosen: Callable[[Release], bool], by: str, reason: str) -> None:
@@ -112,13 +118,13 @@ class Releases:
         with self._database.transaction():
             for release in filter(chosen, self.all(PENDING)):
                 self.decide(release.id, LAPSED, by, reason)
-            for release in filter(chosen, self._with_files()):
+            for release in filter(chosen, self.kept()):
                 self.discard_value(release)
 
     def lapse_outdated(self, tokens: Collection[str]) -> None:
         """Their researcher has changed or deleted the objects. Call it outside of a transaction."""
         self.lapse(lambda one: one.token in tokens, "the node", "Its object has been changed or deleted.")
-        self._database.drop_old_pages()
+        self.erase_ended()
 
     def lapse_lost(self, researcher: str | None = None) -> None:
         """Objects die with their worker: those of this login, or else everyone's. Call it outside of a transaction."""
@@ -127,13 +133,15 @@ class Releases:
                 self.lapse(
                     lambda one: one.status == PENDING and researcher in (None, one.researcher), "the node", _GONE
                 )
-                self._database.drop_old_pages()
+                self.erase_ended()
 
-    def remove_strays(self) -> None:
-        """Delete the files that a killed node has left without a release. Call it only before the node serves."""
-        wanted = {self.file_of(release) for release in self._with_files() if release.status in (PENDING, APPROVED)}
-        for path in set(self._folder.glob("*")) - wanted:
-            path.unlink()
+    def erase_ended(self) -> None:
+        """Leave no trace of the values that are no longer kept. Call it outside of a transaction."""
+        if self._files():
+            with self._database.transaction():  # so that no request is between its file and its row
+                for path in self._files() - set(map(self.file_of, self.kept())):
+                    path.unlink()
+        self._database.drop_old_pages()
 
     def _keep(self, value: Path, release: Release) -> None:
         self._folder.mkdir(0o700, exist_ok=True)
@@ -142,15 +150,14 @@ class Releases:
         value.replace(self.file_of(release))
         files.sync_folder(self._folder)
 
-    def _with_files(self) -> list[Release]:
-        numbers = [path.suffix.removeprefix(".") for path in self._folder.glob("*")]
-        return [release for number in numbers for release in self._select("id = ?", number)]
+    def _files(self) -> set[Path]:
+        return set(self._folder.glob("*"))
 
     def _select(self, where: str, *values: object) -> list[Release]:
         found = []
         for row in map(dict, self._database.execute(f"SELECT * FROM releases WHERE {where} ORDER BY id", *values)):
             row.update({key: json.loads(row[key]) for key in ("operations", "datasets", "cautions")})
-            row["poisoned"] = bool(row["poisoned"])
+            row.update(poisoned=bool(row["poisoned"]), is_kept=bool(row["is_kept"]))
             found.append(Release(**row))
         return found
 

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ import torch
 
 import fedmq
 from fedmq import GetNotPermittedError, ObjectNotFoundError, PolicyError
-from support import ROOT, hospitals
+from fedmq.node.site import Site
+from support import ROOT, hospitals, until
 from support.commands import offer
 from support.plans import Linear
 
@@ -110,10 +112,11 @@ def test_an_approved_value_outlives_a_restart_until_it_is_fetched(lab):
     pytest.raises(ObjectNotFoundError, pending.get).match("Release 3 has lapsed")
     stranger = fedmq.deserialize(fedmq.serialize(small.pointer), at=lab.connect("bob"))
     pytest.raises(ObjectNotFoundError, stranger.get)
+    decoy = stranger.location.put(torch.tensor(-1.0), id=small.pointer.id_at_location, readers="all")
     values = torch.tensor(hospitals()["lyon"]["a"].to_numpy(np.float32))
     assert small.get() == values.max() and torch.equal(large.pointer.get(), values.repeat(9000))
     assert [event["release"] for event in lab.events("lyon", "objects") if "release" in event] == [1, 2]
-    assert not kept_values(lab)
+    assert not kept_values(lab) and decoy.get() == -1
     pytest.raises(ObjectNotFoundError, small.get)
 
 
@@ -133,7 +136,28 @@ def test_a_value_is_not_given_once_its_object_or_its_data_has_changed(lab, endin
         pytest.raises(fedmq.ConfigError, lab.owner, "lyon", "release", "approve", pending).match("changed or deleted")
     restart(lab)
     pytest.raises((ObjectNotFoundError, PolicyError), approved.get)
-    assert len(kept_values(lab)) == (ending == "an edit by hand")
+    until(lambda: not kept_values(lab))
+    assert lab.listing("lyon", "release", "list")[1]["operations"] == []
+
+
+def test_a_revoked_members_value_is_deleted(lab):
+    lab.owner("lyon", "release", "approve", lab.connect()["lyon"].dataset("open")["a"].request("a test"))
+    lab.stop("lyon")
+    assert kept_values(lab)
+    lab.authority.revoke("ann")
+    lab.homes["lyon"].membership().adopt(lab.authority.signed_roster())
+    lab.start("lyon")
+    until(lambda: not kept_values(lab))
+
+
+def test_an_owners_change_that_fails_takes_no_approved_value(lab):
+    asked = lab.connect()["lyon"].dataset("open")["a"].max().request("a test")
+    lab.owner("lyon", "release", "approve", asked)
+    with closing(Site(lab.homes["lyon"])) as site, pytest.raises(OSError), site.change("dataset removed"):
+        site.releases.lapse(lambda release: True, "ann", "It was removed.")
+        raise OSError("No space left on device")
+    restart(lab)
+    assert asked.get() == np.float32(hospitals()["lyon"]["a"].max())
 
 
 def test_a_get_with_a_timeout_waits_for_the_owner_and_for_the_node(open_lab):

@@ -1,5 +1,7 @@
 """Nothing that a researcher can see depends on a private value. Each attempt is compared across secrets."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,9 @@ from torch.nn import functional
 
 import fedmq
 from fedmq import GetNotPermittedError, Pointer, PolicyError
+from fedmq.node.objects.shown import abridged
 from fedmq.shared.objects import operators
+from fedmq.shared.serde.messages import Call, Graph, Symbol
 
 
 def holding(secret):
@@ -296,6 +300,79 @@ def test_the_owner_is_shown_a_researchers_own_gradient():
     node, x = holding(torch.arange(4.0))
     operations = node.releases[through_an_own_function(node, x).request("a gradient")].operations
     assert "gradients changed by {" in operations[-1] and "aten.select.int[saved 0, 0, 1]" in operations[-1]
+
+
+def test_the_owner_is_shown_what_a_gradient_was_picked_by():
+    class Masked(Smuggling):
+        @staticmethod
+        def forward(context, public, mask, private):
+            context.kept = mask, private
+            return public.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return torch.mul(*context.kept), None, None
+
+    node, x = holding(torch.arange(4.0))
+    w, v = (node.put(torch.ones(size, requires_grad=True)) for size in (4, 1))
+    Masked.apply(w, node.put(torch.eye(4)[2]), x).sum().backward()
+    v.grad = x[2:3]
+    for pointer, text in ((w.grad, "public [0.0, 0.0, 1.0, 0.0]"), (v.contiguous().grad, "slice(2, 3, None)")):
+        assert text in " ".join(node.releases[pointer.request("a gradient")].operations)
+
+
+def slot(number):
+    return Symbol("slot", number)
+
+
+def test_an_array_in_a_graph_is_no_memory_that_two_runs_share():
+    node, x = holding(tensor([1.0, 2.0]))
+    calls = [("Tensor.detach", np.zeros(2, np.float32)), ("Tensor.clone", slot(1)), ("Tensor.copy_", slot(1), slot(0))]
+    graph = Graph(1, tuple(Call(name, tuple(args), {}) for name, *args in calls), slot(2))
+    stored = node.put(graph)
+    first, second = (fedmq.Operation("graph.run", (stored, [x], None))() for _ in range(2))
+    assert first.get().tolist() == second.get().tolist() == [0, 0]
+
+
+def test_a_hook_that_cannot_be_described_cannot_write_unrecorded():
+    node = fedmq.VirtualNode("bob")
+    total, w = node.torch.zeros(()), node.put(torch.ones(1, requires_grad=True))
+    calls = Call("Tensor.add_", (Symbol("captured", 0), 0), {}), Call("torch.clone", (torch.ones(1).to_sparse(),), {})
+    fedmq.Operation("autograd.hook", (6, w))()
+    fedmq.Operation("autograd.define", (6, Graph(1, calls, slot(0)), [total]))()
+    x = Pointer(node, node.set_obj(tensor([1.0, 2.0]), private=True), shape=[2], dtype=torch.float32)
+    loss = w.sum()
+    total += x.sum()
+    with contextlib.suppress(fedmq.OperationError):
+        loss.backward()
+    node.release(total.request("a sum"))
+    node.put(lambda target, source: target.copy_(source[0]))(total, x)
+    pytest.raises(GetNotPermittedError, total.get)
+
+
+def test_whether_a_request_succeeds_does_not_tell_of_poison():
+    def attempt(node, x):
+        risky = node.torch.zeros(1)[(x[:1] > 0).long()]
+        return bool(node.put([risky, torch.ones(1).to_sparse()]).request("a probe"))
+
+    assert seen(attempt, tensor([1.0])) == seen(attempt, tensor([-1.0]))
+    history = abridged(("\U0001f600" * 2000,) * 3000)
+    assert sum(len(line.encode()) for line in history) < 1.1 * 2**20 and "more" in history[len(history) // 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_operator_makes_a_tensor_reach_beyond_its_memory():
+    node = fedmq.VirtualNode("bob")
+    large = node.torch.ones(40, 40)
+    writes = [name for name in operators.public() if operators.writes_first(name)]
+    attempts = [
+        (name, lambda small, count=count: ((small, *[large] * count), {})) for name in writes for count in (1, 2)
+    ]
+    for name, operands in [*attempts, ("torch.add", lambda small: ((large, 1), {"out": small}))]:
+        small = node.put(torch.zeros(2, 2))
+        with contextlib.suppress(fedmq.OperationError):
+            fedmq.Operation(name, *operands(small))()
+        assert node.get_obj(small.id_at_location).numel() == 4, name
 
 
 def test_mistakes_that_do_not_depend_on_values_are_still_reported():
