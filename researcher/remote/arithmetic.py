@@ -55,7 +55,7 @@ def operand_of(kind: type[_Kind], a: Any, b: Any) -> _Kind:
     """Whichever of two operands is of this kind. If both are, they must be encoded alike, and it is the first."""
     own, other = (a, b) if isinstance(a, kind) else (b, a)
     if isinstance(other, kind) and not encoded_alike(own, other):
-        raise OperationError(f"These two {kind.__name__} tensors differ in their precision or their nodes.")
+        raise OperationError(f"These two {type(own).__name__} tensors differ in their precision or their nodes.")
     return own
 
 
@@ -83,8 +83,7 @@ def _div(a: Tensorlike | float, b: Tensorlike | float) -> Tensorlike | float:
     if isinstance(b, TensorKind):
         refusing = b if isinstance(b, Arithmetic) else a
         raise refusal(refusing, "division by anything but a plain number")
-    divisor = b.double() if isinstance(b, torch.Tensor) else b
-    return a * (1 / divisor)
+    return a * (1 / torch.as_tensor(b, dtype=torch.float64))
 
 
 @Arithmetic.implements("square")
@@ -109,7 +108,7 @@ def _dot(a: Tensorlike, b: Tensorlike) -> Tensorlike:
 @Arithmetic.implements("mean")
 def _mean(a: Arithmetic, *args: object, **kwargs: object) -> Arithmetic:
     total = a.sum(*args, **kwargs)
-    return total / (a.numel() // total.numel())
+    return total / (a.numel() // max(total.numel(), 1))
 
 
 @Arithmetic.implements("linear")

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeGuard
+from typing import Any, NoReturn, Self, TypeGuard
 
 import torch
 
@@ -158,8 +158,16 @@ def _result(value: Tensorlike, *sources: tuple[object, Rule]) -> Autograd:
     tracked = [(operand._origin, rule) for operand, rule in sources if _is_tracked(operand)]
     result = Autograd(value, requires_grad=bool(tracked))
     if tracked:
-        result._origin = _Origin(value.shape, sources=tracked)
+        plain = [one for one, _ in sources if isinstance(one, torch.Tensor) and one.requires_grad]
+        result._origin = _Origin(value.shape, sources=[*((_Origin(one.shape), _refuse) for one in plain), *tracked])
     return result
+
+
+def _refuse(gradient: Tensorlike) -> NoReturn:
+    raise OperationError(
+        "The gradient would have to reach a plain tensor, such as a local layer's weight. Encode or share that too, or "
+        "`detach()` it."
+    )
 
 
 def _factors(a: object, b: object) -> tuple[Any, Any]:

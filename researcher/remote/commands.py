@@ -12,7 +12,7 @@ from fedmq.researcher.remote import hook
 from fedmq.researcher.remote.batches import Queued
 from fedmq.researcher.remote.claims import Claim
 from fedmq.researcher.remote.data import RemoteDataLoader, RemoteDataset
-from fedmq.researcher.remote.gradient_hooks import RemoteHook, carry_over, hooks_on
+from fedmq.researcher.remote.gradient_hooks import RemoteHook, carry_over, downloaded, hooks_on
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.researcher.remote.own_functions import Application
 from fedmq.researcher.remote.packed_kinds import unpacked
@@ -112,10 +112,12 @@ class NodeCommands:
             raise OperationError("This tensor does not require a gradient, so a hook on it would never run.")
         return RemoteHook(pointer, function)
 
-    def get(self, id: int, reason: str, timeout: float | None) -> object:
-        message = self.transport.ask(ObjectRequestMessage(id, self.transport.researcher, str(reason)), timeout)
+    def get(self, pointer: Pointer, reason: str, timeout: float | None) -> object:
+        request = ObjectRequestMessage(pointer.id_at_location, self.transport.researcher, str(reason))
+        message = self.transport.ask(request, timeout)
         require(isinstance(message, ObjectMessage), f"{self._node.name} sent something other than an object.")
-        return hook.labelled(trees.mapped(self.revive, message.object), message)
+        value = trees.mapped(self.revive, message.object)
+        return hook.labelled(trees.mapped(downloaded, value) if pointer.state.has_history else value, message)
 
     def _apply(self, operation: Application) -> Any:
         graph = trace(operation.function.apply, operation.args, operation.kwargs)

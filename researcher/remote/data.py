@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import Context
 from numbers import Integral
 from types import UnionType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -54,6 +54,9 @@ class RemoteDataset(Recordable):
         if self._own and not isinstance(index, str):
             layouts.require_no_rival(node, self._own)
         return node.commands.call(Operation("dataset.read", (self._handle, index)))
+
+    def __getitems__(self, rows: object) -> NoReturn:
+        raise ConfigError("torch's DataLoader would stack the rows here, and they are on a node. Use `dataset.loader`.")
 
     def _require_row(self, row: object) -> None:
         if isinstance(row, bool) or not isinstance(row, Integral):

@@ -1,6 +1,7 @@
 """Real numbers in fixed point, in the 64 bits that secret shares have."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -67,7 +68,8 @@ class FixedPrecision(Encoded):
     def _refusal(self) -> OperationError:
         return OperationError(
             f"With {self.bits} bits after the point, values must be finite and below 2**{62 - self.bits}, and the "
-            f"smaller factor of a product below 2**{62 - 2 * self.bits}. Scale them down, or use fewer `bits`."
+            f"smaller factor of a product below 2**{62 - 2 * self.bits}. That goes by the largest element of each "
+            "operand. Scale them down, or use fewer `bits`."
         )
 
 
@@ -118,8 +120,9 @@ def _mul(a: object, b: object) -> FixedPrecision:
         return _product(a, b, "operator.mul")
     own._like(other)  # only to refuse what is out of range
     factor = torch.as_tensor(other, dtype=torch.float64).detach()
-    bound = require_fits(lambda x: math.ceil(x * _largest(factor) * (1 + 2**-29)) + 2, own)
-    return own._around(_scaled(own.child, factor), bound)
+    bound = require_fits(lambda x: math.ceil(x * _largest(factor) * (1 + 2**-29)) + 8, own)
+    first, *others = (_scaled(own.child, *term) for term in _terms(factor, bound_of(own)))
+    return own._around(sum(others, first), bound)
 
 
 @FixedPrecision.implements("matmul")
@@ -154,16 +157,28 @@ def _product(a: object, b: object, operator: str) -> FixedPrecision:
     return own._around(times(whole) + (times(larger.child - whole * 2**bits) >> bits), result_bound(x, y))
 
 
-def _scaled(integers: Tensorlike, factor: torch.Tensor) -> Tensorlike:
-    """Multiply encoded integers by a plain factor, of which 30 significant bits are kept.
+def _terms(factor: torch.Tensor, bound: int) -> Iterator[tuple[torch.Tensor, int]]:
+    """A plain factor as a sum of `digits / 2**shift`, with digits of 30 bits.
 
-    The high and low 31 bits of each integer are multiplied separately, so only the final result must fit in 64 bits.
+    A second term is needed only if the elements differ so much in size that a small one would lose bits that matter.
     """
     if not factor.frac().any():
-        return integers * factor.long()
-    _, exponent = math.frexp(factor.abs().max())
-    shift = min(max(30 - exponent, 0), 62)
-    digits = (factor * 2**shift).round().long()  # The factor is digits / 2**shift.
+        yield factor.long(), 0
+        return
+    rest = factor
+    while True:
+        shift = min(max(30 - math.frexp(rest.abs().max())[1], 0), 62)
+        digits = (rest * 2**shift).round()
+        yield digits.long(), shift
+        rest = rest - digits / 2**shift
+        if ((rest.abs() <= factor.abs() * 2**-30) | (rest.abs() * float(bound) <= 0.5)).all():
+            return
+
+
+def _scaled(integers: Tensorlike, digits: torch.Tensor, shift: int) -> Tensorlike:
+    """The high and low 31 bits of each integer are multiplied separately, so only the result must fit in 64 bits."""
+    if not shift:
+        return integers * digits
     high = integers >> 31
     high_product = high * (digits << (31 - shift)) if shift <= 31 else (high * digits) >> (shift - 31)
     low = integers - high * 2**31

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedmq.researcher.remote.kind import Operation
+from fedmq.researcher.remote.kind import NoSuchMember, Operation
 from fedmq.researcher.remote.pointer import Location, Pointer, checked_node, move_together, reachable
 from fedmq.researcher.remote.tracing import inputs_of, trace
 from fedmq.shared.errors import ConfigError, OperationError
@@ -127,9 +127,12 @@ class RemoteFunction(Pointer):
         """A pointer to each direct submodule."""
         return (child for _, child in self.named_children())
 
-    def named_modules(self) -> Iterator[tuple[str, "RemoteFunction"]]:
-        """This module and all within it, each with its name."""
-        return ((name, self.get_submodule(name)) for name, _ in self._module.named_modules())
+    def named_modules(
+        self, memo: object = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, "RemoteFunction"]]:
+        """This module and all within it, each with its name. A local module that holds this one gives the arguments."""
+        for name, _ in self._module.named_modules(remove_duplicate=remove_duplicate):
+            yield ".".join(filter(None, (prefix, name))), self.get_submodule(name)
 
     def modules(self) -> Iterator["RemoteFunction"]:
         """This module and all within it."""
@@ -157,7 +160,7 @@ class RemoteFunction(Pointer):
             return self._weights[id(found)]
         if isinstance(found, int | float | str | tuple | None):
             return found
-        raise AttributeError(f"A remote module has no {name!r}. Use the local module for that, and then put it.")
+        raise NoSuchMember(f"A remote module has no {name!r}. Call it, or change the local module and put that.")
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_module" in vars(self) and name not in (*vars(self), "garbage_collect_data", "name", "tags", "description"):
@@ -176,7 +179,25 @@ class RemoteFunction(Pointer):
     def __len__(self) -> int:
         return len(self._module)  # type: ignore[arg-type]
 
+    # What torch asks of a module. So `isinstance(layer, nn.Dropout)` works, and a local module finds these weights.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(vars(self).get("_module", self))
+
+    @property
+    def _parameters(self) -> dict[str, Pointer]:
+        return {name: self._weights[id(tensor)] for name, tensor in self._module.named_parameters(recurse=False)}
+
+    @property
+    def _buffers(self) -> dict[str, Pointer]:
+        return {name: self._weights[id(tensor)] for name, tensor in self._module.named_buffers(recurse=False)}
+
     # The module as a whole.
+
+    def to(self, *args: object, **kwargs: object) -> Pointer:
+        """Refused, since a module's dtype and device are settled when it is put."""
+        raise OperationError("Convert the local module before you put it. For a device, put it within a `fedmq.scope`.")
 
     def get(self, reason: str = "", timeout: float | None = None) -> Any:
         """Download the `state_dict`. After `module.send(node)`, that is loaded into the module, which is returned."""

@@ -1,6 +1,10 @@
-"""Hooks on the gradients of remote tensors. Each is traced before every `backward`, and runs on the node."""
+"""Hooks on the gradients of remote tensors, and gradients that would have to cross to or from a node.
+
+A hook is traced before every `backward`, and runs on the node.
+"""
 
 from collections.abc import Iterator
+from typing import NoReturn
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -59,6 +63,25 @@ def carry_over(value: object, pointer: Pointer) -> None:
             RemoteHook(pointer, function)
     if local and local[0] is value:
         optimizers.note_copy(local[0], pointer)
+
+
+def downloaded(leaf: object) -> object:
+    """A copy of a result whose history has stayed on its node. No gradient may flow into it."""
+    is_result = type(leaf) is torch.Tensor and leaf.requires_grad
+    return _Downloaded.apply(leaf) if is_result else leaf
+
+
+class _Downloaded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: object, value: torch.Tensor) -> torch.Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(context: object, gradient: torch.Tensor) -> NoReturn:
+        raise OperationError(
+            "The gradient would have to reach a result that was downloaded with `get()`. Compute the loss on pointers, "
+            "or `detach()` that result."
+        )
 
 
 def hooks_on(node: Location) -> Iterator[tuple[Pointer, RemoteHook]]:

@@ -31,6 +31,10 @@ _NEEDS_VALUES = frozenset({"item", "tolist", "numpy", "equal", "allclose", "is_n
 _ABOUT_THE_TENSOR = frozenset({"numel", "is_complex", "is_floating_point"})
 
 
+class NoSuchMember(OperationError, AttributeError):
+    """It is an `AttributeError` so that `hasattr` works."""
+
+
 @dataclass(frozen=True)
 class Operation:
     """An operator with its operands, as `TensorKind.dispatch` receives it. Calling the operation carries it out.
@@ -202,7 +206,7 @@ class TensorKind:
         if name in _NEEDS_VALUES:
             return partial(self._refuse_without_values, name)
         if f"Tensor.{name}" not in operators.public():
-            raise AttributeError(f"{type(self).__name__} has no {name!r}: it is not among the operators allowed.")
+            raise NoSuchMember(f"{type(self).__name__} has no {name!r}: it {operators.NOT_ALLOWED}")
         return lambda *args, **kwargs: Operation(f"Tensor.{name}", (self, *args), kwargs)()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -240,8 +244,9 @@ class TensorKind:
             raise values_error(trees.instances(args, TensorKind)[0], name)
         if name in _ABOUT_THE_TENSOR:
             return getattr(args[0], name)()
-        advice = " Leave out `foreach` and `fused`." if name.startswith(("_foreach", "_fused")) else ""
-        raise PolicyError(f"{name or function} is not among the operators that nodes allow.{advice}")
+        if name.startswith("_foreach"):
+            raise PolicyError(f"Nodes do not allow {name}. Leave out `foreach`.")
+        raise PolicyError(f"{name or function} {operators.NOT_ALLOWED}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> object:
         if method == "__call__" and not options and (found := spellings.operator_of(ufunc)):

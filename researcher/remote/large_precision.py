@@ -161,8 +161,8 @@ def _add(a: object, b: object) -> LargePrecision:
 
 @LargePrecision.implements("div")
 def _div(a: LargePrecision, b: object) -> LargePrecision:
-    if not isinstance(b, int | float | Fraction):
-        raise refusal(operand_of(LargePrecision, a, b), "division by anything but a plain number")
+    if not isinstance(b, int | float | Fraction) or not b:
+        raise refusal(operand_of(LargePrecision, a, b), "division by anything but a plain number other than 0")
     return a * (1 / Fraction(b))
 
 

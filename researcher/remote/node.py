@@ -10,7 +10,7 @@ import torch
 from fedmq.researcher.remote import data, hook
 from fedmq.researcher.remote.commands import NodeCommands
 from fedmq.researcher.remote.functions import put_code
-from fedmq.researcher.remote.kind import Operation, TensorKind
+from fedmq.researcher.remote.kind import NoSuchMember, Operation, TensorKind
 from fedmq.researcher.remote.layouts import OwnLayout
 from fedmq.researcher.remote.pointer import Location, Pointer, checked_id, name_of, reachable, with_labels
 from fedmq.researcher.remote.transport import Transport
@@ -165,7 +165,7 @@ class _Torch:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = operators.public().get(f"torch.{name}")
         if not function:
-            raise AttributeError(f"torch.{name} is not among the operators that nodes allow.")
+            raise NoSuchMember(f"torch.{name} {operators.NOT_ALLOWED}")
 
         def run(*args: object, **kwargs: object) -> object:
             keywords: dict[str, Any] = scopes.with_defaults(function, args, kwargs)

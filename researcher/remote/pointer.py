@@ -42,7 +42,7 @@ class Commands(Protocol):
     def add_hook(self, pointer: "Pointer", function: GradientHook) -> Removable:
         """Have the node apply a function to a tensor's gradient."""
 
-    def get(self, id: int, reason: str, timeout: float | None) -> object:
+    def get(self, pointer: "Pointer", reason: str, timeout: float | None) -> object:
         """Download a copy of an object."""
 
 
@@ -164,7 +164,7 @@ class Pointer(TensorKind, Placeholder):
         that is away. Without one, it waits for the node without limit, and for the owner not at all.
         """
         checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds", optional=True)
-        return self._commands.get(self.id_at_location, reason, timeout)
+        return self._commands.get(self, reason, timeout)
 
     def register_hook(self, hook: GradientHook) -> Removable:
         """Like `Tensor.register_hook`: `hook` gets each gradient on the node, and returns the one to use instead."""
@@ -243,6 +243,7 @@ class Pointer(TensorKind, Placeholder):
             owner=name_of(self.owner),
             garbage_collect_data=self._collects,
             is_sparse=self.state.is_sparse,
+            has_history=self.state.has_history,
         )
 
     def dispatch(self, operation: Operation) -> Any:
@@ -250,8 +251,13 @@ class Pointer(TensorKind, Placeholder):
         nodes = dict.fromkeys(name_of(pointer.location) for pointer in operation.operands(Pointer))
         if len(nodes) > 1:
             raise OperationError(f"The operands lie on {' and '.join(nodes)}. Bring them together first, with `move`.")
-        if _writes_local_tensor(operation):
+        if _is_local(operators.written(operation.operator, operation.args, operation.kwargs)):
             raise values_error(self, "Writing into a local tensor")
+        if _is_local(operators.updated(operation.operator, operation.args, operation.kwargs)):
+            raise OperationError(
+                f"{operation.name} would update a local layer's state, which a node cannot reach. `put` the layer, or "
+                "use a norm's `eval()`."
+            )
         return self._commands.call(operation)
 
     def __bool__(self) -> bool:
@@ -340,11 +346,8 @@ def move_together(pointers: Sequence[Pointer], to: Location) -> None:
         arrived.garbage_collect_data = collects
 
 
-def _writes_local_tensor(operation: Operation) -> bool:
-    written = [operation.kwargs.get("out")]
-    if operators.writes_first(operation.operator) or operation.name == "setitem":
-        written.extend(operation.args[:1])
-    return any(not isinstance(tensor, Pointer) for tensor in trees.tensors(written))
+def _is_local(tree: object) -> bool:
+    return any(not isinstance(tensor, Pointer) for tensor in trees.tensors(tree))
 
 
 def from_record(record: Reference, location: Location | str, collect: bool) -> Pointer:

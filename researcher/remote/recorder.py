@@ -27,7 +27,8 @@ _REPLACEMENTS = {
     "aten.new_empty.default": "aten.new_zeros.default",
 }
 # These run no kernel, so a graph would lack them.
-_READS_VALUES = ("tolist", "numpy", "__array__", "__repr__", "__format__")
+_READS_VALUES = ("tolist", "numpy", "__array__", "__repr__", "__format__", "__float__", "__int__", "__index__")
+_READS_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__")
 _UNRECORDED = {
     "backward": "Return the loss, and call `backward` on its pointer.",
     "grad.__get__": "Pass the gradient as an argument.",
@@ -40,8 +41,8 @@ _FROM_OUTSIDE = "The function uses a pointer or a node from outside. Pass pointe
 _current: ContextVar["Recorder | None"] = ContextVar("fedmq recorder", default=None)
 
 
-class NeedsValues(Exception):
-    """Its argument names what has asked for a tensor's values."""
+class NeedsValues(BaseException):
+    """Its argument names what has asked for a tensor's values. The traced code's `except Exception` lets it pass."""
 
 
 def current() -> "Recorder | None":
@@ -225,6 +226,14 @@ class Recorder(TorchDispatchMode):
         return tensor
 
 
+def _in_lists(name: str, args: Sequence[object], kwargs: Mapping[str, object] | None) -> list[torch.Tensor]:
+    """The tensors that torch would read as numbers, to make one tensor of a list of them."""
+    operands = [*args, *(kwargs or {}).values()]
+    if name.endswith("item__") and isinstance(args[1], tuple):  # That tuple has an index for each axis.
+        operands[1:2] = args[1]
+    return trees.tensors([operand for operand in operands if isinstance(operand, list | tuple)])
+
+
 def _no_gradient(output: object) -> torch.Tensor | None:
     """What torch gives a `backward` for an output that has no gradient."""
     return torch.zeros_like(output) if isinstance(output, torch.Tensor) else None
@@ -257,8 +266,12 @@ class _WithoutKernels(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = f"{getattr(func.__self__, '__name__', '')}.{name}"
-        if name in _READS_VALUES:
+        if name in _READS_VALUES and self._recorder.varies(args[0]):
             raise NeedsValues(name)
+        if name in _READS_LISTS and any(map(self._recorder.varies, _in_lists(name, args, kwargs))):
+            raise NeedsValues(f"{name} with a list of tensors, where `torch.stack` would do")
+        if name in ("requires_grad.__set__", "requires_grad_") and False in (*args[1:], *(kwargs or {}).values()):
+            raise OperationError("The function freezes a tensor. Use `detach()`, or freeze it through its pointer.")
         if name in _UNRECORDED:
             used = name.replace(".__get__", "").replace(".__set__", " =")
             raise OperationError(f"The function uses `{used}`, which cannot run on a node. {_UNRECORDED[name]}")

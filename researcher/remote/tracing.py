@@ -16,6 +16,7 @@ from fedmq.researcher.remote.pointer import Pointer
 from fedmq.researcher.remote.recorder import NeedsValues, Recorder
 from fedmq.shared.errors import FedmqError, OperationError
 from fedmq.shared.objects import trees
+from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Graph
 
 _Storages = weakref.WeakSet[torch.UntypedStorage]
@@ -35,11 +36,12 @@ def trace(
     graph = _traced_once(code, args, kwargs, weights)
     after = python_state.snapshot(code)
     if python_state.changed(before, after):  # That is harmless if it happens only once, as when a size is noted.
-        _traced_once(code, args, kwargs, weights)
-        if name := python_state.changed(after, python_state.snapshot(code)):
+        again = _traced_once(code, args, kwargs, weights)
+        name = python_state.changed(after, python_state.snapshot(code))
+        if name or _kernels(again) != _kernels(graph):
             raise OperationError(
-                f"Each call changes {name}, which is not on the node. Keep state in a module's buffer and change it in "
-                "place, and draw random numbers with torch."
+                f"Each call changes {name or 'something in Python'}, which is not on the node. Keep state in a "
+                "module's buffer and change it in place, and draw random numbers with torch."
             )
     return graph
 
@@ -50,6 +52,11 @@ def inputs_of(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Poin
     if any(one.shape is None for one in inputs):
         raise OperationError("A pointer that is passed to a remote function must point to a tensor.")
     return inputs
+
+
+def _kernels(graph: Graph) -> bytes:
+    """For comparing graphs. The keys of their rules always differ."""
+    return bundle.serialize([call for call in graph.calls if not call.operator.startswith("autograd.")])
 
 
 def _traced_once(
@@ -91,6 +98,7 @@ def _record(
             f"expects. {type(error).__name__}: {str(error)[:500]}"
         ) from error
     finally:
+        torch.clear_autocast_cache()
         for weight in weights:
             if weight.grad_fn:  # A buffer that was changed in place would keep the examples alive.
                 weight.detach_()

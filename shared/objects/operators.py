@@ -11,8 +11,9 @@ An operator's name starts with its namespace:
     aten.add.Tensor                                        a kernel, in a traced function
 """
 
+import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,8 @@ from torch.nn import functional
 
 from fedmq.shared.errors import PolicyError
 from fedmq.shared.text import visible
+
+NOT_ALLOWED = "is not among the operators that nodes allow. Write it with others, or use a plan."
 
 
 def _words(text: str) -> frozenset[str]:
@@ -74,6 +77,12 @@ COMPARISONS = _words("eq ne lt le gt ge")
 UNARY = _words("neg pos abs invert")
 ATTRIBUTES = _words("grad data T mT real imag requires_grad is_leaf retains_grad grad_fn")
 SETTABLE = _words("grad requires_grad")
+# With the first of its arguments that is named here, each of these changes the others.
+_UPDATES = {
+    "functional.batch_norm": ("training", "running_mean", "running_var"),
+    "functional.instance_norm": ("use_input_stats", "running_mean", "running_var"),
+    "functional.embedding": ("max_norm", "weight"),
+}
 # These may give several tensors. How many is known only once they have run.
 SEVERAL = _words("""
     adaptive_max_pool1d adaptive_max_pool2d aminmax broadcast_tensors chunk cummax cummin eigh kthvalue max max_pool1d
@@ -125,7 +134,7 @@ def find(name: str) -> Callable[..., object]:
     """The function that carries out an operator. Raises `PolicyError` if the operator is not allowed."""
     if found := _table().get(name) or _kernel(name):
         return found
-    raise PolicyError(f"{visible(name[:80])} is not among the operators that nodes allow.")
+    raise PolicyError(f"{visible(name[:80])} {NOT_ALLOWED}")
 
 
 def is_allowed(name: str) -> bool:
@@ -153,6 +162,21 @@ def writes_first(name: str) -> bool:
     if namespace == "Tensor":
         return short_name.endswith("_")
     return namespace == "operator" and short_name.startswith("i") and short_name[1:] in BINARY
+
+
+def written(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """The operands that an operator writes its result to."""
+    return [kwargs.get("out"), *(args[:1] if writes_first(name) or name == "operator.setitem" else ())]
+
+
+def updated(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """The operands that a layer's function changes besides giving its result."""
+    if name not in _UPDATES:
+        return []
+    given = inspect.signature(find(name)).bind(*args, **kwargs)
+    given.apply_defaults()
+    switch, *state = _UPDATES[name]
+    return [given.arguments[key] for key in state] if given.arguments[switch] else []
 
 
 def depends_on_values(kernel: OpOverload, args: Sequence[Any], is_unknown: Callable[[torch.Tensor], bool]) -> bool:

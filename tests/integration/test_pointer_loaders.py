@@ -84,6 +84,7 @@ def test_arguments_that_do_not_fit_are_refused_at_once(arguments, problem):
 
 def test_without_a_seed_a_shuffled_order_follows_torchs():
     loader = fedmq.VirtualNode("paris", datasets={"data": LYON}).dataset("data").loader(12, shuffle=True)
+    pytest.raises(ConfigError, list, torch.utils.data.DataLoader(loader.dataset, 2)).match("dataset.loader")
     orders = []
     for seed in (0, 0, 1):
         torch.manual_seed(seed)

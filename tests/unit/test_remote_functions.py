@@ -1,6 +1,7 @@
 """A function that was traced into a graph gives what the function gives, or is refused."""
 
 import copy
+import itertools
 import pickle
 import random
 from collections import OrderedDict
@@ -17,6 +18,7 @@ from fedmq import OperationError
 
 NODE = fedmq.VirtualNode("bob")
 X = torch.randn(4, 6, 2, generator=torch.Generator().manual_seed(0))
+NUMBERS = itertools.count(1)
 OUTSIDE = tensor([1.0, 2.0])
 
 
@@ -42,6 +44,7 @@ FUNCTIONS = [
     lambda x: functional.pad(x, (1, 1), "replicate") * torch.linspace(0, 1, 4),
     lambda x: functional.interpolate(x[None, None], scale_factor=2, mode="trilinear"),
     lambda x: torch.cdist(x, x + 1),
+    lambda x: x[x[:, 0, 0].argsort(), [0, 1, 2, 3]] * torch.tensor([OUTSIDE[0], OUTSIDE.tolist()[1]]),
     nn.Linear(2, 1),
     nn.GroupNorm(2, 6),
 ]
@@ -71,6 +74,13 @@ class Smoothed(nn.Module):
         return x - self.level
 
 
+def forgiving(x):
+    try:
+        return x / x.max().item()
+    except Exception:
+        return x
+
+
 def test_what_a_graph_would_get_wrong_is_refused():
     pointer, kept = NODE.put(X), []
     refused = {
@@ -79,6 +89,11 @@ def test_what_a_graph_would_get_wrong_is_refused():
         "uses a pointer": lambda x: x + pointer,
         "keeps a tensor": lambda x: kept.append(x * 2) or x,
         "Python numbers or text": lambda x: print(x) or x,
+        "tensor with a list of tensors": lambda x: torch.tensor([x.mean(), x.std()]),
+        "__getitem__ with a list": lambda x: x[:, [x[0].argmax()]],
+        "__float__": lambda x: torch.FloatTensor([x.mean()]),
+        "_local_scalar_dense": forgiving,
+        "freezes a tensor": lambda x: x.requires_grad_(False),
         "uses `backward`": lambda x: (x * x).sum().backward(),
         "uses `data =`": lambda x: setattr(x, "data", x * 2),
         "may not branch": lambda x: x * written(lambda: tensor([0.0]))(x)[1].item(),
@@ -136,6 +151,7 @@ def counter():
         (lambda x: x * random.random(), "`random`"),
         (lambda x: x + torch.tensor(np.random.rand(2), dtype=x.dtype), "`numpy.random`"),
         (counter(), "changes `calls`"),
+        (Calling(lambda module, x: setattr(module, "calls", 1) or x * next(NUMBERS)), "something in Python"),
     ],
 )
 def test_state_in_python_is_refused(code, problem):
@@ -175,6 +191,19 @@ def test_a_module_has_its_submodules_and_they_share_its_weights():
     assert_close(first.get(), dict(local.body[0].state_dict()))
     for misuse in (lambda: first.move(NODE), lambda: first.bias.move(NODE), lambda: setattr(remote, "norm", None)):
         pytest.raises(OperationError, misuse)
+
+
+def test_torch_takes_a_remote_module_for_a_module():
+    local = network()
+    remote = NODE.put(local)
+    for model in (local, remote):
+        for layer in model.modules():
+            layer.train(not isinstance(layer, nn.Dropout | nn.BatchNorm1d))
+    outer, expected = nn.Sequential(remote, nn.Tanh()), nn.Sequential(local, nn.Tanh())
+    assert_close(outer(NODE.put(X)).get(), expected(X))
+    assert_close({name: p.get() for name, p in outer.named_parameters()}, dict(expected.named_parameters()))
+    with torch.autocast("cpu"):
+        assert_close(remote.body(X).get(), local.body(X))
 
 
 def test_a_state_dict_stays_on_the_node_and_loads_from_either_side():
@@ -217,6 +246,12 @@ def test_a_module_that_may_not_leave_stays_whole():
         (lambda x: torch.tensor(x), "Call `get"),
         (lambda x: NODE.put(nn.Linear(3, 1))(x), r"inputs like these: \[4, 6, 2\] torch.float32. Give it the shapes"),
         (lambda x: NODE.put(nn.Linear(2, 1))(x.double()), "torch.float64. Give it the shapes and dtypes"),
+        (lambda x: NODE.put(nn.Linear(2, 1)).to(torch.float64), "Convert the local module"),
+        (lambda x: NODE.put(nn.Linear(2, 1)).double(), "change the local module"),
+        (lambda x: x.retain_grad(), "Write it with others"),
+        (lambda x: nn.BatchNorm1d(6)(x), "update a local layer's state"),
+        (lambda x: nn.Embedding(2, 2, max_norm=1)(x.long()), "update a local layer's state"),
+        (lambda x: fedmq.FixedPrecision(x) / 0, "finite"),
         (lambda x: NODE.put(nn.LazyLinear(1)), "Call it once"),
         (lambda x: len(fedmq.MultiPointer([x, fedmq.VirtualNode("alice").put(X[:1])])), "differ"),
     ],

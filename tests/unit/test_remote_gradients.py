@@ -43,7 +43,7 @@ OPTIMIZERS = {
     "AdamW": lambda p: optim.AdamW(p, 0.05, maximize=True),
     "RMSprop": lambda p: optim.RMSprop(p, momentum=0.5, centered=True),
     "groups": lambda p: optim.Adam([{"params": [next(p)], "lr": 0.5}, {"params": p}]),
-    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam")},
+    **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop")},
 }
 
 
@@ -308,6 +308,16 @@ def test_a_hook_that_only_watches_is_refused():
 def test_a_gradient_that_would_have_to_leave_the_node_is_refused(loss):
     with pytest.raises(OperationError, match="not on this node.*node.put"):
         loss(nn.Linear(3, 1)).sum().backward()
+
+
+def test_a_gradient_that_would_have_to_enter_a_node_or_leave_shares_is_refused():
+    result = NODE.put(nn.Linear(3, 1))(X).get()
+    pytest.raises(OperationError, result.sum().backward).match("downloaded with `get")
+    parameter = NODE.put(torch.ones(1, requires_grad=True)).get()
+    (parameter * result.detach().sum()).backward()
+    assert parameter.grad == result.sum()
+    encoded = fedmq.Autograd(fedmq.FixedPrecision(X))
+    pytest.raises(OperationError, nn.Linear(3, 1)(encoded).sum().backward).match("a plain tensor")
 
 
 def test_a_frozen_local_layer_passes_gradients_on():

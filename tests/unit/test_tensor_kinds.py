@@ -60,6 +60,12 @@ def test_with_a_plain_factor_only_the_result_must_fit(kind, value, factor, wrapp
 
 
 @pytest.mark.parametrize("kind", ["fixed", "two shares"])
+def test_each_element_of_a_plain_factor_keeps_its_bits(kind):
+    x, factor = torch.tensor([[1e9, 1e9, 1e6, -1.0], [1e-9, 1e3, 1e-6, 1e4 / 3]], dtype=torch.float64)
+    assert_close((KINDS[kind](x) * factor).get(), x * factor, atol=2**-13, rtol=2**-29)
+
+
+@pytest.mark.parametrize("kind", ["fixed", "two shares"])
 def test_a_mean_may_have_a_large_sum(kind):
     x = KINDS[kind](torch.full((100_000,), 50_000.0))
     assert_close(
