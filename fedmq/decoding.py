@@ -42,7 +42,7 @@ def deserialize(data: bytes, at: "Federation | Node | None" = None) -> Any:
         if isinstance(value, Reference) and virtual_node and value.location == virtual_node.name:
             return virtual_node.get_obj(value.id_at_location)
         if isinstance(value, Reference | PackedKind | DatasetHandle | LoaderHandle):
-            from fedmq.researcher.remote.commands import revived
+            from fedmq.researcher.remote.reviving import revived
 
             return revived(value, locate)
         if isinstance(value, ObjectMessage):

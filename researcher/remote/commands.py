@@ -1,8 +1,7 @@
 """Turning what is done with pointers into commands for their node, and its answers back into pointers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,11 @@ import torch
 from fedmq.researcher.remote import hook
 from fedmq.researcher.remote.batches import Queued
 from fedmq.researcher.remote.claims import Claim
-from fedmq.researcher.remote.data import RemoteDataLoader, RemoteDataset
 from fedmq.researcher.remote.gradient_hooks import RemoteHook, carry_over, downloaded, hooks_on
 from fedmq.researcher.remote.kind import Operation, TensorKind
 from fedmq.researcher.remote.own_functions import Application
-from fedmq.researcher.remote.packed_kinds import unpacked
-from fedmq.researcher.remote.pointer import GradientHook, Location, Pointer, from_record, name_of, with_labels
+from fedmq.researcher.remote.pointer import GradientHook, Location, Pointer, name_of
+from fedmq.researcher.remote.reviving import revived, with_labels
 from fedmq.researcher.remote.tracing import inputs_of, trace
 from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import scopes
@@ -24,11 +22,8 @@ from fedmq.shared.errors import OperationError, require
 from fedmq.shared.objects import operators, trees
 from fedmq.shared.serde.messages import (
     Call,
-    DatasetHandle,
-    LoaderHandle,
     ObjectMessage,
     ObjectRequestMessage,
-    PackedKind,
     Reference,
 )
 
@@ -166,23 +161,6 @@ class NodeCommands:
     def revive(self, record: object, collect: bool = False) -> Any:
         """Like `revived`, with the nodes that this one knows."""
         return revived(record, self.transport.peer, collect)
-
-
-def revived(record: object, locate: Callable[[str], Location | str], collect: bool = False) -> object:
-    """The pointer, kind or handle that a decoded record stands for. Anything else is returned as it is.
-
-    `locate` gives the node of a name. Only with `collect` does dropping a revived pointer free its object.
-    """
-    if isinstance(record, Reference):
-        return from_record(record, locate(record.location), collect)
-    if isinstance(record, PackedKind):
-        return unpacked(record, partial(revived, locate=locate), locate)
-    if isinstance(record, DatasetHandle):
-        return RemoteDataset(locate(record.location), record)
-    if isinstance(record, LoaderHandle):
-        dataset = RemoteDataset(locate(record.dataset.location), record.dataset)
-        return RemoteDataLoader(dataset, record.batch_size, record.shuffle, record.drop_last, record.seed)
-    return record
 
 
 def _pointers_under(tree: object) -> Iterator[Pointer]:

@@ -12,7 +12,8 @@ from fedmq.researcher.remote.commands import NodeCommands
 from fedmq.researcher.remote.functions import put_code
 from fedmq.researcher.remote.kind import NoSuchMember, Operation, TensorKind
 from fedmq.researcher.remote.layouts import OwnLayout
-from fedmq.researcher.remote.pointer import Location, Pointer, checked_id, name_of, reachable, with_labels
+from fedmq.researcher.remote.pointer import Location, Pointer, checked_id, name_of, reachable
+from fedmq.researcher.remote.reviving import with_labels
 from fedmq.researcher.remote.transport import Transport
 from fedmq.shared import checks, scopes
 from fedmq.shared.data.spelling import Label

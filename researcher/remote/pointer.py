@@ -111,7 +111,7 @@ class Pointer(TensorKind, Placeholder):
         self.location = location
         self.id_at_location = checked_id(id_at_location)
         self.id = trees.new_id() if id is None else checked_id(id)
-        self.owner = owner or _researcher_at(location)
+        self.owner = owner or researcher_at(location)
         self.attrs: Mapping[str, str] = {}
         self.state = ObjectState(shape=None if shape is None else torch.Size(shape), dtype=dtype)
         self._claim: Claim | None = None
@@ -350,32 +350,7 @@ def _is_local(tree: object) -> bool:
     return any(not isinstance(tensor, Pointer) for tensor in trees.tensors(tree))
 
 
-def from_record(record: Reference, location: Location | str, collect: bool) -> Pointer:
-    """The inverse of `Pointer.as_record`. Only with `collect` does dropping the new pointer free the object."""
-    # A pointer that is made with only its node's name has no claim, as befits one whose original may still be in use.
-    # Its `garbage_collect_data` can then read as it did on the original.
-    pointer = Pointer(
-        location if collect else name_of(location),
-        record.id_at_location,
-        id=record.id or None,
-        owner=record.owner or _researcher_at(location),
-        garbage_collect_data=collect or record.garbage_collect_data,
-    )
-    pointer.location = location
-    pointer.state.update(record)
-    return pointer
-
-
-def with_labels(pointer: Pointer, message: ObjectMessage) -> Pointer:
-    """Return `pointer`, which first takes the message's name, tags, description and attrs."""
-    pointer.name = message.name
-    pointer.tags = message.tags
-    pointer.description = message.description
-    pointer.attrs = message.attrs
-    return pointer
-
-
-def _researcher_at(location: Location | str) -> str:
+def researcher_at(location: Location | str) -> str:
     return location.commands.transport.researcher if isinstance(location, Location) else ""
 
 

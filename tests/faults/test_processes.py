@@ -344,3 +344,19 @@ def test_a_kill_during_a_secure_statistic_still_ends_with_the_right_total(world,
     oracle = sm.Logit(pooled.y, sm.add_constant(pooled[["a", "b"]])).fit(disp=0)
     different, coefficient = script.output.split()[-2:]
     assert (different, float(coefficient)) == ("1", pytest.approx(oracle.params["a"], rel=1e-8))
+
+
+def test_an_approved_value_is_fetched_after_its_node_was_killed(world, federation):
+    node, column = world.nodes["lyon"], federation["lyon"].dataset("heart")["a"]
+    before, during, undecided = (value.request("a test") for value in (column.max(), column.min(), column.sum()))
+    world.owner("lyon", "release", "approve", before)
+    node.process.kill()
+    node.process.wait(120)
+    world.owner("lyon", "release", "approve", during)
+    pytest.raises(fedmq.RoundError, before.get, timeout=0.5)
+    waiting = in_background(during.get, timeout=120)
+    node.start()
+    values = hospitals()["lyon"]["a"].astype("float32")
+    assert (waiting.result(120), before.get()) == (values.min(), values.max())
+    pytest.raises(fedmq.ConfigError, world.owner, "lyon", "release", "approve", undecided).match("Its object is gone")
+    assert not list((world.folder / "lyon" / "releases").iterdir())
