@@ -37,17 +37,17 @@ _MATH = _words("""
     abs acos add addcdiv addcmul addmm addmv all amax amin aminmax any argmax argmin argsort argwhere asin atan atan2
     backward baddbmm bernoulli bfloat16 bincount bitwise_and bitwise_left_shift bitwise_not bitwise_or
     bitwise_right_shift bitwise_xor bmm bool broadcast_tensors broadcast_to byte cat cdist ceil chunk clamp clamp_max
-    clamp_min clip clone column_stack concat contiguous copy corrcoef cos cosh count_nonzero cov cross cummax cummin
-    cumprod cumsum detach diag diag_embed diagonal diff div dot double einsum eq erf exp expand expand_as expm1 fill
-    flatten flip float floor floor_divide fmod full_like gather ge gt half histc hstack index_add index_put index_select
-    int isclose isfinite isinf isnan kthvalue le lerp log log10 log1p log2 log_softmax logaddexp logcumsumexp
-    logical_and logical_not logical_or logical_xor logit logsumexp long lt masked_fill masked_select matmul max maximum
-    mean median min minimum mm mode movedim mul multinomial mv nan_to_num nanmean nansum narrow ne neg new_full new_ones
-    new_zeros nonzero norm normal ones_like outer permute pow prod quantile rand_like randn_like reciprocal relu
-    remainder repeat repeat_interleave requires_grad reshape reshape_as roll round rsqrt rsub scatter scatter_add select
-    short sigmoid sign sin sinh softmax sort split sqrt square squeeze stack std std_mean sub sum swapaxes t take tan
-    tanh tensordot tile to topk trace transpose tril triu true_divide trunc type_as unbind unflatten uniform unique
-    unsqueeze var var_mean view view_as vstack where zero zeros_like
+    clamp_min clip clone column_stack concat conj contiguous copy corrcoef cos cosh count_nonzero cov cross cummax
+    cummin cumprod cumsum detach diag diag_embed diagonal diff div dot double einsum eq erf exp expand expand_as expm1
+    fill flatten flip float floor floor_divide fmod full_like gather ge gt half histc hstack index_add index_put
+    index_select int isclose isfinite isinf isnan kthvalue le lerp log log10 log1p log2 log_softmax logaddexp
+    logcumsumexp logical_and logical_not logical_or logical_xor logit logsumexp long lt masked_fill masked_select matmul
+    max maximum mean median min minimum mm mode movedim mul multinomial mv nan_to_num nanmean nansum narrow ne neg
+    new_full new_ones new_zeros nonzero norm normal ones_like outer permute pow prod quantile rand_like randn_like
+    reciprocal relu remainder repeat repeat_interleave requires_grad reshape reshape_as roll round rsqrt rsub scatter
+    scatter_add select short sigmoid sign sin sinh softmax sort split sqrt square squeeze stack std std_mean sub sum
+    swapaxes t take tan tanh tensordot tile to topk trace transpose tril triu true_divide trunc type_as unbind unflatten
+    uniform unique unsqueeze var var_mean view view_as vstack where zero zeros_like
 """)
 _LAYERS = _words("""
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d avg_pool1d
