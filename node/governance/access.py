@@ -8,7 +8,7 @@ from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.ledger import Budget
 from fedmq.node.state.operator import operator
 from fedmq.node.state.policy import Policy, check_access
-from fedmq.node.state.releases import CLOSED
+from fedmq.node.state.releases import CLOSED, Release
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError
 from fedmq.shared.serde.messages import EVERYONE
@@ -93,16 +93,17 @@ def set_rules(site: Site, rules: Mapping[str, object]) -> None:
 
 def lapse_closed_releases(site: Site, policy: Policy) -> None:
     """Of any dataset, since a budget also closes the others that have the same data."""
+    site.releases.lapse(lambda release: not is_open(site, policy, release), operator(), CLOSED)
 
-    def is_open(name: str, researcher: str) -> bool:
+
+def is_open(site: Site, policy: Policy, release: Release) -> bool:
+    """Whether its researcher may still use pointers on all the datasets that it draws on."""
+
+    def allows(name: str) -> bool:
         dataset = site.catalog.find(name)
-        return bool(dataset and "pointers" in policy.uses(name, researcher) and not site.ledger.covers(dataset))
+        return bool(dataset and "pointers" in policy.uses(name, release.name) and not site.ledger.covers(dataset))
 
-    site.releases.lapse(
-        lambda release: not all(is_open(name, release.name) for name in release.datasets),
-        operator(),
-        CLOSED,
-    )
+    return all(map(allows, release.datasets))
 
 
 def _require_no_misspelling(site: Site, dataset: str, names: Sequence[str]) -> None:

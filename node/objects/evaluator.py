@@ -1,15 +1,18 @@
 """Carrying out one allow-listed operator or graph, and recording every step that private data takes part in."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 
+from fedmq.node.objects import kernel_safety
 from fedmq.node.objects.gradient_rules import GradientRules, Rule, severed
 from fedmq.node.objects.secrecy import DEPENDS_ON_VALUES, Secrecy, Taint
 from fedmq.shared.errors import OperationError, PolicyError, ProtocolError, require
 from fedmq.shared.objects import operators, trees
-from fedmq.shared.serde.messages import Call, Graph, Symbol
+from fedmq.shared.serde.messages import Call, Graph, Reference, Symbol
 from fedmq.shared.text import visible
 
 _MAX_STEPS = 200_000
@@ -64,6 +67,8 @@ class Evaluator:
             if len(operand) > _SHOWN_ELEMENTS:
                 items.append(f"... and {len(operand) - _SHOWN_ELEMENTS:,} more")
             return f"[{', '.join(items)}]"
+        if isinstance(operand, dict):
+            return self.describe([[key, item] for key, item in operand.items()], names)
         if isinstance(operand, Symbol):
             sign = _SIGNS.get(operand.kind)
             return f"{sign}{operand.value}" if sign else self.describe(operand.value, names)
@@ -78,14 +83,25 @@ class Evaluator:
 
     def _describe_tensor(self, tensor: torch.Tensor, name: str) -> str:
         """A public tensor's values are shown, since it could be a mask that picks one patient."""
+        self.secrecy.require_traceable([tensor])
         name_and_shape = f"{name}{list(tensor.shape)}"
         if self.secrecy.taint_of([tensor]) or tensor.is_meta:
             return name_and_shape
+        made_by = self._describe_history(tensor) if tensor.grad_fn else ""
         if tensor.numel() > _SHOWN_ELEMENTS:
             nonzero = int((tensor.detach() != 0).sum())
-            return f"public {name_and_shape} with {nonzero:,} not 0"
-        rounded = tensor.double().round(decimals=4) if tensor.is_floating_point() else tensor
-        return f"public {rounded.tolist()}"
+            return f"public {name_and_shape} with {nonzero:,} not 0{made_by}"
+        rounded = tensor.detach().double().round(decimals=4) if tensor.is_floating_point() else tensor
+        return f"public {rounded.tolist()}{made_by}"
+
+    def _describe_history(self, tensor: torch.Tensor) -> str:
+        """Public steps are not in the log, but they could pick from a private gradient that flows through them."""
+        nodes: list[Any] = [tensor.grad_fn]
+        for node in nodes:  # The list grows meanwhile.
+            if len(nodes) <= _SHOWN_ELEMENTS:
+                nodes += [source for source, _ in node.next_functions if source and source not in nodes]
+        steps = [f"{node.name()}{self.describe(_saved_by(node), {})}" for node in nodes if node.next_functions]
+        return f" (its gradient goes through {', '.join(steps)}{' and more' if len(nodes) > _SHOWN_ELEMENTS else ''})"
 
     def require_device(self, tree: object) -> None:
         """Raise unless every tensor in `tree` is on a device that the node's policy allows."""
@@ -96,6 +112,7 @@ class Evaluator:
     def apply(self, name: str, args: tuple[object, ...], kwargs: dict[str, object], steps: int) -> object:
         """Run the operator `name`. `steps` are those that led to the operands, and the bit that this one will get."""
         self.secrecy.current = Taint(steps)
+        self.secrecy.require_traceable(trees.tensors((args, kwargs)))
         if name.startswith("autograd."):
             return self._rules.carry_out(name, args, steps, self._run_rule)
         out = kwargs.pop("out", None)
@@ -104,11 +121,14 @@ class Evaluator:
         in_place = operators.writes_first(name) or name == "operator.setitem"
         if in_place and not isinstance(args[0], torch.Tensor):
             raise OperationError("Only a tensor can be changed in place. Put a new list or dict instead.")
+        kernel_safety.require_fitting_sizes(name, args, kwargs)
         if private:
             self._dry_run(name, function, args, kwargs)
-        with self.secrecy.watching():
-            if name == "set.grad":
-                args = (*args[:1], *map(self._with_own_history, args[1:]))
+        with self.secrecy.watching(), kernel_safety.saving_copies_of_indices():
+            if operators.changes_gradients(name):  # Its second operand is a gradient.
+                args = (*args[:1], *trees.mapped(self._with_own_history, args[1:2]), *args[2:])
+                if "gradient" in kwargs:
+                    kwargs["gradient"] = trees.mapped(self._with_own_history, kwargs["gradient"])
             result = function(*args, **kwargs)
             if out is not None:
                 result = _write_into(out, result)
@@ -119,36 +139,35 @@ class Evaluator:
         return result
 
     def run_graph(
-        self, graph: Graph, inputs: Sequence[object], resolve: Callable[[object], object], steps: int
+        self, graph: Graph, inputs: Sequence[object], steps: int, captured: Sequence[torch.Tensor] = ()
     ) -> object:
-        """Run a traced function. `resolve` gives the value of each operand that is not one of the graph's slots."""
+        """Run a traced function, or a rule with the tensors that it has `captured`."""
         require(len(inputs) == graph.inputs, f"The function takes {graph.inputs} tensors, not {len(inputs)}.")
-        slots = list(inputs)
+        values: dict[str, Any] = {"slot": list(inputs), "captured": captured}
 
         def operand(leaf: object) -> object:
-            return slots[leaf.value] if isinstance(leaf, Symbol) and leaf.kind == "slot" else resolve(leaf)
+            if isinstance(leaf, Symbol) and leaf.kind in values:
+                return values[leaf.kind][leaf.value]
+            require(not isinstance(leaf, Reference), "A graph points to an object that is not among its inputs.")
+            if isinstance(leaf, torch.Tensor):  # A copy, so that nothing private is ever written into the graph itself.
+                leaf = leaf.detach().clone().requires_grad_(leaf.requires_grad)
+            return local_operand(leaf)
 
         for call in graph.calls:
             args, kwargs = trees.mapped(operand, (call.args, call.kwargs))
             with torch.set_grad_enabled(call.grad and torch.is_grad_enabled()):
-                slots.append(self.apply(call.operator, args, kwargs, steps))
+                values["slot"].append(self.apply(call.operator, args, kwargs, steps))
         return trees.mapped(operand, graph.output)
 
     def _run_rule(self, rule: Rule, gradients: Sequence[torch.Tensor]) -> object:
         """Run a hook or a Function's `backward`, as a part of the `backward` that is under way."""
-
-        def resolve(leaf: object) -> object:
-            if isinstance(leaf, Symbol) and leaf.kind == "captured":
-                return rule.captured[leaf.value]
-            return local_operand(leaf)
-
         if rule.graph is None:
             raise ProtocolError("An autograd.Function has come without its `backward`.")
         if self.secrecy.in_use:
             self.rules_run.append(f"{self.describe(rule.graph, {})} with saved {self.describe(rule.captured, {})}")
         outer = self.secrecy.current | Taint(rule.steps)
         try:
-            output = self.run_graph(rule.graph, gradients, resolve, outer.steps)
+            output = self.run_graph(rule.graph, gradients, outer.steps, rule.captured)
             self.secrecy.current |= outer
             return trees.mapped(self._with_own_history, output)
         finally:
@@ -197,6 +216,15 @@ def local_operand(leaf: object) -> object:
         # A copy, since two storages over one array would not share their taint.
         return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=True))
     return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
+
+
+def _saved_by(node: object) -> list[object]:
+    """What a step of autograd has kept for its gradient, unless a `backward` has used that up."""
+    saved = []
+    for name in dir(node):
+        with suppress(RuntimeError, OperationError):
+            saved += [getattr(node, name)] if name.startswith("_saved_") else []
+    return trees.mapped(lambda value: value.detach() if isinstance(value, torch.Tensor) else value, saved)
 
 
 def _picks_from_container(name: str, args: tuple[object, ...]) -> bool:

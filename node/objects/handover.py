@@ -38,6 +38,7 @@ class Handover:
             raise GetNotPermittedError(
                 f"The object {id} belongs to {self._store.owner}, who has not let {requesters[0]} get it."
             )
+        self._evaluator.secrecy.require_traceable(trees.tensors(stored.value))
         if token := self._token(stored):
             if token not in released:
                 raise GetNotPermittedError(
@@ -50,6 +51,7 @@ class Handover:
     def disclose(self, id: int) -> tuple[Disclosure, ObjectMessage]:
         """What the node's owner is shown of a private object to decide on its release, and what would then leave."""
         stored = self._store.get(id)
+        self._evaluator.secrecy.require_traceable(trees.tensors(stored.value))
         taint, token = self.taint_of(stored), self._token(stored)
         if not (taint and token):
             raise OperationError("This object is not private, so `get` needs no release.")

@@ -96,6 +96,11 @@ class Secrecy(TorchDispatchMode):
                 found = taint | found
         return found
 
+    def require_traceable(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A sparse or nested tensor has no taint, though it may share its memory with a dense one that has."""
+        if self.in_use and not all(map(_dense, tensors)):
+            raise PolicyError("While you hold private data on this node, only dense tensors can be used or downloaded.")
+
     def mark(self, tensors: Iterable[torch.Tensor], taint: Taint) -> None:
         """Make the tensors and all their views private, adding `taint` to any that they have."""
         for tensor in tensors:
@@ -108,13 +113,14 @@ class Secrecy(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         inputs = trees.tensors((args, kwargs))
+        self.require_traceable(inputs)
         taint = self.taint_of(inputs)
         if not taint:
             return kernel(*args, **kwargs)
         self.touched = True
         if kernel.is_view:
             return kernel(*args, **kwargs)
-        if operators.depends_on_values(kernel, args, self._is_private) or not all(map(_dense, inputs)):
+        if operators.depends_on_values(kernel, args, self._is_private):
             raise PolicyError(DEPENDS_ON_VALUES.format(kernel.overloadpacket.__name__))
         written = _written(kernel, args, kwargs)
         taint |= self.current

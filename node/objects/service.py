@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmq.broker import topology
+from fedmq.node.governance import access
 from fedmq.node.governance.authorizer import Authorizer
 from fedmq.node.objects.peers import Peers
 from fedmq.node.objects.worker_handle import WorkerHandle
@@ -123,11 +124,9 @@ class Service:
                 self._site.releases.erase_ended()
 
     def _is_open(self, release: Release) -> bool:
-        try:
-            self._authorizer.clear_objects(release.researcher, release.datasets)
-        except PolicyError:
-            return False
-        return True
+        card = self._authorizer.membership.member(release.name)
+        is_member = card is not None and topology.login(card) == release.researcher
+        return is_member and access.is_open(self._site, self._site.policy.read(), release)
 
     def close(self) -> None:
         for handle in list(self._handles.values()):

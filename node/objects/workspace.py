@@ -217,10 +217,10 @@ class Workspace:
                 return None
             case "object.place", (int(id), torch.device() as device):
                 return self._place(id, device)
-            case "random.ring", (tuple(shape),):
+            case "random.ring", (tuple(shape),) if all(isinstance(size, int) for size in shape):
                 return _random_integers(shape)
             case "graph.run", (Graph() as graph, list(inputs), _):
-                return self._evaluator.run_graph(graph, inputs, self._resolve, steps)
+                return self._evaluator.run_graph(graph, inputs, steps)
             case _, (DatasetHandle() as handle, *rest) if handle.name in self._datasets:
                 return self._from_dataset(operator, handle, rest, steps)
         return self._evaluator.apply(operator, args, kwargs, steps)
@@ -255,7 +255,7 @@ class Workspace:
         words = []
         match args:
             case (Graph() as graph, list(inputs), _):
-                operands = [*inputs, *graph.calls]
+                operands = [*inputs, graph]
             case (DatasetHandle() as handle, *rest):
                 words.append(f"dataset {handle.name}")
                 operands = rest

@@ -97,6 +97,10 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
+def _setter(name: str) -> Callable[..., None]:
+    return lambda tensor, value, /: setattr(tensor, name, value)
+
+
 def _name_of_grad_fn(tensor: torch.Tensor) -> str | None:
     return tensor.grad_fn.name() if tensor.grad_fn else None
 
@@ -126,7 +130,7 @@ def _table() -> dict[str, Callable[..., object]]:
     python = [*BINARY, *(f"i{name}" for name in BINARY), *COMPARISONS, *UNARY, "getitem", "setitem"]
     table = public() | {f"operator.{name}": getattr(operator, f"__{name}__") for name in python}
     table |= {f"get.{name}": operator.attrgetter(name) for name in ATTRIBUTES}
-    table |= {f"set.{name}": lambda tensor, value, name=name: setattr(tensor, name, value) for name in SETTABLE}
+    table |= {f"set.{name}": _setter(name) for name in SETTABLE}
     return table | {"functional.one_hot": _one_hot, "get.grad_fn": _name_of_grad_fn}
 
 

@@ -187,6 +187,7 @@ MAY_FAIL = [
     failing_loss,
 ]
 NEED_VALUES = [
+    lambda node, x: node.commands.call(fedmq.Operation("random.ring", ((x.long()[0],),))),
     lambda node, x: x.nonzero(),
     lambda node, x: x.unique(),
     lambda node, x: x[x > 0],
@@ -343,7 +344,7 @@ def test_a_hook_that_cannot_be_described_cannot_write_unrecorded():
     x = Pointer(node, node.set_obj(tensor([1.0, 2.0]), private=True), shape=[2], dtype=torch.float32)
     loss = w.sum()
     total += x.sum()
-    with contextlib.suppress(fedmq.OperationError):
+    with contextlib.suppress(fedmq.FedmqError):
         loss.backward()
     node.release(total.request("a sum"))
     node.put(lambda target, source: target.copy_(source[0]))(total, x)
@@ -373,6 +374,73 @@ def test_no_operator_makes_a_tensor_reach_beyond_its_memory():
         with contextlib.suppress(fedmq.OperationError):
             fedmq.Operation(name, *operands(small))()
         assert node.get_obj(small.id_at_location).numel() == 4, name
+
+
+def test_a_graph_takes_nothing_private_home_and_points_to_nothing_unseen():
+    node, x = holding(tensor([1.0, 2.0]))
+    stored = node.put(Graph(1, (Call("Tensor.copy_", (torch.zeros(2), slot(0)), {}),), ()))
+    fedmq.Operation("graph.run", (stored, [x], None))()
+    assert stored.get().calls[0].args[0].tolist() == [0, 0]
+    picked = x[1:]
+    pytest.raises(fedmq.ProtocolError, fedmq.Operation("graph.run", (Graph(0, (), picked.as_record()), [], x)))
+
+
+def test_no_attribute_but_the_listed_ones_can_be_set():
+    node, x = holding(tensor([1.0, 2.0]))
+    node.release((one := x[:1]).request("one value"))
+    pytest.raises(fedmq.OperationError, fedmq.Operation("set.requires_grad", (one, x, "data")))
+    assert one.get().tolist() == [1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_that_is_not_dense_cannot_carry_private_values_out():
+    node = fedmq.VirtualNode("bob")
+    nested = node.put(torch.nested.nested_tensor([torch.zeros(2), torch.zeros(3)]))
+    first, _ = nested.unbind()
+    first.copy_(Pointer(node, node.set_obj(tensor([1.0, 2.0]), private=True)))
+    weight = node.put(torch.ones(2, 2, requires_grad=True))
+    sparse_gradient = functional.embedding(tensor([0]), weight, sparse=True).sum().backward
+    for use in (nested.get, nested.clone, sparse_gradient):
+        pytest.raises(PolicyError, use).match("only dense tensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "rest"),
+    [
+        ("aten.native_batch_norm.default", [(1, 64), (64,), (64,), (8,), (64,)], (False, 0.0, 0.0)),
+        ("aten._native_batch_norm_legit.default", [(2, 64), (1,), (64,), (64,), (64,)], (True, 0.0, 0.0)),
+        ("aten._native_batch_norm_legit_no_training.default", [(1, 64), (64,), (64,), (64,), (1,)], (0.0, 0.0)),
+        ("aten._scaled_dot_product_flash_attention_for_cpu.default", [(1, 1, 2, 4), (1, 1, 64, 4), (1, 1, 1, 4)], ()),
+        ("aten._scaled_dot_product_flash_attention_for_cpu.default", [(9, 1, 2, 4), (1, 1, 2, 4), (1, 1, 2, 4)], ()),
+        ("functional.scaled_dot_product_attention", [(1, 1, 2, 4), (1, 1, 64, 4), (1, 1, 1, 4)], ()),
+    ],
+)
+def test_a_kernel_that_trusts_its_operands_sizes_is_checked_first(name, sizes, rest):
+    node = fedmq.VirtualNode("bob")
+    with pytest.raises(fedmq.OperationError, match="do not fit"):
+        fedmq.Operation(name, (*(node.torch.ones(size) for size in sizes), *rest))()
+
+
+def test_what_autograd_has_saved_cannot_be_changed_behind_its_back():
+    node = fedmq.VirtualNode("bob")
+    w = node.put(tensor([[[1.0, 4.0], [3.0, 2.0]]], requires_grad=True))
+    pooled, indices = fedmq.Operation("aten.max_pool2d_with_indices.default", (w, [2, 2]))()
+    indices.data.fill_(0)
+    pooled.backward()
+    assert w.grad.get().flatten().tolist() == [0, 1, 0, 0]
+    grown = w.exp()
+    pytest.raises(fedmq.OperationError, grown.add_(1).sum().backward).match("changed in place")
+
+
+def test_the_owner_is_shown_the_public_steps_that_a_private_gradient_goes_through():
+    node, x = holding(tensor([1.0, 2.0, 987.0, 4.0]))
+    w, v = (node.put(torch.zeros(1, requires_grad=True)) for _ in range(2))
+    (w * torch.eye(4)[2] * x).sum().backward()
+    v.view(1).backward(x[2:3])
+    inside = node.put({"x": x})["x"].sum()
+    for pointer, text in ((w.grad, "public [0.0, 0.0, 1.0, 0.0]"), (v.grad, "slice(2, 3"), (inside, "'x'")):
+        operations = " ".join(node.releases[pointer.request("a gradient")].operations)
+        assert text in operations and "987" not in operations
 
 
 def test_mistakes_that_do_not_depend_on_values_are_still_reported():

@@ -47,6 +47,8 @@ FUNCTIONS = [
     lambda x: x[x[:, 0, 0].argsort(), [0, 1, 2, 3]] * torch.tensor([OUTSIDE[0], OUTSIDE.tolist()[1]]),
     nn.Linear(2, 1),
     nn.GroupNorm(2, 6),
+    nn.TransformerEncoderLayer(2, 1, 4, dropout=0),
+    lambda x: functional.scaled_dot_product_attention(x[None], x[None, :, :3], x[None, :, 3:], torch.ones(6, 3).tril()),
 ]
 
 
