@@ -1,7 +1,6 @@
-"""Carrying out one allow-listed operator or graph, and recording every step that private data takes part in."""
+"""Carrying out one allow-listed operator or graph, with the guards on private data."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,98 +9,25 @@ import torch
 from fedmq.node.objects import kernel_safety
 from fedmq.node.objects.gradient_rules import GradientRules, Rule, severed
 from fedmq.node.objects.secrecy import DEPENDS_ON_VALUES, Secrecy, Taint
+from fedmq.node.objects.step_log import StepLog
 from fedmq.shared.errors import OperationError, PolicyError, ProtocolError, require
 from fedmq.shared.objects import operators, trees
-from fedmq.shared.serde.messages import Call, Graph, Reference, Symbol
-from fedmq.shared.text import visible
+from fedmq.shared.serde.messages import Graph, Reference, Symbol
 
-_MAX_STEPS = 200_000
 _INDEXING = ("operator.getitem", "operator.setitem", "aten.index.Tensor")
 # Operators that start with these skip the dry run. They read no values, and need the real tensor's graph or gradient.
 _NO_DRY_RUN = ("Tensor.backward", "get.", "set.")
-_SIGNS = {"slot": "$", "captured": "saved "}  # before the number of a graph's value
-_SHOWN_ELEMENTS = 32  # of a public operand, as the node's owner sees it
-_SHOWN_CHARACTERS = 2000  # of one step
 
 
 class Evaluator:
-    """Runs operators for one researcher, and keeps the log that the node's owner reads before a release.
-
-    A step is an operation in which private data took part. A set of steps is an int, whose nth bit stands for the nth
-    line of the log.
-    """
+    """Runs operators for one researcher. A set of `steps` is as in its `log`."""
 
     def __init__(self, device: str) -> None:
         self.secrecy = Secrecy()
+        self.log = StepLog(self.secrecy)
         self.rules_run: list[str] = []  # by the call that is under way, as its line in the log describes them
         self._rules = GradientRules()
-        self._log: list[str] = []
         self._devices = {"cpu", "meta", torch.device(device).type}
-
-    def record_step(self, text: str) -> int:
-        """Add a step to the log, and return its bit."""
-        bit = self.next_bit()
-        line = visible(text[:_SHOWN_CHARACTERS])
-        if len(text) > _SHOWN_CHARACTERS:
-            line += f" ... and {len(text) - _SHOWN_CHARACTERS:,} more characters"
-        self._log.append(line)
-        return bit
-
-    def next_bit(self) -> int:
-        """The bit that the next step will get."""
-        if len(self._log) >= _MAX_STEPS:
-            raise PolicyError(
-                f"A researcher may run at most {_MAX_STEPS:,} operations on private data. To do more, use a plan."
-            )
-        return 1 << len(self._log)
-
-    def history(self, steps: int) -> tuple[str, ...]:
-        """The lines of the log for a set of steps, oldest first."""
-        bits = reversed(f"{steps:b}")
-        return tuple(line for line, bit in zip(self._log, bits, strict=False) if bit == "1")
-
-    def describe(self, operand: object, names: Mapping[int, str]) -> str:
-        """An operand as the node's owner reads it. `names` has the names of stored tensors, by Python's `id`."""
-        if isinstance(operand, list | tuple):
-            items = [self.describe(item, names) for item in operand[:_SHOWN_ELEMENTS]]
-            if len(operand) > _SHOWN_ELEMENTS:
-                items.append(f"... and {len(operand) - _SHOWN_ELEMENTS:,} more")
-            return f"[{', '.join(items)}]"
-        if isinstance(operand, dict):
-            return self.describe([[key, item] for key, item in operand.items()], names)
-        if isinstance(operand, Symbol):
-            sign = _SIGNS.get(operand.kind)
-            return f"{sign}{operand.value}" if sign else self.describe(operand.value, names)
-        if isinstance(operand, Graph):
-            calls = [self.describe(call, names) for call in operand.calls]
-            return f"{{{', '.join([*calls, f'giving {self.describe(operand.output, names)}'])}}}"
-        if isinstance(operand, Call):
-            return f"{operand.operator}{self.describe([*operand.args, *operand.kwargs.values()], names)}"
-        if isinstance(operand, torch.Tensor):
-            return self._describe_tensor(operand, names.get(id(operand), "tensor"))
-        return repr(operand)
-
-    def _describe_tensor(self, tensor: torch.Tensor, name: str) -> str:
-        """A public tensor's values are shown, since it could be a mask that picks one patient."""
-        self.secrecy.require_traceable([tensor])
-        name_and_shape = f"{name}{list(tensor.shape)}"
-        if self.secrecy.taint_of([tensor]) or tensor.is_meta:
-            return name_and_shape
-        made_by = self._describe_history(tensor) if tensor.grad_fn else ""
-        if tensor.numel() > _SHOWN_ELEMENTS:
-            nonzero = int((tensor.detach() != 0).sum())
-            return f"public {name_and_shape} with {nonzero:,} not 0{made_by}"
-        rounded = tensor.detach().double().round(decimals=4) if tensor.is_floating_point() else tensor
-        return f"public {rounded.tolist()}{made_by}"
-
-    def _describe_history(self, tensor: torch.Tensor) -> str:
-        """Public steps are not in the log, but they could pick from a private gradient that flows through them."""
-        nodes: list[Any] = [tensor.grad_fn]
-        for node in nodes:  # The list grows meanwhile.
-            if len(nodes) <= _SHOWN_ELEMENTS:
-                nodes += [source for source, _ in node.next_functions if source and source not in nodes]
-        steps = [f"{node.name()}{self.describe(_saved_by(node), {})}" for node in nodes if node.next_functions]
-        return f" (its gradient goes through {', '.join(steps)}{' and more' if len(nodes) > _SHOWN_ELEMENTS else ''})"
 
     def require_device(self, tree: object) -> None:
         """Raise unless every tensor in `tree` is on a device that the node's policy allows."""
@@ -164,7 +90,9 @@ class Evaluator:
         if rule.graph is None:
             raise ProtocolError("An autograd.Function has come without its `backward`.")
         if self.secrecy.in_use:
-            self.rules_run.append(f"{self.describe(rule.graph, {})} with saved {self.describe(rule.captured, {})}")
+            self.rules_run.append(
+                f"{self.log.describe(rule.graph, {})} with saved {self.log.describe(rule.captured, {})}"
+            )
         outer = self.secrecy.current | Taint(rule.steps)
         try:
             output = self.run_graph(rule.graph, gradients, outer.steps, rule.captured)
@@ -216,15 +144,6 @@ def local_operand(leaf: object) -> object:
         # A copy, since two storages over one array would not share their taint.
         return torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("="), copy=True))
     return trees.from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
-
-
-def _saved_by(node: object) -> list[object]:
-    """What a step of autograd has kept for its gradient, unless a `backward` has used that up."""
-    saved = []
-    for name in dir(node):
-        with suppress(RuntimeError, OperationError):
-            saved += [getattr(node, name)] if name.startswith("_saved_") else []
-    return trees.mapped(lambda value: value.detach() if isinstance(value, torch.Tensor) else value, saved)
 
 
 def _picks_from_container(name: str, args: tuple[object, ...]) -> bool:

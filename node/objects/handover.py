@@ -62,7 +62,7 @@ class Handover:
         disclosure = Disclosure(
             token=token,
             value=f"It failed on the real data, in {taint.poison}" if taint.poison else value,
-            operations=shown.abridged(self._evaluator.history(taint.steps)),
+            operations=shown.abridged(self._evaluator.log.history(taint.steps)),
             poisoned=bool(taint.poison),
             datasets=tuple(reads),
             cautions=tuple(shown.cautions(stored.value, rows, is_as_read)),

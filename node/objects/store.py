@@ -29,7 +29,7 @@ class StoredObject:
     readers: Sequence[str] = ()
     is_array: bool = False  # It was put as a NumPy array. It is kept as a tensor, and handed back as an array.
     reports_gradient: bool = False  # It was put as a tensor. Its owner is told of each new gradient.
-    steps: int = 0  # a bit for each operation on private data that led to it (see `Evaluator`)
+    steps: int = 0  # a bit for each operation on private data that led to it (see `StepLog`)
     size: int = 0  # in bytes
     last_used: float = 0.0
     serial: int = field(default_factory=itertools.count().__next__)  # Unlike an id, it is never used again.

@@ -109,7 +109,7 @@ class Workspace:
             stored.steps = self._steps_behind(value)
             stored.value = trees.mapped(self._content, value)
         if private:
-            stored.steps = self._evaluator.record_step(f"{message.name or 'tensor'} = a private object of the owner's")
+            stored.steps = self._evaluator.log.record(f"{message.name or 'tensor'} = a private object of the owner's")
             self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps))
         self.store.put(id, stored)
         return self._reference(id, stored.value)
@@ -151,7 +151,7 @@ class Workspace:
         # The call is described before it runs, since it may change its operands.
         may_be_private = secrecy.in_use or call.operator.startswith("dataset.")
         description = self._describe_call(call, args, kwargs) if may_be_private else ""
-        steps |= self._evaluator.next_bit()
+        steps |= self._evaluator.log.next_bit()
         secrecy.touched = False
         self._evaluator.rules_run.clear()
         gradients = self._gradients() if operators.changes_gradients(call.operator) else None
@@ -162,7 +162,7 @@ class Workspace:
                 secrecy.touched = True
         finally:  # A graph may fail after some of its kernels have written.
             if secrecy.touched:
-                self._evaluator.record_step(description + self._describe_rules())
+                self._evaluator.log.record(description + self._describe_rules())
         if gradients is not None:
             return self._store_new_gradients(gradients)
         if operators.writes_first(call.operator) or isinstance(call.kwargs.get("out"), Reference):
@@ -246,7 +246,7 @@ class Workspace:
             case _:
                 raise ProtocolError("A dataset is indexed by integers, a slice or the name of a column.")
         self._secrecy.mark(trees.tensors(read.tensors), Taint(steps, read.problem))
-        self._handover.note_read(handle.name, rows.listing.rows, self._evaluator.next_bit())
+        self._handover.note_read(handle.name, rows.listing.rows, self._evaluator.log.next_bit())
         return read.tensors
 
     def _describe_call(self, call: Call, args: tuple[object, ...], kwargs: Mapping[str, object]) -> str:
@@ -260,15 +260,15 @@ class Workspace:
                 words.append(f"dataset {handle.name}")
                 operands = rest
                 if not (rest and isinstance(rest[0], str)):
-                    words.append(f"columns {self._evaluator.describe(handle.features, names)}")
+                    words.append(f"columns {self._evaluator.log.describe(handle.features, names)}")
                 if handle.target:
                     words.append(f"target {handle.target!r}")
                 if handle.classes:
-                    words.append(f"classes {self._evaluator.describe(handle.classes, names)}")
+                    words.append(f"classes {self._evaluator.log.describe(handle.classes, names)}")
             case _:
                 operands = list(args)
-        words += [self._evaluator.describe(operand, names) for operand in operands]
-        words += [f"{key}={self._evaluator.describe(operand, names)}" for key, operand in kwargs.items()]
+        words += [self._evaluator.log.describe(operand, names) for operand in operands]
+        words += [f"{key}={self._evaluator.log.describe(operand, names)}" for key, operand in kwargs.items()]
         text = f"{call.operator}({', '.join(words)})"
         return f"{call.name} = {text}" if call.name else text
 
