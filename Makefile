@@ -24,9 +24,10 @@ $(AXE): | install
 demo: install
 	$(BIN)/fedmq demo
 
-# Many tests mostly wait. A file stays in one process, since its tests share a broker and nodes.
+# Many tests mostly wait. A file stays in one process, since its tests share a broker and nodes. The folders run in
+# their own order, so that the short unit tests come last and both processes end together.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not rabbitmq and not slow'
