@@ -310,9 +310,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
 
         if self._preparation.changes:
             raise ConfigError("Pointers read whole datasets. Use the cohort without `where`, `derive` or `folds`.")
-        require_none_absent(self._absent)
-        if not self._datasets:
-            raise DataError(EMPTY)
+        self._require_complete()
         if features is None:
             features = agreement.features(self._datasets, target)
         if classes is None and target is not None:
@@ -358,9 +356,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         self, secure: Secrecy, timeout: float | None, columns: Sequence[Any] | None, setup: Setup = BUILT_IN
     ) -> Totals:
         checks.number("timeout", timeout, lambda seconds: seconds > 0, "a number of seconds", optional=True)
-        require_none_absent(self._absent)
-        if not self._datasets:
-            raise DataError(EMPTY)
+        self._require_complete()
         datasets = self._datasets
         if columns is not None and NODE in columns:
             datasets = tuple(self._then(Derive(NODE, by_node={one.node: writing.quoted(one.node) for one in self})))
@@ -374,6 +370,12 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         record = self._study.record if self._study else None
         context = Context(setup=setup, wait=WaitPolicy(timeout=timeout), record=record)
         return Totals(self.client, datasets, None if secure is None else bool(as_secure(secure)), context)
+
+    def _require_complete(self) -> None:
+        """Raise unless it has datasets, and no node that may have one is absent."""
+        require_none_absent(self._absent)
+        if not self._datasets:
+            raise DataError(EMPTY)
 
     def _then(self, change: Change) -> "Cohort":
         from fedmq.researcher.preparing import changed
