@@ -1,12 +1,15 @@
 """The time of a round and of a statistic's trip on four nodes, against the bare broker's floor and Flower.
 
     make bench
-    python benchmarks/compare.py [S] [M] [L]
+    python benchmarks/compare.py [S4] [S] [M] [L] [--runs 3]
 
 fedmq runs as users run it: a process for each node, confined workers, sealing, journals and a run directory. They
 take turns, because a machine's speed drifts. The first two rounds of each turn are dropped, and the rest give a median.
+Each ratio is taken within one run, and the table has the medians of the runs.
 """
 
+import argparse
+import itertools
 import json
 import os
 import statistics
@@ -21,21 +24,36 @@ import pandas as pd
 import psutil
 import rig
 
+import fedmq
 from fedmq.broker.server import free_ports, port_in_use, private_broker
 from fedmq.shared.processes import ChildProcess, scratch_folder
 
 NODES = 4
-TURNS = {"S": (2, 60), "M": (2, 7), "L": (1, 5)}  # and the rounds in each
+MODELS = {
+    "S4": rig.Ballast(size=rig.SIZES["S"], tensors=4),
+    **{name: rig.Ballast(size=size) for name, size in rig.SIZES.items()},
+}
+ROUNDS = {"S4": 100, "S": 100, "M": 8, "L": 5}  # in a turn
+RATIOS = (
+    ("fedmq", "floor"),
+    ("fedmq", "Flower"),
+    ("with TLS", "floor"),
+    ("with TLS", "Flower"),
+    ("secure", "fedmq"),
+    ("secure with TLS", "with TLS"),
+    ("secure with a quorum", "fedmq"),
+)
+PEER = Path(__file__).with_name("flower_peer.py")
 FLOWER = Path(os.environ.get("FLOWER_PYTHON") or Path(__file__).parents[1] / ".venv-flower/bin/python")
 
 
-def flower(size, rounds):
+def flower(plan, rounds):
     """No rounds if it would exhaust the machine's memory."""
     [port], allowed = free_ports(1), 0.6 * psutil.virtual_memory().available
     with scratch_folder() as folder, (folder / "log").open("wb") as log, ExitStack() as stack:
         environment, family = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_HOME": str(folder)}, []
         for role in ["server", *["client"] * NODES]:
-            command = [FLOWER, Path(__file__).with_name("flower_peer.py"), role, port, size, NODES, rounds]
+            command = [FLOWER, PEER, role, port, plan.size, plan.tensors, NODES, rounds]
             family.append(ChildProcess(list(map(str, command)), env=environment, output=log))
             stack.callback(family[-1].stop, 1)
             while family[0].running and not port_in_use("127.0.0.1", port):
@@ -52,18 +70,18 @@ def flower(size, rounds):
 
 
 def measure(model, url, plain, secured):
-    size, (turns, rounds), seconds = rig.SIZES[model], TURNS[model], defaultdict(list)
+    plan, rounds, quorum = MODELS[model], ROUNDS[model], fedmq.Sync(quorum=NODES - 1, timeout=600)
     contenders = {
-        "fedmq": lambda: rig.seconds(plain, rig.Ballast(size=size), rounds),
-        "floor": lambda: floor.rounds(url, size, NODES, rounds),
-        "Flower": lambda: flower(size, rounds) if FLOWER.exists() else [],
-        "with TLS": lambda: rig.seconds(secured, rig.Ballast(size=size), rounds),
-        "secure=True": lambda: rig.seconds(plain, rig.Ballast(size=size), rounds, secure=True),
+        "fedmq": lambda: rig.seconds(plain, plan, rounds),
+        "floor": lambda: floor.rounds(url, plan.size, NODES, rounds),
+        "Flower": lambda: flower(plan, rounds) if FLOWER.exists() else [],
+        "with TLS": lambda: rig.seconds(secured, plan, rounds),
+        "secure": lambda: rig.seconds(plain, plan, rounds, secure=True),
+        "secure with TLS": lambda: rig.seconds(secured, plan, rounds, secure=True),
+        "secure with a quorum": lambda: rig.seconds(plain, plan, rounds, secure=True, schedule=quorum),
     }
-    for _ in range(turns):
-        for name, run in contenders.items():
-            seconds[name] += run()[2:]
-    return {name: statistics.median(values or [float("nan")]) for name, values in seconds.items()}
+    medians = {name: statistics.median(run()[2:] or [float("nan")]) for name, run in contenders.items()}
+    return pd.Series(medians | {f"{ours} / {theirs}": medians[ours] / medians[theirs] for ours, theirs in RATIOS})
 
 
 def measure_trips(url, cohort):
@@ -79,11 +97,15 @@ def measure_trips(url, cohort):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--runs", type=int, default=3)
+    arguments, runs = parser.parse_args(), {}
     with private_broker() as url, rig.without_tls(url, NODES) as plain, rig.with_tls(NODES) as secured:
         cohorts = [federation.search("data") for federation in (plain, secured)]
-        trips = measure_trips(url, cohorts[0])
-        table = pd.DataFrame({model: measure(model, url, *cohorts) for model in sys.argv[1:] or rig.SIZES})
-    for ours, theirs in (("fedmq", "floor"), ("fedmq", "Flower"), ("secure=True", "fedmq")):
-        table.loc[f"{ours} / {theirs}"] = table.loc[ours] / table.loc[theirs]
+        print(f"Median seconds of a statistic's trip\n{measure_trips(url, cohorts[0]).round(4).to_string()}\n")
+        for model, run in itertools.product(arguments.models, range(arguments.runs)):
+            runs[model, run] = measure(model, url, *cohorts)
+            print(f"{model}, run {run + 1}: {runs[model, run].round(4).to_dict()}", file=sys.stderr)
+    table = pd.DataFrame(runs).T.groupby(level=0, sort=False).median().T
     print(f"Median seconds a round, on {NODES} nodes\n{table.round(4).to_string(na_rep='-')}")
-    print(f"\nMedian seconds of a statistic's trip\n{trips.round(4).to_string()}")

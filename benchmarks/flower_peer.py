@@ -1,6 +1,6 @@
 """Flower's fastest networked path, `start_server`, on the same model. `compare.py` runs it in Flower's environment.
 
-python flower_peer.py server|client PORT SIZE NODES ROUNDS
+python flower_peer.py server|client PORT SIZE TENSORS NODES ROUNDS
 """
 
 import itertools
@@ -11,9 +11,9 @@ import time
 import flwr
 import torch
 
-role, (port, size, nodes, rounds) = sys.argv[1], map(int, sys.argv[2:])
+role, (port, size, tensors, nodes, rounds) = sys.argv[1], map(int, sys.argv[2:])
 torch.set_num_threads(1)
-model = torch.nn.ParameterList(torch.rand(size // 60) for _ in range(60))
+model = torch.nn.ParameterList(torch.rand(size // tensors) for _ in range(tensors))
 where = {"server_address": f"127.0.0.1:{port}", "grpc_max_message_length": 2**31 - 1}
 
 

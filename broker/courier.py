@@ -86,11 +86,7 @@ def roster_post(roster: Signed, to: Iterable[str]) -> Post:
 
 
 class Courier:
-    def __init__(
-        self, link: Link, membership: Membership, mailbox: Mailbox, addressee: Addressee, synced: Path | None = None
-    ) -> None:
-        """Only files that arrive in the folder `synced` are synced to the disk. Any other can be sent again."""
-        self._synced = synced
+    def __init__(self, link: Link, membership: Membership, mailbox: Mailbox, addressee: Addressee) -> None:
         self._link, self._membership, self._mailbox, self._addressee = link, membership, mailbox, addressee
         self._outbox = Outbox(link)
         self._sending, self._receiving = threading.Lock(), threading.Lock()
@@ -223,7 +219,7 @@ class Courier:
                     incoming = under_way.pop(path)
                     incoming.parcel = parcel  # A sender that restarted offers the same content under a new key.
                 else:
-                    incoming = Incoming(parcel, path, durable=bool(self._synced and path.is_relative_to(self._synced)))
+                    incoming = Incoming(parcel, path)
                 transfer.incoming[parcel.id] = incoming
                 if parcel.inline is not None:
                     incoming.write(0, parcel.inline)

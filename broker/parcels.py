@@ -61,17 +61,21 @@ class Outgoing:
 
 
 class Incoming:
-    """A file that is being received. It appears at `path` once it is whole."""
+    """A file that is being received. It appears at `path` once it is whole.
 
-    def __init__(self, parcel: Parcel, path: Path, durable: bool) -> None:
+    It is not synced to the disk, since it can be sent again.
+    """
+
+    def __init__(self, parcel: Parcel, path: Path) -> None:
         chunks = count_chunks(parcel.size)
         if parcel.size > MAX_PARCEL or len(parcel.digests) not in (0, chunks * _DIGEST):
             raise ProtocolError("A parcel is too large, or lists the wrong number of chunks.")
-        self.parcel, self.path, self._durable = parcel, path, durable
+        self.parcel, self.path = parcel, path
         self.missing = set(range(chunks))
         self._draft = Draft(path)
         try:
-            self._draft.file.truncate(parcel.size)  # Whoever measures the folder then counts what is still to come.
+            if parcel.inline is None:  # Whoever measures the folder then counts what is still to come.
+                self._draft.file.truncate(parcel.size)
         except OSError:
             self.discard()
             raise
@@ -92,7 +96,7 @@ class Incoming:
         self._draft.file.seek(index * CHUNK)
         self._draft.file.write(plain)
         if self.missing == {index}:
-            self._draft.commit(self._durable)
+            self._draft.commit(durable=False)
         self.missing.discard(index)
 
     def discard(self) -> None:

@@ -34,6 +34,7 @@ def serving(site: Site, connect: Callable[[], Link], forks: ForkServer, simulate
         link = connect()
         stack.callback(link.close)
         files.remove_drafts(home.path / "runs")
+        site.journal.drop_damaged_blobs()
         shutil.rmtree(site.scratch, ignore_errors=True)
         site.releases.lapse_lost()
         site.releases.erase_ended()

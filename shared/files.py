@@ -1,7 +1,6 @@
 """Files that are either whole or absent, whenever the process or the power fails."""
 
 import fcntl
-import glob
 import json
 import os
 import secrets
@@ -44,8 +43,16 @@ class Draft:
             return
 
 
+def names_in(folder: Path) -> list[str]:
+    """None if the folder is missing. This takes a small part of the time of `Path.glob`."""
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except FileNotFoundError:
+        return []
+
+
 def has_draft(path: Path) -> bool:
-    return any(path.parent.glob(f".{glob.escape(path.name)}.*.part"))
+    return any(name.startswith(f".{path.name}.") and name.endswith(".part") for name in names_in(path.parent))
 
 
 @contextmanager

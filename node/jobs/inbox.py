@@ -68,7 +68,7 @@ class Inbox:
         self._authorizer, self._sessions = Authorizer(site, membership, simulated), Sessions(membership)
         self._pool = pool
         self._transient = TransientJobs(site.scratch)
-        self.courier = Courier(link, membership, Mailbox(sole=True), self, synced=site.home.path / "runs")
+        self.courier = Courier(link, membership, Mailbox(sole=True), self)
         self._replies = Replies(site, self._transient, link, self.courier)
         self.objects = ObjectHandler(site, self._authorizer, self.courier, pool)
         witness = None if simulated else Witness(site.database, site.audit, site.home.keys, link)
@@ -129,8 +129,8 @@ class Inbox:
             if rule.journaled and (job := self._site.journal.add(researcher, request, mail.parcels, mail.reply_to)):
                 self._site.audit.record("request", **about(job))
                 self.scheduler.hear(job)
-        self._site.ring()
         self._trim(researcher, request.ticket.run)
+        self._site.ring()
 
     def cannot_store(self, mail: Mail, error: OSError) -> None:
         log.error("Cannot store a request from %s: %s", mail.sender.name, error)

@@ -7,16 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from fedmq.shared import files
+
 _PROC = Path("/proc")
 
 
 def family(leader: int, leader_of: Callable[[int], int] = os.getpgid) -> list[int]:
     """The processes of a group, or with `os.getsid` of a session."""
     members = []
-    for path in _PROC.glob("[0-9]*"):
-        with suppress(OSError):
-            if leader_of(int(path.name)) == leader:
-                members.append(int(path.name))
+    for pid in map(int, filter(str.isdecimal, files.names_in(_PROC))):
+        try:
+            if leader_of(pid) == leader:
+                members.append(pid)
+        except OSError:
+            continue
     return members
 
 
@@ -38,11 +42,12 @@ def deleted_files(pids: list[int], within: Path) -> int:
     """The bytes of those that have lost their names in this folder, but are still open."""
     sizes = {}
     for pid in pids:
-        with suppress(OSError):
-            for link in (_PROC / f"{pid}/fd").iterdir():
+        with suppress(OSError), os.scandir(_PROC / f"{pid}/fd") as links:
+            for link in links:
                 with suppress(OSError):
                     status = link.stat()
-                    if stat.S_ISREG(status.st_mode) and not status.st_nlink and link.readlink().is_relative_to(within):
+                    is_deleted = stat.S_ISREG(status.st_mode) and not status.st_nlink
+                    if is_deleted and Path(link).readlink().is_relative_to(within):
                         sizes[status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())
 

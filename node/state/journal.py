@@ -18,14 +18,17 @@ import sqlite3
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 from fedmq.node.state.database import Database
 from fedmq.node.state.runs import FORGOTTEN, Runs
+from fedmq.shared import files
 from fedmq.shared.errors import ProtocolError, RoundError
-from fedmq.shared.serde import codec
+from fedmq.shared.serde import checksums, codec
 from fedmq.shared.serde.messages import Assignment, Failure, Parcel, Reply, Request, Result, Setup, Ticket
 
+_AT_HAND = 8  # jobs and runs
 _IDLE_DAYS = 7  # after which a run keeps only its state and its last replies
 BY_OWNER = Failure("PolicyError", "The node's owner cancelled this job.")
 
@@ -91,13 +94,14 @@ class RunFolder:
 
     def create(self) -> None:
         for folder in (self.blobs, self.replies, self.states):
-            folder.mkdir(parents=True, exist_ok=True)
+            if not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def reply(self, ticket: Ticket) -> Path:
-        return self.replies / f"{ticket.round}.{ticket.step}"
+        return self.replies / _name(ticket)
 
     def state(self, round: int) -> Path:
         return self.states / str(round)
@@ -115,9 +119,10 @@ class RunFolder:
 class Journal:
     def __init__(self, database: Database, runs: Runs, home: Path) -> None:
         self._database, self._runs, self._home = database, runs, home
-
-    def folder(self, researcher: str, run: str) -> RunFolder:
-        return RunFolder(self._home, researcher, run)
+        # A job is looked up many times on its way, and decoding it takes much longer than reading its row.
+        self.folder = lru_cache(_AT_HAND)(partial(RunFolder, home))
+        self._job = lru_cache(_AT_HAND)(self._decoded)
+        self._request = lru_cache(_AT_HAND)(partial(codec.decode, Request))
 
     def reply_file(self, job: Job) -> Path:
         return self.folder(*job.run).reply(job.request.ticket)
@@ -166,6 +171,15 @@ class Journal:
         self._database.execute("UPDATE jobs SET lapsed = 1 WHERE id = ? AND reply IS NULL", job.id)
         _keep_only(self.folder(*job.run).blobs, set())
 
+    def drop_damaged_blobs(self) -> None:
+        """At a start. Blobs are not synced, so a power cut may have spoilt some. Their researchers send them again."""
+        for path in self._home.glob("runs/*/blobs/*"):
+            if not checksums.is_whole(path):
+                path.unlink()
+        for job in self.unanswered():
+            if not all(path.exists() for path in job.files.values()):
+                self.lapse(job)
+
     def asked_again(self, job: Job, attempt: int) -> None:
         if attempt > job.request.attempt:
             self._database.execute("UPDATE jobs SET attempt = ? WHERE id = ? AND reply IS NULL", attempt, job.id)
@@ -186,7 +200,7 @@ class Journal:
         jobs, folder = self._select("(researcher, run) = (?, ?)", researcher, run), self.folder(researcher, run)
         latest = [job for job in jobs if job.files][-1:]
         live = [job for job in jobs if job.reply is None or (job in latest and not job.cancelled)]
-        replies = {self.reply_file(job).name + suffix for job in jobs for suffix in ("", ".summand", ".secrets")}
+        replies = {_name(job.request.ticket) + suffix for job in jobs for suffix in ("", ".summand", ".secrets")}
         _keep_only(folder.blobs, {name for job in (*live, *also) for name in job.fingerprints.values()})
         _keep_only(folder.replies, replies)
         if jobs:  # Only a round says which states its run may still go back to.
@@ -244,11 +258,11 @@ class Journal:
         rows = self._database.execute(f"SELECT * FROM jobs WHERE {where} ORDER BY id", *values)
         return list(map(self._job, rows))
 
-    def _job(self, row: sqlite3.Row) -> Job:
+    def _decoded(self, row: sqlite3.Row) -> Job:
         fingerprints, blobs = json.loads(row["blobs"]), self.folder(row["researcher"], row["run"]).blobs
         return Job(
             **{name: row[name] for name in ("id", "researcher", "digest", "reply_to", "received")},
-            request=dataclasses.replace(codec.decode(Request, row["request"]), attempt=row["attempt"]),
+            request=dataclasses.replace(self._request(row["request"]), attempt=row["attempt"]),
             files={label: blobs / name for label, name in fingerprints.items()},
             fingerprints=fingerprints,
             reply=codec.decode(Reply, row["reply"]) if row["reply"] else None,
@@ -257,7 +271,11 @@ class Journal:
         )
 
 
+def _name(ticket: Ticket) -> str:
+    return f"{ticket.round}.{ticket.step}"
+
+
 def _keep_only(folder: Path, names: set[str]) -> None:
-    for path in folder.glob("*"):
-        if path.name not in names and not path.name.startswith("."):
-            path.unlink(missing_ok=True)
+    for name in files.names_in(folder):
+        if name not in names and not name.startswith("."):
+            (folder / name).unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from fedmq.researcher.training.aggregators import Aggregator
@@ -11,6 +12,7 @@ from fedmq.shared.plans import fields
 from fedmq.shared.plans.plan import Plan
 
 _taken_last: "WeakValueDictionary[int, Given]" = WeakValueDictionary()  # by the id of each object
+_fields_of = lru_cache(16)(fields.declared)  # They are looked at before each round.
 
 
 class Given:
@@ -36,5 +38,5 @@ def assigned(what: str, setting: str) -> ConfigError:
 
 def _described(given: object) -> Mapping[str, object]:
     if isinstance(given, Plan):
-        return {name: getattr(given, name) for name in fields.declared(type(given))}
+        return {name: getattr(given, name) for name in _fields_of(type(given))}
     return described_rule(given) if isinstance(given, Aggregator) else described_optimizer(given)

@@ -72,6 +72,7 @@ class RunDirectory:
         if self.temporary:
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
         self.spool, self._history = self.path / "spool", history.History(self.path / "history.jsonl")
+        self._rounds = self.path / "rounds"
         self._of_format_1: list[Record] | None = None
         self._lock: int | None = None
         self._migrated = False
@@ -129,12 +130,12 @@ class RunDirectory:
     def tidy(self) -> None:
         """Remove what an interrupted round left."""
         shutil.rmtree(self.spool, ignore_errors=True)
-        for folder in (self.spool, self.path / "rounds", self.path / "assets.d"):
+        for folder in (self.spool, self._rounds, self.path / "assets.d"):
             folder.mkdir(0o700, exist_ok=True)
-        files.remove_drafts(self.path / "rounds")
+        files.remove_drafts(self._rounds)
 
     def file(self, round: int, kind: str = "weights") -> Path:
-        return self.path / "rounds" / f"{round}.{kind}"
+        return self._rounds / f"{round}.{kind}"
 
     def first_files(self) -> list[Path]:
         """Those that follow from the plan, the seed and the starting weights."""
@@ -159,10 +160,13 @@ class RunDirectory:
         if not (checksums.is_whole(path) and checksums.is_whole(stored.spare(path))) and (setup := self.setup()):
             self.write_setup(setup)
 
+    def round_files(self, start: str = "") -> list[Path]:
+        """Those whose names `start` so."""
+        return [self._rounds / name for name in files.names_in(self._rounds) if name.startswith(start)]
+
     def keep_only(self, wanted: set[Path]) -> None:
-        for path in (self.path / "rounds").iterdir():
-            if path not in wanted:
-                path.unlink()
+        for name in set(files.names_in(self._rounds)) - {path.name for path in wanted}:
+            (self._rounds / name).unlink()
 
     def refresh(self) -> None:
         """Read the rounds that were committed since we last looked."""

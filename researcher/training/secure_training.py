@@ -99,4 +99,4 @@ class SecureTraining:
         return self._run.directory.file(self._round, f"secure-{stage}")
 
     def _stages(self) -> list[Path]:
-        return list(self._record("*").parent.glob(self._record("*").name))
+        return self._run.directory.round_files(self._record("").name)

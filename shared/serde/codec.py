@@ -4,19 +4,16 @@ Tensors are left to a callback, which decides where their bytes lie. Commands ar
 inside a command is refused, and a process that only handles commands never loads NumPy or torch.
 """
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Error as ProtobufError
 
 from fedmq.shared.errors import ProtocolError
 from fedmq.shared.serde import messages, wire_pb2
+from fedmq.shared.serde.schemas import Shape, schema
 
 VERSION = 1
 MAX_MESSAGE = 15 << 20  # bytes; a stock RabbitMQ refuses bodies above 16 MiB
@@ -27,7 +24,10 @@ MAX_VALUES = 2_000_000  # in one tree; a tensor counts as one
 _M = TypeVar("_M")
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}  # subclasses first
+_CONTAINERS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
 _SCALARS = {bool: "flag", float: "real", str: "text", bytes: "blob"}
+_PLAIN = {*_SCALARS.values(), "integer"}
+_MALFORMED = (ProtobufError, ValueError, TypeError, OverflowError, LookupError, RuntimeError)
 _RECORDS = {
     messages.AuxVariable: "aux_variable",
     messages.ObjectMessage: "object_message",
@@ -56,32 +56,40 @@ _Load = Callable[[wire_pb2.Tensor], object]
 
 def encode(message: object) -> bytes:
     """A dataclass of `messages` as bytes. Equal messages give equal bytes."""
-    with _refusing("encode"):
+    try:
         proto = getattr(wire_pb2, type(message).__name__)()
         _Converter().fill(proto, message, 0)
         return _limited(proto.SerializeToString(deterministic=True), MAX_MESSAGE)
+    except _MALFORMED as error:
+        raise _refusal("encode", error) from error
 
 
 def decode(kind: type[_M], data: bytes) -> _M:
-    with _refusing("decode"):
+    try:
         proto = getattr(wire_pb2, kind.__name__).FromString(_limited(data, MAX_MESSAGE))
         if kind is messages.Frame:
             _check_version(proto.version)
         return _Converter().record(proto, 0)
+    except _MALFORMED as error:
+        raise _refusal("decode", error) from error
 
 
 def encode_tree(tree: object, store: _Store | None = None) -> bytes:
-    with _refusing("encode"):
+    try:
         document = wire_pb2.Document(version=VERSION)
         _Converter(store=store).fill_value(document.root, tree, 0)
         return _limited(document.SerializeToString(deterministic=True), MAX_DOCUMENT)
+    except _MALFORMED as error:
+        raise _refusal("encode", error) from error
 
 
 def decode_tree(data: bytes, load: _Load | None = None) -> Any:
-    with _refusing("decode"):
+    try:
         document = wire_pb2.Document.FromString(_limited(data, MAX_DOCUMENT))
         _check_version(document.version)
         return _Converter(load=load).value(document.root, 0)
+    except _MALFORMED as error:
+        raise _refusal("decode", error) from error
 
 
 def _check_version(version: int) -> None:
@@ -97,35 +105,8 @@ def _limited(data: bytes, limit: int) -> bytes:
     return data
 
 
-@contextmanager
-def _refusing(verb: str) -> Iterator[None]:
-    try:
-        yield
-    except (ProtobufError, ValueError, TypeError, OverflowError, IndexError, RuntimeError) as error:
-        raise ProtocolError(f"Cannot {verb} the message: {error}") from error
-
-
-class _Field(NamedTuple):
-    name: str
-    descriptor: Any  # of a field, or of a oneof
-    shape: str
-    required: bool
-
-
-@cache
-def _fields(kind: str) -> tuple[_Field, ...]:
-    """How each field of a dataclass lies in its message."""
-    message, found = wire_pb2.DESCRIPTOR.message_types_by_name[kind], []
-    for field in dataclasses.fields(getattr(messages, kind)):
-        descriptor: Any = message.oneofs_by_name.get(field.name) or message.fields_by_name[field.name]
-        if field.name in message.oneofs_by_name:
-            shape = "oneof"
-        elif descriptor.message_type and descriptor.message_type.GetOptions().map_entry:
-            shape, descriptor = "map", descriptor.message_type.fields_by_name["value"]
-        else:
-            shape = "repeated" if descriptor.is_repeated else "single"
-        found.append(_Field(field.name, descriptor, shape, "None" not in str(field.type) and field.type != "Any"))
-    return tuple(found)
+def _refusal(verb: str, error: Exception) -> ProtocolError:
+    return ProtocolError(f"Cannot {verb} the message: {error}")
 
 
 class _Converter:
@@ -135,8 +116,8 @@ class _Converter:
         self._store, self._load = store, load
         self._values = 0
 
-    def _count(self, depth: int) -> None:
-        self._values += 1
+    def _count(self, depth: int, values: int = 1) -> None:
+        self._values += values
         if depth > MAX_DEPTH:
             raise ProtocolError(f"Values are nested more than {MAX_DEPTH} deep, or contain themselves.")
         if self._values > MAX_VALUES:
@@ -144,54 +125,56 @@ class _Converter:
 
     def fill(self, proto: Any, value: object, depth: int) -> None:
         proto.SetInParent()
-        if proto.DESCRIPTOR.name == "Value":
+        if type(proto) is wire_pb2.Value:
             return self.fill_value(proto, value, depth + 1)
-        for name, descriptor, shape, _ in _fields(proto.DESCRIPTOR.name):
+        for name, shape, unset, choices in schema(type(proto)).fields:
             member = getattr(value, name)
-            if member is None:
+            if member is None or member is unset:
                 continue
-            if shape == "oneof":
-                [chosen] = (f.name for f in descriptor.fields if f.message_type.name == type(member).__name__)
-                self.fill(getattr(proto, chosen), member, depth)
-            elif descriptor.message_type is None and shape == "single":
+            if shape is Shape.SCALAR:
                 setattr(proto, name, member)
-            elif descriptor.message_type is None:
-                (getattr(proto, name).update if shape == "map" else getattr(proto, name).extend)(member)
-            elif shape == "map":
-                for key, item in member.items():
-                    self.fill(getattr(proto, name)[key], item, depth)
-            elif shape == "repeated":
+            elif shape is Shape.RECORD:
+                self.fill(getattr(proto, choices[type(member)] if choices else name), member, depth)
+            elif shape is Shape.SCALARS:
+                getattr(proto, name).extend(member)
+            elif shape is Shape.RECORDS:
                 for item in member:
                     self.fill(getattr(proto, name).add(), item, depth)
+            elif shape is Shape.SCALAR_MAP:
+                getattr(proto, name).update(member)
             else:
-                self.fill(getattr(proto, name), member, depth)
+                for key, item in member.items():
+                    self.fill(getattr(proto, name)[key], item, depth)
         return None
 
     def record(self, proto: Any, depth: int) -> Any:
-        kind, members = proto.DESCRIPTOR.name, dict[str, object]()
-        if kind == "Value":
+        if type(proto) is wire_pb2.Value:
             return self.value(proto, depth + 1)
-        for name, descriptor, shape, required in _fields(kind):
-            if shape == "oneof":
-                chosen = proto.WhichOneof(name)
-                members[name] = self.record(getattr(proto, chosen), depth) if chosen else None
-            elif shape == "map":
-                members[name] = {k: self._member(descriptor, v, depth) for k, v in sorted(getattr(proto, name).items())}
-            elif shape == "repeated":
-                members[name] = tuple(self._member(descriptor, item, depth) for item in getattr(proto, name))
-            elif descriptor.has_presence and not proto.HasField(name):
-                members[name] = None
+        known = schema(type(proto))
+        members = known.unset.copy()
+        for name in known.maps:
+            members[name] = {}
+        for descriptor, raw in proto.ListFields():
+            name, shape, enum = known.by_descriptor[descriptor]
+            if shape is Shape.SCALAR:
+                members[name] = enum(raw) if enum else raw
+            elif shape is Shape.RECORD:
+                members[name] = self.record(raw, depth)
+            elif shape is Shape.SCALARS:
+                members[name] = tuple(raw)
+            elif shape is Shape.RECORDS:
+                self._count(depth, len(raw))
+                members[name] = tuple([self.record(item, depth) for item in raw])
+            elif shape is Shape.SCALAR_MAP:
+                members[name] = {key: raw[key] for key in sorted(raw)}
             else:
-                members[name] = self._member(descriptor, getattr(proto, name), depth)
-            if required and members[name] is None:
+                self._count(depth, len(raw))
+                members[name] = {key: self.record(raw[key], depth) for key in sorted(raw)}
+        for name in known.required:
+            if members[name] is None:
+                kind = known.kind.__name__
                 raise ProtocolError(f"A {kind} lacks its {name}, or has one that only a newer fedmq knows.")
-        return getattr(messages, kind)(**members)
-
-    def _member(self, descriptor: FieldDescriptor, raw: Any, depth: int) -> object:
-        if descriptor.message_type:
-            self._count(depth)
-            return self.record(raw, depth)
-        return getattr(messages, descriptor.enum_type.name)(raw) if descriptor.enum_type else raw
+        return known.kind(**members)
 
     def fill_value(self, out: wire_pb2.Value, value: Any, depth: int) -> None:
         self._count(depth)
@@ -221,7 +204,7 @@ class _Converter:
             )
 
     def _fill_container(self, out: wire_pb2.Value, value: Any, depth: int) -> None:
-        name = next(name for name, kind in {**_SEQUENCES, **_MAPPINGS}.items() if isinstance(value, kind))
+        name = _CONTAINERS.get(type(value)) or next(_CONTAINERS[kind] for kind in _CONTAINERS if isinstance(value, kind))
         container = getattr(out, name)
         container.SetInParent()
         if name in _SEQUENCES:
@@ -240,8 +223,10 @@ class _Converter:
                 raise ProtocolError("A value is of a kind that only a newer fedmq knows. Upgrade fedmq.")
             return None
         raw = getattr(proto, name)
+        if name in _PLAIN:
+            return raw
         if name in _SEQUENCES:
-            return _SEQUENCES[name](self.value(item, depth + 1) for item in raw.items)
+            return _SEQUENCES[name]([self.value(item, depth + 1) for item in raw.items])
         if name in _MAPPINGS:
             pairs = zip(raw.keys, raw.values, strict=True)
             return _MAPPINGS[name]({self.value(k, depth + 1): self.value(v, depth + 1) for k, v in pairs})
@@ -253,4 +238,4 @@ class _Converter:
             return self._load(raw)
         if name == "complex":
             return complex(raw.real, raw.imag)
-        return int.from_bytes(raw, "little", signed=True) if name == "big_integer" else raw
+        return int.from_bytes(raw, "little", signed=True)
