@@ -1,3 +1,3 @@
 """What researchers and nodes have in common."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -1,17 +1,22 @@
-"""What a release stored opens whole: its federation folder, its homes, and a run that it left half done."""
+"""What a release stored opens whole: its federation folder, its homes, runs left half done, a study and a model."""
 
 import json
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedmq
-from support import ROOT
+from support import ROOT, hospitals
 from support.commands import cli
+from support.exports import loaded
 from support.plans import flat
+from support.stored_study import TERMS, analysis
 
 ARCHIVES = sorted((ROOT / "tests/fixtures").glob("*.tar.xz"))
+# The first release had no studies and delivered no models. test_migrations.py has its secure run.
+since_0_2 = pytest.mark.parametrize("lab", ARCHIVES[1:], indirect=True, ids=lambda path: path.name)
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -32,8 +37,34 @@ def test_a_run_goes_on_from_the_state_that_every_party_stored(lab, expected):
     np.testing.assert_allclose(flat(experiment.model()), expected["weights"], rtol=1e-9)
 
 
+@since_0_2
+def test_a_secure_round_that_was_begun_is_finished(lab, expected):
+    (experiment := fedmq.Experiment.resume(lab.folder / "secure-run", lab.connect())).run(4)
+    np.testing.assert_allclose(flat(experiment.model()), expected["secure weights"], rtol=1e-9)
+
+
+@since_0_2
+def test_a_study_replays_from_its_record_and_goes_on_under_its_approval(lab, expected):
+    released = len(lab.events("lyon", "release"))
+    study = lab.cohort().study(lab.folder / "study", **TERMS)
+    for name, values in analysis(study).items():
+        np.testing.assert_allclose(values, expected["results"][name], rtol=1e-9)
+    assert len(lab.events("lyon", "release")) == released
+    rows = pd.concat([hospitals()["lyon"], hospitals()["nice"]])
+    assert study.where("a * b > 0").count() == (rows.a * rows.b > 0).sum()
+
+
+@since_0_2
+def test_a_delivered_model_and_its_export_score_as_they_did(lab, expected):
+    new, out = lab.folder / "new.csv", lab.folder / "again.csv"
+    lab.owner("lyon", "model", "predict", "risk", new, "--out", out)
+    for scores in (pd.read_csv(out), loaded(lab.folder / "export").predict(pd.read_csv(new))):
+        for column, values in expected["scores"].items():
+            np.testing.assert_allclose(scores[column], values, rtol=1e-6)
+
+
 def test_the_owner_keeps_datasets_budgets_approvals_and_the_audit_log(lab, expected):
-    for kind in ("dataset", "plan"):
+    for kind in expected.keys() & {"dataset", "plan", "study", "model"}:
         for then, now in zip(expected[kind], lab.listing("lyon", kind, "list"), strict=True):
             assert then.items() <= now.items()
     assert "is whole" in lab.owner("lyon", "audit", "verify")
