@@ -26,6 +26,7 @@ from fedmq.shared.serde.messages import Failure, Parcel, Phase, Remote, Reply, R
 
 log = logging.getLogger(__name__)
 
+_REPLY_TTL = 300  # seconds. A client that still wants it after that asks again.
 _CLIENTS = 256  # whose last reply is kept
 _NOT_KEPT = Failure("OperationError", "Your later replies took this one's room on the node (max_objects_mib).")
 
@@ -173,7 +174,8 @@ class ObjectHandler:
 
     def _send(self, exchange: _Exchange) -> None:
         if exchange.reply and not self._closed:
-            self._courier.send([exchange.mail.sender.name], exchange.mail.reply_to, exchange.reply, exchange.attached)
+            mail = exchange.mail
+            self._courier.send([mail.sender.name], mail.reply_to, exchange.reply, exchange.attached, _REPLY_TTL)
 
     def _tell(self, exchange: _Exchange, phase: Phase, detail: str = "") -> None:
         status = Status(exchange.request.ticket, phase, detail)

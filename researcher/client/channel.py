@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -183,13 +183,17 @@ class Channel:
                 self._dispatch.send(replace(call, nodes=members), time.monotonic())
 
     def wait(self, wait: WaitPolicy, watcher: Watcher, most: int | None = None, check: Check | None = None) -> Answers:
-        """The first `most` answers that pass the `check`, in name order. Calls stay open unless they have failed."""
+        """The first `most` answers that pass the `check`, in name order. Calls stay open unless they have failed.
+
+        Each is checked as it arrives, while the other nodes are still at work.
+        """
         started, passed = time.monotonic(), dict[str, Answer]()
+        self._connections = self._link.connections
         while True:
-            new = [answer for answer in self._await(wait, watcher, started)[:most] if answer.node not in passed]
+            new, is_complete = self._await(wait, watcher, started, most, passed)
             sound = {answer.node: answer for answer in new if self._passes(answer, check)}
             passed |= sound
-            if len(sound) == len(new):
+            if is_complete and len(sound) == len(new):
                 return self._take(passed)
 
     def forget(self) -> None:
@@ -199,20 +203,25 @@ class Channel:
                 path.unlink(missing_ok=True)
             self._collection, self._calls, self._files, self._error = Collection(self._interval), {}, {}, None
 
-    def _await(self, wait: WaitPolicy, watcher: Watcher, started: float) -> list[Answer]:
-        """In the order of their arrival."""
-        connections = self._link.connections
+    def _await(
+        self, wait: WaitPolicy, watcher: Watcher, started: float, most: int | None, known: Container[str]
+    ) -> tuple[list[Answer], bool]:
+        """The next answers that are not yet `known`, in the order of their arrival, and whether the wait is over."""
         with self._changed:
-            while not self._complete(wait, time.monotonic() - started):
-                if connections != self._link.connections:
-                    connections = self._link.connections
+            while True:
+                is_complete = self._complete(wait, time.monotonic() - started)
+                new = [self._answer(node) for node in self._collection.answered[:most] if node not in known]
+                if is_complete:
+                    watcher(self._collection.nodes, None)
+                if is_complete or new:
+                    return new, is_complete
+                if self._connections != self._link.connections:
+                    self._connections = self._link.connections
                     self._collection.reconnected(time.monotonic())
                     self._dispatch.reconnected()
                 self._remind(time.monotonic())
                 watcher(self._collection.nodes, self._link.trouble)
                 self._changed.wait(min(_TICK, self._interval))
-            watcher(self._collection.nodes, None)
-            return list(map(self._answer, self._collection.answered))
 
     def _complete(self, wait: WaitPolicy, waited: float) -> bool:
         if self._closed:

@@ -72,7 +72,7 @@ class RunDirectory:
         if self.temporary:
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
         self.spool, self._history = self.path / "spool", history.History(self.path / "history.jsonl")
-        self._rounds = self.path / "rounds"
+        self._rounds, self._cancelled = self.path / "rounds", self.path / "cancelled"
         self._of_format_1: list[Record] | None = None
         self._lock: int | None = None
         self._migrated = False
@@ -229,15 +229,15 @@ class RunDirectory:
         files.write(self.path / "removed", "")
 
     def next_attempt(self) -> int:
-        return attempts.next_number(self.path / "attempt", above=attempts.stored_number(self.path / "cancelled"))
+        return attempts.next_number(self.path / "attempt", above=attempts.stored_number(self._cancelled))
 
     def mark_cancelled(self) -> int:
         """Tell whichever process is running it. Every attempt that began before now is over."""
-        files.write(self.path / "cancelled", str(now := self.next_attempt()))
+        files.write(self._cancelled, str(now := self.next_attempt()))
         return now
 
     def is_cancelled(self, attempt: int) -> bool:
-        return attempts.stored_number(self.path / "cancelled") >= attempt
+        return attempts.stored_number(self._cancelled) >= attempt
 
     def require_not_cancelled(self, attempt: int) -> None:
         if self.is_cancelled(attempt):

@@ -41,13 +41,13 @@ class Partition:
 def to_array(tensor: torch.Tensor) -> Array:
     """A tensor as a NumPy array. It is not copied if it is contiguous and on the CPU."""
     tensor = tensor.detach().to_dense().cpu().contiguous()
-    if (dtype := narrow(str(tensor.dtype).removeprefix("torch."))) is not None:
+    if tensor.itemsize <= 2 and (dtype := narrow(str(tensor.dtype).removeprefix("torch."))) is not None:
         return tensor.view(_CARRIERS[dtype.itemsize][0]).numpy().view(dtype)
     return tensor.numpy()
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    if narrow(name := array.dtype.type.__name__) is not None:
+    if array.itemsize <= 2 and narrow(name := array.dtype.type.__name__) is not None:
         return torch.from_numpy(array.view(_CARRIERS[array.itemsize][1])).view(getattr(torch, name))
     return torch.from_numpy(array)
 

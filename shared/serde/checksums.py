@@ -4,15 +4,16 @@ It is a CRC-32 of all that comes before it, and then a mark. It guards against d
 """
 
 import os
-import zlib
 from pathlib import Path
 from typing import BinaryIO
+
+from zlib_ng.zlib_ng import crc32  # That of zlib gives the same, and takes several times as long.
 
 from fedmq.shared.errors import ProtocolError
 
 _MARK = b"crc\n"
 _TRAILER = 4 + len(_MARK)
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18  # bytes, which stay in the processor's cache
 
 
 class Damaged(ProtocolError):
@@ -26,7 +27,7 @@ class Writer:
         self._file, self._checksum = file, 0
 
     def write(self, data: bytes | memoryview) -> int:
-        self._checksum = zlib.crc32(data, self._checksum)
+        self._checksum = crc32(data, self._checksum)
         return self._file.write(data)
 
     def finish(self) -> None:
@@ -39,7 +40,7 @@ def verified_size(file: BinaryIO) -> int:
     size = max(0, os.fstat(file.fileno()).st_size - _TRAILER)
     checksum = 0
     for start in range(0, size, _BLOCK):
-        checksum = zlib.crc32(os.pread(file.fileno(), min(_BLOCK, size - start), start), checksum)
+        checksum = crc32(os.pread(file.fileno(), min(_BLOCK, size - start), start), checksum)
     if os.pread(file.fileno(), _TRAILER, size) != checksum.to_bytes(4, "little") + _MARK:
         raise Damaged("This file is damaged, or is not a fedmq bundle: its checksum does not match.")
     return size
