@@ -57,6 +57,9 @@ class Layout:
         """The names of the arrays that hold these tensors."""
         return list(dict.fromkeys(self._places[name][0] if name in self._places else name for name in tensors))
 
+    def sizes_in(self, buffer: str) -> list[int]:
+        return [math.prod(shape) for _, shape in self.buffers[buffer]]
+
     def tensor_at(self, array: str, position: int) -> str:
         """For an error's message."""
         inside = (name for name, _ in self.buffers.get(array, ()) if position < self._places[name][1].stop)

@@ -1,15 +1,24 @@
-"""A node's part in a secure round (Bonawitz et al. 2017). It runs in the consumer, which signs and unseals.
+"""A node's part in a secure round. It runs in the consumer, which signs and unseals.
 
-The job that computes the update releases only an offer: public keys, and shares of their secrets sealed for the other
-nodes. Three more jobs follow for each part: mask, confirm, unmask. Each has a ticket that the node dictates, and the
-journal releases one reply for a ticket and refuses other content under it. That is why a mask is never used for two
-values, why a node signs one set of survivors only, and why it never gives both kinds of share for one peer.
+The job that computes the update releases only an offer, with public keys that are made for the round.
+
+A round that needs all its nodes takes one more job. Its outline goes with the offer, under masks from the members'
+standing keys. Its values are then masked under the round's keys, and under a digest of all the offers and the encoding.
+So the masks of nodes that were told different things do not cancel.
+
+A round that may lose nodes follows Bonawitz et al. 2017. The offer also has shares of its secrets, sealed for the other
+nodes, and three more jobs follow for each part: mask, confirm, unmask.
+
+Each job has a ticket that the node dictates, and the journal releases one reply for a ticket and refuses other content
+under it. That is why a mask is never used for two values, why a node signs one set of survivors only, and why it never
+gives both kinds of share for one peer.
 """
 
 import dataclasses
 import hashlib
 import secrets
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -23,7 +32,7 @@ from fedmq.shared.privacy.secure_sum.summands import Summand
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.checksums import Damaged
 from fedmq.shared.serde.messages import Confirmation, Encoding, Masking, Offer, Receipt
-from fedmq.shared.serde.tensors import Blocks
+from fedmq.shared.serde.tensors import Array, Blocks
 from fedmq.shared.trust.membership import Membership
 
 _Content = TypeVar("_Content")
@@ -36,57 +45,97 @@ class Party:
         assert round.request.secrecy
         self._journal, self._membership, self._round = journal, membership, round
         self._name, self._secrecy = membership.name, round.request.secrecy
-        # Equal on all nodes only if all were asked the same thing, about the same weights and the same selection.
+
+    @cached_property
+    def _context(self) -> bytes:
+        """Equal on all nodes only if all were asked the same thing, about the same weights and the same selection."""
+        round = self._round
         request = codec.encode(dataclasses.replace(round.request, attempt=0, assignments={}))
         rows = codec.encode(round.assignment.preparation)
-        self._context = masks.digest(round.researcher, request, rows, sorted(round.fingerprints.items()))
+        return masks.digest(round.researcher, request, rows, sorted(round.fingerprints.items()))
+
+    @cached_property
+    def _secrets(self) -> dict[str, Any]:
+        return self._load("secrets")
 
     def file(self, kind: str) -> Path:
         return Path(f"{self._journal.reply_file(self._round)}.{kind}")
 
     def patients(self) -> tuple[int, int]:
         """Those who trained, and those behind the update."""
-        return self._load("secrets")["patients"]
+        return self._secrets["patients"]
 
     def offer(self, rows: int, least: int, patients: tuple[int, int]) -> None:
         """Write the round's reply, once the summand is in its file."""
-        own, cohort = [secrets.token_bytes(32) for _ in range(2 * PARTS)], self._secrecy.cohort
+        own, summand = [secrets.token_bytes(32) for _ in range(2 * PARTS)], Summand(**self._load("summand"))
         bundle.save(self.file("secrets"), {"own": own, "patients": patients})
-        shares = zip(*(shamir.split(secret, len(cohort), self._secrecy.threshold) for secret in own), strict=True)
-        sealed = {
-            peer: self._membership.seal_for(peer, self._shares_of(self._name), b"".join(parts))
-            for peer, parts in zip(cohort, shares, strict=True)
-        }
         keys, seeds = tuple(map(masks.public_key, own[::2])), tuple(hashlib.sha256(s).digest() for s in own[1::2])
         statement = self._state(Offer(rows, least, keys, seeds))
-        summand = Summand(**self._load("summand"))
-        reply = {"statement": statement, "sealed": sealed, "layout": summand.layout, "trees": summand.trees}
+        reply = {"statement": statement, "sizes": summand.sizes, "trees": summand.trees}
+        if self._secrecy.needs_all:
+            mask = Mask(masks.standing_pairs(self._membership, self._secrecy.cohort, self._context))
+            reply["outline"] = self._outline(summand, mask)
+        else:
+            reply["sealed"] = self._sealed_shares(own)
         bundle.save(self._journal.reply_file(self._round), reply)
 
     def answer(self, command: Masking, least: int, out: BinaryIO) -> None:
         """`least` is the fewest nodes that the owner lets a sum be of."""
+        is_of_values = (command.verb, command.part) == ("mask", 1)
+        require(is_of_values or not self._secrecy.needs_all, "A secure sum of all its nodes has no such stage.")
         step = {"mask": self._mask, "confirm": self._confirm, "unmask": self._unmask}[command.verb]
         try:
             bundle.write(out, step(command, least))
         except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
             raise ProtocolError(f"A stage of a secure round is malformed ({type(error).__name__}).") from error
 
+    def _sealed_shares(self, own: list[bytes]) -> dict[str, bytes]:
+        cohort = self._secrecy.cohort
+        shares = zip(*(shamir.split(secret, len(cohort), self._secrecy.threshold) for secret in own), strict=True)
+        return {
+            peer: self._membership.seal_for(peer, self._shares_of(self._name), b"".join(parts))
+            for peer, parts in zip(cohort, shares, strict=True)
+        }
+
+    def _outline(self, summand: Summand, mask: Mask) -> Array:
+        """Its random words follow from the round. A restored home that offers again then sends the same bytes."""
+        seed = self._membership.secret_with(self._name, self._context)
+        return next(mask.on_blocks(0, [summand.outline(seed)]))
+
     def _mask(self, command: Masking, least: int) -> dict[str, object]:
         offers = self._verified(Offer, command)
         strictest = max(offer.least for offer in offers.values())
         _require_enough(len(offers), strictest, least)
-        key, seed = self._load("secrets")["own"][2 * command.part :][:2]
-        require(offers[self._name].keys[command.part] == masks.public_key(key), "This node's offer is not its own.")
-        pairs = [masks.pair(self._name, key, n, o.keys[command.part]) for n, o in offers.items() if n != self._name]
-        mask, summand = Mask([(1, seed), *pairs]), Summand(**self._load("summand"))
+        key, seed = self._secrets["own"][2 * command.part :][:2]
+        keys = {node: offer.keys[command.part] for node, offer in offers.items()}
+        require(keys[self._name] == masks.public_key(key), "This node's offer is not its own.")
+        terms = masks.digest(
+            command.encoding and codec.encode(command.encoding), list(map(codec.encode, offers.values()))
+        )
+        summand = Summand(**self._load("summand"))
+        if self._secrecy.needs_all:
+            mask = Mask(masks.pairs(self._name, key, keys, terms))
+            return {"vector": self._values(summand, offers, command.encoding, mask)}
+        mask = Mask([(1, seed), *masks.pairs(self._name, key, keys)])
         vector: Mapping[str, object]
         if command.part == 0:
-            vector = {"outline": next(mask.on_blocks(0, [summand.outline()]))}
+            vector = {"outline": self._outline(summand, mask)}
         else:
-            counts = {node: offer.rows if self._secrecy.weighted else 1 for node, offer in offers.items()}
-            vector = _masked_tensors(summand, counts[self._name] / sum(counts.values()), command.encoding, mask)
-        terms = masks.digest(command.encoding and vars(command.encoding), [vars(offer) for offer in offers.values()])
+            vector = self._values(summand, offers, command.encoding, mask)
         return {"statement": self._state(Receipt(command.part, tuple(offers), strictest, terms)), "vector": vector}
+
+    def _values(
+        self, summand: Summand, offers: Mapping[str, Offer], agreed: Encoding | None, mask: Mask
+    ) -> dict[str, Blocks]:
+        if not agreed:
+            raise ProtocolError("A secure round lacks its scales.")
+        counts = {node: offer.rows if self._secrecy.weighted else 1 for node, offer in offers.items()}
+        quantised = summand.quantised(counts[self._name] / sum(counts.values()), agreed)
+        dtype = np.dtype(f"u{agreed.bits // 8}")
+        return {
+            name: Blocks(dtype, summand.values[name].shape, mask.on_blocks(number, blocks))
+            for number, (name, blocks) in enumerate(quantised.items())
+        }
 
     def _confirm(self, command: Masking, least: int) -> dict[str, object]:
         """Every survivor must have masked against the same nodes, or their masks would not hide each other."""
@@ -128,16 +177,6 @@ class Party:
             return bundle.load(self.file(kind), allow_torch=False)
         except (FileNotFoundError, Damaged):
             raise SessionLostError("This node no longer has its part of this secure sum. Run it again.") from None
-
-
-def _masked_tensors(summand: Summand, share: float, agreed: Encoding | None, mask: Mask) -> dict[str, Blocks]:
-    if not agreed or agreed.bits not in (16, 32, 64) or len(agreed.exponents) != len(summand.values):
-        raise ProtocolError("The scales of a secure round do not fit its update.")
-    dtype = np.dtype(f"u{agreed.bits // 8}")
-    return {
-        name: Blocks(dtype, flat.shape, mask.on_blocks(number, summand.quantised(number, share, agreed)))
-        for number, (name, flat) in enumerate(summand.values.items())
-    }
 
 
 def _require_enough(nodes: int, strictest: int, own: int) -> None:

@@ -135,7 +135,8 @@ class PlanWorker:
         if weights.poisoned(packed) and (name := weights.poisoned(new, old)):
             raise RoundError(f"Training made {name} NaN or infinite. Lower the rate, or scale the features.")
         if secrecy := job.request.secrecy:
-            result = vars(updates.as_summand(new, old, aux, computed, secrecy.weighted))
+            before = dict(self._layout.packed(old))
+            result = vars(updates.as_summand(packed, before, self._layout, aux, computed, secrecy.weighted))
         elif command.compression:
             result = {"aux": updates.in_the_clear(aux)} | updates.compressed(
                 new, old, command.compression, trainable, state.residual

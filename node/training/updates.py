@@ -7,6 +7,7 @@ import numpy as np
 
 from fedmq.node.training.aux import AuxReply
 from fedmq.shared import compression, weights
+from fedmq.shared.layout import Layout
 from fedmq.shared.privacy.secure_sum.summands import Summand
 from fedmq.shared.serde.messages import Compression, Computed
 from fedmq.shared.serde.tensors import Array
@@ -29,16 +30,25 @@ def in_the_clear(aux: Mapping[str, AuxReply]) -> dict[str, object]:
     return {module: reply.means if reply.tree is None else reply.tree for module, reply in aux.items()}
 
 
-def as_summand(new: Weights, old: Weights, aux: Mapping[str, AuxReply], computed: Computed, weighted: bool) -> Summand:
-    """If it is `weighted`, the secure sum multiplies it by its rows. The loss always is, and a plain sum never."""
+def as_summand(
+    new: Weights, old: Weights, layout: Layout, aux: Mapping[str, AuxReply], computed: Computed, weighted: bool
+) -> Summand:
+    """Of weights as the `layout` packs them.
+
+    If it is `weighted`, the secure sum multiplies it by its rows. The loss always is, and a plain sum never.
+    """
     tensors = {f"weights/{name}": _change(new[name], old[name]) for name in old}
+    buffers = {}
+    for name in layout.buffers:
+        parts = 2 if old[name].dtype.kind == "c" else 1
+        buffers[f"weights/{name}"] = [parts * size for size in layout.sizes_in(name)]
     for module, reply in aux.items():
         sums = {name: value / (computed.rows if weighted else 1) for name, value in reply.sums.items()}
         tensors |= {f"aux/{module}/{name}": value for name, value in (reply.means | sums).items()}
     weight = 1 if weighted else computed.rows
     total, counted = (0.0, 0.0) if math.isnan(computed.loss) else (computed.loss * weight, float(weight))
     trees = {module: reply.tree for module, reply in aux.items() if reply.tree is not None}
-    return Summand.of(tensors | {"loss": np.array([total]), "loss weight": np.array([counted])}, trees)
+    return Summand.of(tensors | {"loss": np.array([total]), "loss weight": np.array([counted])}, buffers, trees)
 
 
 def _change(new: Array, old: Array) -> Array:

@@ -22,7 +22,7 @@ from fedmq.researcher.training import ending
 from fedmq.researcher.training.aggregation import checked
 from fedmq.researcher.training.aggregators import Mean
 from fedmq.researcher.training.checks import require_local_layers
-from fedmq.researcher.training.options import threshold_among
+from fedmq.researcher.training.options import checked_threshold
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.run_directory import RunDirectory
 from fedmq.researcher.training.secure_rounds import Ask
@@ -138,7 +138,8 @@ class RunCalls:
         secrecy = None
         if secure:
             weighted = run.settings.aggregator == Mean()
-            secrecy = Secrecy(tuple(sorted(assignments)), threshold_among(secure, len(assignments)), weighted)
+            threshold = checked_threshold(secure, len(assignments), run.settings.has_quorum)
+            secrecy = Secrecy(tuple(sorted(assignments)), threshold, weighted)
         request = Request(
             Ticket(run.name, round, TRAIN_STEP), attempt.number, run.settings.command, run.setup, assignments, secrecy
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fedmq.researcher.training.options import threshold_among
+from fedmq.researcher.training.options import checked_threshold
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.schedules import Buffered
 from fedmq.researcher.training.settings import Settings, check_metrics
@@ -65,7 +65,7 @@ def check_training(plan: Plan, settings: Settings) -> None:
 def check_cohort_size(settings: Settings, datasets: Sequence[NodeDataset]) -> None:
     asked = settings.schedule.asks([one.node for one in datasets], 1, 0)
     if settings.secure:
-        threshold_among(settings.secure, len(asked))
+        checked_threshold(settings.secure, len(asked), settings.has_quorum)
 
 
 def check_private(run: Run) -> None:

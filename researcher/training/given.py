@@ -1,7 +1,7 @@
 """The objects that an experiment was given. It works on copies, so a later change to one would go unheard."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
@@ -12,7 +12,8 @@ from fedmq.shared.plans import fields
 from fedmq.shared.plans.plan import Plan
 
 _taken_last: "WeakValueDictionary[int, Given]" = WeakValueDictionary()  # by the id of each object
-_fields_of = lru_cache(16)(fields.declared)  # They are looked at before each round.
+# They are looked at before each round.
+_fields_of: Callable[[type], Mapping[str, object]] = lru_cache(16)(fields.declared)
 
 
 class Given:

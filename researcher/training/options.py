@@ -14,7 +14,8 @@ _MAX_COHORT = 200  # so that everyone's shares of everyone's secrets fit in one 
 class Secure:
     """Secure aggregation in which a round needs only `threshold` of its nodes to stay to its end.
 
-    The default is the fewest that withstand one colluder. A statistic or an evaluation always needs all its nodes.
+    By default a round needs all its nodes, which is the quickest. With a quorum, the default is the fewest that
+    withstand one colluder. A statistic or an evaluation always needs all its nodes.
 
         fedmq.Experiment(plan, cohort, secure=fedmq.Secure(4), schedule=fedmq.Sync(timeout=600))
     """
@@ -25,8 +26,12 @@ class Secure:
         checks.count("threshold", self.threshold, least=2, optional=True)
 
 
-def threshold_among(secure: Secure, nodes: int) -> int:
-    threshold = secure.threshold or collusion.least_threshold(nodes, colluders=1)
+def threshold_of(secure: Secure, nodes: int, has_quorum: bool) -> int:
+    return secure.threshold or (collusion.least_threshold(nodes, colluders=1) if has_quorum else nodes)
+
+
+def checked_threshold(secure: Secure, nodes: int, has_quorum: bool) -> int:
+    threshold = threshold_of(secure, nodes, has_quorum)
     if not 2 <= nodes <= _MAX_COHORT:
         raise ConfigError(f"Secure aggregation needs from 2 to {_MAX_COHORT} nodes at a time, not {nodes}.")
     if not nodes / 2 < threshold <= nodes:

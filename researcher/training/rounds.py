@@ -49,11 +49,12 @@ class _Trained:
 
 @dataclass(frozen=True)
 class _Update:
-    """One node's answer, once it has been checked."""
+    """One node's answer, once it has been checked. `norm` is that of its change."""
 
     result: Computed
     arrays: Mapping[str, Array]
     aux: object
+    norm: float
 
 
 class Rounds:
@@ -144,12 +145,14 @@ class Rounds:
         run, number = self._run, self._run.done + 1
         starts = {round: run.arrays(round - 1) for round in set(asked.values()) - {number}} | {number: current}
         checked: dict[str, _Update] = {}
+        trainable = run.layout.arrays_of(run.trainable)
 
         def check(answer: Answer) -> None:
             result, tree = _sound(answer, bool(run.settings.dp)), answer.tree()
             own = restored(answer.node, tree, starts[answer.round], run.layout)
             self._aux.check(answer.node, tree.get("aux"))
-            checked[answer.node] = _Update(result, own, tree.get("aux"))
+            norm = distance(own, starts[answer.round], trainable)
+            checked[answer.node] = _Update(result, own, tree.get("aux"), norm)
 
         calls, watcher = self._new_calls(attempt, asked), self._calls.watcher(attempt)
         answers = run.settings.schedule.collect(self._calls.channel, calls, watcher, check)
@@ -167,8 +170,7 @@ class Rounds:
         losses = {node: result.loss for node, result in results.items() if not math.isnan(result.loss)}
         loss = sum(losses[n] * rows[n] for n in losses) / sum(rows[n] for n in losses) if losses else math.nan
         revisions = {node: result.revision for node, result in results.items()}
-        trainable = run.layout.arrays_of(run.trainable)
-        norms = {node: distance(arrays[node], starts[answers[node].round], trainable) for node in answers}
+        norms = {node: checked[node].norm for node in answers}
         return _Trained(
             rows, revisions, loss, parts, answers.reasons, answers.failed, losses, self._on_lasting_scale(counts), norms
         )
@@ -184,8 +186,7 @@ class Rounds:
         datasets = [one for one in self._run.datasets if one.node in asked]
         total = SecureTraining(self._run, self._calls, attempt, self._aux).total(datasets)
         self._aux.accept_total(self._run.done + 1, total)
-        old = self._run.layout.unpacked(current)
-        mean = self._run.layout.packed(OneAtATime(old, lambda name: moved(old[name], total.sums[f"weights/{name}"])))
+        mean = OneAtATime(current, lambda name: moved(current[name], total.sums[f"weights/{name}"]))
         known = total.sums["loss weight"][0]
         loss = float(total.sums["loss"][0] / known) if known else math.nan
         return _Trained(

@@ -2,6 +2,9 @@
 
 A node answers each stage once, and refuses to be asked it again in other terms. So each choice of nodes is stored
 before it is acted on, together with all that those nodes have sent, and a restarted round makes the same choices.
+
+A round that needs all its nodes has no choice to make, and no mask to take off. It takes two trips.
+Any other takes seven.
 """
 
 import dataclasses
@@ -69,19 +72,9 @@ class Total:
         return OneAtATime(names, lambda name: self.weight * self.sums[prefix + name])
 
 
-def as_first_asked(call: Call, terms: str, record: Record) -> Call:
-    """A round keeps the cohort that it was first asked with on these `terms`, whoever has joined or left since."""
+def as_first_asked(call: Call, secrecy: Secrecy) -> Call:
+    """A round keeps the cohort that it was first asked with, whoever has joined or left since."""
     request = call.request
-    assert request.secrecy
-    if not record("cohort").exists() or bundle.load(record("cohort"))[0] != terms:
-        for path in list(record("*").parent.glob(record("*").name)):
-            path.unlink()
-        bundle.save(record("cohort"), (terms, vars(request.secrecy)))
-    secrecy = Secrecy(**bundle.load(record("cohort"))[1])
-    other_threshold = request.secrecy != secrecy and request.secrecy.cohort == secrecy.cohort
-    if other_threshold and not record("offers").exists():
-        secrecy = request.secrecy  # An owner may have refused the threshold that the round was first asked with.
-        bundle.save(record("cohort"), (terms, vars(secrecy)))
     nodes = [node for node in call.nodes if node in secrecy.cohort]
     if len(nodes) < secrecy.threshold:
         raise TooFewNodes(f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}. Run it again.")
@@ -100,20 +93,24 @@ class SecureRound:
         self._call, self._secrecy, self._least = call, secrecy, secrecy.threshold
         self._first = self._once("offers", self._gather_offers)
         self._read_offers(self._first["statements"])
-        members, vector, mask = self._sum(0, list(self._offers), None)
-        outline = next(mask.on_blocks(0, [vector["outline"].copy()]))
-        agreed = Encoding(
-            **self._once("encoding", lambda: vars(summands.encoding(outline, self._bits(members, narrow))))
-        )
-        survivors, vector, mask = self._sum(1, members, agreed)
-        means = _means(vector, mask, agreed, self._count(survivors) / self._count(members))
-        rows = {node: self._offers[node].rows for node in survivors}
+        if secrecy.needs_all:
+            members = survivors = list(self._offers)
+            agreed, mask = summands.encoding(self._first["outline"], self._bits(members, narrow)), Mask([])
+            vector = self._once(UNMASKED, lambda: self._masked(1, members, agreed)[1])
+        else:
+            members, vector, mask = self._sum(0, list(self._offers), None)
+            outline = next(mask.on_blocks(0, [vector["outline"].copy()]))
+            agreed = summands.encoding(outline, self._bits(members, narrow))
+            survivors, vector, mask = self._sum(1, members, agreed)
+        units = summands.units(agreed, self._first["sizes"], self._count(survivors) / self._count(members))
+        rows, means = {node: self._offers[node].rows for node in survivors}, _means(vector, mask, units)
         return Total(rows, self._first["revisions"], means, self._count(survivors), self._first["trees"], self._reasons)
 
     def _once(self, stage: str, compute: Callable[[], object]) -> Any:
-        if not self._record(stage).exists():
-            bundle.save(self._record(stage), compute())
-        return bundle.load(self._record(stage))
+        """Only a choice must outlive a power cut. The nodes would repeat anything else."""
+        if not (path := self._record(stage)).exists():
+            bundle.save(path, compute(), durable=not self._secrecy.needs_all)
+        return bundle.load(path)
 
     def _gather_offers(self) -> dict[str, object]:
         answers = self._ask(self._call, self._counting(self._call.nodes))
@@ -124,14 +121,19 @@ class SecureRound:
         require(list(authors) == list(statements), "The nodes' offers are not their own.")
         self._read_offers(statements)
         self._require(self._least, list(trees))
-        [layout, *others] = [tree["layout"] for tree in trees.values()]
-        require(all(other == layout for other in others), f"The results of {listed(trees)} differ in their shapes.")
-        return {
+        [sizes, *others] = [
+            {name: tensors.tolist() for name, tensors in one["sizes"].items()} for one in trees.values()
+        ]
+        require(all(other == sizes for other in others), f"The results of {listed(trees)} differ in their shapes.")
+        gathered = {
             "statements": statements,
-            "sealed": {node: tree["sealed"] for node, tree in trees.items()},
+            "sizes": next(iter(trees.values()))["sizes"],
             "trees": {node: tree["trees"] for node, tree in trees.items()},
             "revisions": {node: answers[node].expect(Computed).revision for node in trees},
         }
+        if self._secrecy.needs_all:
+            return gathered | _total({node: {"outline": tree["outline"]} for node, tree in trees.items()})
+        return gathered | {"sealed": {node: tree["sealed"] for node, tree in trees.items()}}
 
     def _read_offers(self, statements: Mapping[str, Sequence[bytes]]) -> None:
         """A set that some owner would refuse must not be stored, since it could never be changed."""
@@ -139,19 +141,21 @@ class SecureRound:
         self._offers = {node: content for node, content in contents.items() if isinstance(content, Offer)}
         self._least = max([self._least, *(offer.least for offer in self._offers.values())])
 
+    def _masked(
+        self, part: int, members: list[str], agreed: Encoding | None
+    ) -> tuple[dict[str, Any], dict[str, Blocks]]:
+        """What each node has sent, and the sum of their masked values."""
+        offers = [self._first["statements"][node] for node in members]
+        trees = self._stage(Masking("mask", part, _signed(offers), agreed), members, self._counting(members))
+        return trees, _total({node: tree["vector"] for node, tree in trees.items()})
+
     def _sum(
         self, part: int, members: list[str], agreed: Encoding | None
     ) -> tuple[list[str], Mapping[str, Array], Mask]:
         """The survivors, the sum of what they sent, and the mask that takes their masks off it."""
 
         def masked() -> dict[str, object]:
-            offers = [self._first["statements"][node] for node in members]
-            trees = self._stage(Masking("mask", part, _signed(offers), agreed), members, self._counting(members))
-            vectors = [tree["vector"] for tree in trees.values()]
-            for node, vector in zip(trees, vectors, strict=True):
-                if problem := weights.mismatch(vector, vectors[0]):
-                    raise ProtocolError(f"Its masked values do not fit the others': {problem}.", node=node)
-            total = {name: _added([vector[name] for vector in vectors]) for name in vectors[0]}
+            trees, total = self._masked(part, members, agreed)
             return {"receipts": {node: tree["statement"] for node, tree in trees.items()}, "total": total}
 
         first = self._once(f"masked-{part}", masked)
@@ -181,7 +185,7 @@ class SecureRound:
         )
         if node in survivors:
             return [(-1, secret)]
-        return [masks.pair(node, secret, other, self._offers[other].keys[part]) for other in survivors]
+        return masks.pairs(node, secret, {other: self._offers[other].keys[part] for other in survivors})
 
     def _stage(self, command: Masking, nodes: list[str], wait: WaitPolicy) -> dict[str, Any]:
         request = self._call.request
@@ -232,6 +236,14 @@ def _signed(statements: Iterable[Sequence[bytes]]) -> tuple[Signed, ...]:
     return tuple(Signed(*statement) for statement in statements)
 
 
+def _total(vectors: Mapping[str, Any]) -> dict[str, Blocks]:
+    first = next(iter(vectors.values()))
+    for node, vector in vectors.items():
+        if problem := weights.mismatch(vector, first):
+            raise ProtocolError(f"Its masked values do not fit the others': {problem}.", node=node)
+    return {name: _added([vector[name] for vector in vectors.values()]) for name in first}
+
+
 def _added(vectors: list[Array]) -> Blocks:
     first = vectors[0]
     require(first.ndim == 1 and first.dtype.kind == "u", "A node's masked values are malformed.")
@@ -246,15 +258,14 @@ def _added(vectors: list[Array]) -> Blocks:
     return Blocks(first.dtype, first.shape, blocks())
 
 
-def _means(vector: Mapping[str, Array], mask: Mask, agreed: Encoding, share: float) -> OneAtATime:
+def _means(vector: Mapping[str, Array], mask: Mask, units: Mapping[str, Array]) -> OneAtATime:
     numbers = {name: number for number, name in enumerate(vector)}
 
     def mean(name: str) -> Array:
         result, spans = np.empty(vector[name].size), list(weights.spans(vector[name].size))
-        for span, block in zip(
-            spans, mask.on_blocks(numbers[name], (vector[name][s].copy() for s in spans)), strict=True
-        ):
-            result[span] = summands.dequantised(block, agreed.exponents[numbers[name]], share)
+        unmasked = mask.on_blocks(numbers[name], (vector[name][span].copy() for span in spans))
+        for span, block in zip(spans, unmasked, strict=True):
+            np.multiply(block.view(f"i{block.itemsize}"), units[name][span], out=result[span])
         return result
 
     return OneAtATime(list(vector), mean)

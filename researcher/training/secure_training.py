@@ -14,11 +14,13 @@ from fedmq.researcher.client.channel import NO_MEMBER
 from fedmq.researcher.training import spending
 from fedmq.researcher.training.aux import Aux
 from fedmq.researcher.training.calls import Attempt, RunCalls
+from fedmq.researcher.training.options import threshold_of
 from fedmq.researcher.training.run import Run
 from fedmq.researcher.training.secure_rounds import UNMASKED, SecureRound, TooFewNodes, Total, as_first_asked
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import FedmqError, PolicyError, ProtocolError, RoundError, SessionLostError
 from fedmq.shared.serde import bundle, checksums
+from fedmq.shared.serde.messages import Secrecy
 
 _TRIES = 3
 
@@ -31,7 +33,7 @@ class SecureTraining:
         self._round, self._membership = run.done + 1, calls.membership
 
     def total(self, datasets: Sequence[NodeDataset]) -> Total:
-        if not all(map(checksums.is_whole, self._stages())):
+        if not all(map(checksums.is_whole, self._stages())) or self._has_other_threshold():
             self._restart()
         for tries_left in reversed(range(_TRIES)):
             members = self._members(datasets)
@@ -52,7 +54,8 @@ class SecureTraining:
         call = self._calls.training(self._attempt, self._round, datasets, self._aux.outgoing(self._round))
         if self._has_lost_a_member() and not self._record(UNMASKED).exists():
             raise TooFewNodes("A node of this secure sum is no longer a member. Run it again.")
-        call = as_first_asked(call, self._terms, self._record)
+        assert call.request.secrecy
+        call = as_first_asked(call, self._begun_with() or self._begin(call.request.secrecy))
         ask, settings = self._calls.asker(self._attempt), self._run.settings
         return SecureRound(ask, self._membership, settings.wait, self._record).run(call, bool(settings.compression))
 
@@ -70,23 +73,39 @@ class SecureTraining:
         if isinstance(error, SessionLostError) or self._has_lost_a_member():
             return True
         members = {one.node for one in datasets if self._membership.member(one.node)}
-        is_of_others = bool(self._begun_with()) and set(self._begun_with()) != members
+        is_of_others = (begun := self._begun_with()) is not None and set(begun.cohort) != members
         return is_of_others and isinstance(error, TooFewNodes | PolicyError | ProtocolError)
 
     def _has_lost_a_member(self) -> bool:
         """Nodes take no further part in a sum whose cohort has someone who was revoked."""
-        return not all(map(self._membership.member, self._begun_with()))
+        return (begun := self._begun_with()) is not None and not all(map(self._membership.member, begun.cohort))
 
-    def _begun_with(self) -> Sequence[str]:
+    def _has_other_threshold(self) -> bool:
+        """Whether the run now asks for another than the one that this unfinished round was begun with."""
+        if not (begun := self._begun_with()) or self._record(UNMASKED).exists():
+            return False
+        settings = self._run.settings
+        assert settings.secure
+        return begun.threshold != threshold_of(settings.secure, len(begun.cohort), settings.has_quorum)
+
+    def _begun_with(self) -> Secrecy | None:
         if not self._record("cohort").exists():
-            return ()
+            return None
         terms, secrecy = bundle.load(self._record("cohort"))
-        return secrecy["cohort"] if terms == self._terms else ()
+        return Secrecy(**secrecy) if terms == self._terms else None
+
+    def _begin(self, secrecy: Secrecy) -> Secrecy:
+        self._forget()
+        bundle.save(self._record("cohort"), (self._terms, vars(secrecy)))
+        return secrecy
 
     def _restart(self) -> None:
         run = self._run
         spending.require_rounds_left(run.settings.dp, run.manifest, run.done, more=2)
         self._calls.restart()
+        self._forget()
+
+    def _forget(self) -> None:
         for path in self._stages():
             path.unlink()
 

@@ -146,6 +146,10 @@ class Settings:
         return dataclasses.replace(own, quorum=own.quorum or threshold) if own.timeout else own
 
     @property
+    def has_quorum(self) -> bool:
+        return self.wait.quorum is not None
+
+    @property
     def validation_wait(self) -> WaitPolicy:
         return self.wait if self.wait.timeout else dataclasses.replace(self.wait, grace=_GRACE_SECONDS)
 

@@ -76,8 +76,8 @@ def _parts(file: BinaryIO) -> tuple[bytes, Array]:
     return mapped[start:-8], np.frombuffer(mapped, np.uint8, count=start)
 
 
-def save(path: Path, tree: object) -> None:
-    with files.replacing(path) as file:
+def save(path: Path, tree: object, durable: bool = True) -> None:
+    with files.replacing(path, durable) as file:
         write(file, tree)
 
 

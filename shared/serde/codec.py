@@ -24,7 +24,7 @@ MAX_VALUES = 2_000_000  # in one tree; a tensor counts as one
 _M = TypeVar("_M")
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}  # subclasses first
-_CONTAINERS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
+_CONTAINERS: dict[type, str] = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
 _SCALARS = {bool: "flag", float: "real", str: "text", bytes: "blob"}
 _PLAIN = {*_SCALARS.values(), "integer"}
 _MALFORMED = (ProtobufError, ValueError, TypeError, OverflowError, LookupError, RuntimeError)
@@ -127,7 +127,7 @@ class _Converter:
         proto.SetInParent()
         if type(proto) is wire_pb2.Value:
             return self.fill_value(proto, value, depth + 1)
-        for name, shape, unset, choices in schema(type(proto)).fields:
+        for name, shape, unset, choices in schema(proto.__class__).fields:
             member = getattr(value, name)
             if member is None or member is unset:
                 continue
@@ -150,7 +150,7 @@ class _Converter:
     def record(self, proto: Any, depth: int) -> Any:
         if type(proto) is wire_pb2.Value:
             return self.value(proto, depth + 1)
-        known = schema(type(proto))
+        known = schema(proto.__class__)
         members = known.unset.copy()
         for name in known.maps:
             members[name] = {}
@@ -204,7 +204,9 @@ class _Converter:
             )
 
     def _fill_container(self, out: wire_pb2.Value, value: Any, depth: int) -> None:
-        name = _CONTAINERS.get(type(value)) or next(_CONTAINERS[kind] for kind in _CONTAINERS if isinstance(value, kind))
+        name = _CONTAINERS.get(type(value)) or next(
+            _CONTAINERS[kind] for kind in _CONTAINERS if isinstance(value, kind)
+        )
         container = getattr(out, name)
         container.SetInParent()
         if name in _SEQUENCES:

@@ -40,10 +40,12 @@ class Schema:
 
 
 @cache
-def schema(proto: type[Any]) -> Schema:
+def schema(proto: Any) -> Schema:
+    """Of a class of protobuf messages."""
     message = proto.DESCRIPTOR
     kind = getattr(messages, message.name)
-    fields, by_descriptor, required = [], {}, []
+    fields, required = [], []
+    by_descriptor: dict[object, tuple[str, str, type | None]] = {}
     for declared in dataclasses.fields(kind):
         name = declared.name
         if oneof := message.oneofs_by_name.get(name):

@@ -9,6 +9,7 @@ import re
 import secrets
 import threading
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
@@ -16,6 +17,8 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedmq.shared import files
 from fedmq.shared.errors import ConfigError, ProtocolError
@@ -64,6 +67,7 @@ class Membership:
         self._path = roster_path
         self._forgotten_path = roster_path.with_suffix(".revoked")
         self._lock = threading.Lock()
+        self._agreed = cache(lambda public: keys.sealing.exchange(X25519PublicKey.from_public_bytes(public)))
         self._load()
         if not (card := self._own_card(self.roster)):
             raise ConfigError(
@@ -174,6 +178,12 @@ class Membership:
         return _HPKE.encrypt(
             secret, X25519PublicKey.from_public_bytes(card.sealing_key), info=b"fedmq secret" + context
         )
+
+    def secret_with(self, name: str, context: bytes) -> bytes:
+        """32 bytes for this `context` that only we and the member `name` can derive. They take no message."""
+        if not (card := self.member(name)):
+            raise ProtocolError(f"{name} is not a member.")
+        return HKDF(SHA256(), 32, None, b"fedmq secret of a pair" + context).derive(self._agreed(card.sealing_key))
 
     def unseal(self, context: bytes, sealed: bytes) -> bytes:
         """Decrypt what `seal_for` encrypted for us, with the same `context`."""

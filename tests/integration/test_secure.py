@@ -140,15 +140,47 @@ def test_a_simulation_that_was_interrupted_in_a_round_can_be_run_again(simulate,
     assert_allclose(flat(second.model()), mean_step(w, FIVE), atol=1e-8)
 
 
-def test_a_masked_update_is_uniform_and_new_each_time(five):
-    experiment = Experiment(Jump(scale=0.0), five, steps=1, secure=True)
+def is_uniform(vector):
+    return stats.chisquare(np.bincount(vector.view(np.uint8), minlength=256)).pvalue > 1e-9
+
+
+@pytest.mark.parametrize("threshold", [None, 4])
+def test_a_masked_update_is_uniform_and_new_each_time(five, threshold):
+    experiment = Experiment(Jump(scale=0.0), five, steps=1, secure=Secure(threshold))
     network, seen = Network(experiment), []
     for number in (1, 2):
         experiment.run(number, progress=False)
         seen += [tree["vector"]["weights/0"] for tree in network.trees["train-mask-1"].values()]
-    for vector in (*seen, seen[0] - seen[5], sum(seen[:5])):
-        assert stats.chisquare(np.bincount(vector.view(np.uint8))).pvalue > 1e-9
+    assert all(map(is_uniform, (*seen, seen[0] - seen[5], sum(seen[:4]))))
+    assert is_uniform(sum(seen[:5])) if threshold else not sum(seen[:5]).any()
     assert all("weights" not in tree for tree in network.trees["train"].values())
+
+
+def test_a_round_of_all_its_nodes_takes_two_trips_and_gives_the_bits_of_one_that_may_lose_some(five):
+    quick, tolerant = (Experiment(Net(), five, secure=choice) for choice in (True, Secure(4)))
+    network, outlines = Network(quick), []
+    for number in (1, 2):
+        quick.run(number, progress=False)
+        outlines += [tree["outline"] for tree in network.trees["train"].values()]
+    tolerant.run(2, progress=False)
+    assert list(network.asked) == ["train", "train-mask-1"]
+    close(quick.model(), tolerant.model(), tolerance=0)
+    assert all(map(is_uniform, (*outlines, outlines[0] - outlines[5], sum(outlines[:4]))))
+
+
+def test_a_round_that_waits_for_a_node_goes_on_once_it_is_given_a_quorum(five, tmp_path):
+    def opened(**options):
+        return Experiment(Linear(), five, tmp_path, batch_size=None, secure=True, **options)
+
+    (experiment := opened()).run(1)
+    for number, stage in enumerate(("train", "train-mask-1"), 2):
+        w = flat((experiment := opened()).model())
+        Network(experiment, {"e": stage})
+        pytest.raises(RoundError, experiment.run, number)
+        Network(experiment := opened(schedule=Sync(quorum=4, timeout=60)), {"e": stage})
+        *_, report = experiment.rounds(number)
+        assert report.missing == ("e",)
+        assert_allclose(flat(experiment.model()), mean_step(w, "abcd"), atol=1e-8)
 
 
 def test_a_researcher_cannot_have_a_round_unmasked_for_another_set(five):

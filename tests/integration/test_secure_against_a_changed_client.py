@@ -34,8 +34,8 @@ def change_policy(cohort, node, **rules):
     file.write(dataclasses.replace(file.read(), **rules))
 
 
-def stopped_before(stage, cohort, secure):
-    experiment = Experiment(Linear(), cohort, batch_size=None, secure=secure, schedule=Sync(timeout=60))
+def stopped_before(stage, cohort, secure, quorum=None):
+    experiment = Experiment(Linear(), cohort, batch_size=None, secure=secure, schedule=Sync(quorum, timeout=60))
     network = Network(experiment, dict.fromkeys("abcde", stage))
     pytest.raises(RoundError, experiment.run, 1)
     return network
@@ -52,6 +52,25 @@ def test_nodes_that_were_sent_different_criteria_do_not_mask_for_each_other(simu
     Experiment(Linear(), narrowed, secure=True).run(1)
 
 
+def test_a_coarse_scale_for_the_others_does_not_leave_one_nodes_update_in_the_total(simulate):
+    network = stopped_before("train-mask-1", simulate(FIVE).search(), True)
+    fine = network.asked["train-mask-1"].request.command.encoding
+    coarse = dataclasses.replace(fine, exponents=(200,) * len(fine.exponents))
+    trees = [network.again("train-mask-1", node, encoding=fine if node == "a" else coarse) for node in FIVE]
+    weight = sum(tree["vector"]["loss weight"] for tree in trees).view(np.int32)[0]
+    assert weight != round(2.0 ** (30 - fine.exponents[-1]) / len(FIVE))
+
+
+def test_a_round_of_all_its_nodes_is_masked_for_no_fewer_and_never_unmasked(simulate):
+    network = stopped_before("train-mask-1", simulate(FIVE).search(), True)
+    offers = network.asked["train-mask-1"].request.command.statements
+    with pytest.raises(ProtocolError, match="needs the offers of 5 nodes"):
+        network.again("train-mask-1", "a", statements=offers[:4])
+    for verb, part in (("mask", 0), ("confirm", 1), ("unmask", 1)):
+        with pytest.raises(ProtocolError, match="no such stage"):
+            network.again("train-mask-1", "a", f"train-{verb}-{part}", verb=verb, part=part)
+
+
 def test_the_others_uphold_the_minimum_of_the_strictest_node(simulate):
     cohort = simulate(FIVE).search()
     change_policy(cohort, "a", min_secure_nodes=5)
@@ -64,7 +83,7 @@ def test_the_others_uphold_the_minimum_of_the_strictest_node(simulate):
 
 def test_one_colluder_who_signs_two_sets_of_survivors_unmasks_nobody(simulate):
     cohort = simulate(FIVE).search()
-    network = stopped_before("train-confirm-1", cohort, True)
+    network = stopped_before("train-confirm-1", cohort, True, quorum=4)
     receipts = network.asked["train-confirm-1"].request.command.statements
     sealed = network.asked["train-unmask-0"].request.command.shares
     told = {"a": receipts, "b": receipts, "c": receipts[1:], "d": receipts[1:]}
@@ -101,17 +120,16 @@ def test_a_threshold_below_what_an_owner_asks_is_refused_with_one_that_works(sim
         Experiment(Linear(), cohort, secure=Secure(3)).run(1)
     change_policy(cohort, "e", secure_colluders=3)
     with pytest.raises(PolicyError, match=r"Pass secure=fedmq.Secure\(5\)"):
-        Experiment(Linear(), cohort, tmp_path, secure=True).run(1)
+        Experiment(Linear(), cohort, tmp_path, secure=Secure(4)).run(1)
     Experiment(Linear(), cohort, tmp_path, secure=Secure(5)).run(1)
     with pytest.raises(PolicyError, match="takes at least 5 nodes"):
         Experiment(Linear(), cohort.without("a"), secure=Secure(4)).run(1)
 
 
-def test_a_run_goes_on_with_a_higher_threshold_once_the_owners_ask_for_it(simulate, tmp_path):
+def test_a_run_goes_on_with_a_higher_threshold_once_an_owner_asks_for_it(simulate, tmp_path):
     cohort = simulate(FIVE, fedmq.Policy(secure_colluders=0)).search()
     (first := Experiment(Linear(), cohort, tmp_path, secure=Secure(3))).run(1)
-    for node in FIVE:
-        change_policy(cohort, node, secure_colluders=1)
+    change_policy(cohort, "a", secure_colluders=1)
     pytest.raises(PolicyError, first.run, 2)
     (second := Experiment(Linear(), cohort, tmp_path, secure=Secure(4))).run(2)
     assert len(second.history) == 2

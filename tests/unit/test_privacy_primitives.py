@@ -82,17 +82,29 @@ def test_dense_summands_never_overflow_and_keep_their_precision(magnitude, rows,
     rng = np.random.default_rng(len(rows))
     updates = [np.append(rng.uniform(-1, 1, 50), [1, -1]) * 10.0**magnitude for _ in rows]
     made = [summands.Summand.of({"w": update}) for update in updates]
-    agreed = summands.encoding(np.sum([one.outline() for one in made], 0, np.uint32), bits)
-    blocks = [next(one.quantised(0, n / sum(rows), agreed)) for one, n in zip(made, rows, strict=True)]
-    mean = summands.dequantised(np.sum(blocks, 0, blocks[0].dtype), agreed.exponents[0], 1)
+    outlines = [one.outline(bytes([number]) * 32) for number, one in enumerate(made)]
+    agreed = summands.encoding(np.sum(outlines, 0, np.uint32), bits)
+    blocks = [next(one.quantised(n / sum(rows), agreed)["w"]) for one, n in zip(made, rows, strict=True)]
+    mean = np.sum(blocks, 0, blocks[0].dtype).view(f"i{bits // 8}") * summands.units(agreed, made[0].sizes, 1)["w"]
     np.testing.assert_allclose(mean, np.average(updates, 0, rows), atol=1e-7 * 10.0**magnitude, rtol=0)
+
+
+def test_each_tensor_in_a_buffer_has_a_scale_of_its_own():
+    arrays = {"buffer": np.array([3e-20, -5e-20, 7e9, 0]), "empty": np.zeros(0), "counts": np.array([1, 6], np.uint8)}
+    summand = summands.Summand.of(arrays, buffers={"buffer": [2, 0, 1, 1]})
+    agreed = summands.encoding(summand.outline(bytes(32)), 32)
+    assert agreed.exponents == (-64, 33, -255, 3)
+    units = summands.units(agreed, summand.sizes, 1)
+    for name, blocks in summand.quantised(1, agreed).items():
+        words = np.concatenate([np.zeros(0, np.uint32), *blocks])
+        np.testing.assert_allclose(words.view(np.int32) * units[name], arrays[name], rtol=1e-8)
 
 
 def test_what_cannot_be_encoded_is_reported():
     pytest.raises(fedmq.RoundError, summands.Summand.of, {"w": np.array([1e80])})
     pytest.raises(fedmq.DataError, exact.masked, {"x": np.array([np.inf])}, Mask([]))
     with pytest.raises(fedmq.ProtocolError, match="overflow"):
-        next(summands.Summand.of({"w": np.array([9.0])}).quantised(0, 1, Encoding(32, (2,))))
+        summands.Summand.of({"w": np.array([9.0])}).quantised(1, Encoding(32, (2,)))
 
 
 def test_noise_is_normal_and_streams_differ():

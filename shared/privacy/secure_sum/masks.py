@@ -1,11 +1,12 @@
 """Pairwise masks, and the statements that nodes sign for each other. Secure rounds and secure steps share both.
 
 Each node adds a mask for each other node, which that node subtracts, so the pairs cancel in the sum. In a round
-(Bonawitz et al. 2017) each also adds a mask of its own. What is left of those, the researcher rebuilds from shares.
+that may lose nodes (Bonawitz et al. 2017) each also adds a mask of its own. What is left of those, the researcher
+rebuilds from shares.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -50,10 +51,24 @@ def public_key(private: bytes) -> bytes:
     return X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
 
 
-def pair(name: str, private: bytes, other: str, public: bytes) -> tuple[int, bytes]:
-    """The term that `name` adds for `other`."""
-    shared = X25519PrivateKey.from_private_bytes(private).exchange(X25519PublicKey.from_public_bytes(public))
-    return 1 if name < other else -1, HKDF(SHA256(), 32, None, b"fedmq pairwise mask").derive(shared)
+def pairs(name: str, private: bytes, others: Mapping[str, bytes], terms: bytes = b"") -> list[tuple[int, bytes]]:
+    """What `name` adds for the nodes with these public keys. It cancels only for those that have the same `terms`."""
+    key, found = X25519PrivateKey.from_private_bytes(private), []
+    for other, public in others.items():
+        if other != name:
+            shared = key.exchange(X25519PublicKey.from_public_bytes(public))
+            found.append((_sign(name, other), HKDF(SHA256(), 32, None, b"fedmq pairwise mask" + terms).derive(shared)))
+    return found
+
+
+def standing_pairs(membership: Membership, cohort: Iterable[str], context: bytes) -> list[tuple[int, bytes]]:
+    """Like `pairs`, from the keys on the members' cards, for a sum that comes before any exchange of keys."""
+    name = membership.name
+    return [(_sign(name, other), membership.secret_with(other, context)) for other in cohort if other != name]
+
+
+def _sign(name: str, other: str) -> int:
+    return 1 if name < other else -1
 
 
 def digest(*parts: object) -> bytes:

@@ -4,7 +4,7 @@ Each tensor is scaled by a power of two that fits its largest value on any node.
 scales first. It finds a maximum by summing thermometers: random numbers up to each node's own level, and zeros above.
 """
 
-import math
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -22,45 +22,77 @@ _LEAST, _LEVELS = -255, 512  # of the exponents
 
 @dataclass(frozen=True)
 class Summand:
-    """Flat tensors, and for each the exponent of its largest value. `trees` go to the researcher beside the sum."""
+    """Flat arrays, each of tensors that have these `sizes`. `trees` go to the researcher beside the sum.
+
+    `exponents` has that of each tensor's largest value, for one array after another.
+    """
 
     values: Mapping[str, Array]
-    exponents: Sequence[int]
+    sizes: Mapping[str, Array]
+    exponents: Array
     trees: Mapping[str, object]
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Array], trees: Mapping[str, object] | None = None) -> Self:
-        flats = {name: weights.flat(tensor) for name, tensor in tensors.items()}
-        peaks = [max(float(flat.max(initial=0)), -float(flat.min(initial=0))) for flat in flats.values()]
-        exponents = [max(_LEAST, math.frexp(peak)[1]) if peak else _LEAST for peak in peaks]
-        if not all(map(math.isfinite, peaks)) or max(exponents) >= _LEAST + _LEVELS:
+    def of(
+        cls,
+        arrays: Mapping[str, Array],
+        buffers: Mapping[str, Sequence[int]] | None = None,
+        trees: Mapping[str, object] | None = None,
+    ) -> Self:
+        """An array is one tensor, unless `buffers` has the sizes of the tensors in it."""
+        values = {name: weights.flat(array) for name, array in arrays.items()}
+        inside = {name: (buffers or {}).get(name, [flat.size]) for name, flat in values.items()}
+        sizes = {name: np.array([size for size in given if size], np.int64) for name, given in inside.items()}
+        peaks = np.concatenate([_peaks(values[name], sizes[name]) for name in values])
+        exponents = np.where(peaks > 0, np.maximum(_LEAST, np.frexp(peaks)[1]), _LEAST)
+        if not np.isfinite(peaks).all() or exponents.max() >= _LEAST + _LEVELS:
             raise RoundError("The update is too large for secure aggregation, above 1e77. Lower the rate.")
-        return cls(flats, exponents, dict(trees or {}))
+        return cls(values, sizes, exponents, dict(trees or {}))
 
-    @property
-    def layout(self) -> dict[str, int]:
-        return {name: flat.size for name, flat in self.values.items()}
+    def outline(self, seed: bytes) -> Array:
+        words = Stream(seed).words(self.exponents.size * _LEVELS, np.uint32).reshape(-1, _LEVELS)
+        return (words * (np.arange(_LEVELS) <= self.exponents[:, None] - _LEAST)).ravel()
 
-    def outline(self) -> Array:
-        words = Stream().words(len(self.exponents) * _LEVELS, np.uint32).reshape(-1, _LEVELS)
-        return (words * (np.arange(_LEVELS) <= np.array(self.exponents)[:, None] - _LEAST)).ravel()
+    def quantised(self, share: float, agreed: Encoding) -> dict[str, Iterator[Array]]:
+        """The blocks of each array, times this node's share. All shares add up to 1, so the sum cannot overflow."""
+        exponents = np.array(agreed.exponents, np.int64)
+        fits = agreed.bits in (16, 32, 64) and exponents.shape == self.exponents.shape
+        require(fits, "The scales of a secure round do not fit its update.")
+        is_wide_enough = (self.exponents <= exponents) & (exponents < _LEAST + _LEVELS)
+        require(is_wide_enough.all(), "The agreed scale would overflow.")
+        factors, size = np.ldexp(float(share), agreed.bits - 2 - exponents), agreed.bits // 8
 
-    def quantised(self, number: int, share: float, agreed: Encoding) -> Iterator[Array]:
-        """One tensor times this node's share. All shares add up to 1, so the sum cannot overflow."""
-        exponent, size = agreed.exponents[number], agreed.bits // 8
-        require(self.exponents[number] <= exponent < _LEAST + _LEVELS, "The agreed scale would overflow.")
-        flat, factor = list(self.values.values())[number], math.ldexp(share, agreed.bits - 2 - exponent)
-        for span in weights.spans(flat.size):
-            scaled = np.multiply(flat[span], factor, dtype=np.float64)
-            yield np.rint(scaled, out=scaled).astype(f"i{size}").view(f"u{size}")
+        def blocks(flat: Array, factor: Array) -> Iterator[Array]:
+            for span in weights.spans(flat.size):
+                scaled = np.multiply(flat[span], factor[span], dtype=np.float64)
+                yield np.rint(scaled, out=scaled).astype(f"i{size}").view(f"u{size}")
+
+        return {name: blocks(self.values[name], factor) for name, factor in _by_value(factors, self.sizes).items()}
+
+
+def _peaks(flat: Array, sizes: Array) -> Array:
+    starts = np.cumsum(sizes) - sizes
+    most, least = (extreme.reduceat(flat, starts).astype(np.float64) for extreme in (np.maximum, np.minimum))
+    return np.maximum(most, -least)
+
+
+def _by_value(by_tensor: Array, sizes: Mapping[str, Array]) -> Mapping[str, Array]:
+    """For each array, its tensors' numbers repeated for all of their values. A large tensor's take no memory."""
+    starts = dict(zip(sizes, itertools.accumulate(map(len, sizes.values()), initial=0), strict=False))
+
+    def repeated(name: str) -> Array:
+        own = by_tensor[starts[name] :][: len(sizes[name])]
+        return np.broadcast_to(own, tuple(sizes[name])) if own.size == 1 else np.repeat(own, sizes[name])
+
+    return weights.OneAtATime(sizes, repeated)
 
 
 def encoding(outlines: Array, bits: int) -> Encoding:
     """From the sum of the outlines."""
-    levels = (int(np.flatnonzero(thermometer).max(initial=0)) for thermometer in outlines.reshape(-1, _LEVELS))
-    return Encoding(bits, tuple(_LEAST + level for level in levels))
+    levels = np.where(outlines.reshape(-1, _LEVELS) > 0, np.arange(_LEVELS, dtype=np.int16), 0).max(axis=1)
+    return Encoding(bits, tuple((_LEAST + levels).tolist()))
 
 
-def dequantised(block: Array, exponent: int, share: float) -> Array:
-    """The mean over the nodes that hold `share` of the whole."""
-    return block.view(f"i{block.itemsize}") * (math.ldexp(1, exponent + 2 - 8 * block.itemsize) / share)
+def units(agreed: Encoding, sizes: Mapping[str, Array], share: float) -> Mapping[str, Array]:
+    """For each value, what 1 in a signed total stands for in the mean over the nodes that hold `share` of the whole."""
+    return _by_value(np.ldexp(1.0, np.array(agreed.exponents, np.int64) + 2 - agreed.bits) / share, sizes)

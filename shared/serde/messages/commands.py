@@ -122,6 +122,11 @@ class Secrecy:
         count = len(set(self.cohort))
         require(count / 2 < self.threshold <= count == len(self.cohort), "A secure sum's threshold is not a majority.")
 
+    @property
+    def needs_all(self) -> bool:
+        """No node may drop out, so there is never a mask to take off."""
+        return self.threshold == len(self.cohort)
+
 
 @dataclass(frozen=True)
 class Setup:
