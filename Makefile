@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . fedmq/shared/serde/wire.proto
 
-.PHONY: install axe demo test quick lint format proto pictures bench pythons lowest
+.PHONY: install axe demo test quick lint format proto docs pictures bench pythons lowest
 
 install: .venv/installed
 
@@ -70,6 +70,12 @@ TOO_NEW := unit/test_order_statistics.py::test_with_weights_they_invert_the_dist
 
 lowest: .venv-lowest/installed
 	.venv-lowest/bin/python $(TEST_SUBSET) $(TOO_NEW:%=--deselect tests/%)
+
+# Any warning fails it: a broken link or anchor, a page that the home page lacks, or a docstring that does not render.
+docs: install
+	rm -rf build/site build/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site --doctree-dir build/doctrees . build/site
+	@echo "The manual is in build/site/index.html"
 
 pictures: install
 	$(BIN)/pytest -q tests/browser/pictures.py

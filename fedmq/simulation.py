@@ -44,12 +44,13 @@ _START_SECONDS = 300
 def simulate(
     nodes: Nodes, *, id: str | None = None, broker: str = "memory", policy: Policy | None = None, latency: float = 0.0
 ) -> Federation:
-    """A federation of throwaway nodes that approve every plan.
+    """A federation of throwaway nodes that approve every study and plan.
 
     `nodes` maps a name to a path, a DataFrame or a `Query`, which becomes a dataset named "data", or to a dict of
-    those by dataset name. `id` is the column that identifies a patient, in every dataset. With `broker="rabbitmq"`, a
-    private RabbitMQ starts, and a process for each node. `latency` is the seconds that each message takes. `policy`
-    gives the nodes other rules than the default ones.
+    those by dataset name. A list of names gives nodes without data. `id` is the column that identifies a patient, in
+    every dataset. With `broker="rabbitmq"`, a private RabbitMQ starts, and a process for each node. `latency` is the
+    seconds that each message takes. `policy` gives the nodes other rules than the default ones. The result's `homes`
+    has each node's `--home`, in which an owner's commands can be tried.
 
         with fedmq.simulate({"lyon": "lyon.csv", "nice": table}, id="patient") as federation:
             cohort = federation.search("data")

@@ -70,8 +70,13 @@ class Submission:
 class Cohort(Learning, Tabular, Sequence[NodeDataset]):
     """The datasets that `Federation.search` has found, in the order of their nodes' names. It never changes.
 
+    Each entry has `node`, `dataset`, `rows`, `columns`, `descriptions`, `shapes`, `files`, `orientation`, `identifier`,
+    `data_type`, and `where`, which has its criteria as text.
+
     Each statistic equals that of the pooled rows. With `secure=None` it is a secure sum wherever the cohort is large
-    enough for every owner, and the owners' thresholds then apply to the pooled counts. True and False insist.
+    enough for every owner, and the owners' thresholds then apply to the pooled counts. `secure=True` and `secure=False`
+    insist on one way. `timeout` is the seconds to wait for any one answer. A `by` or a `cluster` may be "node()", the
+    site.
 
         adults = federation.search("heart").where("age >= 18")
         print(adults.describe(), adults.glm(formula="died ~ age + sex"))
@@ -168,6 +173,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
             weighted.table_one(["age", "sex"], by="treated", weights="weight")
 
         The `estimand` is "ate" for everyone, "att" for the treated, or "overlap". `positive` labels the treated.
+        For "ate", `stabilize` multiplies each weight by its group's share of the rows. `name` is the new column's.
         """
         from fedmq.shared.algorithms.formula import Formula
         from fedmq.shared.algorithms.propensity import propensity
@@ -198,8 +204,10 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
     def folds(self, k: int | str) -> "list[tuple[Cohort, Cohort]]":
         """Pairs of cohorts to train and to test on: `k` folds of the patients, or with "node" each node left out.
 
-        for train, test in cohort.folds(5):
-            print(train.glm(formula="died ~ age").evaluate("auc", on=test))
+        All the rows of one patient are in one fold.
+
+            for train, test in cohort.folds(5):
+                print(train.glm(formula="died ~ age").evaluate("auc", on=test))
         """
         if k == "node":
             require_none_absent(self._absent)
@@ -272,6 +280,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         No node is asked. Whole numbers are 0 or 1, other numbers positive, and text "no" or "yes". With
         `use_statistics`, the nodes are asked for the means, deviations and labels that their thresholds allow. The
         schema does not have the size of a scan, which is 32³ unless `shapes` gives it, as in `{"T1": (96, 96, 64, 4)}`.
+        A table comes as a DataFrame. Arrays, images and scans come as a path, which lasts as long as the process.
         """
         from fedmq.researcher import mocking
 
@@ -303,7 +312,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
 
         The arguments are those of `node.dataset` and its `loader`. The default `features` are the numeric columns, in
         the first node's order. The default `classes` of a text target are the cohort's labels in alphabetical order,
-        which takes the use "stats".
+        which takes the use "stats". The result has `len`, `columns`, `classes`, and `loaders` by node.
         """
         from fedmq.researcher.remote import agreement  # It needs torch.
         from fedmq.researcher.remote.data import CohortLoader
@@ -325,7 +334,8 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
     ) -> dict[str, Submission]:
         """Put a plan before the owners ahead of a run, and learn which packages their nodes lack for it.
 
-        The `assets` are sent too, for the owners to read.
+        The `assets` are sent too, for the owners to read. For each node it gives `missing_imports`, and a `status`:
+        "pending", "approved", or "offline" if the node has not answered within `timeout` seconds.
         """
         files = asset_files.gather(assets or {})
         set_context(

@@ -69,19 +69,38 @@ class Experiment:
         experiment.run(rounds=20)
         print(experiment.evaluate("accuracy", "auc", round="best"))
 
-    - In a round, each node trains for `epochs` (default 1) or `steps`, in batches of `batch_size`. A step may
-      `accumulate` several batches, have its gradient cut to `clip_norm`, and run in the `precision` "bf16" or "fp16".
-    - `aggregator`, `server_optimizer` and `scaffold` say how the updates become the next model, and `schedule` which
-      nodes a round waits for.
-    - `holdout` is the share of patients, or of the values of `group`, that is kept for evaluation. `validate` names
-      metrics to measure on it after each round, and `keep_best` the one that picks the best round, with + or - before
-      one of the plan's own. `positive` is the label that counts as positive in recall and its like.
-    - `weights` is a model to start from, `assets` are files for the plan, and `preprocess` is a `Preprocessor`.
-    - `secure` hides each node's update in a secure sum, `dp` adds differential privacy, and `compression` shrinks
-      what nodes send.
-    - `keep_every` keeps every nth round's model. With `accept_new_data`, the run goes on after a dataset has changed.
+    Without a `directory`, a simulated run goes when this object does, and any other is kept under `runs/` in your home.
+    Only you can read a run's files.
 
-    Without a `directory`, a simulated run goes when this object does, and any other is kept in your home.
+    Args:
+        epochs: A node's passes over its rows in a round. The default is one.
+        steps: A node's steps in a round, in place of `epochs`. The loader carries on in the next round.
+        batch_size: The rows in a batch. None is the whole dataset.
+        aggregator: How the updates become one: `Mean`, `FedNova`, `Median`, `TrimmedMean`, `Krum`, or your own.
+        server_optimizer: A `fedmq.optim.Optimizer` that steps from the aggregate, such as `FedAdam`.
+        scaffold: Whether to correct the nodes' drift with Scaffold.
+        schedule: Which nodes a round asks and waits for: `Sync`, `Buffered` or `Cyclic`. The `quorum` and `timeout` of
+            `Sync` may change when a run is continued.
+        holdout: The expected share of the patients that is kept for evaluation.
+        group: The column whose groups stay on one side of the holdout. The default is the identifier.
+        validate: The metrics to measure on the holdout after each round.
+        keep_best: The metric that picks the best round. Less is better for loss, mse, mae, brier and "-name", and more
+            for "+name". A metric of the plan's own needs its sign.
+        weights: What to start from: a module, an estimator, a state dict, or the path of one.
+        assets: `{name: path}` of files or folders that the plan reads. They are sent once.
+        preprocess: A `Preprocessor`. Unless it is fitted already, it is fitted on the training rows.
+        secure: True or `Secure(threshold)` hides each node's update in a secure sum. The threshold may change when a
+            run is continued.
+        dp: A `DP`, for differential privacy.
+        compression: "bf16", "int8" or `TopK(fraction)`, to shrink what nodes send.
+        seed: The seed of every random draw but those of `dp`.
+        positive: Which of two labels is positive, for precision, recall, specificity, f1 and the ranks. The default is
+            the larger number, or "yes".
+        accumulate: The batches in one step of a `TorchPlan`.
+        clip_norm: The largest norm of a step's gradient, in a `TorchPlan`.
+        precision: "bf16" or "fp16", to train a `TorchPlan` under autocast.
+        keep_every: Keeps every nth round, for the `round` of `model`, `evaluate`, `export`, `fork` and the like.
+        accept_new_data: Whether the run goes on after a dataset has changed.
     """
 
     def __init__(
@@ -250,13 +269,13 @@ class Experiment:
 
     @property
     def history(self) -> "pd.DataFrame":
-        """A row for each round, with a column for each metric of `validate`."""
+        """A DataFrame of the rounds, with a column for each metric of `validate`. Its loss is `validation_loss`."""
         self._run.directory.refresh()
         return reports.as_frame([record.report for record in self._run.directory.records])
 
     @property
     def preprocess(self) -> "Preprocessor | None":
-        """The run's own, fitted on the training rows unless it was given fitted."""
+        """The run's preprocessor, fitted on the training rows unless it was given fitted."""
         if self._run.needs_preprocessor:
             self._prepare(self._attempt())
         return self._run.preprocess
@@ -290,7 +309,15 @@ class Experiment:
                         logger(report)
 
     def rounds(self, n: int) -> Iterator[Report]:
-        """Like `run`, with a report after each round. Those already done come first, so a rerun breaks where it did."""
+        """Like `run`, with a report after each round. Those already done come first, so a rerun breaks where it did.
+
+        A report has `round`, `loss`, `node_losses`, `update_norms` (not with `secure`), `metrics`, `nodes`, `missing`,
+        `reasons` (why each is missing), `seconds`, `bytes_up` and `bytes_down`.
+
+            for report in experiment.rounds(50):
+                if report.loss < 0.08:
+                    break
+        """
         checks.count("n", n, least=0)
         return self._train(n, Display(), 0)
 
@@ -311,7 +338,8 @@ class Experiment:
     def save(self, path: PathLike, round: int | str = "last") -> None:
         """Write one file that loads without fedmq: a module's weights as safetensors or .pt, or an estimator by joblib.
 
-        With `preprocess`, the estimator is in a scikit-learn `Pipeline`, which takes raw rows. See also `export`.
+        A path that ends in .pt or .pth is written by `torch.save`. With `preprocess`, the estimator is in a
+        scikit-learn `Pipeline`, which takes raw rows. See also `export`.
         """
         if (file := Path(path).expanduser()).is_dir():
             raise ConfigError(f"{file} is a folder. Give the path of the file to write.")
@@ -327,7 +355,10 @@ class Experiment:
     def export(self, directory: PathLike, round: int | str = "last", *, intended_use: str = "") -> None:
         """Write a folder that scores raw rows where fedmq is not installed, with a model card that says how.
 
-        The card has what `validate` and `evaluate` have measured of this round, so evaluate first.
+        The card has what `validate` and `evaluate` have measured of this round, so evaluate first. In the folder,
+        `predict.py` has `load(site=None)`, whose result has `predict(rows)`, `outputs(rows)` and `model`.
+
+            experiment.export("risk", round="best", intended_use="Planning a trial in adults.")
         """
         with self._kept(round) as number:
             self._trained(number).export(Path(directory).expanduser(), intended_use)
@@ -385,9 +416,9 @@ class Experiment:
     ) -> Evaluation:
         """Measure the model on the held-out rows, or on every row of the cohort `on`. By default, its loss.
 
-        The metrics are loss, accuracy, precision, recall, specificity, f1, auc, average_precision, mse, mae, r2 and the
-        plan's own. `round` may also be "best". `positive` is the label that counts as positive, if it is not that of
-        the experiment. Where a site has too few patients for figures of its own, the result is a secure total.
+        The `metrics` are built-in ones, such as accuracy, auc, brier, r2, dice and c_index, or the plan's own. `round`
+        may also be "best". `positive` is the label that counts as positive, if it is not that of the experiment. Where
+        a site has too few patients for figures of its own, the result is a secure total.
 
             experiment.evaluate("recall", "auc", on=federation.search("test"), positive="case")
         """
@@ -406,7 +437,10 @@ class Experiment:
             return result
 
     def gradients(self) -> dict[str, Weights]:
-        """Each node's gradient at the current model, over its training rows, without a step."""
+        """Each node's gradient at the current model, as `{node: {parameter: array}}`. Not with `secure` or `dp`.
+
+        It is over the training rows, in evaluation mode, and takes no step.
+        """
         if self._run.settings.dp:
             raise ConfigError("gradients() are exact, so they would be outside the epsilon of a run with `dp`.")
         self._prepare(attempt := self._attempt())

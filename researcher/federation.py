@@ -111,6 +111,8 @@ class Federation:
         It returns when every node has answered, or after `timeout` seconds (default 10). A node that is silent may
         have such a dataset too, so the cohort lists it in `absent`, and gives no statistic and starts no run until
         `without` has left it out. Given `nodes`, it waits for exactly those, with no limit unless there is a `timeout`.
+
+            cohort = federation.search("stroke", nodes=["leeds", "lyon"])
         """
         tags = checks.tags(tags)
         if nodes is None:
@@ -130,7 +132,10 @@ class Federation:
         return Cohort(self, datasets, absent)
 
     def nodes(self, timeout: float | None = None) -> NodeList:
-        """Every node, with its versions and load if it answers within `timeout` seconds (default 10)."""
+        """Every node, with its versions and load if it answers within `timeout` seconds (default 10).
+
+        The list prints as a table. Each entry has `name`, `online`, `versions`, `running`, `queued` and `paused`.
+        """
         answers, absent = self.client.ask_everyone(Ping(), timeout)
         online = [NodeInfo(node, True, **vars(answer.expect(Pong))) for node, answer in answers.items()]
         return NodeList(sorted([*online, *(NodeInfo(node, False, {}) for node in absent)], key=lambda info: info.name))
@@ -164,7 +169,7 @@ class Federation:
         return self._handles[name]
 
     def search_objects(self, *tags: str | Sequence[str], timeout: float | None = None) -> dict[str, list["Pointer"]]:
-        """Pointers to the objects that bear all the tags, for each node that is online and has any."""
+        """`{node: pointers}` to the objects that bear all the tags, for each node that is online and has any."""
         found = {
             node.name: self[node.name].search(*tags) for node in self.nodes(timeout) if node.online and not node.paused
         }

@@ -60,7 +60,8 @@ class Learning(Statistics):
             print(model.importances, model.evaluate("auc", on=test))
 
         The `objective` is "binary", "multiclass", "regression" or "poisson", and follows from the target where that is
-        plain. Features may have missing values. Text is categorical, and so are the numbers named in `categorical`.
+        plain. The default `features` are all other columns but the identifier, and they may have missing values. Text
+        is categorical, and so are the numbers named in `categorical`.
         With a `holdout`, growth stops after `patience` rounds without a lower loss there, and the best round is kept.
         If the script is killed, running it again goes on from the last finished tree.
         """

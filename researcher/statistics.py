@@ -152,7 +152,8 @@ class Statistics(ABC):
     ) -> "pd.DataFrame":
         """The table of baseline characteristics, as text: n (%), mean (SD), median [IQR], missing, SMD and p.
 
-        Text, booleans and columns of 0 and 1 are counted by level, and so are the numbers named in `categorical`.
+        Text, booleans and columns of 0 and 1 are counted by level, and so are the numbers named in `categorical`. The
+        result's `attrs["withheld"]` and `attrs["errors"]` are as for `describe` and `quantiles`.
 
             cohort.table_one(["age", "sex", "pressure"], by="arm").to_excel("table1.xlsx")
         """

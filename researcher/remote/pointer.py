@@ -88,7 +88,10 @@ class Pointer(TensorKind, Placeholder):
         dtype: The dtype of the object, if it is a tensor.
         garbage_collect_data: Whether dropping the last pointer to the object frees it.
 
-    A pointer also has the object's `name`, `tags`, `description` and `attrs`.
+    A pointer also has the object's `name`, `tags`, `description` and `attrs`, and the allowed methods of a tensor.
+    One to a module has its submodules and weights as attributes. It also has `parameters`, `buffers`, `children`,
+    `modules`, the `named_` form of each, `get_submodule`, `state_dict`, `load_state_dict`, `zero_grad`,
+    `requires_grad_`, `train` and `eval`.
     """
 
     child = None

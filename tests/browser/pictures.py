@@ -1,9 +1,10 @@
-"""Makes the pictures of docs/node.md, from made-up patients. Run it with `make pictures`."""
+"""Makes the pictures of the manual, from made-up patients. Run it with `make pictures`."""
 
 import random
 import time
 from datetime import UTC, datetime, timedelta
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import fedmq
 from fedmq.node.site import Site
-from support import ROOT, until
+from support import ROOT, manual, until
 from support.browser import as_wide_as, photograph
 
 
@@ -41,6 +42,18 @@ class Survival(fedmq.TorchPlan):
     def loss(self, model, batch):
         model[2].bias.data = batch[0][0]
         return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def test_draw_the_readmes_study(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = {}
+    exec(manual.program(ROOT / "README.md").partition("train, test =")[0], made)
+    made["federation"].close()
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.2), width_ratios=(3, 2), layout="constrained")
+    made["curves"].plot(left)
+    made["hazards"].plot(right)
+    figure.savefig(picture := ROOT / "docs/images/survival.png", dpi=120, metadata={"Software": None})
+    assert plt.imread(picture).shape[:2] == (384, 1320)
 
 
 def test_take_the_pictures(lab, steward, exports, tmp_path, monkeypatch):

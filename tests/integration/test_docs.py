@@ -1,8 +1,9 @@
-"""The manual runs, its links lead somewhere, and its reference is the list of what is public."""
+"""The manual runs and prints what it shows, its links lead somewhere, and its reference has all that is public."""
 
 import dataclasses
 import inspect
 import re
+import runpy
 import subprocess
 import sys
 
@@ -11,26 +12,50 @@ import typer
 
 import fedmq
 from fedmq.cli import app
-from support import ROOT
+from support import ROOT, manual
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-ELSEWHERE = ("README.md", "federation.md")  # run with the files and the federation that they need
+ELSEWHERE = ("README.md", "tutorial.md", "datashield.md")  # Each has a test of its own.
+EXPORTED = {
+    f"{module.__name__}.{name}": getattr(module, name) for module in (fedmq, fedmq.optim) for name in dir(module)
+}
 
 
-def python(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+def output_of(program, folder):
+    (folder / "page.py").write_text(program)
+    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if python(p) and p.name not in ELSEWHERE], ids=lambda page: page.stem
+    "page", [p for p in PAGES if manual.program(p) and p.name not in ELSEWHERE], ids=lambda page: page.stem
 )
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+def test_a_pages_code_prints_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
-    (tmp_path / "page.py").write_text(python(page))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert manual.not_printed(page.read_text(), output_of(manual.program(page), tmp_path)) == []
+
+
+@pytest.mark.slow
+def test_each_form_that_stands_for_a_function_of_datashield_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    page = ROOT / "docs/datashield.md"
+    rows = "\n".join(line for line in page.read_text().splitlines() if line.startswith("|"))
+    forms = re.findall(r"`((?:cohort|federation|fit)[.\[].*?)`", rows)
+    assert len(forms) > 40
+    # A cohort is only a recipe, so the nodes are also asked about what it makes.
+    asking = "if isinstance(result, fedmq.Cohort):\n    result.table_one(list(result[0].columns)[-1])"
+    program = "\n".join([manual.program(page), *(f"result = {form}\n{asking}" for form in forms)])
+    assert manual.not_printed(page.read_text(), output_of(program, tmp_path)) == []
+
+
+def test_output_that_differs_by_more_than_rounding_is_noticed():
+    page = "```text\nlyon  1,400  0.7170\n```"
+    assert manual.not_printed(page, "lyon 1,400 0.7171") == []
+    for printed in ("lyon 1,400 0.7370", "lyon 1,401 0.7170", "nice 1,400 0.7170", ""):
+        assert manual.not_printed(page, printed) == ["lyon  1,400  0.7170"]
 
 
 def test_the_statistic_that_contributors_are_shown_is_real():
@@ -56,12 +81,33 @@ def test_links_lead_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in headings]
 
 
-def test_the_reference_names_all_that_is_public():
-    exported = {name: getattr(module, name) for module in (fedmq, fedmq.optim) for name in dir(module)}
-    classes = [value for value in exported.values() if inspect.isclass(value) and value is not fedmq.Policy]
-    own = [base for kind in classes for base in kind.__mro__ if base.__module__.startswith("fedmq")]
-    public = {*exported, *(name for base in own for name in vars(base) if not name.startswith("_"))}
-    assert not public - set(re.findall(r"\w+", REFERENCE))
+def test_the_apis_pages_have_exactly_the_public_names():
+    listed = []
+    for page in ROOT.glob("docs/api/*.rst"):
+        [module] = re.findall(r"^\.\. currentmodule:: (\S+)", page.read_text(), re.MULTILINE)
+        listed += [f"{module}.{name}" for name in re.findall(r"^\.\. auto\w+:: (\w+)", page.read_text(), re.MULTILINE)]
+    assert sorted(listed) == sorted(EXPORTED.keys() - {"fedmq.optim"})
+
+
+def test_the_members_that_the_site_leaves_out_are_said_to_be_private():
+    private = REFERENCE.partition("| Of | Private |")[2].partition("\n\n")[0]
+    assert runpy.run_path(ROOT / "docs/site/conf.py")["INTERNAL"] <= set(re.findall(r"`(\w+)`", private))
+
+
+def test_an_attribute_without_a_docstring_is_named_by_its_class_or_the_reference():
+    for name, kind in EXPORTED.items():
+        if inspect.isclass(kind) and kind is not fedmq.Policy:
+            own = [base for base in kind.__mro__ if base.__module__.startswith("fedmq")]
+            members = {member: getattr(kind, member) for base in own for member in vars(base) if member[0] != "_"}
+            plain = {
+                member for member, value in members.items() if not (callable(value) or isinstance(value, property))
+            }
+            fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+            described = " ".join([*(base.__doc__ or "" for base in own), *fields, *re.findall(r"`(\w+)`", REFERENCE)])
+            assert not plain - set(re.findall(r"\w+", described)), name
+
+
+def test_the_stewards_guide_has_every_key_of_the_policy():
     assert all(
         f"`{rule.name}`" in (ROOT / "docs/node.md").read_text() for rule in dataclasses.fields(fedmq.Policy)[:-1]
     )

@@ -2,14 +2,9 @@
 
 import dataclasses
 import json
-import os
 import queue
-import re
-import shlex
 import shutil
 import socket
-import subprocess
-import sys
 from contextlib import ExitStack, closing
 
 import pika
@@ -23,12 +18,12 @@ from fedmq.broker.admin import Authority
 from fedmq.broker.amqp import AmqpLink
 from fedmq.broker.endpoint import Certificate, Endpoint
 from fedmq.broker.link import MAIN, Lane, Post
-from fedmq.broker.server import Server, free_ports, port_in_use
+from fedmq.broker.server import Server, free_ports
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Content, Frame, Letter, Request, Role, Search, Ticket
 from fedmq.shared.trust import certificates, keys
 from fedmq.shared.trust.home import Home
-from support import ROOT, until
+from support import until
 from support.commands import Service, cli, cli_json
 from support.plans import Logistic
 from support.world import World
@@ -316,28 +311,3 @@ def test_a_rabbitmq_that_the_administrator_runs_as_the_docs_say(tmp_path):
             apply()
             own.control("close_all_user_connections", "lyon.1", "revoked")
             lyon.says("refused our login")
-
-
-def test_the_walk_through_in_the_docs_runs_as_written(tmp_path):
-    page = (ROOT / "docs" / "federation.md").read_text().partition("## Walk-through")[2].partition("\n## ")[0]
-    if port_in_use("127.0.0.1", 5671):
-        page = page.replace("5671", str(free_ports(1)[0]))
-    options = {"cwd": tmp_path, "env": os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}}  # noqa: PTH120
-    ready = {"broker": "listening", "node": "Connected", "study.py": "Waiting for nice: approval pending"}
-    with ExitStack() as stack:
-        for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-            if language == "python":
-                (tmp_path / "study.py").write_text(block)
-                continue
-            lines = block.splitlines()
-            script = "\n".join(line for line in lines if "# keeps running" not in line)
-            done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, **options)
-            assert done.returncode == 0, done.stdout + done.stderr
-            for command in (shlex.split(line, comments=True) for line in lines if "# keeps running" in line):
-                service = stack.enter_context(
-                    Service(tmp_path / f"{command[-1]}.log", ready[command[1]], *command, **options)
-                )
-                if command[1] == "study.py":
-                    service.says("Waiting for lyon: approval pending")
-        assert service.process.wait(120) == 0, service.output
-    assert float(service.output.split()[-1]) > 0.95

@@ -13,13 +13,9 @@ import pandas as pd
 import pytest
 from nbclient import NotebookClient
 
-from support import ROOT, shared, table
+from support import ROOT, manual, shared, table
 
 pytestmark = pytest.mark.slow
-
-
-def first_program():
-    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 @pytest.fixture
@@ -28,16 +24,15 @@ def folder(tmp_path):
         frame = table(150, seed)
         wide = frame.drop(columns=["y", "value"]).assign(**{f"x{i}": frame.a * i for i in range(10)})
         wide.assign(disease=frame.y).to_csv(tmp_path / f"{name}.csv", index=False)
-    (tmp_path / "first.py").write_text(first_program())
     return tmp_path
 
 
-def test_the_readmes_program_runs_on_a_terminal_and_again_without_one(folder):
-    assert len([line for line in first_program().splitlines() if line]) <= 16
+def test_the_readmes_program_runs_on_a_terminal_and_again_without_one(tmp_path):
+    (tmp_path / "first.py").write_text(manual.program(readme := ROOT / "README.md"))
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "NO_COLOR": "1"}
     with subprocess.Popen(
-        [sys.executable, "first.py"], cwd=folder, stdout=terminal, stderr=terminal, env=environment
+        [sys.executable, "first.py"], cwd=tmp_path, stdout=terminal, stderr=terminal, env=environment
     ) as run:
         os.close(terminal)
         shown = b""
@@ -46,9 +41,10 @@ def test_the_readmes_program_runs_on_a_terminal_and_again_without_one(folder):
                 shown += os.read(screen, 4096)
     text = re.sub(r"\x1b\[[0-9;?]*\w", "", shown.decode())
     assert run.returncode == 0, text
-    assert "round 20/20" in text and re.search(r"nice +done +0\.\d{4}", text)
-    again = subprocess.run([sys.executable, "first.py"], cwd=folder, capture_output=True, text=True, check=True)
+    assert "round 10/10" in text and re.search(r"lyon +done +0\.\d{4}", text)
+    again = subprocess.run([sys.executable, "first.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert again.stderr == "" and again.stdout.splitlines()[-1] in text
+    assert manual.not_printed(readme.read_text(), again.stdout) == []
 
 
 def test_a_notebook(folder):

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import re
 import subprocess
 import sys
 
@@ -32,14 +31,10 @@ def hashes_after(program, folder):
 
 
 def _write_tables(folder):
-    """Those that the README's program reads."""
+    """Those that the README of 0.1.0 reads."""
     for seed, name in enumerate(("lyon", "nice")):
         features = pd.DataFrame(np.random.default_rng(seed).normal(size=(150, 13))).add_prefix("x")
         features.assign(disease=(features["x0"] > 0).astype(int)).to_csv(folder / f"{name}.csv", index=False)
-
-
-def programs(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def names():
