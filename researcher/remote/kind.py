@@ -95,7 +95,7 @@ class TensorKind:
 
     Python's operators, a tensor's methods and torch's functions all work on a kind, as far as nodes allow them. By
     default an operation runs on the child, and its result is wrapped again. A subclass changes single operations with
-    `implements`, or all of them by overriding `dispatch`.
+    `implements`, or all of them by overriding `dispatch`. A kind has the `dtype` of the tensor that it stands for.
 
     >>> class Capped(fedmq.TensorKind):
     ...     pass

@@ -70,9 +70,10 @@ def test_the_tutorial_prints_what_it_shows_in_a_simulation_and_on_a_real_federat
         for kind, decision in (("study", on_the_study), ("plan", on_the_plan)):
             for home in (folder / site for site in SITES):
                 until(lambda kind=kind, home=home: "pending" in cli("node", kind, "list", "--home", home))
-            shell(decision, folder)
+            printed += shell(decision, folder)
         assert script.process.wait(120) == 0, script.output
         assert "Aspirin after stroke" in shell(afterwards, folder)
+    assert manual.not_printed(real, printed) == []
     # Hidden identifiers get other pseudonyms at a real node, so the network holds other patients out.
     assert manual.not_printed(simulated.partition("## Train a neural network")[0], script.output) == []
     assert (folder / "dependence/MODEL_CARD.md").exists()
