@@ -45,11 +45,13 @@ class RemoteFunction(Pointer):
         args, kwargs = trees.mapped(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
         inputs = inputs_of(args, kwargs)
         local = _tensors_of(self._module)
+        weights = [self._weights[id(tensor)] for tensor in local.values()]
         try:
-            graph = trace(self._module, args, kwargs, list(local.values()))
+            # Without gradients, TorchScript would choose fused kernels that no node allows.
+            with torch.set_grad_enabled(torch.is_grad_enabled() or bool(_scripted_parts(self._module))):
+                graph = trace(self._module, args, kwargs, list(zip(local.values(), weights, strict=True)))
         finally:
             _restore(self._module, local)
-        weights = [self._weights[id(tensor)] for tensor in local.values()]
         return self.dispatch(Operation("graph.run", (graph, [*weights, *inputs], self)))
 
     # The weights.
@@ -264,8 +266,6 @@ def put_code(node: Location, message: ObjectMessage) -> RemoteFunction:
             pointer = node.commands.store(dataclasses.replace(weight, attrs=message.attrs), Pointer(node, id_there))
             pointer.state.is_weight = True
             weights[id(copied)] = pointer
-        for parameter in module.parameters():  # One that is frozen now may train later, and the graphs must allow that.
-            parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
         return RemoteFunction(node, message, module, weights)
 
 
@@ -285,13 +285,16 @@ def _copy(module: nn.Module) -> nn.Module:
     """A private copy to trace."""
     if isinstance(module, _Function):
         return module
-    scripted = [part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)]
     try:
-        return copy.deepcopy(module, memo={id(part): _saved_and_loaded(part) for part in scripted})
+        return copy.deepcopy(module, memo={id(part): _saved_and_loaded(part) for part in _scripted_parts(module)})
     except (RuntimeError, TypeError) as error:
         raise ConfigError(
             f"A module is copied when it is put, and `copy.deepcopy` fails on this one: {error}"
         ) from None
+
+
+def _scripted_parts(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)]
 
 
 def _saved_and_loaded(script: object) -> Any:

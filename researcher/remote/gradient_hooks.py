@@ -40,7 +40,8 @@ class RemoteHook:
         """Give the node the hook as it would run now. A tensor that has moved gets it anew."""
         if not self._function:
             return
-        graph = trace(self._function, [self._like], {})
+        with torch.enable_grad():  # The `backward` may have `create_graph`.
+            graph = trace(self._function, [self._like], {})
         node = reachable(pointer.location, "pointer")
         with node.batch():
             if node is not self._node:

@@ -4,7 +4,7 @@ torch's own tracers patch `nn.Module` for the whole process while they run. The 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,8 @@ _REPLACEMENTS = {
 # These run no kernel, so a graph would lack them.
 _READS_VALUES = ("tolist", "numpy", "__array__", "__repr__", "__format__", "__float__", "__int__", "__index__")
 _READS_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__")
+_READS_FLAGS = ("requires_grad.__get__", "is_leaf.__get__")
+_SETS_FLAG = ("requires_grad.__set__", "requires_grad_")
 _UNRECORDED = {
     "backward": "Return the loss, and call `backward` on its pointer.",
     "grad.__get__": "Pass the gradient as an argument.",
@@ -38,11 +40,19 @@ _UNRECORDED = {
     "register_post_accumulate_grad_hook": "Use `register_hook`.",
 }
 _FROM_OUTSIDE = "The function uses a pointer or a node from outside. Pass pointers as its arguments."
+SEEDED = (
+    "The function seeds or restores a random generator, and a node draws from its own. Draw the numbers outside the "
+    "function, and pass them as an argument."
+)
 _current: ContextVar["Recorder | None"] = ContextVar("fedmq recorder", default=None)
 
 
 class NeedsValues(BaseException):
     """Its argument names what has asked for a tensor's values. The traced code's `except Exception` lets it pass."""
+
+
+class NeedsFlags(BaseException):
+    """The traced code has read `requires_grad` or `is_leaf`, and the examples do not have those of the real inputs."""
 
 
 def current() -> "Recorder | None":
@@ -68,18 +78,23 @@ class _Rule:
 class Recorder(TorchDispatchMode):
     """Records each kernel as a `Call`. Each input and each call's result has a numbered slot, as in a `Graph`.
 
-    The recorder of a rule has an `outer` one. The tensors of that one which the rule uses are `captured`.
+    With `has_real_flags`, the code may read `requires_grad` and `is_leaf`. The recorder of a rule has an `outer` one.
+    The tensors of that one which the rule uses are `captured`.
     """
 
     def __init__(
         self,
         weights: Sequence[torch.Tensor],
         arguments: Sequence[torch.Tensor],
+        *,
+        has_real_flags: bool,
         outer: "Recorder | None" = None,
     ) -> None:
         super().__init__()
         inputs = [*weights, *arguments]
+        self.has_real_flags = has_real_flags
         self.captured: list[torch.Tensor] = []
+        self.draws: list[int] = outer.draws if outer else []  # the state of torch's generator before each
         # Storages that will hold other values when the graph runs: the inputs, random draws, and what comes of them.
         self.varying: set[torch.UntypedStorage] = outer.varying if outer else set()
         self.varying.update(tensor.untyped_storage() for tensor in inputs)
@@ -116,6 +131,9 @@ class Recorder(TorchDispatchMode):
         self._rules.append(rule)
         self._record(Call("autograd.hook", (rule.key, self._encode(tensor)), {}), None)
 
+    def note_requires_grad(self, tensor: torch.Tensor) -> None:
+        self._record(Call("Tensor.requires_grad_", (self._encode(tensor),), {}), None)
+
     def note_function(self, name: str, args: Sequence[object], result: object) -> None:
         """After an `autograd.Function` has run its `forward`, whose kernels were recorded without gradients."""
         outputs: list[Any] = list(result) if isinstance(result, tuple) else [result]
@@ -148,7 +166,7 @@ class Recorder(TorchDispatchMode):
         if rule.handle and rule.handle.id not in (rule.handle.hooks_dict_ref() or ()):
             return
         gradients = [torch.ones_like(like) for like in rule.gradients]
-        inner = Recorder((), gradients, outer=self)
+        inner = Recorder((), gradients, has_real_flags=self.has_real_flags, outer=self)
         with torch.no_grad():
             graph = inner.graph_of(lambda: rule.code(*gradients))
         self._record(Call("autograd.define", (rule.key, graph, trees.mapped(self._encode, inner.captured)), {}), None)
@@ -161,7 +179,8 @@ class Recorder(TorchDispatchMode):
             return self._constant(kernel(*args))
         name = _REPLACEMENTS.get(str(kernel), str(kernel))
         operands = trees.tensors((args, kwargs))
-        varies = any(map(self.varies, operands)) or torch.Tag.nondeterministic_seeded in kernel.tags
+        may_draw = torch.Tag.nondeterministic_seeded in kernel.tags
+        varies = may_draw or any(map(self.varies, operands))
         needs_values = operators.depends_on_values(kernel, args, self.varies)
         writes = kernel._schema.is_mutable  # noqa: SLF001
         gives_constant = operands and not varies and not writes
@@ -170,11 +189,14 @@ class Recorder(TorchDispatchMode):
         if needs_values:
             raise NeedsValues(kernel)
         operators.find(name)  # raises unless it is on the allow-list
+        if trees.instances((args, kwargs), torch.Generator):
+            raise OperationError(SEEDED)
         without_device = {key: value for key, value in kwargs.items() if key != "device"}
         encoded_args, encoded_kwargs = trees.mapped(self._encode, (tuple(args), without_device))
         if writes and operands[0].untyped_storage() in self._outside:
             raise OperationError("The function writes to a tensor from outside. Write to a clone, or to a buffer.")
-        result = kernel(*args, **kwargs)
+        with self._noting_a_draw() if may_draw else nullcontext():
+            result = kernel(*args, **kwargs)
         self._record(Call(name, encoded_args, encoded_kwargs, grad=torch.is_grad_enabled()), result)
         if varies:
             self.varying.update(tensor.untyped_storage() for tensor in trees.tensors(result))
@@ -182,6 +204,13 @@ class Recorder(TorchDispatchMode):
 
     def varies(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self.varying
+
+    @contextmanager
+    def _noting_a_draw(self) -> Iterator[None]:
+        before = _generator_state()
+        yield
+        if _generator_state() != before:  # Attention without dropout draws nothing.
+            self.draws.append(before)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
@@ -224,6 +253,10 @@ class Recorder(TorchDispatchMode):
         copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         self._record(Call("aten.clone.default", (copy,), {}), tensor)
         return tensor
+
+
+def _generator_state() -> int:
+    return hash(torch.get_rng_state().numpy().tobytes())
 
 
 def _in_lists(name: str, args: Sequence[object], kwargs: Mapping[str, object] | None) -> list[torch.Tensor]:
@@ -270,7 +303,9 @@ class _WithoutKernels(TorchFunctionMode):
             raise NeedsValues(name)
         if name in _READS_LISTS and any(map(self._recorder.varies, _in_lists(name, args, kwargs))):
             raise NeedsValues(f"{name} with a list of tensors, where `torch.stack` would do")
-        if name in ("requires_grad.__set__", "requires_grad_") and False in (*args[1:], *(kwargs or {}).values()):
+        if name in _READS_FLAGS and not self._recorder.has_real_flags and self._recorder.varies(args[0]):
+            raise NeedsFlags
+        if name in _SETS_FLAG and False in (*args[1:], *(kwargs or {}).values()):
             raise OperationError("The function freezes a tensor. Use `detach()`, or freeze it through its pointer.")
         if name in _UNRECORDED:
             used = name.replace(".__get__", "").replace(".__set__", " =")
@@ -280,4 +315,6 @@ class _WithoutKernels(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func is torch.Tensor.register_hook:
             self._recorder.note_hook(args[0], args[1], result)
+        if name in _SETS_FLAG:
+            self._recorder.note_requires_grad(args[0])
         return result

@@ -262,3 +262,52 @@ def test_a_module_that_may_not_leave_stays_whole():
 def test_misuse_is_told_what_to_do(misuse, advice):
     with pytest.raises(fedmq.FedmqError, match=advice):
         misuse(NODE.put(X))
+
+
+def seeded(x):
+    torch.manual_seed(0)
+    return x + torch.rand(2)
+
+
+def with_one_mask(x):
+    with torch.random.fork_rng():
+        dropped = functional.dropout(x)
+    return dropped - functional.dropout(x)
+
+
+@pytest.mark.parametrize(
+    "code", [seeded, with_one_mask, lambda x: x + torch.rand(2, generator=torch.Generator().manual_seed(0))]
+)
+def test_draws_that_plain_torch_would_repeat_are_refused(code):
+    torch.manual_seed(0)
+    pytest.raises(OperationError, NODE.put(code), X).match("pass them as an argument")
+    noise = torch.rand(2)
+    assert_close(NODE.put(lambda x, noise: x + noise)(X, noise).get(), X + noise)
+    dropout = NODE.put(nn.Dropout())
+    assert not torch.equal(dropout(X).get(), dropout(X).get())
+
+
+class Inquisitive(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        flags = [x.requires_grad, x.is_leaf, self.weight.requires_grad, y.requires_grad, y.is_leaf]
+        return y + sum(flag << place for place, flag in enumerate(flags))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_traced_code_sees_what_really_requires_a_gradient(mode):
+    local = Inquisitive(2, 2)
+    remote, leaf = NODE.put(local), X.clone().requires_grad_()
+    inputs = [(X, NODE.put(X)), (leaf, NODE.put(leaf)), (leaf * 2, NODE.put(leaf) * 2)]
+    for trains, (x, pointer) in itertools.product((False, True), inputs):
+        local.requires_grad_(trains), remote.requires_grad_(trains)
+        with mode():
+            assert_close(remote(pointer).get(), local(x))
+    with mode():
+        assert_close(NODE.put(lambda x: x * torch.is_grad_enabled())(X).get(), X * torch.is_grad_enabled())
+
+
+def test_traced_code_can_let_a_tensor_train():
+    pointer = NODE.put(X)
+    NODE.put(lambda x: x.requires_grad_() ** 2)(pointer).sum().backward()
+    assert_close(pointer.grad.get(), 2 * X)
