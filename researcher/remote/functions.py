@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedmq.researcher.remote import ties
 from fedmq.researcher.remote.kind import NoSuchMember, Operation
 from fedmq.researcher.remote.pointer import Location, Pointer, checked_node, move_together, reachable
 from fedmq.researcher.remote.tracing import inputs_of, trace
@@ -46,6 +47,7 @@ class RemoteFunction(Pointer):
         inputs = inputs_of(args, kwargs)
         local = _tensors_of(self._module)
         weights = [self._weights[id(tensor)] for tensor in local.values()]
+        ties.require_none_trains_apart(dict(zip(local, weights, strict=True)))
         try:
             # Without gradients, TorchScript would choose fused kernels that no node allows.
             with torch.set_grad_enabled(torch.is_grad_enabled() or bool(_scripted_parts(self._module))):
@@ -266,6 +268,7 @@ def put_code(node: Location, message: ObjectMessage) -> RemoteFunction:
             pointer = node.commands.store(dataclasses.replace(weight, attrs=message.attrs), Pointer(node, id_there))
             pointer.state.is_weight = True
             weights[id(copied)] = pointer
+        ties.note_copies(original, {name: weights[id(copied)] for name, copied in _tensors_of(module).items()})
         return RemoteFunction(node, message, module, weights)
 
 

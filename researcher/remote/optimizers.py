@@ -16,6 +16,7 @@ from fedmq.researcher.remote.pointer import Location, Pointer, name_of, reachabl
 from fedmq.shared.errors import OperationError
 
 _copies = WeakIdKeyDictionary()  # a list for each local parameter that was put on a node
+_BRANCHING = tuple(getattr(torch.optim, name) for name in ("LBFGS", "Adafactor") if hasattr(torch.optim, name))
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ def note_copy(parameter: torch.Tensor, pointer: Pointer) -> None:
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if not (nodes := _nodes_of(optimizer)):
         return
+    if isinstance(optimizer, _BRANCHING):
+        name = type(optimizer).__name__
+        raise OperationError(f"{name} branches on values, which stay on the node. Use `torch.optim.Adam`.")
     for group in optimizer.param_groups:  # Nodes do not allow these kernels, which give the same results faster.
         group.update({option: False for option in ("foreach", "fused") if group.get(option)})
     for parameter, state in optimizer.state.items():

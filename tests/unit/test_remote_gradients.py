@@ -340,3 +340,31 @@ def test_an_optimizer_of_the_local_module_is_refused_unless_that_trains_too(trai
     before = local[3].bias.clone()
     step(local, optimizer)
     assert not torch.equal(local[3].bias, before)
+
+
+@pytest.mark.parametrize("name", [name for name in ("LBFGS", "Adafactor") if hasattr(optim, name)])
+def test_an_optimizer_that_cannot_work_names_one_that_does(name):
+    local, remote = network(), NODE.put(network())
+    pytest.raises(OperationError, step, remote, getattr(optim, name)(remote.parameters())).match("torch.optim.Adam")
+    remote.load_state_dict(local.state_dict())
+    for model in (local, remote):
+        step(model, optim.Adam(model.parameters()))
+    assert_close(remote.get(), dict(local.state_dict()))
+
+
+def test_a_weight_that_two_modules_share_trains_as_one_or_not_at_all():
+    first, second = nn.Linear(3, 3), nn.Linear(3, 3)
+    second.weight = first.weight
+    apart = NODE.put(first), NODE.put(second)
+    for module in apart:
+        pytest.raises(OperationError, module, X).match("weight is shared with another module")
+    with torch.no_grad():
+        assert_close(apart[1](apart[0](X)).get(), second(first(X)))
+    assert_close(apart[1].requires_grad_(False)(X).get(), second(X))
+
+    local = nn.ModuleList([first, second])
+    remote, untrained = NODE.put(local), NODE.put(nn.ModuleList([first, second]))
+    for model in (local, remote):
+        step(nn.Sequential(*model.children()), optim.SGD(model.parameters(), 0.1))
+    assert_close(remote.get(), dict(local.state_dict()))
+    assert not torch.equal(untrained[0](X).get(), remote[0](X).get())
