@@ -65,7 +65,7 @@ class Handover:
             operations=shown.abridged(self._evaluator.log.history(taint.steps)),
             poisoned=bool(taint.poison),
             datasets=tuple(reads),
-            cautions=tuple(shown.cautions(stored.value, rows, is_as_read)),
+            cautions=tuple(shown.cautions(stored.value, rows, is_as_read, taint.has_single_values)),
         )
         return disclosure, _message(id, stored)
 

@@ -12,7 +12,7 @@ import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -24,6 +24,12 @@ from fedmq.shared.errors import PolicyError
 from fedmq.shared.objects import operators, trees
 
 DEPENDS_ON_VALUES = "{} is refused on private data: its result's shape, or a number it needs, depends on the values."
+# Kernels that choose, copy or order values. Like those that work element by element, they add none up.
+_PICKING = frozenset(
+    {"max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "cummax", "cummin", "median", "mode", "kthvalue"}
+    | {"sort", "topk", "index", "index_select", "gather", "take", "flip", "roll", "repeat", "cat", "stack", "where"}
+    | {"clone", "copy", "_to_copy", "_unsafe_view", "masked_fill"}
+)
 _Fill = Callable[[torch.Tensor], object]
 
 
@@ -47,13 +53,18 @@ class Taint:
     """The mark on a private value.
 
     `steps` has a bit for each operation that led to the value. `poison` is the error, if one failed on the real data.
+    It `has_single_values` if some come from what was read without being added up on the way.
     """
 
     steps: int
     poison: str = ""
+    has_single_values: bool = False
 
     def __or__(self, other: "Taint | None") -> "Taint":
-        return Taint(self.steps | other.steps, self.poison or other.poison) if other else self
+        if not other:
+            return self
+        has_single_values = self.has_single_values or other.has_single_values
+        return Taint(self.steps | other.steps, self.poison or other.poison, has_single_values)
 
 
 class Secrecy(TorchDispatchMode):
@@ -123,6 +134,8 @@ class Secrecy(TorchDispatchMode):
         if operators.depends_on_values(kernel, args, self._is_private):
             raise PolicyError(DEPENDS_ON_VALUES.format(kernel.overloadpacket.__name__))
         written = _written(kernel, args, kwargs)
+        if taint.has_single_values and not _keeps_values_apart(kernel, inputs):
+            taint = replace(taint, has_single_values=False)
         taint |= self.current
         with _own_randomness(torch.Tag.nondeterministic_seeded in kernel.tags):
             result = self._rehearse(kernel, args, kwargs, written)
@@ -170,6 +183,11 @@ class Secrecy(TorchDispatchMode):
                 # A kernel that works in place returns its operand, which must be the real one.
                 return trees.mapped(lambda output: originals.get(id(output), output), result)
         raise failures[0]
+
+
+def _keeps_values_apart(kernel: OpOverload, inputs: Sequence[torch.Tensor]) -> bool:
+    is_picking = kernel.overloadpacket.__name__.removesuffix("_") in _PICKING
+    return is_picking or torch.Tag.pointwise in kernel.tags or all(tensor.numel() == 1 for tensor in inputs)
 
 
 def _require_no_trap(kernel: OpOverload, args: Sequence[Any]) -> None:

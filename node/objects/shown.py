@@ -21,15 +21,18 @@ def value(tree: object) -> str:
     return text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}\n... and more, which is not shown"
 
 
-def cautions(tree: object, rows: Mapping[str, int], is_as_read: bool) -> list[str]:
+def cautions(tree: object, rows: Mapping[str, int], is_as_read: bool, has_single_values: bool) -> list[str]:
     """`rows` has those of each dataset that it draws on."""
     found = ["These are patients' own values, just as they were read."] if is_as_read else []
     lengths = {length for tensor in trees.tensors(tree) for length in tensor.shape}
-    return found + [
+    found += [
         f"It seems to have a value for each of the {count:,} rows of {name}."
         for name, count in rows.items()
         if count in lengths
     ]
+    if has_single_values and not found:
+        return ["It has single patients' values, or numbers that follow from those, as a maximum or a row does."]
+    return found
 
 
 def abridged(operations: tuple[str, ...]) -> tuple[str, ...]:

@@ -110,7 +110,7 @@ class Workspace:
             stored.value = trees.mapped(self._content, value)
         if private:
             stored.steps = self._evaluator.log.record(f"{message.name or 'tensor'} = a private object of the owner's")
-            self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps))
+            self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps, has_single_values=True))
         self.store.put(id, stored)
         return self._reference(id, stored.value)
 
@@ -245,7 +245,7 @@ class Workspace:
                 read = rows.read(handle, numbers)
             case _:
                 raise ProtocolError("A dataset is indexed by integers, a slice or the name of a column.")
-        self._secrecy.mark(trees.tensors(read.tensors), Taint(steps, read.problem))
+        self._secrecy.mark(trees.tensors(read.tensors), Taint(steps, read.problem, has_single_values=True))
         self._handover.note_read(handle.name, rows.listing.rows, self._evaluator.log.next_bit())
         return read.tensors
 

@@ -450,3 +450,15 @@ def test_mistakes_that_do_not_depend_on_values_are_still_reported():
     assert x[tensor([True, False])].shape == (1,)
     with pytest.raises(PolicyError, match="depends on the values"):
         x[x > 1]
+
+
+def test_the_owner_is_told_of_single_patients_values():
+    node, age = holding(tensor([50.0, 61.0, 99.0, 70.0]))
+    model = node.put(nn.Sequential(nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 1)))
+    functional.mse_loss(model(age[:, None] / 100), age[:, None]).backward()
+    torch.optim.Adam(model.parameters()).step()
+    single = [age.max(), age.median(), age.quantile(0.9), age[2], age[2:3].mean(), age.sort().values[-2:].double()]
+    single += [((age - age.mean()) / age.std()).max(), age.max() - age.min(), node.put({"n": age.sum(), "x": age[0]})]
+    added_up = [age.mean(), age.std() * 2, (age > 60).sum(), age @ age, age.histc(2, 0, 100).max(), model]
+    told = [bool(node.releases[one.request("why")].cautions) for one in (*single, *added_up)]
+    assert told == [True] * len(single) + [False] * len(added_up)
