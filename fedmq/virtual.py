@@ -25,7 +25,6 @@ from fedmq.shared.serde.messages import (
     EVERYONE,
     Action,
     Column,
-    Disclose,
     Disclosure,
     Failure,
     Listing,
@@ -167,7 +166,6 @@ class VirtualTransport(Transport):
         self.workspace = Workspace(name, _RESEARCHER, policy.device)
         self.releases: dict[int, Disclosure] = {}
         self._released: list[str] = []
-        self._undecided: dict[str, int] = {}  # the object of each token
         self._decided = threading.Condition()
         self._datasets = datasets
         self._policy = policy
@@ -189,7 +187,7 @@ class VirtualTransport(Transport):
 
     def approve(self, token: str) -> None:
         with self._decided:
-            if self._undecided.pop(token, None) is None and token not in self._released:
+            if token not in self.workspace.disclosed and token not in self._released:
                 raise ConfigError("That release has lapsed. Its object has been changed or deleted.")
             self._released.append(token)
             self._decided.notify_all()
@@ -198,8 +196,12 @@ class VirtualTransport(Transport):
         if isinstance(action, ObjectRequestMessage) and timeout:
             self.flush(timeout)
             with self._decided:  # Another thread may play the owner.
-                self._decided.wait_for(lambda: action.id not in self._undecided.values(), timeout)
+                self._decided.wait_for(lambda: not self._is_undecided(action.id), timeout)
         return super().ask(action, timeout)
+
+    def _is_undecided(self, id: int) -> bool:
+        with self._lock:
+            return any(token not in self._released for token, one in self.workspace.disclosed.items() if one == id)
 
     def answer(self, action: Action, payload: object, requesters: list[str]) -> Any:
         """Handle an action, and return its result or raise its failure."""
@@ -229,11 +231,7 @@ class VirtualTransport(Transport):
         if isinstance(remote.action, Pull):
             payload = [self._pull(remote.action)]
         outcome = self._handle(remote, _through_the_wire(payload), requesters=[_RESEARCHER])
-        for token in outcome.outdated:
-            self._undecided.pop(token, None)
-        if isinstance(remote.action, Disclose) and outcome.disclosure:
-            if outcome.disclosure.token not in self._released:
-                self._undecided[outcome.disclosure.token] = remote.action.id
+        if outcome.disclosure:
             number = len(self.releases) + 1
             self.releases[number] = outcome.disclosure
             return number, None

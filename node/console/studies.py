@@ -11,6 +11,7 @@ from fedmq.node.console.guard import for_viewers
 from fedmq.node.governance import study_review
 from fedmq.node.governance.disclosures import Account, Question
 from fedmq.node.plans.dossier import name_of
+from fedmq.node.state import days
 from fedmq.node.state.approvals import APPROVED, PENDING, REJECTED, SHORT
 from fedmq.node.state.spreadsheet import spreadsheet
 from fedmq.node.state.studies import ENDED, EXPRESSION
@@ -34,6 +35,7 @@ def show(id: str) -> str:
         study=study,
         status=study.status_at(time.time()),
         has_dataset=bool(site().catalog.find(study.dataset)),
+        is_over=days.end_of_day(study.terms.until) <= time.time(),
         absent=study_review.absent_columns(site(), study),
         consequences=study_review.consequences(study),
         expressions=site().studies.uses(study.id, EXPRESSION),

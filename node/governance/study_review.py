@@ -56,7 +56,7 @@ def decide(site: Site, proposal: Proposal, decision: str, reason: str = "", unti
         raise ConfigError(f"This study is {status}, so it cannot be {decision}.{advice}")
     ends = None
     if decision == APPROVED:
-        if (ends := proposal.terms.ends) <= time.time():
+        if (ends := days.end_of_day(proposal.terms.until)) <= time.time():
             raise ConfigError(f"This study's last day was {proposal.terms.until}. Its researcher must ask anew.")
         if status == APPROVED and proposal.until and until in (None, proposal.last_day):
             ends = proposal.until  # It stays, unless the owner gives another.

@@ -44,8 +44,7 @@ class Evaluator:
         out = kwargs.pop("out", None)
         private = self.secrecy.in_use and self.secrecy.taint_of(trees.tensors((args, kwargs)))
         function = operators.find(name)
-        in_place = operators.writes_first(name) or name == "operator.setitem"
-        if in_place and not isinstance(args[0], torch.Tensor):
+        if not isinstance(operators.written(name, args, kwargs), torch.Tensor | None):
             raise OperationError("Only a tensor can be changed in place. Put a new list or dict instead.")
         kernel_safety.require_fitting_sizes(name, args, kwargs)
         if private:

@@ -20,7 +20,7 @@ class Handover:
         self._salt = secrets.token_hex(16)
         self._reads = defaultdict[str, int](int)  # the steps that read each dataset
         self._rows: dict[str, int] = {}  # of those datasets
-        self._disclosed: dict[str, int] = {}  # the object of each token, until it is fetched
+        self.disclosed: dict[str, int] = {}  # the object of each token, until it is fetched
 
     def note_read(self, dataset: str, rows: int, step: int) -> None:
         self._reads[dataset] |= step
@@ -45,7 +45,7 @@ class Handover:
                     "This object is computed from private data, and the node's owner has not released it as it is "
                     "now. Ask with `pointer.request(reason)`. Once you have it, `put` it on another node."
                 )
-            self._disclosed.pop(token, None)
+            self.disclosed.pop(token, None)
         return _message(id, stored)
 
     def disclose(self, id: int) -> tuple[Disclosure, ObjectMessage]:
@@ -58,7 +58,7 @@ class Handover:
         reads = {name: steps & taint.steps for name, steps in sorted(self._reads.items()) if steps & taint.steps}
         rows, is_as_read = {name: self._rows[name] for name in reads}, sum(reads.values()) == taint.steps
         value = shown.value(stored.value)  # also of a poisoned one, or a failure here would tell that it is not
-        self._disclosed[token] = id
+        self.disclosed[token] = id
         disclosure = Disclosure(
             token=token,
             value=f"It failed on the real data, in {taint.poison}" if taint.poison else value,
@@ -71,13 +71,13 @@ class Handover:
 
     def forget_freed(self) -> None:
         """An object that was only let go of can no longer change, so a release of it stays good."""
-        self._disclosed = {token: id for token, id in self._disclosed.items() if self._store.peek(id)}
+        self.disclosed = {token: id for token, id in self.disclosed.items() if self._store.peek(id)}
 
     def take_outdated(self) -> tuple[str, ...]:
         """The tokens of the disclosed objects that have been changed or deleted. Each is returned once."""
-        outdated = tuple(token for token, id in self._disclosed.items() if self._token(self._store.peek(id)) != token)
+        outdated = tuple(token for token, id in self.disclosed.items() if self._token(self._store.peek(id)) != token)
         for token in outdated:
-            del self._disclosed[token]
+            del self.disclosed[token]
         return outdated
 
     def _token(self, stored: StoredObject | None) -> str | None:

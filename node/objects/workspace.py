@@ -69,6 +69,11 @@ class Workspace:
         outcome = self._act(command, payload)
         return replace(outcome, outdated=self._handover.take_outdated())
 
+    @property
+    def disclosed(self) -> Mapping[str, int]:
+        """By its token, each object whose release was asked for, while it is unchanged and has not been fetched."""
+        return self._handover.disclosed
+
     def _act(self, command: ObjectCommand, payload: object) -> Outcome:
         results: list[object] = []
         try:
@@ -165,7 +170,7 @@ class Workspace:
                 self._evaluator.log.record(description + self._describe_rules())
         if gradients is not None:
             return self._store_new_gradients(gradients)
-        if operators.writes_first(call.operator) or isinstance(call.kwargs.get("out"), Reference):
+        if isinstance(operators.returned(call.operator, call.args, call.kwargs), Reference):
             return self._reference(call.result, result)
         return self._store_result(call, result, steps if secrecy.touched else 0)
 

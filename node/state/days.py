@@ -26,6 +26,11 @@ def start_of(day: date, zone: ZoneInfo | None = None) -> float:
     return datetime.combine(day, datetime.min.time(), zone).timestamp()
 
 
+def end_of_day(day: str) -> float:
+    """The last moment, here, of a day that is written as YYYY-MM-DD."""
+    return start_of(date.fromisoformat(day) + timedelta(days=1)) - _INSTANT
+
+
 def day_of(moment: float, zone: ZoneInfo | None = None) -> date:
     return datetime.fromtimestamp(moment, zone).date()
 
@@ -53,7 +58,7 @@ def end_of(text: str) -> float:
         raise ConfigError(f"--until takes a date as YYYY-MM-DD, perhaps with a time, not {text!r}.") from None
     if 2000 <= moment.year < 9999:
         is_a_day = len(text) <= len("YYYY-MM-DD")
-        ends = start_of(moment.date() + timedelta(days=1)) - _INSTANT if is_a_day else moment.timestamp()
+        ends = end_of_day(moment.date().isoformat()) if is_a_day else moment.timestamp()
         if ends > time.time():
             return ends
     raise ConfigError(f"--until must lie ahead and before the year 9999, and {text} does not.")

@@ -61,7 +61,8 @@ class NodeCommands:
         if claim and operation.operator == "get.grad":
             return claim.gradient
         scope = scopes.current_scope()
-        target = _written_pointer(operation)
+        returned = operators.returned(operation.operator, operation.args, operation.kwargs)
+        target = returned if isinstance(returned, Pointer) else None
         encoded = operation.map(self._encode_operand)
         if target is None:
             id, name = trees.new_id(), scope.name(operation.name)
@@ -167,14 +168,6 @@ def _pointers_under(tree: object) -> Iterator[Pointer]:
     """Also at the bottom of a stack of kinds."""
     for kind in trees.instances(tree, TensorKind):
         yield from [kind] if isinstance(kind, Pointer) else _pointers_under(kind.child)
-
-
-def _written_pointer(operation: Operation) -> Pointer | None:
-    """The pointer that an operation changes and returns: its first operand if it works in place, or its `out`."""
-    if operators.writes_first(operation.operator):
-        return operation.args[0]
-    out = operation.kwargs.get("out")
-    return out if isinstance(out, Pointer) else None
 
 
 def _gives_nothing(operation: Operation) -> bool:

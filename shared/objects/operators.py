@@ -168,9 +168,14 @@ def writes_first(name: str) -> bool:
     return namespace == "operator" and short_name.startswith("i") and short_name[1:] in BINARY
 
 
-def written(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-    """The operands that an operator writes its result to."""
-    return [kwargs.get("out"), *(args[:1] if writes_first(name) or name == "operator.setitem" else ())]
+def returned(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """The operand that an operator changes and returns, or None: its first if it works in place, or else its `out`."""
+    return args[0] if writes_first(name) else kwargs.get("out")
+
+
+def written(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """The operand that an operator writes its result to, or None."""
+    return args[0] if name == "operator.setitem" else returned(name, args, kwargs)
 
 
 def updated(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
