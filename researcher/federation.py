@@ -163,9 +163,23 @@ class Federation:
             self._handles.setdefault(name, RemoteNode(self.client, name, peers=self.__getitem__))
         return self._handles[name]
 
-    def search_objects(self, *tags: str | Sequence[str], timeout: float | None = None) -> dict[str, list["Pointer"]]:
-        """Pointers to the objects that bear all the tags, for each node that is online and has any."""
-        found = {
-            node.name: self[node.name].search(*tags) for node in self.nodes(timeout) if node.online and not node.paused
-        }
+    def search_objects(
+        self, *tags: str | Sequence[str], nodes: Sequence[str] | None = None, timeout: float | None = None
+    ) -> dict[str, list["Pointer"]]:
+        """Pointers to the objects that bear all the tags, for each node that has any.
+
+        A node that is paused, or silent for `timeout` seconds (default 10), may have some too, so that is refused.
+        Given `nodes`, it asks only those.
+        """
+        if nodes is None:
+            answers, absent = self.client.ask_everyone(Ping(), timeout)
+        else:
+            answers, absent = self.client.ask(Ping(), self.client.known(nodes), WaitPolicy(timeout=timeout)), []
+        working = sorted(node for node, answer in answers.items() if not answer.expect(Pong).paused)
+        if others := sorted({*absent, *answers} - {*working}):
+            raise DataError(
+                f"{listed(others)} is silent or paused, and may have such objects. To search without them, pass "
+                f"nodes={working}."
+            )
+        found = {node: self[node].search(*tags) for node in working}
         return {node: pointers for node, pointers in found.items() if pointers}

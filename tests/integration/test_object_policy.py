@@ -219,3 +219,12 @@ def test_the_examples_work(example, least):
     done = subprocess.run([sys.executable, ROOT / "examples" / f"{example}.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) > least
+
+
+def test_a_search_for_objects_covers_every_node_or_those_named(lab):
+    ann = lab.connect()
+    kept = ann["lyon"].put(torch.ones(1), "#x")
+    lab.stop("nice")
+    pytest.raises(fedmq.DataError, ann.search_objects, "#x", timeout=0.5).match(r"nice is silent.*nodes=\['lyon'\]")
+    [found] = ann.search_objects("#x", nodes=["lyon"])["lyon"]
+    assert found.id_at_location == kept.id_at_location
