@@ -89,9 +89,7 @@ class Evaluation(Tabular):
         if np.isnan(self.overall.get(overlap.DICE, 0)):
             remarks.append("A Dice is NaN if no image has its class, or if it is the same in all but a few patients.")
         if self.dropped:
-            remarks.append(
-                f"Left out for a missing value, or a label new to the model: {counted(self.dropped, 'row')}."
-            )
+            remarks.append(f"Left out for a missing value: {counted(self.dropped, 'row')}.")
         return remarks
 
 

@@ -159,6 +159,9 @@ class Forest(Learned):
         for feature in self.features:
             feature.require_known(rows)
 
+    def unknown_labels(self, rows: Rows) -> dict[str, bool]:
+        return {one.column: bool(one.is_unknown(rows).any()) for one in self.features if one.labels is not None}
+
     def require_broad(self, rows: Rows, gate: Gate) -> None:
         """Trees can single out anyone, also with broad leaves. A sum that takes trees shows as much in histograms."""
         if rows.any_expression:

@@ -59,6 +59,10 @@ class Learned(ABC):
     def require_known(self, rows: Rows) -> None:
         """For a user's own rows: refuse those that `margins` would have no true answer for."""
 
+    def unknown_labels(self, rows: Rows) -> dict[str, bool]:
+        """For each column of labels, whether a row gets no answer because the model has not met its label."""
+        return {}
+
     @abstractmethod
     def require_broad(self, rows: Rows, gate: Gate) -> None:
         """On a node, outside a study: the model may not single out a patient."""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from fedmq.shared.algorithms.factors import UNLISTED, Design, Factor, columns_of, require_not_few
+from fedmq.shared.algorithms.factors import UNLISTED, Design, Factor, columns_of, require_not_few, with_values
 from fedmq.shared.algorithms.learned import json_of
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.term_checks import TermChecks
@@ -85,6 +85,12 @@ class Predictor:
                 self.weighting.weights(linear, self.outcome.values(rows)) if self.weighting else self.response(linear)
             )
         return Series(FLOAT, np.where(np.isfinite(values), values, np.nan))
+
+    def unknown_labels(self, rows: Rows) -> dict[str, bool]:
+        """For each column of labels, whether a row gets no answer only because the model has not met its label."""
+        complete, _ = with_values(rows, self.design.factors)
+        labelled = (factor for factor in self.design.factors if factor.levels is not None and factor.is_plain)
+        return {one.column: bool((one.values(complete) == UNLISTED).any()) for one in labelled if one.column}
 
     def require_broad(self, rows: Rows, gate: Gate) -> None:
         """Outside a study, no term may single out a patient. A small coefficient would hide it in the predictions."""

@@ -82,6 +82,7 @@ class Scored(TableStep):
         rows = rows.remembered(
             "outcomes", self.model, lambda: rows.present(*columns_of([model.outcome, *plain(model.time)]))
         )
+        _require_known_labels(model, rows, gate)
         model.require_broad(rows, gate)
         kept, undefined = rows.remembered("defined", "", lambda: with_values(rows, [model.outcome]))
         require_not_few(undefined, rows, gate)
@@ -96,6 +97,17 @@ class Scored(TableStep):
             if not rows.any_expression and not isinstance(model, Forest):
                 _require_no_sharp_edge(getattr(step, "metrics", ()), found, scores.patients, gate)
         return step.sums(scores, gate)
+
+
+def _require_known_labels(model: BuiltIn, rows: Rows, gate: Gate) -> None:
+    """Or the metrics would be of only some of the patients."""
+    for column, has_unknown in rows.remembered("unknown labels", "", lambda: model.unknown_labels(rows)).items():
+        gate.require(
+            has_unknown,
+            np.logical_not,
+            f"Some rows have a label of {column!r} that the model has not met, so it cannot be measured on them. "
+            "Leave them out with `where`.",
+        )
 
 
 def _require_no_sharp_edge(names: Sequence[str], found: Predictions, patients: Patients, gate: Gate) -> None:

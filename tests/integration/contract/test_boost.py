@@ -148,8 +148,11 @@ def test_rare_labels_count_as_missing_and_other_new_ones_are_refused(simulate):
     model = cohort.boost("cost", ["drug", "ward"], trees=2)
     assert model.categories["drug"] == ["b", "é"] and (model.rows, model.dropped) == (589, 11)
     assert model.predict(rows.assign(drug="other")).equals(model.predict(rows.assign(drug=None)))
-    without_one = cohort.where("ward != 'w3'").boost("cost", ["ward"], trees=1)
-    assert without_one.evaluate(on=cohort).dropped == ((rows.ward == "w3") | rows.cost.isna()).sum()
+    others, known = cohort.where("ward != 'w3'"), rows[rows.ward != "w3"].dropna(subset=["ward", "cost"])
+    for fitted in (others.boost("cost", ["ward"], trees=1), others.glm(formula="cost ~ ward", family="gaussian")):
+        pytest.raises(PolicyError, fitted.evaluate, on=cohort).match("a label of 'ward' that the model has not met")
+        expected = ((fitted.predict(known) - known.cost) ** 2).mean()
+        assert fitted.evaluate("mse", on=others).overall["mse"] == pytest.approx(expected, rel=1e-5)
     with pytest.raises(DataError, match="no label 'w9' of 'ward'"):
         model.predict(rows.assign(ward="w9"))
 
