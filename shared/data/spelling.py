@@ -43,6 +43,11 @@ def label_key(label: Hashable) -> Hashable:
     return cased if _CASE_IS_MEANING.fullmatch(cased.casefold()) else cased.casefold()
 
 
+def keeps_case(label: str) -> bool:
+    """Whether the same letters in another case are another label."""
+    return bool(_CASE_IS_MEANING.fullmatch(_cased(label).casefold()))
+
+
 def affirmative(pair: Sequence[Label]) -> int | None:
     """The place of the label that says yes, if the two say no and yes."""
     meanings = tuple(map(label_key, pair))

@@ -86,6 +86,33 @@ def test_values(expression, expected):
     assert values(expression) == expected
 
 
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        "icd LIKE 'I21%'",
+        "NOT (icd NOT LIKE 'i21%')",
+        "starts_with(icd, 'I2') AND NOT ends_with(icd, 'X')",
+        "contains(icd, 'I21')",
+        "left(icd, 3) = 'I21'",
+        "split_part(icd, '.', 1) IN ('I21', 'É1')",
+        "CASE substr(icd, 1, 1) WHEN 'I' THEN true WHEN 'E' THEN false END",
+        "icd BETWEEN 'I20' AND 'I25'",
+        "icd >= 'I20' AND icd < 'I26'",
+        "regexp_matches(icd, '^I2[0-5]\\D')",
+    ],
+)
+def test_a_part_of_a_label_matches_however_a_site_writes_it(criterion):
+    for codes in (["I21.0", "E11.9", None], ["i21.0", "e11.9", None]):
+        table = registration.read(pd.DataFrame({"icd": codes}), Reading())[0]
+        assert values(criterion, table) == [1, 0, None]
+
+
+@pytest.mark.parametrize("criterion", ["g LIKE 'A%'", "left(g, 1) IN ('A')", "regexp_matches(g || '', '^A')"])
+def test_case_counts_where_it_is_the_meaning(criterion):
+    table = registration.read(pd.DataFrame({"g": ["AA", "Aa", "aa", "absent"]}), Reading())[0]
+    assert values(criterion, table) == [1, 1, 0, 1]
+
+
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", "+05:30", "-03:00", "Europe/Paris"])
 def test_times_are_read_by_the_clock_of_their_zone(zone):
     times = pd.Series(pd.date_range("2024-10-26 20:00", periods=12, freq="h", tz=zone))

@@ -38,7 +38,8 @@ class Part:
     """`sql` is ours, and holds none of the researcher's text but quoted constants.
 
     A `constant` depends on no row, and has its `text` if it was written as one. A column has its `series`. A text
-    that is a column or is chosen from some `is_label`. `level` counts the projections that must come before it.
+    that is a column or is chosen from some `is_label`, and any text has the columns of labels that it is made from as
+    its `sources`. `level` counts the projections that must come before it.
     """
 
     sql: str
@@ -47,6 +48,7 @@ class Part:
     text: str | None = None
     series: Series | None = None
     is_label: bool = False
+    sources: frozenset[str] = frozenset()
     level: int = 0
 
     @property
@@ -71,7 +73,12 @@ def combined(template: str, parts: Sequence[Part], type: str | None = None) -> P
         columns = (f"{_SAMPLES.get(part.kind, '1')}::{part.type} AS {name}" for name, part in samples.items())
         type = _type_of(template.format(*named), ", ".join(columns))
         sql = f"TRY({sql})"
-    return Part(f"({sql})", type, constant, level=max((part.level for part in parts), default=0))
+    sources = sources_of(parts) if type == "VARCHAR" else frozenset()
+    return Part(f"({sql})", type, constant, sources=sources, level=max((part.level for part in parts), default=0))
+
+
+def sources_of(parts: Sequence[Part]) -> frozenset[str]:
+    return frozenset(source for part in parts for source in part.sources)
 
 
 @lru_cache(1024)

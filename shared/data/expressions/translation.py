@@ -1,7 +1,7 @@
 """From a parse tree to the SQL that is run. Only what has a method here gets through, and it is written anew.
 
-The translation keeps fedmq's rules where SQL has others: a label matches in any spelling, kinds of values are not
-mixed, a difference of dates is a number of days, and whatever fails for one row is NULL there.
+The translation keeps fedmq's rules where SQL has others: a label matches in any spelling and a part of one in any case,
+kinds of values are not mixed, a difference of dates is a number of days, and whatever fails for one row is NULL there.
 """
 
 import json
@@ -9,14 +9,16 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+
+import numpy as np
 
 from fedmq.shared.data.expressions import vocabulary
-from fedmq.shared.data.expressions.parts import NULL, Kind, Part, combined
+from fedmq.shared.data.expressions.parts import NULL, Kind, Part, combined, sources_of
 from fedmq.shared.data.expressions.syntax import Expression, Node, operands
 from fedmq.shared.data.expressions.times import Clock
 from fedmq.shared.data.expressions.writing import quoted
-from fedmq.shared.data.spelling import Places, like
+from fedmq.shared.data.spelling import Places, keeps_case, like
 from fedmq.shared.data.table import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, Series, Table
 from fedmq.shared.errors import ConfigError, DataError, FedmqError
 from fedmq.shared.text import listed, suggestion
@@ -40,6 +42,7 @@ class Translation:
         self.helpers = defaultdict[int, list[str]](list)
         self._columns: dict[str, Part] = {}
         self._labels: dict[str, Part] = {}  # the respelt form of each column of text
+        self._cased: dict[frozenset[str], Part | None] = {}
         self.result = self._part(expression.root)
 
     def _part(self, node: Node) -> Part:
@@ -95,15 +98,26 @@ class Translation:
     def _input(self, series: Series) -> Part:
         self.inputs[alias := f"c{len(self.inputs)}"] = series
         type = "TIMESTAMPTZ" if series.zone else _SQL_TYPES[series.type]
-        return Part(alias, type, series=series, is_label=series.type == TEXT)
+        is_label = series.type == TEXT
+        return Part(alias, type, series=series, is_label=is_label, sources=frozenset([alias] if is_label else []))
 
     def _comparison(self, node: Node, parts: list[Part]) -> Part:
         if NULL in parts and "DISTINCT" not in node["type"]:
             raise DataError("A comparison with NULL is never true. Write IS NULL or IS NOT NULL.")
         if node["class"] == "BETWEEN":
-            subject, low, high = self._alike(parts)
-            return combined("{} BETWEEN {} AND {}", [self._helper(subject), low, high], "BOOLEAN")
-        return combined(f"{{}} {vocabulary.COMPARISONS[node['type']]} {{}}", self._alike(parts), "BOOLEAN")
+            return self._in_any_case(self._between, self._alike(parts))
+        operator, parts = vocabulary.COMPARISONS[node["type"]], self._alike(parts)
+        compare = partial(combined, f"{{}} {operator} {{}}", type="BOOLEAN")
+        is_order = operator[0] in "<>"
+        return compare(parts) if _are_whole_labels(parts) and not is_order else self._in_any_case(compare, parts)
+
+    def _between(self, parts: Sequence[Part]) -> Part:
+        return combined("{} BETWEEN {} AND {}", [self._helper(parts[0]), *parts[1:]], "BOOLEAN")
+
+    def _among(self, parts: Sequence[Part]) -> Part:
+        subject, *choices = parts
+        test = combined(f"{{}} IN ({_places(choices)})", [self._helper(subject), *choices], "BOOLEAN")
+        return self._helper(test)  # Inside a TRY, DuckDB would compare each row with each choice.
 
     def _conjunction(self, node: Node, parts: list[Part]) -> Part:
         word = " AND " if node["type"] == "CONJUNCTION_AND" else " OR "
@@ -124,9 +138,8 @@ class Translation:
             case "COMPARE_IN":
                 if NULL in parts:
                     raise DataError("NULL is in no list. Write IS NULL beside it.")
-                subject, *choices = self._alike(parts)
-                test = combined(f"{{}} IN ({_places(choices)})", [self._helper(subject), *choices], "BOOLEAN")
-                return self._helper(test)  # Inside a TRY, DuckDB would compare each row with each choice.
+                parts = self._alike(parts)
+                return self._among(parts) if _are_whole_labels(parts) else self._in_any_case(self._among, parts)
         raise ConfigError(_NOT_ALLOWED)
 
     def _case(self, _: Node, parts: list[Part]) -> Part:
@@ -153,7 +166,13 @@ class Translation:
     def _function(self, node: Node, parts: list[Part]) -> Part:
         name = node["function_name"].lower()
         if name in vocabulary.TEXT_OPERATORS:
-            return combined(f"{{}} {vocabulary.TEXT_OPERATORS[name]} {{}}", list(map(_written, parts)))
+            operator, parts = vocabulary.TEXT_OPERATORS[name], list(map(_written, parts))
+            apply = partial(combined, f"{{}} {operator} {{}}")
+            return self._in_any_case(apply, parts) if operator in ("LIKE", "NOT LIKE") else apply(parts)
+        if name in vocabulary.SEARCHES:
+            return self._in_any_case(partial(self._call, name), parts)
+        if name in vocabulary.OF_PATTERNS and len(parts) == 2:
+            return self._in_any_case(partial(self._call, name), parts, loosened=lambda parts: [*parts, _text("i")])
         found = self._arithmetic(name, parts) if name in vocabulary.ARITHMETIC else self._call(name, parts)
         return self._finite(found) if name in _MAY_BE_NAN else found
 
@@ -202,6 +221,30 @@ class Translation:
         if others:
             raise DataError(f"Here {first.value} cannot be compared or combined with {others[0].value}.")
         return list(parts)
+
+    def _in_any_case(
+        self,
+        test: Callable[[list[Part]], Part],
+        parts: list[Part],
+        loosened: Callable[[list[Part]], list[Part]] = lambda parts: list(map(_upper, parts)),
+    ) -> Part:
+        """A test of texts that are made from labels. Case counts only in a row whose label has a meaning in it."""
+        if not (sources := sources_of(parts)):
+            return test(parts)
+        if not (is_exact := self._keeps_case(sources)):
+            return test(loosened(parts))
+        parts = [part if part.constant else self._helper(part) for part in parts]
+        branches = [is_exact, test(parts), test(loosened(parts))]
+        return combined("CASE WHEN {} THEN {} ELSE {} END", branches, "BOOLEAN")
+
+    def _keeps_case(self, sources: frozenset[str]) -> Part | None:
+        """Whether a row has such a label in one of these columns. None if no row has."""
+        if sources not in self._cased:
+            rows = np.zeros(self._table.rows, bool)
+            for series in (self.inputs[alias] for alias in sources):
+                rows |= np.array([*map(keeps_case, series.categories), False])[series.values]
+            self._cased[sources] = self._input(Series(BOOLEAN, rows)) if rows.any() else None
+        return self._cased[sources]
 
     @cached_property
     def _spellings(self) -> Places:
@@ -261,6 +304,17 @@ def _refusal_of_call(node: Node) -> str | None:
 def _is_negated(node: Node) -> bool:
     is_minus = node.get("function_name") == "-" and len(operands(node)) == 1
     return is_minus or node.get("literal", {}).get("text", "").startswith("-")
+
+
+def _are_whole_labels(parts: Sequence[Part]) -> bool:
+    """Whether none is computed from a label, so that `_alike` has matched their spellings."""
+    return all(part.is_label or not part.sources for part in parts)
+
+
+def _upper(part: Part) -> Part:
+    if part.text is not None and part.text.isascii():  # A list may have thousands.
+        return _text(part.text.upper())
+    return combined("upper({})", [part], "VARCHAR") if part.kind is Kind.TEXT else part
 
 
 def _places(parts: Sequence[Part]) -> str:
