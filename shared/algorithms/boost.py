@@ -1,8 +1,8 @@
 """Gradient-boosted trees (Friedman 2001), grown from summed histograms as in XGBoost (Chen and Guestrin 2016).
 
-The cuts come from the pooled quantiles. Each row's gradient and Hessian are rounded to integers, so a histogram has
-the same bits however the rows are dealt. One sum grows a level of a tree: the nodes describe the smaller child of each
-split, and the other follows by subtraction.
+Each row's gradient and Hessian are rounded to integers, so a histogram has the same bits however the rows are dealt.
+One sum grows a level of a tree: the nodes describe the smaller child of each split, and the other follows by
+subtraction.
 
 A node's margins are a cache. A step names the trees that it should have by their digest, and brings only the newer
 ones. A node that lacks them says so, and is sent them all.
@@ -21,17 +21,20 @@ from scipy import sparse
 from scipy.special import expit, logit, logsumexp, xlogy
 
 from fedmq.shared.algorithms import built_in, forest
-from fedmq.shared.algorithms.categories import Categories, few_labels
-from fedmq.shared.algorithms.factors import Factor, plain
-from fedmq.shared.algorithms.forest import MISSING, Feature, Forest, Leaves, Tree
-from fedmq.shared.algorithms.groups import ONE_GROUP, has_weight
-from fedmq.shared.algorithms.learned import Family
-from fedmq.shared.algorithms.quantiles import Quantiles
+from fedmq.shared.algorithms.forest import MISSING, Forest, Leaves, Tree
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Nodes, ResumableNodes, Sums, TableStep
-from fedmq.shared.algorithms.tree_options import Options, outcome_of
+from fedmq.shared.algorithms.step import ResumableNodes, Sums, TableStep
+from fedmq.shared.algorithms.tree_inputs import (
+    SUBTRACT,
+    TreeOutline,
+    features_of,
+    objective_of,
+    require_allowed,
+    usable_rows,
+)
+from fedmq.shared.algorithms.tree_options import Options
 from fedmq.shared.errors import DataError, PolicyError, require
-from fedmq.shared.privacy.gate import Gate, weight_classes
+from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.privacy.randomness import Stream
 from fedmq.shared.serde.messages import Side
 from fedmq.shared.serde.tensors import Array
@@ -42,69 +45,9 @@ _GRADIENT, _HESSIAN, _ROWS, _PATIENTS = range(4)  # a histogram's channels. The 
 _POISSON_STEP = 0.7  # XGBoost's max_delta_step for counts
 _BLOCK = 1 << 18  # values that go into a histogram at a time, and then stay in the processor's cache
 _MOST_WORDS = 1 << 22  # in one sum of histograms
-_MOST_QUANTILES = 256  # in one step, whose columns a node holds sorted
-_FEW_VALUES = 10  # With no more, whole numbers could be classes.
 _LEAST_SPREAD = 1e-5  # of a target, beside its mean
-_SUBTRACT = "so single precision cannot hold it. Subtract a constant from it, with `derive`."
 
 # The nodes' half.
-
-
-def _require_allowed(gate: Gate) -> None:
-    if not gate.takes_trees:
-        raise PolicyError("Trees are grown only in a secure sum with pooled counts, on datasets that allow 'boost'.")
-
-
-class TreeLabels(Categories):
-    name = "tree-labels"
-
-    def sums(self, rows: Rows, gate: Gate) -> Sums:
-        _require_allowed(gate)
-        return super().sums(rows, gate)
-
-
-class TreeQuantiles(Quantiles):
-    """Also of derived columns, whose values the histograms would show anyway."""
-
-    name = "tree-quantiles"
-
-    def groups(self, rows: Rows, gate: Gate) -> list[Rows]:
-        _require_allowed(gate)
-        return [rows.present(*(factor.name for factor in self.needs))]
-
-
-def _usable(rows: Rows, target: str, weights: str | None, gate: Gate) -> Rows:
-    _require_allowed(gate)
-    needed = [target, weights] if weights else [target]
-    present = rows.remembered("with an outcome", (target, weights), lambda: rows.present(*needed))
-    return present[present.numbers(weights) > 0] if weights else present
-
-
-@dataclass(frozen=True)
-class TreeOutline(TableStep):
-    """What the researcher must know before the first tree. A target of text has no sizes."""
-
-    name = "tree-outline"
-    target: str
-    is_text: bool
-    weights: str | None
-
-    def sums(self, rows: Rows, gate: Gate) -> Sums:
-        used = _usable(rows, self.target, self.weights, gate)
-        gate.require_complete(used.patients.count(), repr(self.target))
-        if self.weights:
-            has_weight(rows.present(self.target, self.weights), self.weights, gate)
-        values = np.zeros(0) if self.is_text else used.numbers(self.target)
-        weights = used.numbers(self.weights) if self.weights else np.ones(1)
-        return {
-            "rows": np.array([len(used), len(rows) - len(used)]),
-            "repeat": np.array(used.patients.count() < len(used)),
-            "negative": np.array((values < 0).any()),
-            "fractional": np.array((values % 1 != 0).any()),
-            "values": weight_classes(np.log(abs(values[values != 0]))),
-            "weights": weight_classes(np.log(weights)),
-            "min_cell": gate.once(gate.thresholds.min_cell),
-        }
 
 
 @dataclass(frozen=True)
@@ -216,8 +159,8 @@ class _UnderTrees(TableStep):
         model = built_in.restored(self.task.model)
         require(isinstance(model, Forest) and not len(self.trees) % model.outputs, "A step of boosting is malformed.")
         assert model.outcome.column
-        _require_allowed(gate)
-        usable = partial(_usable, rows, model.outcome.column, self.task.weights, gate)
+        require_allowed(gate)
+        usable = partial(usable_rows, rows, model.outcome.column, self.task.weights, gate)
         sample = rows.remembered("trees", self.task, lambda: _Sample(self.task, usable()))
         # Margins hold only for the nodes whose pooled counts their leaves have passed with, and for this kind of step.
         scope = gate.secret + self.name.encode()
@@ -334,65 +277,15 @@ def boost(nodes: ResumableNodes, options: Options) -> Boosted:
         raise PolicyError(f"The owners allow no leaf of fewer than {min_cell} patients (min_cell). Raise `min_leaf`.")
     if not rows:
         raise DataError(f"No row has a value in {target!r}.")
-    family, outcome = _objective(nodes, options, is_text, outline)
+    family, outcome = objective_of(nodes, options, is_text, outline)
     training = nodes.side(Side.TRAINING, options.holdout)
-    model = Forest(family, outcome, _features(nodes, training, options))
+    model = Forest(family, outcome, features_of(nodes, training, options))
     heaviest = _largest(outline["weights"])
     largest = 1.0 if model.classes else _largest(outline["values"])
     units = heaviest * largest, heaviest * (2 * largest if family == "poisson" else 1.0)
     growth = _Growth(model, Task(model.as_json(), options.weights, units, bool(outline["repeat"])), options, min_cell)
     grown, losses = growth.run(nodes)
     return Boosted(replace(model, trees=[one.tree for one in grown]), grown, rows, dropped, losses)
-
-
-def _objective(nodes: Nodes, options: Options, is_text: bool, outline: Sums) -> tuple[Family, Factor]:
-    family, target = options.family, options.target
-    if family in ("gaussian", "poisson") or (not family and outline["fractional"]):
-        if is_text or (family == "poisson" and outline["negative"]):
-            raise DataError(f"{target!r} is text or has a negative value, so {options.objective!r} cannot model it.")
-        return outcome_of(options, family or "gaussian", None)
-    most = forest.MAX_CLASSES if family or is_text else _FEW_VALUES
-    if not (found := few_labels(nodes, target, options.needs, most, TreeLabels)):
-        if family or is_text:
-            raise DataError(f"{target!r} has more than {most} classes. Merge some, with `derive`.")
-        return outcome_of(options, "gaussian", None)
-    if found.keeping_back:
-        if_a_number = "" if family or is_text else ' If it is a number, pass objective="regression" or "poisson".'
-        raise PolicyError(f"A class of {target!r} has fewer patients than min_cell. Merge it by `derive`.{if_a_number}")
-    return outcome_of(options, family, found.levels[target])
-
-
-def _features(nodes: Nodes, training: Nodes, options: Options) -> list[Feature]:
-    labelled = [name for name in options.features if options.is_categorical(name, nodes.schema)]
-    numeric, bins = [name for name in options.features if name not in labelled], options.bins
-    cuts = _cuts(training, numeric, np.arange(1, bins) / bins, options)
-    # A column with many ties has bins to spare, for values that are too rare to be among those quantiles.
-    tails = 0.5 ** np.arange(2, 12) / bins
-    finer = np.concatenate([tails, np.arange(1, 2 * bins) / (2 * bins), 1 - tails])
-    cuts |= _cuts(training, [name for name in numeric if len(cuts[name]) < bins / 2], finer, options)
-    features = {name: Feature(name, cuts[name]) for name in numeric}
-    for name in labelled:
-        if not (found := few_labels(nodes, name, [name, *options.needs], forest.MAX_BINS, TreeLabels)):
-            raise DataError(f"{name!r} has more than {forest.MAX_BINS} labels. Derive broader ones, or leave it out.")
-        features[name] = Feature(name, labels=found.levels[name], has_rare=bool(found.keeping_back))
-    return [features[name] for name in options.features]
-
-
-def _cuts(nodes: Nodes, columns: Sequence[str], q: Array, options: Options) -> dict[str, list[float]]:
-    """Just above each quantile, and also just below one that many rows have."""
-    found, size = {}, max(1, _MOST_QUANTILES // len(q))
-    for some in (columns[start : start + size] for start in range(0, len(columns), size)):
-        sums = nodes.sum(TreeQuantiles(some, ONE_GROUP, plain(*options.needs), q, overall=False, usual_weight=1.0))
-        for name, [values], [given] in zip(some, sums["values"], sums["given"], strict=True):
-            single = values[given > 0].clip(-forest.LARGEST, forest.LARGEST).astype(np.float32)
-            distinct, times = np.unique(single, return_counts=True)
-            if 2 * len(distinct) < len(np.unique(values[given > 0])) > _FEW_VALUES:
-                raise DataError(f"{name!r} hardly varies beside its size, {_SUBTRACT}")
-            above = np.maximum(np.nextafter(distinct, np.float32(np.inf)), distinct + np.float32(1e-30))
-            cuts = np.unique(np.concatenate([above, distinct[times > 1]]))
-            kept = np.linspace(0, len(cuts) - 1, min(len(cuts), options.bins - 1)).round().astype(np.int64)
-            found[name] = cuts[kept].tolist()
-    return found
 
 
 def _largest(classes: Array) -> float:
@@ -439,7 +332,7 @@ class _Growth:
         base = means if family == "gaussian" else logit(means) if family == "binomial" else np.log(means)
         self._add([Tree((), (float(one),)) for one in base.astype(np.float32)])
         if family == "gaussian" and self._means(nodes, Side.TRAINING, self._trees)[0] < (_LEAST_SPREAD * base[0]) ** 2:
-            raise DataError(f"{target!r} hardly varies beside its size, {_SUBTRACT}")
+            raise DataError(f"{target!r} hardly varies beside its size, {SUBTRACT}")
         self._sent.clear()  # Histograms have margins of their own.
         return base.astype(np.float32)
 

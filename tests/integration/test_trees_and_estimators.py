@@ -20,9 +20,9 @@ from fedmq import ConfigError, ConvergenceError, DataError, PolicyError, Protoco
 from fedmq.shared.algorithms.affine import Affine
 from fedmq.shared.algorithms.boost import Task, TreeHistograms, TreeLoss, _digest
 from fedmq.shared.algorithms.design import Model
-from fedmq.shared.algorithms.estimators import SoftmaxStep
 from fedmq.shared.algorithms.factors import Design, Factor, plain
 from fedmq.shared.algorithms.forest import Feature, Forest, Tree, as_bits
+from fedmq.shared.algorithms.logistic import SoftmaxStep
 from fedmq.shared.algorithms.validation import evaluate
 from support import FEATURES, hospitals, table
 from support.commands import cli, offer
