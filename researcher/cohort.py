@@ -79,10 +79,14 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
 
     _left = 2
 
-    def __init__(self, federation: Connected, entries: Iterable[NodeDataset], absent: Iterable[str] = ()) -> None:
+    def __init__(
+        self, federation: Connected, entries: Iterable[NodeDataset], absent: Iterable[str] = (), by_name: bool = True
+    ) -> None:
         self._federation, self.client = federation, federation.client
         self._datasets = tuple(sorted(entries, key=lambda dataset: dataset.node))
         self._absent = tuple(absent)
+        self._by_name = by_name  # whether its nodes were chosen, and are not just those that had such a dataset
+        self._left_out: tuple[str, ...] = ()
         self._found = {dataset.node: dataset for dataset in self._datasets}  # as they were before any stage
         self._preparation = self._datasets[0].preparation if self._datasets else Preparation()
         self._study: Underway | None = None
@@ -103,13 +107,17 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         if isinstance(index, str):
             raise ConfigError(f"A cohort is indexed by position. For one node, use `cohort.only({index!r})`.")
         if isinstance(index, slice):  # Which nodes lie at these positions depends on who answered.
-            return self._with(datasets=self._datasets[index])
+            return self._with(datasets=self._datasets[index], by_name=True)
         return self._datasets[index]
 
     def only(self, *nodes: Names) -> "Cohort":
         """The cohort of just these nodes, as in `cohort.only("lyon", "nice")`."""
         named = self._named(nodes)
-        return self.without([node for node in self._nodes() if node not in named])
+        return self._with(
+            datasets=tuple(dataset for dataset in self if dataset.node in named),
+            absent=tuple(node for node in self._absent if node in named),
+            by_name=True,
+        )
 
     def without(self, *nodes: Names) -> "Cohort":
         """The cohort without these nodes, which may be `absent` ones, as in `cohort.without(cohort.absent)`."""
@@ -117,6 +125,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         return self._with(
             datasets=tuple(dataset for dataset in self if dataset.node not in named),
             absent=tuple(node for node in self._absent if node not in named),
+            left_out=(*self._left_out, *named),
         )
 
     def where(self, column: str, op: str | None = None, value: object = None) -> "Cohort":
@@ -327,6 +336,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
 
         The `assets` are sent too, for the owners to read.
         """
+        require_none_absent(self._absent)
         files = asset_files.gather(assets or {})
         set_context(
             own := copied(plan), assets={name: Path(path).expanduser() for name, path in (assets or {}).items()}
@@ -412,3 +422,15 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
         described = list(dict.fromkeys(f"{name}: {text}" for one in self for name, text in one.descriptions.items()))
         more = ["Each dataset's `descriptions` has the rest."] if len(described) > _DESCRIPTIONS_SHOWN else []
         return [*study, *self._preparation.described, *described[:_DESCRIPTIONS_SHOWN], *more]
+
+
+def require_none_lost(cohort: Cohort, nodes: Iterable[str]) -> None:
+    """One of a run's `nodes` leaves it only if the researcher has left it out, and not because a search missed it."""
+    if cohort._by_name:  # noqa: SLF001
+        return
+    present = [*(dataset.node for dataset in cohort), *cohort.absent]
+    if present and (lost := [node for node in nodes if node not in (*present, *cohort._left_out)]):  # noqa: SLF001
+        raise DataError(
+            f"This run has trained on {listed(lost)}, where the search now finds no such dataset. To go on without "
+            f"them, use `cohort.only({present})`."
+        )

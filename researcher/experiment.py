@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.client.notices import Notices
-from fedmq.researcher.cohort import Cohort
+from fedmq.researcher.cohort import Cohort, require_none_lost
 from fedmq.researcher.display.progress import Display, display
 from fedmq.researcher.federation import Federation
 from fedmq.researcher.training import calls, ending, forking, reports, spending
@@ -146,6 +146,7 @@ class Experiment:
         run = Run(RunDirectory(lasting or directory), plan, source, settings)
         run.accepts_new_data = accept_new_data
         with disk_errors(run.directory.path):
+            _require_same_nodes(run.directory, cohort)
             run.open(client, cohort, cohort.absent, weights, asset_files.gather(assets or {}))
             self._attach(run, client, Given(plan=plan, aggregator=aggregator, server_optimizer=server_optimizer))
         if lasting:
@@ -217,6 +218,8 @@ class Experiment:
     def _reopened(cls, run: Run, client: Client, cohort: Cohort | None, given: Given) -> Self:
         experiment: Self = cls.__new__(cls)
         with disk_errors(run.directory.path):
+            if cohort is not None:
+                _require_same_nodes(run.directory, cohort)
             run.reopen(client, cohort, cohort.absent if cohort is not None else ())
             experiment._attach(run, client, given)
         return experiment
@@ -499,6 +502,13 @@ def _check_cohort(cohort: Cohort, ready: bool = False) -> None:
         require_none_absent(cohort.absent)
         if not cohort:
             raise DataError(EMPTY)
+
+
+def _require_same_nodes(directory: RunDirectory, cohort: Cohort) -> None:
+    directory.lock()
+    directory.refresh()
+    if directory.exists and directory.records:
+        require_none_lost(cohort, [dataset.node for dataset in directory.manifest().cohort])
 
 
 def _lasting_directory(plan: Plan, client: Client) -> Path:

@@ -127,7 +127,7 @@ class Federation:
             datasets += [NodeDataset.of(node, listing) for listing in found]
         if absent:
             warnings.warn(f"No answer from {listed(absent)}: the cohort lists them as absent.", stacklevel=2)
-        return Cohort(self, datasets, absent)
+        return Cohort(self, datasets, absent, by_name=nodes is not None)
 
     def nodes(self, timeout: float | None = None) -> NodeList:
         """Every node, with its versions and load if it answers within `timeout` seconds (default 10)."""

@@ -12,6 +12,7 @@ import fedmq
 from fedmq import ConfigError, DataError, Experiment, Preprocessor
 from fedmq.shared import seeds
 from support import FEATURES, hospitals, table, until
+from support.commands import cli
 from support.plans import Linear, Logistic, Net, flat
 
 pytestmark = pytest.mark.slow
@@ -35,11 +36,25 @@ def test_a_node_that_was_silent_in_the_search_must_be_settled_first(open_lab, tm
         lambda: Preprocessor("a").fit(cohort),
         lambda: Experiment(Linear(), cohort),
         lambda: begun.evaluate(on=cohort),
+        lambda: cohort.submit(Linear()),
     ):
         pytest.raises(DataError, ask).match(r"oslo did not answer.*cohort.without\(cohort.absent\)")
     assert cohort.without(cohort.absent).describe().loc["count", "a"] == 160
     lab.start("oslo")
     assert [report.nodes for report in Experiment(Linear(), cohort, tmp_path / "run").rounds(2)] == [NODES] * 2
+
+
+def test_a_run_goes_on_without_a_node_that_has_closed_its_dataset_only_if_told_to(open_lab, tmp_path):
+    lab = open_lab(nodes=NODES, approval=False)
+    federation, directory = lab.connect(), tmp_path / "run"
+    Experiment(Linear(), federation.search("data").without("oslo"), directory).run(1)
+    cli("node", "dataset", "remove", "data", "--yes", "--home", lab.homes["lyon"].path)
+    cohort = federation.search("data").without("oslo")
+    pytest.raises(DataError, Experiment, Linear(), cohort, directory).match(r"on lyon.*cohort.only\(\['nice'\]\)")
+    pytest.raises(DataError, Experiment.resume, directory, federation, cohort=cohort)
+    with pytest.warns(match="lyon leaves"):
+        experiment = Experiment(Linear(), cohort.only(["nice"]), directory)
+    assert [report.nodes for report in experiment.rounds(2)] == [("lyon", "nice"), ("nice",)]
 
 
 def test_sites_with_few_held_out_rows_count_in_a_total_with_no_figures_by_site(simulate):
