@@ -69,6 +69,11 @@ class Workspace:
         outcome = self._act(command, payload)
         return replace(outcome, outdated=self._handover.take_outdated())
 
+    @property
+    def disclosed(self) -> Mapping[str, int]:
+        """By its token, each object whose release was asked for, while it is unchanged and has not been fetched."""
+        return self._handover.disclosed
+
     def _act(self, command: ObjectCommand, payload: object) -> Outcome:
         results: list[object] = []
         try:
@@ -110,7 +115,7 @@ class Workspace:
             stored.value = trees.mapped(self._content, value)
         if private:
             stored.steps = self._evaluator.log.record(f"{message.name or 'tensor'} = a private object of the owner's")
-            self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps))
+            self._secrecy.mark(trees.tensors(stored.value), Taint(stored.steps, has_single_values=True))
         self.store.put(id, stored)
         return self._reference(id, stored.value)
 
@@ -165,7 +170,7 @@ class Workspace:
                 self._evaluator.log.record(description + self._describe_rules())
         if gradients is not None:
             return self._store_new_gradients(gradients)
-        if operators.writes_first(call.operator) or isinstance(call.kwargs.get("out"), Reference):
+        if isinstance(operators.returned(call.operator, call.args, call.kwargs), Reference):
             return self._reference(call.result, result)
         return self._store_result(call, result, steps if secrecy.touched else 0)
 
@@ -245,7 +250,7 @@ class Workspace:
                 read = rows.read(handle, numbers)
             case _:
                 raise ProtocolError("A dataset is indexed by integers, a slice or the name of a column.")
-        self._secrecy.mark(trees.tensors(read.tensors), Taint(steps, read.problem))
+        self._secrecy.mark(trees.tensors(read.tensors), Taint(steps, read.problem, has_single_values=True))
         self._handover.note_read(handle.name, rows.listing.rows, self._evaluator.log.next_bit())
         return read.tensors
 
