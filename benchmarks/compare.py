@@ -33,7 +33,7 @@ MODELS = {
     "S4": rig.Ballast(size=rig.SIZES["S"], tensors=4),
     **{name: rig.Ballast(size=size) for name, size in rig.SIZES.items()},
 }
-ROUNDS = {"S4": 100, "S": 100, "M": 8, "L": 5}  # in a turn
+ROUNDS = {"S4": 100, "S": 100, "M": 8, "L": 4}  # in a turn
 RATIOS = (
     ("fedmq", "floor"),
     ("fedmq", "Flower"),
@@ -80,6 +80,8 @@ def measure(model, url, plain, secured):
         "secure with TLS": lambda: rig.seconds(secured, plan, rounds, secure=True),
         "secure with a quorum": lambda: rig.seconds(plain, plan, rounds, secure=True, schedule=quorum),
     }
+    if model == "L":  # It would take long, and show nothing that M does not.
+        contenders["secure with a quorum"] = list
     medians = {name: statistics.median(run()[2:] or [float("nan")]) for name, run in contenders.items()}
     return pd.Series(medians | {f"{ours} / {theirs}": medians[ours] / medians[theirs] for ours, theirs in RATIOS})
 

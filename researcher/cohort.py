@@ -345,6 +345,7 @@ class Cohort(Learning, Tabular, Sequence[NodeDataset]):
 
         The `assets` are sent too, for the owners to read. For each node it gives `missing_imports`, and a `status`:
         "pending", "approved", or "offline" if the node has not answered within `timeout` seconds.
+        A cohort with `absent` nodes is refused.
         """
         require_none_absent(self._absent)
         files = asset_files.gather(assets or {})

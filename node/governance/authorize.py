@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fedmq.node.governance.commands import BOOST, OWN_STEP, PROPOSE, SUBMIT, TRAIN, Rule, rule_of
-from fedmq.node.state import approvals
+from fedmq.node.state import approvals, days
 from fedmq.node.state.approvals import Approval
 from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.openings import BY_HAND
@@ -264,7 +264,7 @@ def _is_prepared(request: Request) -> bool:
 def _undecided(request: Request, study: Study, standing: Standing) -> Status | None:
     """A node that runs every plan unasked still asks about a study, which also serves datasets that allow no plans."""
     proposal, short = standing.proposal, standing.study[: approvals.SHORT]
-    if study.ends <= standing.now:
+    if days.end_of_day(study.until) <= standing.now:
         raise PolicyError(f"The study's last day was {study.until}. Ask the owners anew, with a later `until`.")
     if standing.simulated:
         return None

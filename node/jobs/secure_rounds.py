@@ -2,16 +2,17 @@
 
 The job that computes the update releases only an offer, with public keys that are made for the round.
 
-A round that needs all its nodes takes one more job. Its outline goes with the offer, under masks from the members'
-standing keys. Its values are then masked under the round's keys, and under a digest of all the offers and the encoding.
-So the masks of nodes that were told different things do not cancel.
+Masks derive from those keys, and from a digest of the offers and the encoding. So the masks of nodes that were told
+different things do not cancel, and not even a restored home uses a mask for two values.
+
+A round that needs all its nodes takes one more job, for the values. Its outline goes with the offer, under masks from
+the members' standing keys.
 
 A round that may lose nodes follows Bonawitz et al. 2017. The offer also has shares of its secrets, sealed for the other
 nodes, and three more jobs follow for each part: mask, confirm, unmask.
 
 Each job has a ticket that the node dictates, and the journal releases one reply for a ticket and refuses other content
-under it. That is why a mask is never used for two values, why a node signs one set of survivors only, and why it never
-gives both kinds of share for one peer.
+under it. That is why a node signs one set of survivors only, and never gives both kinds of share for one peer.
 """
 
 import dataclasses
@@ -112,11 +113,10 @@ class Party:
         terms = masks.digest(
             command.encoding and codec.encode(command.encoding), list(map(codec.encode, offers.values()))
         )
-        summand = Summand(**self._load("summand"))
+        summand, pairs = Summand(**self._load("summand")), masks.pairs(self._name, key, keys, terms)
         if self._secrecy.needs_all:
-            mask = Mask(masks.pairs(self._name, key, keys, terms))
-            return {"vector": self._values(summand, offers, command.encoding, mask)}
-        mask = Mask([(1, seed), *masks.pairs(self._name, key, keys)])
+            return {"vector": self._values(summand, offers, command.encoding, Mask(pairs))}
+        mask = Mask([(1, masks.own(seed, terms)), *pairs])
         vector: Mapping[str, object]
         if command.part == 0:
             vector = {"outline": self._outline(summand, mask)}

@@ -30,6 +30,7 @@ from fedmq.shared.serde.messages import (
     Encoding,
     Masking,
     Offer,
+    Receipt,
     SealedShares,
     Secrecy,
     Signed,
@@ -171,21 +172,23 @@ class SecureRound:
             sealed = {node: SealedShares(self._first["sealed"][node]) for node in members}
             trees = self._stage(Masking("unmask", part, confirmations, shares=sealed), survivors, soonest)
             shares = {self._secrecy.cohort.index(node): tree["shares"] for node, tree in trees.items()}
-            return [term for node in members for term in self._undoing(part, node, survivors, shares)]
+            receipt = codec.decode(Statement, first["receipts"][survivors[0]][0]).content
+            assert isinstance(receipt, Receipt)  # The nodes have confirmed it.
+            return [term for node in members for term in self._undoing(receipt, node, survivors, shares)]
 
         return survivors, first["total"], Mask(self._once(f"unmasked-{part}", unmasked))
 
     def _undoing(
-        self, part: int, node: str, survivors: list[str], shares: Mapping[int, Mapping[str, bytes]]
+        self, receipt: Receipt, node: str, survivors: list[str], shares: Mapping[int, Mapping[str, bytes]]
     ) -> list[tuple[int, bytes]]:
-        secret, offer = shamir.combine({at: own[node] for at, own in shares.items()}), self._offers[node]
-        proof = hashlib.sha256(secret).digest() if node in survivors else masks.public_key(secret)
-        require(
-            proof == (offer.seeds if node in survivors else offer.keys)[part], f"A share of {node}'s secret is wrong."
-        )
+        secret = shamir.combine({at: own[node] for at, own in shares.items()})
+        wrong = f"A share of {node}'s secret is wrong."
         if node in survivors:
-            return [(-1, secret)]
-        return masks.pairs(node, secret, {other: self._offers[other].keys[part] for other in survivors})
+            require(hashlib.sha256(secret).digest() == self._offers[node].seeds[receipt.part], wrong)
+            return [(-1, masks.own(secret, receipt.terms))]
+        keys = {other: self._offers[other].keys[receipt.part] for other in (node, *survivors)}
+        require(masks.public_key(secret) == keys[node], wrong)
+        return masks.pairs(node, secret, keys, receipt.terms)
 
     def _stage(self, command: Masking, nodes: list[str], wait: WaitPolicy) -> dict[str, Any]:
         request = self._call.request

@@ -108,7 +108,7 @@ def test_the_stated_bound_is_that_of_an_exhaustive_search(nodes):
         return two_sets or honest == 1
 
     for threshold, colluders in itertools.product(range(nodes // 2 + 1, nodes + 1), range(nodes)):
-        assert exposed(threshold, colluders) == (colluders > collusion.withstood(nodes, threshold))
+        assert exposed(threshold, colluders) == (colluders >= min(2 * threshold - nodes, nodes - 1))
     for colluders in range(nodes - 1):
         safe = [threshold for threshold in range(1, nodes + 1) if not exposed(threshold, colluders)]
         assert collusion.least_threshold(nodes, colluders) == safe[0]

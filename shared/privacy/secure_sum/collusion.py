@@ -6,11 +6,6 @@ And whatever the threshold, all the other nodes together can subtract their own 
 """
 
 
-def withstood(nodes: int, threshold: int) -> int:
-    """The most colluders against whom every other node stays hidden."""
-    return max(0, min(2 * threshold - nodes - 1, nodes - 2))
-
-
 def least_threshold(nodes: int, colluders: int) -> int:
     """The lowest threshold that withstands so many colluders, or as many as a cohort of this size can."""
     return min(nodes, (nodes + colluders) // 2 + 1)

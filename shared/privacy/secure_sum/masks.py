@@ -6,6 +6,7 @@ rebuilds from shares.
 """
 
 import hashlib
+import hmac
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -51,7 +52,7 @@ def public_key(private: bytes) -> bytes:
     return X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
 
 
-def pairs(name: str, private: bytes, others: Mapping[str, bytes], terms: bytes = b"") -> list[tuple[int, bytes]]:
+def pairs(name: str, private: bytes, others: Mapping[str, bytes], terms: bytes) -> list[tuple[int, bytes]]:
     """What `name` adds for the nodes with these public keys. It cancels only for those that have the same `terms`."""
     key, found = X25519PrivateKey.from_private_bytes(private), []
     for other, public in others.items():
@@ -59,6 +60,11 @@ def pairs(name: str, private: bytes, others: Mapping[str, bytes], terms: bytes =
             shared = key.exchange(X25519PublicKey.from_public_bytes(public))
             found.append((_sign(name, other), HKDF(SHA256(), 32, None, b"fedmq pairwise mask" + terms).derive(shared)))
     return found
+
+
+def own(seed: bytes, terms: bytes) -> bytes:
+    """The seed of a node's own mask."""
+    return hmac.digest(seed, terms, "sha256")
 
 
 def standing_pairs(membership: Membership, cohort: Iterable[str], context: bytes) -> list[tuple[int, bytes]]:

@@ -56,7 +56,7 @@ class Session:
         self._all_keys = masks.digest(sorted(offer.body for offer in offers))
         # With thresholds of their own, some nodes would leave out their part, and the total would be silently wrong.
         self.thresholds = Thresholds(*map(max, zip(*(astuple(key.thresholds) for key in keys.values()), strict=True)))
-        self._pairs = masks.pairs(name, self._private, {node: key.public for node, key in keys.items()})
+        self._pairs = masks.pairs(name, self._private, {node: key.public for node, key in keys.items()}, self._all_keys)
 
     @property
     def label_key(self) -> bytes:

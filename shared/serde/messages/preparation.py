@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, astuple, dataclass, field, replace
-from datetime import date, datetime, timedelta
+from datetime import date
 from typing import Any, get_args
 
 from fedmq.shared.errors import require
@@ -123,13 +123,6 @@ class Study:
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Study:
         return cls(**{**stored, "columns": tuple(stored["columns"])})
-
-    @property
-    def ends(self) -> float:
-        """The end of its last day by this machine's clock, as a timestamp."""
-        return (
-            datetime.combine(date.fromisoformat(self.until) + timedelta(days=1), datetime.min.time()).timestamp() - 1e-3
-        )
 
     def id(self, researcher: str, dataset: str) -> str:
         """Of one researcher's request to do it on one dataset. Other terms are another study."""
