@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import io
 import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
@@ -203,7 +204,8 @@ class PolicyFile:
 
     def _raw(self) -> bytes:
         try:
-            return self.path.read_bytes()
+            with io.FileIO(self.path) as file:  # without a buffer, since each request reads it several times
+                return file.readall()
         except OSError as error:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror}.") from None
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -135,6 +136,8 @@ class Channel:
         self._error: OSError | None = None
         self._changed = threading.Condition()
         self._listening = self._closed = False
+        self._connections = link.connections
+        self._next_look = -math.inf  # at all the nodes. One at each reply would cost the square of their number.
 
     @property
     def open_calls(self) -> set[str]:
@@ -188,7 +191,7 @@ class Channel:
         Each is checked as it arrives, while the other nodes are still at work.
         """
         started, passed = time.monotonic(), dict[str, Answer]()
-        self._connections = self._link.connections
+        self._connections, self._next_look = self._link.connections, -math.inf
         while True:
             new, is_complete = self._await(wait, watcher, started, most, passed)
             sound = {answer.node: answer for answer in new if self._passes(answer, check)}
@@ -209,33 +212,44 @@ class Channel:
         """The next answers that are not yet `known`, in the order of their arrival, and whether the wait is over."""
         with self._changed:
             while True:
-                is_complete = self._complete(wait, time.monotonic() - started)
+                self._require_open()
+                if is_due := time.monotonic() >= self._next_look:
+                    self._fail_former_members()
+                is_complete = self._collection.complete(wait, time.monotonic() - started)
                 new = [self._answer(node) for node in self._collection.answered[:most] if node not in known]
                 if is_complete:
                     watcher(self._collection.nodes, None)
-                if is_complete or new:
-                    return new, is_complete
-                if self._connections != self._link.connections:
-                    self._connections = self._link.connections
-                    self._collection.reconnected(time.monotonic())
-                    self._dispatch.reconnected()
-                self._remind(time.monotonic())
-                watcher(self._collection.nodes, self._link.trouble)
-                self._changed.wait(min(_TICK, self._interval))
+                    return new, True
+                if is_due:
+                    self._next_look = time.monotonic() + min(_TICK, self._interval)
+                    self._remind(time.monotonic())
+                    watcher(self._collection.nodes, self._link.trouble)
+                if new:
+                    return new, False
+                self._changed.wait(self._next_look - time.monotonic())
 
-    def _complete(self, wait: WaitPolicy, waited: float) -> bool:
+    def _require_open(self) -> None:
         if self._closed:
             raise ConfigError("The federation was closed while waiting for its nodes.")
         if self._error:
             raise self._error
         if not self._membership.member(self._membership.name):
             raise errors.PolicyError(f"{self._membership.name} has been revoked from this federation.")
+
+    def _fail_former_members(self) -> None:
         for node, awaited in self._collection.nodes.items():
             if not awaited.error and not self._membership.member(node):
                 self._collection.fail(node, RoundError(NO_MEMBER, node=node))
-        return self._collection.complete(wait, waited)
+
+    def _look_now(self) -> None:
+        self._next_look = -math.inf
+        self._changed.notify_all()
 
     def _remind(self, now: float) -> None:
+        if self._connections != self._link.connections:
+            self._connections = self._link.connections
+            self._collection.reconnected(now)
+            self._dispatch.reconnected()
         for node in self._calls:
             self._collection.receiving(node, self.courier.last_chunk.get(node, 0.0))
         self._dispatch.give_up([*self._collection.answered, *self._collection.failed])
@@ -288,7 +302,7 @@ class Channel:
         with self._changed:
             self._dispatch.heard(node, message.ticket, is_awaited=self._collection.wants(node, message))
             if isinstance(message, Reply) and isinstance(message.result, Pong):
-                self._changed.notify_all()  # A request may be held for this node.
+                self._look_now()  # A request may be held for this node.
                 self._heard_protocol(node, message.result)
             if not self._collection.wants(node, message):
                 return None
@@ -308,6 +322,8 @@ class Channel:
                 elif path != self._files.get(node):
                     path.unlink(missing_ok=True)
             self._collection.receive(node, message, time.monotonic())
+            if isinstance(message, Status):
+                self._look_now()
             self._changed.notify_all()
 
     def cannot_store(self, mail: Mail, error: OSError) -> None:

@@ -137,6 +137,23 @@ def test_a_request_whose_files_were_lost_on_the_node_is_run_again(lab, tmp_path,
     assert bits(experiment.model()) == bits(calm.model())
 
 
+def test_weights_that_a_power_cut_has_spoilt_are_fetched_again(lab, tmp_path):
+    (calm := Experiment(Net(), lab.cohort())).run(1)
+    calm.remove()
+    until(lambda: not any(lab.home.glob("runs/*")))
+    (experiment := Experiment(Net(), lab.cohort(), tmp_path / "run")).model()
+    lab.owner("lyon", "pause")
+    running = lab.background(experiment.run, 1)
+    until(lambda: lab.listing("lyon", "job", "list"))
+    lab.stop("lyon")
+    first, *_ = lab.home.glob("runs/*/blobs/*")
+    first.write_bytes(b"")
+    lab.owner("lyon", "unpause")
+    lab.start("lyon")
+    running.result()
+    assert bits(experiment.model()) == bits(calm.model())
+
+
 def test_a_stored_reply_that_is_damaged_is_named_and_a_fork_goes_on(lab, tmp_path):
     experiment = Experiment(Linear(), lab.cohort(), tmp_path / "run")
     experiment.run(1)

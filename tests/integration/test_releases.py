@@ -59,8 +59,7 @@ def test_a_delivered_model_and_its_export_score_as_they_did(lab, expected):
     new, out = lab.folder / "new.csv", lab.folder / "again.csv"
     lab.owner("lyon", "model", "predict", "risk", new, "--out", out)
     for scores in (pd.read_csv(out), loaded(lab.folder / "export").predict(pd.read_csv(new))):
-        for column, values in expected["scores"].items():
-            np.testing.assert_allclose(scores[column], values, rtol=1e-6)
+        np.testing.assert_allclose(scores["score"], expected["scores"], rtol=1e-6)
 
 
 def test_the_owner_keeps_datasets_budgets_approvals_and_the_audit_log(lab, expected):

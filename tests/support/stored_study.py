@@ -1,6 +1,6 @@
 """The study in the archives of the releases. It must stay as it is, or their records no longer fit it."""
 
-TERMS = {"title": "A stored study", "purpose": "To be opened by later releases."}
+TERMS = {"title": "A stored study", "purpose": "To be opened by later releases.", "until": "2999-12-31"}
 
 
 def analysis(study):
