@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from fedmq.shared.errors import ProtocolError
+from fedmq.shared.errors import ProtocolError, require
 from fedmq.shared.serde.tensors import Array
 from fedmq.shared.weights import OneAtATime, Weights
 
@@ -26,6 +26,10 @@ class Layout:
 
     buffers: Mapping[str, Sequence[tuple[str, tuple[int, ...]]]] = field(default_factory=dict)
     order: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        names = [name for inside in self.buffers.values() for name, _ in inside]
+        require(len(set(names)) == len(names), "A layout has a tensor twice.")
 
     @classmethod
     def of(cls, tensors: Weights, trainable: Collection[str]) -> Self:

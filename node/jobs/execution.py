@@ -206,6 +206,7 @@ class Execution(threading.Thread):
             any_expression=self._clearance.any_expression,
             require_secure=self._clearance.policy.require_secure,
             may_boost=self._clearance.may_boost,
+            sent_once=f"{job.fingerprints.get('layout')} {job.fingerprints.get('fixed')}",
         )
         finished, outputs = self._tried(partial(self._worked, order, inputs))
         result = finished.result

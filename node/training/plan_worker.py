@@ -19,7 +19,7 @@ from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data.split import split
 from fedmq.shared.data.table import Table
-from fedmq.shared.errors import PlanError, ProtocolError, RoundError
+from fedmq.shared.errors import PlanError, ProtocolError, RoundError, require
 from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets, loading
 from fedmq.shared.plans.plan import Plan, set_context
@@ -78,6 +78,7 @@ class PlanWorker:
             self._plan, self._trainer, table, self._split, setup=setup, seed=self._seed, path=config.path
         )
         self._layout: Layout | None = None
+        self._sent_once = ""
         self._measured: dict[object, Measured] = {}  # the latest, since an evaluation is several steps
 
     def run(self, job: WorkerJob, files: Files, progress: Callable[[int, int], None]) -> Finished:
@@ -93,7 +94,7 @@ class PlanWorker:
         assert isinstance(command, Gradients)
         dataset = self._data.training(gate)
         gate.require_update(self._data.patients(Side.TRAINING).count())
-        self._load(files, command.round + 1, Side.TRAINING)
+        self._load(job, files, command.round + 1, Side.TRAINING)
         gradients, loss = self._trainer.gradients(dataset)
         bundle.write(files["result"], gradients)
         return Finished(Computed(len(dataset), loss=loss))
@@ -105,7 +106,7 @@ class PlanWorker:
         if key not in self._measured:
             self._measured = {key: Measured(None, {})}
             if len(dataset := self._data.dataset(command.side)):
-                self._load(files, command.round, command.side)
+                self._load(job, files, command.round, command.side)
                 self._measured[key] = self._trainer.measure(dataset, metrics)
         return self._measured[key]
 
@@ -117,7 +118,7 @@ class PlanWorker:
             dataset, patients = self._data.by_patient(job.budgeted), None
         else:
             dataset, patients = self._data.training(Gate(job.thresholds)), self._data.patients(Side.TRAINING)
-        state, old = self._load(files, job.request.ticket.round, Side.TRAINING)
+        state, old = self._load(job, files, job.request.ticket.round, Side.TRAINING)
         local = LocalRound(self._trainer, dataset, patients, job, seed=self._seed, state=state, send_progress=progress)
         self._data.connect(optimizers := self._trainer.optimizers())
         finished, aux = local.run(_aux(files), optimizers)
@@ -147,9 +148,13 @@ class PlanWorker:
         bundle.write(files["next_state"], vars(state))
         return finished
 
-    def _load(self, files: Files, round: int, side: Side) -> tuple[State, weights.Weights]:
+    def _load(self, job: WorkerJob, files: Files, round: int, side: Side) -> tuple[State, weights.Weights]:
         """Make the model that of `round`. Returns the node's state, and the shared weights."""
-        self._layout = self._layout or (Layout(**bundle.read(files["layout"])) if "layout" in files else Layout())
+        if self._layout is None:
+            self._layout = Layout(**bundle.read(files["layout"])) if "layout" in files else Layout()
+            self._sent_once = job.sent_once
+        # They are loaded once, so nodes that were first sent different ones would not do the same for one request.
+        require(job.sent_once == self._sent_once, "The layout or the fixed weights of this run have changed.")
         state, shared = self._state(files, side), self._layout.unpacked(_arrays(files, "weights"))
         self._data.turn_to(side, state.memory)
         self._trainer.load(self._setup.labels or Labels(), shared, _arrays(files, "fixed", {}), state.local)

@@ -285,6 +285,7 @@ class Channel:
 
     def _take(self, passed: Mapping[str, Answer]) -> Answers:
         with self._changed:
+            passed = {node: answer for node, answer in passed.items() if node not in self._collection.failed}
             others = {node: awaited for node, awaited in self._collection.nodes.items() if node not in passed}
             answers = Answers(dict(sorted(passed.items())), others)
             for node in (*answers, *answers.failed):

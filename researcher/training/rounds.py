@@ -71,7 +71,7 @@ class Rounds:
             trained = (self._in_secret if run.settings.secure else self._in_clear)(attempt, asked, current)
         run.require_same_data(trained.revisions)
         self._write_weights(number, trained.parts, current)
-        counted = {node: asked[node] for node in trained.rows}
+        counted = {node: asked.get(node, number) for node in trained.rows}  # A node may have left since its sum.
         unanswered = {node: round for node, round in asked.items() if node not in counted}
         still_open = run.settings.schedule.carried_over(
             {node: round for node, round in unanswered.items() if node not in trained.failed}

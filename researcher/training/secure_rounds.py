@@ -20,7 +20,7 @@ from fedmq.researcher.client.channel import Answers
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.dispatch import Call
 from fedmq.shared import weights
-from fedmq.shared.errors import ProtocolError, RoundError, require
+from fedmq.shared.errors import ProtocolError, RoundError, SessionLostError, require
 from fedmq.shared.privacy.secure_sum import masks, shamir, summands
 from fedmq.shared.privacy.secure_sum.masks import Mask
 from fedmq.shared.serde import bundle, codec
@@ -32,7 +32,6 @@ from fedmq.shared.serde.messages import (
     Offer,
     Receipt,
     SealedShares,
-    Secrecy,
     Signed,
     Statement,
 )
@@ -73,15 +72,6 @@ class Total:
         return OneAtATime(names, lambda name: self.weight * self.sums[prefix + name])
 
 
-def as_first_asked(call: Call, secrecy: Secrecy) -> Call:
-    """A round keeps the cohort that it was first asked with, whoever has joined or left since."""
-    request = call.request
-    nodes = [node for node in call.nodes if node in secrecy.cohort]
-    if len(nodes) < secrecy.threshold:
-        raise TooFewNodes(f"Round {request.ticket.round} was begun with {listed(secrecy.cohort)}. Run it again.")
-    return dataclasses.replace(call, request=dataclasses.replace(request, secrecy=secrecy), nodes=nodes)
-
-
 class SecureRound:
     def __init__(self, ask: Ask, membership: Membership, wait: WaitPolicy, record: Record) -> None:
         self._ask, self._membership, self._wait, self._record = ask, membership, wait, record
@@ -93,6 +83,10 @@ class SecureRound:
         assert secrecy
         self._call, self._secrecy, self._least = call, secrecy, secrecy.threshold
         self._first = self._once("offers", self._gather_offers)
+        if self._first["threshold"] != secrecy.threshold:
+            if not self._record(UNMASKED).exists():
+                raise SessionLostError("This secure sum was begun with another threshold. Run it again.")
+            self._secrecy = secrecy = dataclasses.replace(secrecy, threshold=self._first["threshold"])
         self._read_offers(self._first["statements"])
         if secrecy.needs_all:
             members = survivors = list(self._offers)
@@ -127,6 +121,7 @@ class SecureRound:
         ]
         require(all(other == sizes for other in others), f"The results of {listed(trees)} differ in their shapes.")
         gathered = {
+            "threshold": self._secrecy.threshold,
             "statements": statements,
             "sizes": next(iter(trees.values()))["sizes"],
             "trees": {node: tree["trees"] for node, tree in trees.items()},

@@ -16,7 +16,7 @@ from fedmq.researcher.training.aux import Aux
 from fedmq.researcher.training.calls import Attempt, RunCalls
 from fedmq.researcher.training.options import threshold_of
 from fedmq.researcher.training.run import Run
-from fedmq.researcher.training.secure_rounds import UNMASKED, SecureRound, TooFewNodes, Total, as_first_asked
+from fedmq.researcher.training.secure_rounds import UNMASKED, SecureRound, TooFewNodes, Total
 from fedmq.shared.data.schema import NodeDataset
 from fedmq.shared.errors import FedmqError, PolicyError, ProtocolError, RoundError, SessionLostError
 from fedmq.shared.serde import bundle, checksums
@@ -33,8 +33,7 @@ class SecureTraining:
         self._round, self._membership = run.done + 1, calls.membership
 
     def total(self, datasets: Sequence[NodeDataset]) -> Total:
-        if not all(map(checksums.is_whole, self._stages())) or self._has_other_threshold():
-            self._restart()
+        self._mend()
         for tries_left in reversed(range(_TRIES)):
             members = self._members(datasets)
             try:
@@ -55,7 +54,10 @@ class SecureTraining:
         if self._has_lost_a_member() and not self._record(UNMASKED).exists():
             raise TooFewNodes("A node of this secure sum is no longer a member. Run it again.")
         assert call.request.secrecy
-        call = as_first_asked(call, self._begun_with() or self._begin(call.request.secrecy))
+        # A round keeps the cohort that it was first asked with, whoever has joined or left since.
+        begun = self._begun_with() or self._begin(call.request.secrecy)
+        request = replace(call.request, secrecy=replace(begun, threshold=self._threshold(begun)))
+        call = replace(call, request=request, nodes=[node for node in call.nodes if node in begun.cohort])
         ask, settings = self._calls.asker(self._attempt), self._run.settings
         return SecureRound(ask, self._membership, settings.wait, self._record).run(call, bool(settings.compression))
 
@@ -73,20 +75,31 @@ class SecureTraining:
         if isinstance(error, SessionLostError) or self._has_lost_a_member():
             return True
         members = {one.node for one in datasets if self._membership.member(one.node)}
-        is_of_others = (begun := self._begun_with()) is not None and set(begun.cohort) != members
-        return is_of_others and isinstance(error, TooFewNodes | PolicyError | ProtocolError)
+        begun = self._begun_with()
+        if begun and set(begun.cohort) != members:
+            return isinstance(error, TooFewNodes | PolicyError | ProtocolError)
+        # If every owner refused the first threshold, the round can be asked with another at no cost.
+        return begun is not None and begun.threshold != self._threshold(begun) and isinstance(error, ProtocolError)
 
     def _has_lost_a_member(self) -> bool:
         """Nodes take no further part in a sum whose cohort has someone who was revoked."""
         return (begun := self._begun_with()) is not None and not all(map(self._membership.member, begun.cohort))
 
-    def _has_other_threshold(self) -> bool:
-        """Whether the run now asks for another than the one that this unfinished round was begun with."""
-        if not (begun := self._begun_with()) or self._record(UNMASKED).exists():
-            return False
+    def _threshold(self, begun: Secrecy) -> int:
+        """The one that the run now asks for."""
         settings = self._run.settings
         assert settings.secure
-        return begun.threshold != threshold_of(settings.secure, len(begun.cohort), settings.has_quorum)
+        return threshold_of(settings.secure, len(begun.cohort), settings.has_quorum)
+
+    def _mend(self) -> None:
+        """Where all nodes are needed, no record but the cohort's holds a choice, and the nodes repeat the others."""
+        damaged = [path for path in self._stages() if not checksums.is_whole(path)]
+        begun = self._begun_with() if damaged and self._record("cohort") not in damaged else None
+        if begun and self._threshold(begun) == len(begun.cohort):
+            for path in damaged:
+                path.unlink()
+        elif damaged:
+            self._restart()
 
     def _begun_with(self) -> Secrecy | None:
         if not self._record("cohort").exists():

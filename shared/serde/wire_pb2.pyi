@@ -1280,7 +1280,7 @@ class Folder(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class WorkerJob(_message.Message):
-    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism", "any_expression", "require_secure", "may_boost")
+    __slots__ = ("request", "files", "thresholds", "max_steps", "selection", "inputs", "pooling", "budgeted", "mechanism", "any_expression", "require_secure", "may_boost", "sent_once")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
@@ -1293,6 +1293,7 @@ class WorkerJob(_message.Message):
     ANY_EXPRESSION_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_SECURE_FIELD_NUMBER: _ClassVar[int]
     MAY_BOOST_FIELD_NUMBER: _ClassVar[int]
+    SENT_ONCE_FIELD_NUMBER: _ClassVar[int]
     request: Request
     files: _containers.RepeatedScalarFieldContainer[str]
     thresholds: Thresholds
@@ -1305,7 +1306,8 @@ class WorkerJob(_message.Message):
     any_expression: bool
     require_secure: bool
     may_boost: bool
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ..., any_expression: bool = ..., require_secure: bool = ..., may_boost: bool = ...) -> None: ...
+    sent_once: str
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., thresholds: _Optional[_Union[Thresholds, _Mapping]] = ..., max_steps: _Optional[int] = ..., selection: _Optional[_Union[SelectionCounts, _Mapping]] = ..., inputs: _Optional[bytes] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., budgeted: bool = ..., mechanism: _Optional[_Union[Mechanism, _Mapping]] = ..., any_expression: bool = ..., require_secure: bool = ..., may_boost: bool = ..., sent_once: _Optional[str] = ...) -> None: ...
 
 class Count(_message.Message):
     __slots__ = ("selection", "thresholds", "any_expression", "files")

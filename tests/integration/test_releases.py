@@ -65,7 +65,7 @@ def test_a_delivered_model_and_its_export_score_as_they_did(lab, expected):
 def test_the_owner_keeps_datasets_budgets_approvals_and_the_audit_log(lab, expected):
     for kind in expected.keys() & {"dataset", "plan", "study", "model"}:
         for then, now in zip(expected[kind], lab.listing("lyon", kind, "list"), strict=True):
-            assert then.items() <= now.items()
+            assert then == {key: now[key] for key in then}
     assert "is whole" in lab.owner("lyon", "audit", "verify")
 
 

@@ -168,6 +168,41 @@ def test_a_round_of_all_its_nodes_takes_two_trips_and_gives_the_bits_of_one_that
     assert all(map(is_uniform, (*outlines, outlines[0] - outlines[5], sum(outlines[:4]))))
 
 
+def test_a_record_that_a_power_cut_has_torn_costs_no_second_try(five, tmp_path):
+    (calm := Experiment(Net(), five, secure=True)).run(1)
+    network = Network(experiment := Experiment(Net(), five, tmp_path, secure=True), {"e": "train-mask-1"})
+    pytest.raises(RoundError, experiment.run, 1)
+    (tmp_path / "rounds/1.secure-offers").write_bytes(b"")
+    network.silent = {}
+    experiment.run(1)
+    close(experiment.model(), calm.model(), tolerance=0)
+    assert not experiment._run.manifest.restarts
+
+
+def test_a_total_that_is_known_counts_though_a_node_has_left_since(five, tmp_path):
+    def opened(cohort):
+        return Experiment(Linear(), cohort, tmp_path, batch_size=None, secure=True)
+
+    (experiment := opened(five)).run(1)
+    w = flat(experiment.model())
+    network = Network(experiment)
+    forward = network.forward
+
+    def then_fail(call, wait):
+        answers = forward(call, wait)
+        if call.request.ticket.step == "train-mask-1":
+            (tmp_path / "rounds/2.weights").mkdir()
+        return answers
+
+    network.forward = then_fail
+    pytest.raises(ConfigError, experiment.run, 2)
+    (tmp_path / "rounds/2.weights").rmdir()
+    with pytest.warns(UserWarning, match="e leaves"):
+        *_, report = (experiment := opened(five.without("e"))).rounds(2)
+    assert report.nodes == tuple(FIVE)
+    assert_allclose(flat(experiment.model()), mean_step(w, FIVE), atol=1e-8)
+
+
 def test_a_round_that_waits_for_a_node_goes_on_once_it_is_given_a_quorum(five, tmp_path):
     def opened(**options):
         return Experiment(Linear(), five, tmp_path, batch_size=None, secure=True, **options)

@@ -13,13 +13,16 @@ from fedmq.broker.courier import Courier
 from fedmq.broker.link import MAIN, Mailbox
 from fedmq.broker.parcels import Outgoing
 from fedmq.node.state.policy import PolicyFile
+from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.shared.layout import Layout
 from fedmq.shared.privacy.secure_sum import collusion, masks
+from fedmq.shared.privacy.secure_sum.masks import Mask
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed, Statement
 from fedmq.shared.trust.home import Home
 from support import table, until
 from support.network import Network, first_request
-from support.plans import Linear
+from support.plans import Linear, Net
 from support.post import Meddler, Receiver
 
 FIVE = {name: table(60, number) for number, name in enumerate("abcde")}
@@ -69,6 +72,29 @@ def test_a_round_of_all_its_nodes_is_masked_for_no_fewer_and_never_unmasked(simu
     for verb, part in (("mask", 0), ("confirm", 1), ("unmask", 1)):
         with pytest.raises(ProtocolError, match="no such stage"):
             network.again("train-mask-1", "a", f"train-{verb}-{part}", verb=verb, part=part)
+
+
+def test_a_colluder_who_states_anothers_key_does_not_make_a_third_nodes_masks_cancel():
+    others = dict.fromkeys("ac", masks.public_key(bytes(range(32))))
+    assert Mask(masks.pairs("b", bytes(32), others, b"terms")).words(8).all()
+
+
+@pytest.mark.parametrize("label", ["layout", "fixed"])
+def test_a_node_does_not_train_with_other_files_than_its_request_names(simulate, tmp_path, label):
+    experiment = Experiment(Net(), simulate(FIVE).search(), secure=True)
+    network = Network(experiment)
+    experiment.run(1, progress=False)
+    first = network.asked["train"]
+    bundle.save(tmp_path / "other", {"layout": {"buffers": {}, "order": ()}, "fixed": {}}[label])
+    attached = [one for one in first.attached if one.parcel.label != label]
+    attached.append(Outgoing(label, tmp_path / "other", shared=True))
+    request = dataclasses.replace(first.request, ticket=dataclasses.replace(first.request.ticket, round=2))
+    with pytest.raises(ProtocolError, match="layout or the fixed weights of this run have changed"):
+        network.forward(dataclasses.replace(first, request=request, attached=attached), WaitPolicy())
+
+
+def test_a_layout_cannot_give_each_value_a_scale_of_its_own():
+    pytest.raises(ProtocolError, Layout, {"buffer": [("weight", (1,))] * 3}).match("a tensor twice")
 
 
 def test_the_others_uphold_the_minimum_of_the_strictest_node(simulate):
@@ -126,13 +152,15 @@ def test_a_threshold_below_what_an_owner_asks_is_refused_with_one_that_works(sim
         Experiment(Linear(), cohort.without("a"), secure=Secure(4)).run(1)
 
 
-def test_a_run_goes_on_with_a_higher_threshold_once_an_owner_asks_for_it(simulate, tmp_path):
+@pytest.mark.parametrize(("owners", "restarts"), [("a", 1), ("abcde", 0)])
+def test_a_run_goes_on_with_a_higher_threshold_once_owners_ask_for_it(simulate, tmp_path, owners, restarts):
     cohort = simulate(FIVE, fedmq.Policy(secure_colluders=0)).search()
     (first := Experiment(Linear(), cohort, tmp_path, secure=Secure(3))).run(1)
-    change_policy(cohort, "a", secure_colluders=1)
+    for node in owners:
+        change_policy(cohort, node, secure_colluders=1)
     pytest.raises(PolicyError, first.run, 2)
     (second := Experiment(Linear(), cohort, tmp_path, secure=Secure(4))).run(2)
-    assert len(second.history) == 2
+    assert len(second.history) == 2 and len(second._run.manifest.restarts) == restarts
 
 
 class Wide(Linear):

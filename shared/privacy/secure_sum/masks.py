@@ -58,7 +58,9 @@ def pairs(name: str, private: bytes, others: Mapping[str, bytes], terms: bytes) 
     for other, public in others.items():
         if other != name:
             shared = key.exchange(X25519PublicKey.from_public_bytes(public))
-            found.append((_sign(name, other), HKDF(SHA256(), 32, None, b"fedmq pairwise mask" + terms).derive(shared)))
+            # With the names, since a node that stated another's key would make a third node's two masks cancel.
+            info = b"fedmq pairwise mask" + _of_pair(name, other) + terms
+            found.append((_sign(name, other), HKDF(SHA256(), 32, None, info).derive(shared)))
     return found
 
 
@@ -70,7 +72,12 @@ def own(seed: bytes, terms: bytes) -> bytes:
 def standing_pairs(membership: Membership, cohort: Iterable[str], context: bytes) -> list[tuple[int, bytes]]:
     """Like `pairs`, from the keys on the members' cards, for a sum that comes before any exchange of keys."""
     name = membership.name
-    return [(_sign(name, other), membership.secret_with(other, context)) for other in cohort if other != name]
+    others = (other for other in cohort if other != name)
+    return [(_sign(name, other), membership.secret_with(other, _of_pair(name, other) + context)) for other in others]
+
+
+def _of_pair(name: str, other: str) -> bytes:
+    return f" {min(name, other)} {max(name, other)} ".encode()
 
 
 def _sign(name: str, other: str) -> int:

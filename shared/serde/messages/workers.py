@@ -50,8 +50,10 @@ class Folder:
 class WorkerJob:
     """A request and the policy's limits on it. `files` labels the descriptors that come with it.
 
-    A `budgeted` dataset discloses no labels. Jobs with equal `inputs` have the same
-    weights and state. A step in a secure sum has `pooling`. Without `any_expression`, only those that need no study are
+    A `budgeted` dataset discloses no labels. Jobs with equal `inputs` have the same weights and state, and those with
+    equal `sent_once` the same layout and fixed weights.
+
+    A step in a secure sum has `pooling`. Without `any_expression`, only those that need no study are
     evaluated. Under `require_secure`, no step may put one site's own sums into a total. It `may_boost` if the
     dataset allows that use.
     """
@@ -68,6 +70,7 @@ class WorkerJob:
     any_expression: bool = False
     require_secure: bool = False
     may_boost: bool = False
+    sent_once: str = ""
 
     @property
     def assignment(self) -> Assignment:
