@@ -59,6 +59,7 @@ def values(expression, table=TABLE):
         ("upper(left(icd, 1)) || '{0}'", ["I{0}", "1{0}", "O{0}", "E{0}"]),
         ("icd LIKE 'I2%' OR icd = 'o''x'", [1, 0, 1, 0]),
         ("replace(icd, '.', '')", ["I210", "15", "o'x", "E11"]),
+        ("replace(arm, 'RU', '-')", ["D-g", "placebo", None, "D-g"]),
         # A label that was chosen from columns still matches in any spelling.
         ("coalesce(arm, 'unknown') = 'drug'", [1, 0, 0, 1]),
         ("CASE WHEN age > 15 THEN arm ELSE 'none' END IN ('DRUG')", [0, 0, 0, 1]),
@@ -96,6 +97,15 @@ def test_values(expression, expected):
         "left(icd, 3) = 'I21'",
         "split_part(icd, '.', 1) IN ('I21', 'É1')",
         "CASE substr(icd, 1, 1) WHEN 'I' THEN true WHEN 'E' THEN false END",
+        "replace(icd, 'I2', '') = '1.0'",
+        "replace(icd, 'I2', '\\1') = '\\11.0' AND replace(icd, '', '') = icd",
+        "strpos(icd, 'I2') = 1",
+        "position('I2' IN icd) = 1",
+        "split_part(icd, 'I', 2) = '21.0'",
+        "split_part(icd || 'x', upper(left(icd, 1)), 2) = '21.0x'",
+        "regexp_extract(icd, 'I(\\d+)', 1) = '21'",
+        "length(regexp_extract(icd, 'I\\d+')) = 3",
+        "ltrim(icd, 'IE') = '21.0'",
         "icd BETWEEN 'I20' AND 'I25'",
         "icd >= 'I20' AND icd < 'I26'",
         "regexp_matches(icd, '^I2[0-5]\\D')",
@@ -107,7 +117,17 @@ def test_a_part_of_a_label_matches_however_a_site_writes_it(criterion):
         assert values(criterion, table) == [1, 0, None]
 
 
-@pytest.mark.parametrize("criterion", ["g LIKE 'A%'", "left(g, 1) IN ('A')", "regexp_matches(g || '', '^A')"])
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        "g LIKE 'A%'",
+        "left(g, 1) IN ('A')",
+        "regexp_matches(g || '', '^A')",
+        "strpos(g, 'A') = 1",
+        "length(replace(g, 'A', '')) < length(g)",
+        "regexp_extract(g, '^A') != ''",
+    ],
+)
 def test_case_counts_where_it_is_the_meaning(criterion):
     table = registration.read(pd.DataFrame({"g": ["AA", "Aa", "aa", "absent"]}), Reading())[0]
     assert values(criterion, table) == [1, 1, 0, 1]

@@ -169,10 +169,19 @@ class Translation:
             operator, parts = vocabulary.TEXT_OPERATORS[name], list(map(_written, parts))
             apply = partial(combined, f"{{}} {operator} {{}}")
             return self._in_any_case(apply, parts) if operator in ("LIKE", "NOT LIKE") else apply(parts)
+        call = partial(self._call, name)
         if name in vocabulary.SEARCHES:
-            return self._in_any_case(partial(self._call, name), parts)
+            return self._in_any_case(call, parts)
         if name in vocabulary.OF_PATTERNS and len(parts) == 2:
-            return self._in_any_case(partial(self._call, name), parts, loosened=lambda parts: [*parts, _text("i")])
+            return self._in_any_case(call, parts, loosened=lambda parts: [*parts, _text("i")])
+        if name == "regexp_extract" and len(parts) in (2, 3):
+            with_group = parts if len(parts) == 3 else [*parts, Part("0", "BIGINT", constant=True)]
+            return self._in_any_case(call, with_group, loosened=lambda parts: [*parts, _text("i")])
+        if [part.kind for part in parts[:2]] == [Kind.TEXT, Kind.TEXT]:
+            if name in vocabulary.CUTS:
+                return self._in_any_case(call, parts, loosened=self._in_case_of_sought)
+            if name in vocabulary.TRIMS:
+                return self._in_any_case(call, parts, loosened=self._with_both_cases)
         found = self._arithmetic(name, parts) if name in vocabulary.ARITHMETIC else self._call(name, parts)
         return self._finite(found) if name in _MAY_BE_NAN else found
 
@@ -228,14 +237,25 @@ class Translation:
         parts: list[Part],
         loosened: Callable[[list[Part]], list[Part]] = lambda parts: list(map(_upper, parts)),
     ) -> Part:
-        """A test of texts that are made from labels. Case counts only in a row whose label has a meaning in it."""
+        """A search in texts that are made from labels. Case counts only in a row whose label has a meaning in it."""
         if not (sources := sources_of(parts)):
             return test(parts)
         if not (is_exact := self._keeps_case(sources)):
             return test(loosened(parts))
         parts = [part if part.constant else self._helper(part) for part in parts]
-        branches = [is_exact, test(parts), test(loosened(parts))]
-        return combined("CASE WHEN {} THEN {} ELSE {} END", branches, "BOOLEAN")
+        exact = test(parts)
+        return combined("CASE WHEN {} THEN {} ELSE {} END", [is_exact, exact, test(loosened(parts))], exact.type)
+
+    def _in_case_of_sought(self, parts: list[Part]) -> list[Part]:
+        """Wherever the text has what is sought, it is written as that is. The rest keeps its case."""
+        text, sought, *others = parts
+        sought = sought if sought.constant else self._helper(sought)
+        template = r"regexp_replace({0}, regexp_escape({1}), replace({1}, '\', '\\'), 'gi')"
+        return [combined(template, [text, sought]), sought, *others]
+
+    def _with_both_cases(self, parts: list[Part]) -> list[Part]:
+        text, letters, *others = parts
+        return [text, combined("{0} || upper({0}) || lower({0})", [self._helper(letters)]), *others]
 
     def _keeps_case(self, sources: frozenset[str]) -> Part | None:
         """Whether a row has such a label in one of these columns. None if no row has."""

@@ -30,7 +30,10 @@ OF_TEXT = (
     *("regexp_full_match", "regexp_matches", "replace", "right", "rtrim", "split_part", "starts_with"),
     *("strip_accents", "strpos", "substr", "substring", "trim", "upper"),
 )
-SEARCHES = ("contains", "ends_with", "starts_with")  # They look for their second argument in their first.
+# These look for their second argument in their first. Some cut the text where they find it, or at its ends.
+SEARCHES = ("contains", "ends_with", "position", "starts_with", "strpos")
+CUTS = ("replace", "split_part")
+TRIMS = ("ltrim", "rtrim", "trim")
 OF_PATTERNS = ("regexp_full_match", "regexp_matches")
 OF_DATES = (
     *("date_diff", "date_part", "date_sub", "date_trunc", "datediff", "day", "hour", "isodow", "make_date", "minute"),
