@@ -2,10 +2,9 @@
 
 import dataclasses
 import json
-from functools import partial
 from pathlib import Path
 
-from fedmq.node.datasets import foreign, snapshots
+from fedmq.node.datasets import bare_images, foreign, snapshots
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources import nifti
 from fedmq.node.datasets.sources.folders import Converted
@@ -13,8 +12,13 @@ from fedmq.node.state.catalog import files_of
 from fedmq.shared.data.table import IMAGES, Table
 
 
-def with_files(snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonyms, hiding: bool) -> Table:
-    """Bring in the files of the folder `origin` that `table` names, and return it with their new names."""
+def with_files(
+    snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonyms, hiding: bool, *, is_offered: bool = True
+) -> Table:
+    """Bring in the files of the folder `origin` that `table` names, and return it with their new names.
+
+    Of an image that `is_offered` to researchers, only the pixels are brought in.
+    """
     columns = dict(table.columns)
     writers = table.writers if isinstance(table, Converted) else {}
     for column in table.paths:
@@ -25,7 +29,12 @@ def with_files(snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonym
             target = files_of(snapshot) / names[-1]
             target.parent.mkdir(parents=True, exist_ok=True)
             with foreign.explained(Path(path)):
-                writers.get(path, partial(snapshots.link, Path(path)))(target)
+                if path in writers:
+                    writers[path](target)
+                elif table.data_type == IMAGES and is_offered:
+                    bare_images.copy(Path(path), table.pixel_range, target)
+                else:
+                    snapshots.link(Path(path), target)
         columns[column] = dataclasses.replace(columns[column], labels=json.dumps(names))
     return dataclasses.replace(table, columns=columns)
 

@@ -1,7 +1,7 @@
 """A dataset as workers get it: a table in one file, and beside it a folder with the images or scans that it names.
 
     NAME.TOKEN          the table, in which a path is relative to the folder
-    NAME.TOKEN.files/   a hard link to each file, or a copy where the file system allows no link, or its conversion
+    NAME.TOKEN.files/   each image's pixels, and a hard link to each scan, or else its copy or its conversion
 
 Workers never see the owner's own folder, so they get none of its other files, and no name that was not opened.
 The running node imports this module, so it imports no reader.

@@ -12,8 +12,8 @@ from fedmq.shared.errors import DataError
 from fedmq.shared.serde.tensors import Array
 
 COLUMN, LABEL = "image", "label"
-_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # tags of TIFF
-_WHITE_IS_ZERO = 0
+_BITS_PER_SAMPLE, PHOTOMETRIC = 258, 262  # tags of TIFF
+WHITE_IS_ZERO = 0
 
 
 def load(table: Table, row: int, channels: int | None = None) -> Array:
@@ -36,16 +36,24 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
+def depth(image: Image.Image) -> int:
+    """The bits of a deep image's pixel."""
+    [bits, *_] = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, [16])
+    return int(bits)
+
+
+def is_inverted(image: Image.Image) -> bool:
+    return bool(getattr(image, "tag_v2", {}).get(PHOTOMETRIC) == WHITE_IS_ZERO)
+
+
 def scaled(image: Image.Image, channels: int, pixel_range: tuple[float, float] | None) -> Array:
     """Upright, with black as 0 and white as 1. In a deep image, other values than those are possible."""
     upright = ImageOps.exif_transpose(image)
     if not is_deep(image):
         pixels = np.atleast_3d(np.asarray(upright.convert("L" if channels == 1 else "RGB"), np.float32))
         return np.ascontiguousarray(pixels.transpose(2, 0, 1)) / np.float32(255)
-    tags = getattr(image, "tag_v2", {})
-    [bits, *_] = tags.get(_BITS_PER_SAMPLE, [16])
-    black, white = pixel_range or (0, 1 if image.mode == "F" else 2 ** min(bits, 16) - 1)
-    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+    black, white = pixel_range or (0, 1 if image.mode == "F" else 2 ** min(depth(image), 16) - 1)
+    if is_inverted(image):
         black, white = white, black
     deep = (np.asarray(upright, np.float32) - np.float32(black)) / np.float32(white - black)
     return np.repeat(deep[None], channels, axis=0)

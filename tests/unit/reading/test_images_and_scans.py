@@ -1,4 +1,5 @@
 import gzip
+import struct
 
 import nibabel
 import numpy as np
@@ -22,7 +23,53 @@ def picture(folder, pixels, name, **options):
 
 
 def loaded(folder, **flags):
-    return images.load(readers.read(folder, Reading(**flags)), 0)
+    """The first image, which must be the same in the node's copy."""
+    table = readers.read(folder, Reading(**flags))
+    scan_files.with_files(snapshot := folder / ".snapshot", table, folder, pseudonyms.PUBLIC, hiding=False)
+    [copy] = files_of(snapshot).glob("*/*")
+    assert b"Secret" not in copy.read_bytes()
+    with images.opened(copy) as image:
+        assert set(image.getexif().get_ifd(0x8825)) == set()  # GPS
+        copied = images.scaled(image, table.shape[0], table.pixel_range).clip(0, 1)
+    np.testing.assert_array_equal(copied, images.load(table, 0))
+    return copied
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("0.jpg", "RGB", {"progressive": True, "comment": "Secret", "xmp": b"Secret"}),
+        ("0.jpg", "CMYK", {"restart_marker_blocks": 1}),
+        ("0.png", "P", {"icc_profile": b"Secret"}),
+        ("0.png", "RGBA", {}),
+        ("0.tif", "CMYK", {"description": "Secret"}),
+        ("0.tif", "1", {"compression": "group4"}),
+        ("0.webp", "RGB", {}),
+        ("0.gif", "P", {"comment": "Secret"}),
+        ("0.bmp", "L", {}),
+    ],
+)
+def test_the_nodes_copy_of_an_image_has_its_pixels_alone(tmp_path, name, mode, options):
+    (path := tmp_path / "mole" / name).parent.mkdir()
+    exif = Image.Exif()
+    exif[0x0112], exif[0x013B] = 6, "Secret"
+    if path.suffix != ".tif":
+        exif[0x8825] = {1: "N"}
+    noise = np.random.default_rng(0).integers(0, 255, (24, 40, 3), np.uint8)
+    Image.fromarray(noise).convert(mode).save(path, exif=exif, **options)
+    path.write_bytes(original := path.read_bytes() + b"Secret")
+    assert loaded(tmp_path).std() > 0.05
+    assert path.read_bytes() == original
+
+
+def test_the_copy_of_a_deep_tiff_keeps_its_white_and_its_depth(tmp_path):
+    picture(tmp_path, RAMP.astype(np.uint16), "0.tif", tiffinfo={262: 0})
+    np.testing.assert_allclose(loaded(tmp_path, pixel_range=[0, 100])[0], 1 - RAMP / 100, atol=1e-6)
+    path = picture(tmp_path, np.full((2, 2), 0xFFFF, np.uint16), "0.tif") / "mole/0.tif"
+    sixteen, twelve = (struct.pack("<HHIH", 258, 3, 1, bits) for bits in (16, 12))
+    assert sixteen in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(sixteen, twelve))
+    assert (loaded(tmp_path) == 1).all()
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg", "mpo.jpg"])
