@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-from fedmq.researcher.client.collection import DONE, NEEDS_A_PERSON, Awaited
+from fedmq.researcher.client.collection import APPROVAL_PENDING, DONE, NEEDS_A_PERSON, Awaited
 
 _LONG_WAIT_SECONDS = 60
 
@@ -14,6 +14,7 @@ class Notices:
 
     def __init__(self) -> None:
         self._said: dict[str, str] = {}
+        self._approvals_said: set[tuple[str, str]] = set()
         self._trouble_said: str | None = None
         self._last_word = time.monotonic()
 
@@ -24,6 +25,9 @@ class Notices:
         self._trouble_said = trouble
         for node, awaited in nodes.items():
             news = awaited.state in NEEDS_A_PERSON and self._said.get(node) != awaited.state
+            if awaited.state == APPROVAL_PENDING:  # A node that is asked again leaves this state, and returns to it.
+                news = (node, awaited.detail) not in self._approvals_said
+                self._approvals_said.add((node, awaited.detail))
             if news or (overdue and awaited.state not in (DONE, *NEEDS_A_PERSON)):
                 self._say(f"Waiting for {node}: {awaited.doing}. {awaited.detail}".rstrip())
             self._said[node] = awaited.state

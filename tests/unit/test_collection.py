@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedmq import PlanError, RoundError
-from fedmq.researcher.client.collection import OFFLINE, Collection, WaitPolicy
+from fedmq.researcher.client.collection import APPROVAL_PENDING, OFFLINE, SENT, Awaited, Collection, WaitPolicy
+from fedmq.researcher.client.notices import Notices
 from fedmq.researcher.client.presence import Presence
 from fedmq.shared.serde.messages import Computed, Failure, Phase, Reply, Status, Ticket
 
@@ -98,3 +99,12 @@ def test_a_slow_node_earns_more_requests_only_by_reading_the_earlier_ones():
     presence.missed("a")
     presence.heard("a", probe.ticket, is_latest=False)
     assert not presence.is_listening("a")
+
+
+def test_each_pending_approval_is_told_once(capsys):
+    notices = Notices()
+    study, plan = (APPROVAL_PENDING, "The study."), (APPROVAL_PENDING, "The plan.")
+    for state, detail in (study, (SENT, ""), study, plan, ("queued", ""), plan):
+        notices.watch({"graz": Awaited(Ticket("run", 1, "step"), 1, 1.0, 0.0, state, detail)}, None)
+    told = capsys.readouterr().err.splitlines()
+    assert told == [f"Waiting for graz: approval pending. The {what}." for what in ("study", "plan")]
