@@ -1,5 +1,6 @@
 """What a researcher is told about a plan's error, beside its type and its line. No hint holds anything of the data."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,16 @@ _BY_KIND = {
     MemoryError: "It ran out of memory, or reached the node's max_memory_mib.",
     ModuleNotFoundError: "`cohort.submit(plan)` lists the packages that each node lacks.",
 }
+# By torch's own words, which are not passed on.
+_BY_WORDS = {
+    r"expected (target dtype to be|scalar type) Long": (
+        "Classes must be int64, and `tensors` gives a true-or-false or decimal target as float32. In `loss`, pass "
+        "`target.long()`."
+    ),
+    r"Found dtype Long but expected Float|Float can't be cast to the desired output type Long": (
+        "This needs floats, and `tensors` gives an integer or text target as int64. In `loss`, pass `target.float()`."
+    ),
+}
 
 
 @contextmanager
@@ -27,4 +38,6 @@ def hinting(hint: str) -> Iterator[None]:
 
 def about(error: BaseException, kind: type[BaseException]) -> list[str]:
     noted = [hint for hint in (MADE_UP_ROW, ALONE, MAY_BE_EMPTY) if hint in getattr(error, "__notes__", ())]
-    return [hint for cause, hint in _BY_KIND.items() if issubclass(kind, cause)] or noted[:1]
+    by_kind = [hint for cause, hint in _BY_KIND.items() if issubclass(kind, cause)]
+    by_words = [hint for words, hint in _BY_WORDS.items() if re.search(words, str(error))]
+    return by_kind or by_words[:1] or noted[:1]
