@@ -72,7 +72,8 @@ class CoxStrata(_CoxStep):
         compared = (last >= 0) & (
             np.bincount(strata[last[last >= 0]], minlength=len(times) + 1)[np.append(strata, -1)[last]] > 1
         )
-        gate.require_cells(patients[died & compared].count(), "Its number of events", "Leave this node out")
+        remedy = gate.or_without_node("Use a cohort with more events")
+        gate.require_cells(patients[died & compared].count(), "Its number of events", remedy)
         gate.require(
             patients[compared].count(), gate.fit_for_sums, "Fewer patients than its min_rows share a risk set."
         )

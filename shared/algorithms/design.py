@@ -99,7 +99,7 @@ class Regression(TableStep):
             patients,
             lambda patients: (patients == 0) | (patients >= needed),
             f"The model has too many parameters for its patients: {parameters} need {needed} (rows_per_parameter). "
-            "Use fewer features, or leave this node out.",
+            f"{gate.or_without_node('Use fewer features')}.",
         )
 
 

@@ -90,6 +90,10 @@ class Gate:
         if not np.all(self.passes(counts, rule) if self.pools else rule(counts)):
             raise error(f"Over all nodes together: {refusal}" if self.pools else refusal)
 
+    def or_without_node(self, remedy: str) -> str:
+        """Leaving a node out is a second remedy only where its own counts decide. It makes no total larger."""
+        return remedy if self.pools else f"{remedy}, or leave this node out"
+
     def pool(self, counts: Array) -> Array:
         """The total over the nodes, or in the clear the counts themselves. It must not become part of the result."""
         if not self.secure:
@@ -163,7 +167,7 @@ class Gate:
     def require_complete(self, patients: int, columns: str) -> None:
         """These patients have a value in all the `columns`. There may be none, but not just a few."""
         refusal = f"Fewer patients than its min_rows, {self.thresholds.min_rows}, have a value in {columns}."
-        self.require(patients, self.fit_for_sums, f"{refusal} Leave out a column or this node.")
+        self.require(patients, self.fit_for_sums, f"{refusal} {self.or_without_node('Use fewer columns')}.")
 
     def require_rarer_side(self, sides: Array, what: str, remedy: str) -> None:
         refusal = f"The rarer side of {what} has fewer patients than its min_cell, {self.thresholds.min_cell}."
@@ -194,7 +198,10 @@ class Gate:
 
     def require_patients(self, patients: int, side: Side) -> None:
         least = self.thresholds.min_rows
-        remedy = "Leave it out" if side == Side.EVERY else "Change `holdout`, or leave it out"
+        if side == Side.EVERY:
+            remedy = "Use a cohort with more patients" if self.pools else "Leave it out"
+        else:
+            remedy = self.or_without_node("Change `holdout`")
         refusal = f"It has fewer {_SIDES[side]} than its min_rows, {least}, counting each patient once. {remedy}."
         self.require(patients, lambda count: count >= least, refusal)
 
@@ -210,20 +217,21 @@ class Gate:
         """The rows that a request is about must be many, and so must those that subtraction would show."""
         least, cell = self.thresholds.min_rows, self.thresholds.min_cell
         if counts.filtered:
+            here = "" if self.pools else " here"
             self.require(
                 counts.included,
                 lambda count: count >= least,
-                f"`where` must keep at least {least} patients here (min_rows). Check its labels and limits, or leave "
-                "this node out.",
+                f"`where` must keep at least {least} patients{here} (min_rows). "
+                f"{self.or_without_node('Check its labels and limits')}.",
             )
             self.require(
                 counts.excluded,
                 self.fit_for_sums,
-                f"`where` must leave out none or at least {least} patients here (min_rows). Change the criterion, or "
-                "leave this node out. Under an approved study, it may leave out fewer.",
+                f"`where` must leave out none or at least {least} patients{here} (min_rows). "
+                f"{self.or_without_node('Change the criterion')}. Under an approved study, it may leave out fewer.",
             )
         self.require_patients(counts.selected, side)
-        self.require_cells(counts.other_side, "The other side of the holdout", "Change `holdout`, or leave it out")
+        self.require_cells(counts.other_side, "The other side of the holdout", self.or_without_node("Change `holdout`"))
         self.require(
             [counts.too_near, min(counts.nearest, cell)],
             lambda pair: not pair[0] or pair[1] >= cell,
