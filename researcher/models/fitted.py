@@ -13,7 +13,7 @@ import pandas as pd
 from fedmq.researcher.client.client import Client
 from fedmq.researcher.models import delivery, fitted_card, inputs
 from fedmq.shared import files
-from fedmq.shared.algorithms import plots, predictions, validation, xgboost_json
+from fedmq.shared.algorithms import own_rows, plots, predictions, validation, xgboost_json
 from fedmq.shared.algorithms.affine import Affine
 from fedmq.shared.algorithms.boost import Boosted
 from fedmq.shared.algorithms.evaluation import Evaluation
@@ -80,8 +80,11 @@ class FittedModel(Tabular):
     def predict(self, frame: pd.DataFrame) -> pd.Series | pd.DataFrame:
         """For each row of your own: the probability of the event, or a mean. For several classes, a column for each.
 
-        `frame` has the model's features, also the derived ones.
+        `frame` has the columns as the datasets have them, and the cohort's `derive` is applied to it. For an
+        expression by node, it also has a column named node.
         """
+        nodes = [dataset.node for dataset in self._training.datasets]
+        frame = own_rows.with_derived(frame, self.learned.columns, self.preparation, nodes)
         self.learned.require_known(rows := predictions.rows_of(frame, self.learned.columns))
         values = self.learned.response(self.learned.linear(rows))
         if values.ndim == 1:

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import chdtrc, ndtr
 
 from fedmq.shared import checks
-from fedmq.shared.algorithms import plots, validation
+from fedmq.shared.algorithms import own_rows, plots, validation
 from fedmq.shared.algorithms.evaluation import Evaluation
 from fedmq.shared.algorithms.metrics import Z
 from fedmq.shared.algorithms.predictions import Predictor
@@ -73,6 +73,7 @@ class Fit(Tabular):
     clusters: int | None = None
     predictor: Predictor
     preparation: Preparation
+    node_names: tuple[str, ...]
     origin: Origin | None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,8 +113,10 @@ class Fit(Tabular):
     def predict(self, frame: pd.DataFrame) -> pd.Series:
         """For each row of your own: a probability, a mean, or the hazard relative to the average patient's.
 
-        `frame` has the model's columns, also the derived ones, and for the term node() a column named node.
+        `frame` has the columns as the datasets have them, and the cohort's `derive` is applied to it. For the term
+        node(), or an expression by node, it also has a column named node.
         """
+        frame = own_rows.with_derived(frame, self.predictor.columns, self.preparation, self.node_names)
         return self.predictor.of_frame(frame)
 
     def test(self, term: Names, method: str = "wald") -> ChiSquared:

@@ -22,7 +22,7 @@ from fedmq.shared.serde.tensors import Array
 from fedmq.shared.text import listed
 
 Family = Literal["binomial", "gaussian", "poisson", "cox"]
-_NODE_COLUMN = "node"  # the column of a DataFrame that stands for node()
+NODE_COLUMN = "node"  # the column of a DataFrame that stands for node()
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ class Predictor:
         return checks, present.patients[~known].count()
 
     def of_frame(self, frame: pd.DataFrame) -> pd.Series:
-        rows = rows_of(frame, list(dict.fromkeys(factor.column or _NODE_COLUMN for factor in self.design.factors)))
+        rows = rows_of(frame, list(dict.fromkeys(factor.column or NODE_COLUMN for factor in self.design.factors)))
         values = []
         for factor in self.design.factors:
-            values.append(replace(factor, column=factor.column or _NODE_COLUMN).values(rows))
+            values.append(replace(factor, column=factor.column or NODE_COLUMN).values(rows))
             if factor.levels is not None and (values[-1] == UNLISTED).any():
-                unknown = rows[values[-1] == UNLISTED].labels(factor.column or _NODE_COLUMN)[1]
+                unknown = rows[values[-1] == UNLISTED].labels(factor.column or NODE_COLUMN)[1]
                 raise DataError(
                     f"The model knows no level {listed(map(repr, unknown))} of {factor.name}. "
                     f"Its levels: {listed(map(repr, factor.levels))}."
@@ -133,11 +133,15 @@ class Predictor:
         return linear
 
 
-def rows_of(frame: pd.DataFrame, columns: Sequence[str]) -> Rows:
-    """A user's own rows, in the `columns` that a model needs."""
+def columns_by_name(frame: pd.DataFrame) -> spelling.Spelled[pd.Series]:
     if not isinstance(frame, pd.DataFrame):
         raise ConfigError(f"`predict` takes a DataFrame, with its columns' names, not a {type(frame).__name__}.")
-    given = spelling.Spelled({spelling.plain(str(name)): frame[name] for name in frame})
+    return spelling.Spelled({spelling.plain(str(name)): frame[name] for name in frame})
+
+
+def rows_of(frame: pd.DataFrame, columns: Sequence[str]) -> Rows:
+    """A user's own rows, in the `columns` that a model needs."""
+    given = columns_by_name(frame)
     if absent := [name for name in columns if name not in given]:
         raise DataError(f"The table has no column {listed(map(repr, absent))}, which the model needs.")
     return Rows.of(Table({name: _as_series(given[name]) for name in columns}))

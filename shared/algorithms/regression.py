@@ -30,6 +30,7 @@ class Standardised:
     outcome_mean: float
     offset_mean: float
     preparation: Preparation
+    node_names: tuple[str, ...]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -63,6 +64,7 @@ class Standardised:
             "params": pd.Series(back @ beta, labels),
             "covariance": pd.DataFrame(back @ covariance @ back.T, labels, labels),
             "preparation": self.preparation,
+            "node_names": self.node_names,
             "rows": self.rows,
             "dropped": self.dropped,
             "terms": {term: [labels[at] for at in places] for term, places in self.coded.terms.items()},
@@ -97,7 +99,8 @@ def standardised(nodes: Nodes, coded: Coded, *, is_relative: bool = False) -> St
         )
     weight, outcome, offset = sums["weighted"].tolist()
     preparation = nodes.schema.datasets[0].preparation
-    return Standardised(coded, means, scales, rows, dropped, outcome / weight, offset / weight, preparation)
+    names = tuple(dataset.node for dataset in nodes.schema.datasets)
+    return Standardised(coded, means, scales, rows, dropped, outcome / weight, offset / weight, preparation, names)
 
 
 def are_estimated(nodes: Nodes, weights: str | None) -> bool:

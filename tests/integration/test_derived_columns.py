@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.linear_model import LinearRegression
 
-from fedmq import DP, ConfigError, Experiment, Policy, PolicyError, Preprocessor, ProtocolError
+from fedmq import DP, ConfigError, DataError, Experiment, Policy, PolicyError, Preprocessor, ProtocolError
 from fedmq.shared.algorithms.design import Model
 from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.glm import GlmStep
@@ -261,3 +262,31 @@ def test_without_a_study_sums_by_bin_or_by_size_of_group_take_no_term_that_sets_
         pytest.raises(PolicyError, cohort.cox, "months", "died", formula=terms, strata=None).match("needs a study")
     assert cohort.mixed("months ~ age").groups == 2
     pytest.raises(PolicyError, cohort.mixed, "months ~ age", "team").match("groups of one size")
+
+
+def test_predict_takes_rows_as_the_datasets_have_them(simulate):
+    cohort = simulate(clinics()).search()
+    rows = POOLED.iloc[[1200, 0, 500, 1]].set_axis([7, 7, 3, 1])
+    expected = cohort.glm(formula="died ~ age + arm").predict(rows)
+    decades = cohort.derive(age="age / 10").derive(treated="arm = 'drug'")
+    fit = decades.glm(formula="died ~ age + treated")
+    pd.testing.assert_series_equal(fit.predict(rows), expected)
+    assert_allclose(fit.predict(rows.assign(treated=rows.arm == "drug")), expected)
+    pytest.raises(DataError, fit.predict, rows.assign(treated=rows.arm != "drug")).match("Drop that column")
+    pytest.raises(DataError, fit.predict, rows.drop(columns="arm")).match("'arm'.*before `derive`")
+
+    line = decades.model(decades.fit(LinearRegression(), "months", ["age"]))
+    assert_allclose(line.predict(rows), LinearRegression().fit(POOLED[["age"]], POOLED.months).predict(rows[["age"]]))
+
+    by_node = cohort.derive(age={"lyon": "age + 5"}).glm(formula="months ~ age", family="gaussian")
+    for unclear in (rows, rows.assign(node="paris")):
+        pytest.raises(DataError, by_node.predict, unclear).match("a column 'node'")
+    intercept, slope = by_node.params
+    ages = rows.age + 5 * (rows.site == "lyon")
+    assert_allclose(by_node.predict(rows.assign(node=rows.site)), intercept + slope * ages)
+
+
+def test_a_refusal_on_pooled_counts_does_not_advise_fewer_nodes(simulate):
+    nobody = simulate(clinics()).search().where("age > 108")
+    pytest.raises(PolicyError, nobody.describe, "dose").match(r"together: .* patients \(min_rows\). Check .* limits\.$")
+    pytest.raises(PolicyError, nobody.describe, "dose", secure=False).match("or leave this node out")
