@@ -113,7 +113,7 @@ class Learning(Statistics):
         identifier. With `dropna`, rows that lack a value are left out. A parameter that cannot be honoured is refused.
         """
         from fedmq.researcher.models.estimator import sign
-        from fedmq.shared.algorithms import estimators
+        from fedmq.shared.algorithms import estimators, own_rows
 
         schema = self.summing().schema
         columns = _features(schema, features, target)
@@ -121,6 +121,12 @@ class Learning(Statistics):
             raise DataError(
                 f"scikit-learn takes numbers, and {listed(map(repr, texts))} is text or a date. Name the `features` "
                 "without it, or derive indicators, as in `cohort.derive(male=\"sex = 'M'\")`."
+            )
+        names = [dataset.node for dataset in schema.datasets]
+        if replaced := own_rows.replaced(columns, schema.datasets[0].preparation, names):
+            raise DataError(
+                f"`derive` has replaced {listed(map(repr, replaced))}, and a scikit-learn estimator would take raw "
+                "values for derived ones. Derive the feature under a new name."
             )
         nodes = self.summing(secure, timeout, [*columns, target])
         fitted = estimators.fit(nodes, estimator, target, columns, dropna)

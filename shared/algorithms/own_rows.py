@@ -1,6 +1,6 @@
 """A cohort's derived columns, made for the rows that a researcher gives to `predict`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,16 @@ def with_derived(
     groups = [(str(node), own) for node, own in rows.groupby(given[NODE_COLUMN].to_numpy())] or [(nodes[0], rows)]
     parts = [_derived(own, columns, _at(node, recipe), node) for node, own in groups]
     return pd.concat(parts).sort_index().set_axis(frame.index)
+
+
+def replaced(columns: Sequence[str], preparation: Preparation, nodes: Sequence[str]) -> list[str]:
+    """Those of the `columns` that are derived from a column of the same name."""
+    changes = [change for change in preparation.changes if isinstance(change, Derivation)]
+    found = set[Hashable]()
+    for node in nodes:
+        recipe, sources = _recipe(_at(node, changes), columns)
+        found |= {name_key(change.name) for change in recipe}.intersection(map(name_key, sources))
+    return [name for name in columns if name_key(name) in found]
 
 
 def _recipe(changes: Sequence[Derivation], columns: Sequence[str]) -> tuple[list[Derivation], list[str]]:

@@ -275,7 +275,9 @@ def test_predict_takes_rows_as_the_datasets_have_them(simulate):
     pytest.raises(DataError, fit.predict, rows.assign(treated=rows.arm != "drug")).match("Drop that column")
     pytest.raises(DataError, fit.predict, rows.drop(columns="arm")).match("'arm'.*before `derive`")
 
-    line = decades.model(decades.fit(LinearRegression(), "months", ["age"]))
+    pytest.raises(DataError, decades.fit, LinearRegression(), "months", ["age"]).match("under a new name")
+    renamed = decades.derive(decades="age")
+    line = renamed.model(renamed.fit(LinearRegression(), "months", ["decades"]))
     assert_allclose(line.predict(rows), LinearRegression().fit(POOLED[["age"]], POOLED.months).predict(rows[["age"]]))
 
     by_node = cohort.derive(age={"lyon": "age + 5"}).glm(formula="months ~ age", family="gaussian")

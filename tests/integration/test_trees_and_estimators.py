@@ -293,8 +293,7 @@ def test_a_study_keeps_trees_and_no_histograms_and_more_trees_go_on_from_them(si
 def test_a_model_is_not_used_on_the_namesake_of_a_column_that_was_derived_for_it(sites):
     raw = sites.search()
     scaled = raw.derive(a="a * 10")
-    estimator = scaled.model(scaled.fit(LogisticRegression(), "y", ["a"]))
-    for model in (scaled.boost("y", ["a"], trees=1), estimator, scaled.glm("y", ["a"])):
+    for model in (scaled.boost("y", ["a"], trees=1), scaled.glm("y", ["a"])):
         with pytest.raises(DataError, match=r"a cohort with a = a \* 10"):
             model.evaluate("brier", on=raw)
         with pytest.raises(DataError, match=r"a cohort with a = a \* 10"):
