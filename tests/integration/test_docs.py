@@ -4,38 +4,29 @@ import dataclasses
 import inspect
 import re
 import runpy
-import subprocess
-import sys
 
 import pytest
 import typer
 
 import fedmq
 from fedmq.cli import app
-from support import ROOT, manual
+from support import ROOT, manual, surface
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-ELSEWHERE = ("README.md", "tutorial.md", "datashield.md")  # Each has a test of its own.
 EXPORTED = {
     f"{module.__name__}.{name}": getattr(module, name) for module in (fedmq, fedmq.optim) for name in dir(module)
 }
 
 
-def output_of(program, folder):
-    (folder / "page.py").write_text(program)
-    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if manual.program(p) and p.name not in ELSEWHERE], ids=lambda page: page.stem
-)
-def test_a_pages_code_prints_what_it_shows(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", manual.plain_pages(), ids=lambda page: page.stem)
+def test_a_pages_code_prints_what_it_shows_and_its_plans_keep_their_released_hashes(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
-    assert manual.not_printed(page.read_text(), output_of(manual.program(page), tmp_path)) == []
+    printed, hashes = surface.run(source := manual.program(page), tmp_path)
+    assert manual.not_printed(page.read_text(), printed) == []
+    released = [one for archive in surface.ARCHIVES for one in surface.archived(archive)["programs"].values()]
+    assert all(one["hashes"] == hashes for one in released if one["source"] == source)
 
 
 @pytest.mark.slow
@@ -48,7 +39,7 @@ def test_each_form_that_stands_for_a_function_of_datashield_runs(tmp_path, monke
     # A cohort is only a recipe, so the nodes are also asked about what it makes.
     asking = "if isinstance(result, fedmq.Cohort):\n    result.table_one(list(result[0].columns)[-1])"
     program = "\n".join([manual.program(page), *(f"result = {form}\n{asking}" for form in forms)])
-    assert manual.not_printed(page.read_text(), output_of(program, tmp_path)) == []
+    assert manual.not_printed(page.read_text(), surface.run(program, tmp_path)[0]) == []
 
 
 def test_output_that_differs_by_more_than_rounding_is_noticed():

@@ -20,6 +20,12 @@ def program(page):
     return "\n".join([blocks(TUTORIAL.read_text(), "python")[0], *own] if reads_exports else own)
 
 
+def plain_pages():
+    """Those with a program, but for the ones that have a test of their own."""
+    pages = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    return [page for page in pages if program(page) and page.name not in ("README.md", "tutorial.md", "datashield.md")]
+
+
 def not_printed(text, printed):
     """The lines that `text` shows as output, and that are not among those printed.
 

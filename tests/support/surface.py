@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import lzma
 import subprocess
 import sys
 
@@ -12,7 +13,9 @@ import typer
 
 import fedmq
 from fedmq.cli import app
+from support import ROOT
 
+ARCHIVES = sorted((ROOT / "tests/fixtures/manual").glob("*.json.xz"))
 _PRINT_HASHES = """
 import fedmq, hashlib, json
 kinds = (fedmq.TorchPlan, fedmq.SklearnPlan)
@@ -21,13 +24,17 @@ print(json.dumps({name: hashlib.sha256(plan().source().encode()).hexdigest() for
 """
 
 
-def hashes_after(program, folder):
-    """Run a program in `folder`, and return the hashes of the plans that it has defined."""
+def archived(archive):
+    return json.loads(lzma.decompress(archive.read_bytes()))
+
+
+def run(program, folder):
+    """Run a program in `folder`. Returns what it has printed, and the hashes of the plans that it has defined."""
     _write_tables(folder)
     (folder / "program.py").write_text(f"{program}\n{_PRINT_HASHES}")
     done = subprocess.run([sys.executable, "program.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return done.stdout + done.stderr, json.loads(done.stdout.splitlines()[-1])
 
 
 def _write_tables(folder):
