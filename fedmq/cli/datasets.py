@@ -217,7 +217,9 @@ def _print(site: "Site", dataset: "Dataset") -> None:
     from fedmq.node.datasets.preview import classes, preview
     from fedmq.node.governance import registration
 
-    print(visible(f"{dataset.name}: {dataset.rows:,} rows from {dataset.source} ({site.about(dataset)['file']})"))
+    state = site.about(dataset)["file"]
+    remark = "" if state == "unchanged" else f" ({state})"
+    print(visible(f"{dataset.name}: {dataset.rows:,} rows from {dataset.source}{remark}"))
     print(f"patients: {dataset.patients:,}")
     _print_access(site, dataset)
     print()

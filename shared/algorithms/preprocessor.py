@@ -20,6 +20,8 @@ from fedmq.shared.text import listed
 class Preprocessor:
     """Standardises, one-hot encodes and imputes columns, with figures from the whole cohort.
 
+    `one_hot` replaces a column by one for each category, named COLUMN_LABEL. A plan names those as its features.
+
     `impute` is "mean", for every numeric column, or a dict from a column to a value or to "mean". Means and deviations
     are those of the values that are present, as scikit-learn's StandardScaler has them. Give it to an `Experiment`,
     which fits it on the training rows, or fit it yourself:
