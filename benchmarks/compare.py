@@ -34,6 +34,7 @@ MODELS = {
     **{name: rig.Ballast(size=size) for name, size in rig.SIZES.items()},
 }
 ROUNDS = {"S4": 100, "S": 100, "M": 8, "L": 4}  # in a turn
+SKIPPED = ("secure with TLS", "secure with a quorum")  # for L, where they would take long
 RATIOS = (
     ("fedmq", "floor"),
     ("fedmq", "Flower"),
@@ -80,9 +81,9 @@ def measure(model, url, plain, secured):
         "secure with TLS": lambda: rig.seconds(secured, plan, rounds, secure=True),
         "secure with a quorum": lambda: rig.seconds(plain, plan, rounds, secure=True, schedule=quorum),
     }
-    if model == "L":  # It would take long, and show nothing that M does not.
-        contenders["secure with a quorum"] = list
-    medians = {name: statistics.median(run()[2:] or [float("nan")]) for name, run in contenders.items()}
+    skipped = SKIPPED if model == "L" else ()
+    seconds = {name: [] if name in skipped else run()[2:] for name, run in contenders.items()}
+    medians = {name: statistics.median(values or [float("nan")]) for name, values in seconds.items()}
     return pd.Series(medians | {f"{ours} / {theirs}": medians[ours] / medians[theirs] for ours, theirs in RATIOS})
 
 
