@@ -137,9 +137,9 @@ def test_images_on_another_file_system_are_copied(lab, caplog):
             Image.new("L", (4, 4), number).save(folder / f"Name{number}.png")
         offer(lab.homes["lyon"].path, elsewhere, "pictures")
         found = found_by_a_plan(lab.connect().search("pictures"), caplog)
-        originals = {path.read_bytes() for path in Path(elsewhere).glob("*/*.png")}
     assert "Name" not in found and "files\n4\n" in found
-    assert {path.read_bytes() for path in lab.homes["lyon"].path.glob("datasets/*.files/*/*.png")} == originals
+    copies = lab.homes["lyon"].path.glob("datasets/*.files/*/*.png")
+    assert {Image.open(path).tobytes() for path in copies} == {bytes([number]) * 16 for number in range(4)}
 
 
 def test_an_approval_covers_only_the_assets_that_were_shown(open_lab):
