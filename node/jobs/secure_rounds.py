@@ -3,7 +3,7 @@
 The job that computes the update releases only an offer, with public keys that are made for the round.
 
 Masks derive from those keys, and from a digest of the offers and the encoding. So the masks of nodes that were told
-different things do not cancel, and not even a restored home uses a mask for two values.
+different things do not cancel, and not even a restored home uses a mask for two updates.
 
 A round that needs all its nodes takes one more job, for the values. Its outline goes with the offer, under masks from
 the members' standing keys.
@@ -99,7 +99,7 @@ class Party:
         }
 
     def _outline(self, summand: Summand, mask: Mask) -> Array:
-        """Its random words follow from the round. A restored home that offers again then sends the same bytes."""
+        """Its random words follow from the round, so a restored home sends the same bytes for the same update."""
         seed = self._membership.secret_with(self._name, self._context)
         return next(mask.on_blocks(0, [summand.outline(seed)]))
 
