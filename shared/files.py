@@ -44,7 +44,7 @@ class Draft:
 
 
 def names_in(folder: Path) -> list[str]:
-    """None if the folder is missing. This takes a small part of the time of `Path.glob`."""
+    """A missing folder has none. This takes a small part of the time of `Path.glob`."""
     try:
         return os.listdir(folder)  # noqa: PTH208
     except FileNotFoundError:

@@ -210,7 +210,7 @@ class Rounds:
                 wanted |= {file(round), file(round, "server"), *self._aux.files(round)}
             for round in {run.done + 1, *self._open().values()}:
                 wanted |= {file(round - 1), file(round, "aux")}
-            wanted |= set(run.directory.round_files(f"{run.done + 1}.secure-"))
+            wanted |= set(run.directory.secure_records(run.done + 1))
             self._calls.withdraw(wanted)
             run.directory.keep_only(wanted)
 

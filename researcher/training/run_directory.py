@@ -160,8 +160,12 @@ class RunDirectory:
         if not (checksums.is_whole(path) and checksums.is_whole(stored.spare(path))) and (setup := self.setup()):
             self.write_setup(setup)
 
-    def round_files(self, start: str = "") -> list[Path]:
-        """Those whose names `start` so."""
+    def secure_record(self, round: int, stage: str) -> Path:
+        return self.file(round, f"secure-{stage}")
+
+    def secure_records(self, round: int) -> list[Path]:
+        """Those that are stored so far."""
+        start = self.secure_record(round, "").name
         return [self._rounds / name for name in files.names_in(self._rounds) if name.startswith(start)]
 
     def keep_only(self, wanted: set[Path]) -> None:

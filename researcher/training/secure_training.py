@@ -78,7 +78,7 @@ class SecureTraining:
         begun = self._begun_with()
         if begun and set(begun.cohort) != members:
             return isinstance(error, TooFewNodes | PolicyError | ProtocolError)
-        # If every owner refused the first threshold, the round can be asked with another at no cost.
+        # Another threshold is tried under the same name first. Only a node that took the first one refuses that.
         return begun is not None and begun.threshold != self._threshold(begun) and isinstance(error, ProtocolError)
 
     def _has_lost_a_member(self) -> bool:
@@ -128,7 +128,7 @@ class SecureTraining:
         return f"{self._membership.roster.federation} {self._run.name}"
 
     def _record(self, stage: str) -> Path:
-        return self._run.directory.file(self._round, f"secure-{stage}")
+        return self._run.directory.secure_record(self._round, stage)
 
     def _stages(self) -> list[Path]:
-        return self._run.directory.round_files(self._record("").name)
+        return self._run.directory.secure_records(self._round)
