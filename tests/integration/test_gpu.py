@@ -37,6 +37,11 @@ class Personal(Convolution):
     local_parameters = ["4.bias"]
 
 
+class WithAdam(Convolution):
+    def optimizer(self, model):
+        return torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+
+
 class WithModules(Convolution):
     def optimizer(self, model):
         return fedmq.optim.Optimizer(lr=0.01, modules=[AdamModule()], regularizers=[FedProxRegularizer(0.01)])
@@ -79,7 +84,12 @@ def trained(simulate, plan, policy, **options):
         pytest.param(Convolution(), {}, {"holdout": 0.4, "keep_best": "loss"}, 1e-3, id="plain"),
         pytest.param(Convolution(), {"max_memory_mib": 4096}, {}, 1e-3, id="max_memory_mib"),
         pytest.param(Convolution(), {}, {"precision": "bf16"}, 2e-2, id="bf16"),
+        pytest.param(Convolution(), {}, {"precision": "fp16"}, 2e-2, id="fp16"),
         pytest.param(Convolution(), {}, {"secure": True}, 1e-3, id="secure"),
+        pytest.param(Convolution(), {}, {"accumulate": 2, "clip_norm": 0.1}, 1e-3, id="accumulated and clipped"),
+        pytest.param(Convolution(), {}, {"compression": "int8"}, 1e-2, id="compressed"),
+        pytest.param(Linear(), {}, {"scaffold": True}, 1e-9, id="scaffold"),
+        pytest.param(WithAdam(), {}, {}, 1e-3, id="adam"),
         pytest.param(Personal(), {}, {}, 1e-3, id="local layers"),
         pytest.param(WithModules(), {}, {}, 1e-3, id="optimizer modules"),
         pytest.param(WithLoaders(), {}, {}, 1e-3, id="loader processes"),
@@ -102,6 +112,25 @@ def test_private_training_on_a_gpu_agrees_with_the_cpu_up_to_its_noise(simulate,
 def test_dropout_and_batch_statistics_learn_on_a_gpu(simulate):
     _, loss = trained(simulate, Net(), Policy(device="cuda"), epochs=3)
     assert loss < 0.5
+
+
+def test_a_remote_module_trains_on_a_gpu_as_plain_torch_does(simulate):
+    node = simulate(hospitals(), Policy(device="cuda"))["lyon"]
+    x, y, model = torch.randn(8, 3), torch.randint(2, (8,)), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+
+    def train(model, x, y):
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    with fedmq.scope(device="cuda"):
+        remote, remote_x, remote_y = map(node.put, (model, x, y))
+    train(remote, remote_x, remote_y)
+    train(model, x, y)
+    assert remote(remote_x).device.type == "cuda"
+    torch.testing.assert_close(remote(remote_x).get(), model(x).detach(), atol=1e-4, rtol=0)
 
 
 def test_a_gpus_worker_is_confined(simulate):

@@ -321,16 +321,6 @@ def test_a_gpu_that_is_allowed_but_absent_is_named(simulate):
         Experiment(Linear(), cohort).run(1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_training_on_a_gpu_agrees_with_the_cpu(simulate):
-    def train(device):
-        experiment = Experiment(Linear(), simulate(hospitals(), fedmq.Policy(device=device)).search(), scaffold=True)
-        experiment.run(3)
-        return experiment.model().weight
-
-    assert torch.allclose(train("cuda"), train("cpu"))
-
-
 def test_nested_batches_move_to_the_device():
     from collections import namedtuple
 
