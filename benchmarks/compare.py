@@ -1,4 +1,4 @@
-"""The time of a round and of a statistic's trip on four nodes, against the bare broker's floor and Flower.
+"""The time of a round and of a statistic's trip on four nodes, against the floor, the bound and Flower.
 
     make bench
     python benchmarks/compare.py [S4] [S] [M] [L] [--runs 3]
@@ -19,6 +19,7 @@ from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import bound
 import floor
 import pandas as pd
 import psutil
@@ -38,6 +39,9 @@ SKIPPED = ("secure with TLS", "secure with a quorum")  # for L, where they would
 RATIOS = (
     ("fedmq", "floor"),
     ("fedmq", "Flower"),
+    ("fedmq", "bound"),
+    ("bound", "floor"),
+    ("bound", "Flower"),
     ("with TLS", "floor"),
     ("with TLS", "Flower"),
     ("secure", "fedmq"),
@@ -75,6 +79,7 @@ def measure(model, url, plain, secured):
     contenders = {
         "fedmq": lambda: rig.seconds(plain, plan, rounds),
         "floor": lambda: floor.rounds(url, plan.size, NODES, rounds),
+        "bound": lambda: bound.rounds(url, plan, NODES, rounds),
         "Flower": lambda: flower(plan, rounds) if FLOWER.exists() else [],
         "with TLS": lambda: rig.seconds(secured, plan, rounds),
         "secure": lambda: rig.seconds(plain, plan, rounds, secure=True),

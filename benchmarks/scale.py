@@ -14,6 +14,7 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
+import bound
 import numpy as np
 import pyarrow as pa
 import rig
@@ -52,6 +53,10 @@ class Counting:
         self.messages += 1
         self._link.publish(post)
 
+    def try_publish(self, post):
+        self.messages += (is_sent := self._link.try_publish(post))
+        return is_sent
+
     def listen(self, mailbox, receive):
         self._link.listen(mailbox, lambda body: setattr(self, "messages", self.messages + 1) or receive(body))
 
@@ -76,6 +81,8 @@ def nodes():
             before = link.messages
             seconds = statistics.median(report.seconds for report in rounds)
             print(f"{count} nodes: {seconds:.3f} s and {(link.messages - before) / 10:.0f} messages a round")
+        least = statistics.median(bound.rounds(url, rig.Ballast(size=rig.SIZES["S"]), 100, 12)[2:])
+        print(f"The bound for 100 nodes: {least:.3f} s")
 
 
 def serve(*homes):

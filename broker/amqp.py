@@ -29,6 +29,7 @@ from fedmq.shared.errors import BrokerError, ConfigError
 log = logging.getLogger(__name__)
 
 _WINDOW = 16 << 20  # bytes published and not yet confirmed
+_QUIET = 64 << 10  # of those bytes, below which pika's buffers are sure to take another message without blocking
 _CONFIRM_DEADLINE = 120.0  # seconds; a cluster without a majority neither confirms nor refuses
 _CHECK_EVERY = 5.0  # pika has no callback for a channel that the broker closed
 _CLAIM_EVERY = 2.0  # while another copy has a sole mailbox
@@ -145,6 +146,18 @@ class AmqpLink:
         if session:
             self._send(session, post)
 
+    def try_publish(self, post: Post) -> bool:
+        if not self._publishing.acquire(blocking=False):
+            return False
+        try:
+            session = self._session
+            if self._closed or not session or session.failure or session.unconfirmed_bytes >= _QUIET:
+                return False
+            self._send_one(session, post)
+            return True
+        finally:
+            self._publishing.release()
+
     def keep_note(self, body: bytes) -> None:
         notes.keep(self._reachable(), self._member, body)
 
@@ -172,26 +185,27 @@ class AmqpLink:
 
     def _send(self, session: _Session, *posts: Post) -> None:
         for post in posts:
-            self._send_one(session, post)
+            with self._publishing:
+                self._send_one(session, post)
 
     def _send_one(self, session: _Session, post: Post) -> None:
+        """The caller holds `_publishing`."""
         # Everyone sees a message's routing key, but the broker strips its BCC list.
         keys = [topology.routing_key(member, post.mailbox, post.lane) for member in post.to]
         expiration = str(round(post.ttl * 1000)) if post.ttl else None
         mode = pika.DeliveryMode.Transient if post.ttl else pika.DeliveryMode.Persistent
         properties = pika.BasicProperties(delivery_mode=mode, headers={"BCC": keys}, expiration=expiration)
-        with self._publishing:
-            with self._changed:
-                if not session.unconfirmed:
-                    session.progressed = time.monotonic()
-                session.unconfirmed[next(session.tags)] = post
-                session.unconfirmed_bytes += len(post.body)
-            try:
-                if not session.publisher.is_open:
-                    raise pika.exceptions.ChannelWrongStateError("the broker closed the channel that we publish on")
-                session.publisher.basic_publish(topology.POST, "", post.body, properties)
-            except FAILURES as error:
-                self._fail(session, error)
+        with self._changed:
+            if not session.unconfirmed:
+                session.progressed = time.monotonic()
+            session.unconfirmed[next(session.tags)] = post
+            session.unconfirmed_bytes += len(post.body)
+        try:
+            if not session.publisher.is_open:
+                raise pika.exceptions.ChannelWrongStateError("the broker closed the channel that we publish on")
+            session.publisher.basic_publish(topology.POST, "", post.body, properties)
+        except FAILURES as error:
+            self._fail(session, error)
 
     def _confirmed(self, session: _Session, frame: Any) -> None:
         last = frame.method.delivery_tag

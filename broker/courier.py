@@ -60,7 +60,10 @@ class Addressee(Protocol):
     """Whom a courier works for. Calls come one at a time, and a message is acknowledged after them."""
 
     def admit(self, mail: Mail) -> dict[str, Path] | None:
-        """Where each parcel belongs, by label; a file that is there already is not fetched. None ends the matter."""
+        """Where each parcel belongs, by label; a file that is there already is not fetched. None ends the matter.
+
+        An addressee that gives no places at all takes what it needs from the parcels inside the letter.
+        """
 
     def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
         """All of the mail's files are in place."""
@@ -148,13 +151,14 @@ class Courier:
             behind = any(self._roster_versions.get(name, 0) < self._membership.roster.version for name in to)
             body = codec.encode(Frame(codec.VERSION, letter, self._membership.signed if behind else None))
             lane = lane if all(parcel.inline is not None for parcel in parcels) else Lane.BULK
-            for posts in (iter([Post(tuple(to), mailbox, lane, body, lifetime)]), *chunks):
+            self._outbox.post(Post(tuple(to), mailbox, lane, body, lifetime))
+            for posts in chunks:
                 self._outbox.add(lane, posts)
 
     def announce(self) -> None:
         """Pass our roster on to every other member."""
         others = [card.name for card in self._membership.roster.members if card.name != self._membership.name]
-        self._outbox.add(Lane.COMMAND, iter([roster_post(self._membership.signed, others)]))
+        self._outbox.post(roster_post(self._membership.signed, others))
 
     def _receive(self, body: bytes) -> None:
         with self._receiving:
@@ -197,9 +201,11 @@ class Courier:
             return None
         try:
             files = self._addressee.admit(mail)
-            if files is not None and mail.parcels:
+            if files:
                 self._begin(origin, _Transfer(mail, files, {}))
             elif files is not None:
+                if mail.parcels:
+                    self._abandon(origin)
                 self._addressee.deliver(mail, files)
         except OSError as error:
             self._abandon(origin)

@@ -34,6 +34,10 @@ class DelayedLink:
     def publish(self, post: Post) -> None:
         self._under_way.put((time.monotonic() + self._latency, post))
 
+    def try_publish(self, post: Post) -> bool:
+        self.publish(post)
+        return True
+
     def keep_note(self, body: bytes) -> None:
         self._link.keep_note(body)
 

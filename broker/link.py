@@ -68,6 +68,9 @@ class Link(Protocol):
     def publish(self, post: Post) -> None:
         """Send a post. It blocks while the broker is away or behind, and does nothing once the link is closed."""
 
+    def try_publish(self, post: Post) -> bool:
+        """Send a post only if that is sure not to block, and return whether it was sent."""
+
     def keep_note(self, body: bytes) -> None:
         """Replace this member's note at the broker. It never expires, and no other member can read or change it.
 

@@ -139,6 +139,10 @@ class MemoryLink:
         if not self._closed:
             self._broker.route(post)
 
+    def try_publish(self, post: Post) -> bool:
+        self.publish(post)
+        return True
+
     def close(self) -> None:
         self._closed = True
         for mailbox in list(self._consumers):

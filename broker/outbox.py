@@ -25,6 +25,14 @@ class Outbox:
     def idle(self) -> bool:
         return not any(self._lanes.values())
 
+    def post(self, post: Post) -> None:
+        """If nothing waits and the link is free, it leaves at once, since waking the thread takes longer."""
+        with self._changed:
+            if self.idle and not self._closed and self._link.try_publish(post):
+                self.sent_bytes += len(post.body)
+            else:
+                self.add(post.lane, iter([post]))
+
     def add(self, lane: Lane, posts: Iterator[Post]) -> None:
         with self._changed:
             self._lanes[lane].append(posts)

@@ -254,8 +254,7 @@ class Scheduler:
             self._tracked.setdefault(number, _Tracked(job)).job = job
 
     def _tell_if_cancelled(self, job: Job) -> None:
-        stored = rule_of(job.request).journaled and self._site.journal.find(job.researcher, job.request.ticket)
-        if stored and stored.id == job.id and stored.cancelled:
+        if rule_of(job.request).journaled and (stored := self._site.journal.find_cancelled(job)):
             self._replies.reply(stored)
 
     def _clear(self, tracked: _Tracked) -> Clearance | None:

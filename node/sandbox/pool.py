@@ -5,6 +5,7 @@ Between jobs a worker is frozen, with all its threads and processes, so that not
 
 import dataclasses
 import logging
+import math
 import os
 import select
 import signal
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _MAX_LINE = 4096
 _MAX_OUTPUT = 10 << 20  # bytes that one job may print into the log
+_LIST_EVERY = 0.2  # seconds of a worker's running between listings of its processes, each longer than a small job
 _STALL_SECONDS = 120  # in the middle of a message, or before a new worker reads its first
 
 
@@ -75,6 +77,8 @@ class Worker:
         self.terms, self._forks, self._echo = terms, forks, echo
         self.reusable, self.idle_since, self._printed = True, 0.0, 0
         self._pid: int | None = None
+        self._members: list[int] = []
+        self._unlisted, self._counted = math.inf, 0.0  # how long it has run since they were listed, and until when
         folders.mkdir(exist_ok=True)
         # Unlike rmtree, this also removes what a plan has made unreadable.
         self._temporary = tempfile.TemporaryDirectory(
@@ -99,13 +103,16 @@ class Worker:
             channel.send(self._channel, dataclasses.replace(config, scratch=str(self._scratch)))
 
     def start(self, job: channel.Order, files: Sequence[BinaryIO]) -> None:
-        self.reusable, self._printed = False, 0
+        self.reusable, self._printed, self._counted = False, 0, time.monotonic()
         self._signal(signal.SIGCONT)
         with self._talking():
             channel.send(self._channel, job, [file.fileno() for file in files])
 
     def receive(self, timeout: float) -> Progress | Finished | None:
-        if not self._readable(timeout):
+        is_readable = self._readable(timeout)
+        self._unlisted += time.monotonic() - self._counted
+        self._counted = time.monotonic()
+        if not is_readable:
             return None
         with self._talking():
             message, _ = channel.receive(self._channel, most_files=0)
@@ -133,7 +140,9 @@ class Worker:
         return size_of(self._scratch) + usage.deleted_files(self._family(), self._scratch)
 
     def _family(self) -> list[int]:
-        return usage.family(self._pid) if self._pid else []
+        if self._pid and self._unlisted >= _LIST_EVERY:
+            self._members, self._unlisted = usage.family(self._pid), 0.0
+        return self._members if self._pid else []
 
     def interrupt(self) -> None:
         """From any thread: make whoever waits for this worker give up."""

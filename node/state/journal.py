@@ -136,6 +136,10 @@ class Journal:
         where = "(researcher, run, round, step) = (?, ?, ?, ?)"
         return next(iter(self._select(where, researcher, ticket.run, ticket.round, ticket.step)), None)
 
+    def find_cancelled(self, job: Job) -> Job | None:
+        """The job with its reply, if that is a cancellation."""
+        return next(iter(self._select("id = ? AND cancelled", job.id)), None)
+
     def unanswered(self) -> list[Job]:
         return self._select("reply IS NULL AND NOT lapsed")
 

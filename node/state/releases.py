@@ -151,7 +151,7 @@ class Releases:
         files.sync_folder(self._folder)
 
     def _files(self) -> set[Path]:
-        return set(self._folder.glob("*"))
+        return {self._folder / name for name in files.names_in(self._folder)}
 
     def _select(self, where: str, *values: object) -> list[Release]:
         found = []

@@ -39,17 +39,18 @@ log = logging.getLogger(__name__)
 CLOSED = "This federation is closed. Do this inside its `with` block."
 _R = TypeVar("_R")
 _TICK = 0.2  # seconds between looks at the clock and the display
+_IN_MEMORY = 8 << 20  # bytes of all the replies to a call. A file would cost a small one more than its whole check.
 NO_MEMBER = "It is no longer a member. Go on without it, with `cohort.without`."
 
 
 @dataclass(frozen=True)
 class Answer:
-    """One node's reply to a call, with its file."""
+    """One node's reply to a call, with its file. Of a small one it has the content, and of any other the path."""
 
     node: str
     round: int
     result: Result
-    file: Path | None
+    file: Path | bytes | None
 
     def expect(self, kind: type[_R]) -> _R:
         if not isinstance(self.result, kind):
@@ -63,15 +64,22 @@ class Answer:
         if not self.file:
             raise ProtocolError(f"It sent {type(self.result).__name__} in place of a result.", node=self.node)
         try:
-            return bundle.load(self.file, allow_torch=isinstance(self.result, Returned))
+            allow_torch = isinstance(self.result, Returned)
+            if isinstance(self.file, bytes):
+                return bundle.parse(self.file, allow_torch)
+            return bundle.load(self.file, allow_torch)
         except ProtocolError as error:
             raise ProtocolError(str(error), node=self.node) from None
         finally:
             self.discard()
 
     def discard(self) -> None:
-        if self.file:
-            self.file.unlink(missing_ok=True)
+        _discard(self.file)
+
+
+def _discard(file: Path | bytes | None) -> None:
+    if isinstance(file, Path):
+        file.unlink(missing_ok=True)
 
 
 class Answers(dict[str, Answer]):
@@ -132,7 +140,7 @@ class Channel:
         self.sessions: dict[tuple[tuple[str, str], ...], OpenedSession] = {}  # by their nodes and datasets
         self._collection = Collection(interval)
         self._calls: dict[str, Call] = {}
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, Path | bytes] = {}
         self._error: OSError | None = None
         self._changed = threading.Condition()
         self._listening = self._closed = False
@@ -202,8 +210,8 @@ class Channel:
     def forget(self) -> None:
         with self._changed:
             self._dispatch.give_up(self._calls)
-            for path in self._files.values():
-                path.unlink(missing_ok=True)
+            for file in self._files.values():
+                _discard(file)
             self._collection, self._calls, self._files, self._error = Collection(self._interval), {}, {}, None
 
     def _await(
@@ -293,7 +301,7 @@ class Channel:
                 self._collection.forget(node)
                 del self._calls[node]
                 if (file := self._files.pop(node, None)) and node in answers.failed:
-                    file.unlink(missing_ok=True)
+                    _discard(file)
             return answers
 
     def admit(self, mail: Mail) -> dict[str, Path] | None:
@@ -308,20 +316,26 @@ class Channel:
             if not self._collection.wants(node, message):
                 return None
             spool, limit = self._calls[node].spool, self._calls[node].max_reply
+            share = _IN_MEMORY // len(self._calls)
         expected = ["result"] if isinstance(message, Reply) and message.has_file else []
         if [parcel.label for parcel in mail.parcels] != expected or any(p.size > limit for p in mail.parcels):
             raise ProtocolError(f"A reply from {node} has the wrong attachments, or too large a one.")
-        return {parcel.label: spool / f"{node}.{parcel.id.hex()}" for parcel in mail.parcels if spool}
+        if all(parcel.inline is not None and len(parcel.inline) == parcel.size <= share for parcel in mail.parcels):
+            return {}
+        if not spool:
+            raise ProtocolError(f"A reply from {node} has a file, though none was asked for.")
+        return {parcel.label: spool / f"{node}.{parcel.id.hex()}" for parcel in mail.parcels}
 
     def deliver(self, mail: Mail, files: dict[str, Path]) -> None:
         node, message = mail.sender.name, mail.message
         assert isinstance(message, Reply | Status)
         with self._changed:
-            for path in files.values():
+            for parcel in mail.parcels:
+                file = files.get(parcel.label) or parcel.inline or b""
                 if self._collection.wants(node, message):
-                    self._files[node] = path
-                elif path != self._files.get(node):
-                    path.unlink(missing_ok=True)
+                    self._files[node] = file
+                elif file != self._files.get(node):
+                    _discard(file)
             self._collection.receive(node, message, time.monotonic())
             if isinstance(message, Status):
                 self._look_now()

@@ -65,7 +65,8 @@ class OpenRuns:
             state.name, state.users, state.is_dropped = name, state.users + 1, False
             for other in self._runs.values():
                 other.due = 0 if other.is_dropped else other.due
-            self._work.put(self._settle_due)
+            if len(self._runs) > 1:
+                self._work.put(self._settle_due)
         try:
             yield
         finally:

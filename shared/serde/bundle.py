@@ -6,7 +6,6 @@ A bundle has no limit on size. It is written in one pass, and read by mapping it
 """
 
 import mmap
-import os
 import shutil
 import sys
 from collections.abc import Iterable
@@ -53,27 +52,40 @@ def write(file: BinaryIO, tree: object) -> None:
 
 def read(file: BinaryIO, allow_torch: bool = True) -> Any:
     """The tree in a bundle. Its tensors are private views of the file: writing to one changes only memory."""
-    manifest, tensors = _parts(file)
-    return codec.decode_tree(manifest, partial(_load_tensor, _Reader(tensors), allow_torch=allow_torch))
+    return _tree(_mapped(file), allow_torch)
+
+
+def parse(content: bytes, allow_torch: bool = True) -> Any:
+    """The tree in a bundle that is in memory. Its tensors are views of one copy of that."""
+    return _tree(bytearray(checksums.verified(content)), allow_torch)
 
 
 def outline(path: Path) -> Any:
     """The tree in a bundle, with None for each tensor."""
     with path.open("rb") as file:
-        return codec.decode_tree(_parts(file)[0], lambda described: None)
+        return codec.decode_tree(_parts(_mapped(file))[0], lambda described: None)
 
 
-def _parts(file: BinaryIO) -> tuple[bytes, Array]:
-    """The manifest, and all that comes before it."""
+def _mapped(file: BinaryIO) -> mmap.mmap | bytearray:
+    """All that comes before the checksum."""
     size = checksums.verified_size(file)
-    if size < len(_MAGIC) + 8 or os.pread(file.fileno(), len(_MAGIC), 0) != _MAGIC:
+    return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY) if size else bytearray()
+
+
+def _tree(content: mmap.mmap | bytearray, allow_torch: bool) -> Any:
+    manifest, tensors = _parts(content)
+    return codec.decode_tree(manifest, partial(_load_tensor, _Reader(tensors), allow_torch=allow_torch))
+
+
+def _parts(content: mmap.mmap | bytearray) -> tuple[bytes, Array]:
+    """The manifest, and all that comes before it."""
+    if len(content) < len(_MAGIC) + 8 or content[: len(_MAGIC)] != _MAGIC:
         raise ProtocolError("This file is not a fedmq bundle.")
-    mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
-    length = int.from_bytes(mapped[-8:], "little")
-    start = size - 8 - length
+    length = int.from_bytes(content[-8:], "little")
+    start = len(content) - 8 - length
     if start < len(_MAGIC) or length > codec.MAX_DOCUMENT:
         raise ProtocolError("This bundle is cut short or damaged.")
-    return mapped[start:-8], np.frombuffer(mapped, np.uint8, count=start)
+    return bytes(content[start:-8]), np.frombuffer(content, np.uint8, count=start)
 
 
 def save(path: Path, tree: object, durable: bool = True) -> None:

@@ -31,7 +31,7 @@ class Writer:
         return self._file.write(data)
 
     def finish(self) -> None:
-        self._file.write(self._checksum.to_bytes(4, "little") + _MARK)
+        self._file.write(_trailer(self._checksum))
         self._file.flush()
 
 
@@ -41,9 +41,24 @@ def verified_size(file: BinaryIO) -> int:
     checksum = 0
     for start in range(0, size, _BLOCK):
         checksum = crc32(os.pread(file.fileno(), min(_BLOCK, size - start), start), checksum)
-    if os.pread(file.fileno(), _TRAILER, size) != checksum.to_bytes(4, "little") + _MARK:
-        raise Damaged("This file is damaged, or is not a fedmq bundle: its checksum does not match.")
+    _require_match(checksum, os.pread(file.fileno(), _TRAILER, size))
     return size
+
+
+def verified(content: bytes) -> memoryview:
+    """What comes before the checksum."""
+    before = memoryview(content)[:-_TRAILER]
+    _require_match(crc32(before), content[-_TRAILER:])
+    return before
+
+
+def _trailer(checksum: int) -> bytes:
+    return checksum.to_bytes(4, "little") + _MARK
+
+
+def _require_match(checksum: int, trailer: bytes) -> None:
+    if trailer != _trailer(checksum):
+        raise Damaged("This file is damaged, or is not a fedmq bundle: its checksum does not match.")
 
 
 def is_whole(path: Path) -> bool:

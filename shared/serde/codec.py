@@ -109,6 +109,30 @@ def _refusal(verb: str, error: Exception) -> ProtocolError:
     return ProtocolError(f"Cannot {verb} the message: {error}")
 
 
+class _LatestSetup:
+    """Each request of a run has the same setup, which lists every column and is most of the work of converting it."""
+
+    def __init__(self) -> None:
+        self._received: tuple[bytes | None, messages.Setup] = None, messages.BUILT_IN
+        self._sent: tuple[messages.Setup | None, bytes] = None, b""
+
+    def decoded(self, proto: wire_pb2.Setup) -> messages.Setup:
+        known, setup = self._received
+        if (data := proto.SerializeToString(deterministic=True)) != known:
+            self._received = data, (setup := _Converter().record_of_fields(proto, 0))
+        return setup
+
+    def encoded(self, setup: messages.Setup) -> bytes:
+        known, data = self._sent
+        if setup is not known:
+            _Converter().fill_fields(proto := wire_pb2.Setup(), setup, 0)
+            self._sent = setup, (data := proto.SerializeToString(deterministic=True))
+        return data
+
+
+_latest_setup = _LatestSetup()
+
+
 class _Converter:
     """One conversion, in either direction, with its count of values so far."""
 
@@ -127,6 +151,12 @@ class _Converter:
         proto.SetInParent()
         if type(proto) is wire_pb2.Value:
             return self.fill_value(proto, value, depth + 1)
+        if isinstance(value, messages.Setup):
+            proto.MergeFromString(_latest_setup.encoded(value))
+            return None
+        return self.fill_fields(proto, value, depth)
+
+    def fill_fields(self, proto: Any, value: object, depth: int) -> None:
         for name, shape, unset, choices in schema(proto.__class__).fields:
             member = getattr(value, name)
             if member is None or member is unset:
@@ -145,11 +175,15 @@ class _Converter:
             else:
                 for key, item in member.items():
                     self.fill(getattr(proto, name)[key], item, depth)
-        return None
 
     def record(self, proto: Any, depth: int) -> Any:
         if type(proto) is wire_pb2.Value:
             return self.value(proto, depth + 1)
+        if type(proto) is wire_pb2.Setup:
+            return _latest_setup.decoded(proto)
+        return self.record_of_fields(proto, depth)
+
+    def record_of_fields(self, proto: Any, depth: int) -> Any:
         known = schema(proto.__class__)
         members = known.unset.copy()
         for name in known.maps:

@@ -22,6 +22,10 @@ def evaluation_context(experiment):
     return experiment._calls._with_model(Attempt(), experiment._run.done, {})
 
 
+def _held(file):
+    return bundle.parse(file) if isinstance(file, bytes) else bundle.load(file)
+
+
 class Network:
     """Stands between a run and its nodes. `silent` maps a node to the first step that it no longer hears."""
 
@@ -38,7 +42,7 @@ class Network:
         if len(heard) < (wait.quorum or len(call.nodes)):
             raise RoundError("too few have answered")
         answers = self.forward(dataclasses.replace(call, nodes=heard), WaitPolicy())
-        self.trees[step] = {node: bundle.load(answer.file) for node, answer in answers.items()}
+        self.trees[step] = {node: _held(answer.file) for node, answer in answers.items()}
         return answers
 
     def again(self, step, node, ticket=None, **changes):

@@ -53,6 +53,9 @@ class Meddler:
         for other in self.meddle(post):
             self._link.publish(other)
 
+    def try_publish(self, post):
+        return False  # `meddle` may block.
+
     def __getattr__(self, name):
         return getattr(self._link, name)
 
