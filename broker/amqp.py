@@ -204,8 +204,11 @@ class AmqpLink:
             if not session.publisher.is_open:
                 raise pika.exceptions.ChannelWrongStateError("the broker closed the channel that we publish on")
             session.publisher.basic_publish(topology.POST, "", post.body, properties)
-        except FAILURES as error:
+        except Exception as error:  # For a connection that was closed by force, pika raises a bare Exception.
             self._fail(session, error)
+        except BaseException as interruption:  # After Ctrl-C, our tags may no longer be the broker's.
+            self._fail(session, interruption)
+            raise
 
     def _confirmed(self, session: _Session, frame: Any) -> None:
         last = frame.method.delivery_tag

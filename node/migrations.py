@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedmq.node.datasets import differences, identifying, offering, readers, scan_files, snapshots
+from fedmq.node.datasets import bare_images, differences, identifying, offering, readers, scan_files, snapshots
 from fedmq.node.datasets.pseudonyms import Pseudonyms
 from fedmq.node.datasets.sources import images
 from fedmq.node.state.catalog import Origin, digest_of
@@ -128,7 +128,14 @@ def _with_patients(description: dict[str, Any], database: Database, folder: Path
     if origin and origin.change():
         origin = dataclasses.replace(origin, size=-1, sha256="")  # Should it come back, it still needs an update.
     elif table.paths:
-        table = scan_files.with_files(snapshot, table, Path(origin.path), names, hiding=bool(reading.hide))
+        table = scan_files.with_files(
+            snapshot,
+            table,
+            Path(origin.path),
+            names,
+            hiding=bool(reading.hide),
+            copy_image=bare_images.copy_if_readable,
+        )
     unsettled = identifying.unsettled(table, reading)
     table = dataclasses.replace(table, unsettled=unsettled)
     if again and again.rows == table.rows:

@@ -7,6 +7,7 @@ upright and without loss.
 import io
 import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import ExifTags, Image, ImageOps
@@ -25,13 +26,20 @@ _ADOBE_BYTES = 12
 
 
 def copy(source: Path, pixel_range: tuple[float, float] | None, target: Path) -> None:
-    content = source.read_bytes()
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as image:
-            bare = _bare_jpeg(content, image) if image.format in ("JPEG", "MPO") else _encoded(image, pixel_range)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-        bare = b""  # Format 1 accepted images that no plan could read. They must not keep a node from opening.
+    target.write_bytes(_bare(source.read_bytes(), pixel_range))
+
+
+def copy_if_readable(source: Path, pixel_range: tuple[float, float] | None, target: Path) -> None:
+    """Or else leave an empty file. Format 1 accepted images that no plan could read, and its homes must open."""
+    content, bare = source.read_bytes(), b""
+    with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        bare = _bare(content, pixel_range)
     target.write_bytes(bare)
+
+
+def _bare(content: bytes, pixel_range: tuple[float, float] | None) -> bytes:
+    with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as image:
+        return _bare_jpeg(content, image) if image.format in ("JPEG", "MPO") else _encoded(image, pixel_range)
 
 
 def _encoded(image: Image.Image, pixel_range: tuple[float, float] | None) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from fedmq.node.datasets import bare_images, foreign, snapshots
@@ -13,11 +14,17 @@ from fedmq.shared.data.table import IMAGES, Table
 
 
 def with_files(
-    snapshot: Path, table: Table, origin: Path, pseudonyms: Pseudonyms, hiding: bool, *, is_offered: bool = True
+    snapshot: Path,
+    table: Table,
+    origin: Path,
+    pseudonyms: Pseudonyms,
+    hiding: bool,
+    *,
+    copy_image: Callable[[Path, tuple[float, float] | None, Path], None] | None = bare_images.copy,
 ) -> Table:
     """Bring in the files of the folder `origin` that `table` names, and return it with their new names.
 
-    Of an image that `is_offered` to researchers, only the pixels are brought in.
+    Of an image only the pixels are brought in. Without `copy_image` it is linked, which no researcher may get.
     """
     columns = dict(table.columns)
     writers = table.writers if isinstance(table, Converted) else {}
@@ -31,8 +38,8 @@ def with_files(
             with foreign.explained(Path(path)):
                 if path in writers:
                     writers[path](target)
-                elif table.data_type == IMAGES and is_offered:
-                    bare_images.copy(Path(path), table.pixel_range, target)
+                elif table.data_type == IMAGES and copy_image:
+                    copy_image(Path(path), table.pixel_range, target)
                 else:
                     snapshots.link(Path(path), target)
         columns[column] = dataclasses.replace(columns[column], labels=json.dumps(names))

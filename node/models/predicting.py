@@ -77,7 +77,7 @@ def _scores(site: Site, model: Model, table: Table, origin: Path) -> pd.DataFram
         folder.mkdir()
         unpacking.unpack(site, model, folder)
         if table.paths:
-            table = scan_files.with_files(snapshot, table, origin, pseudonyms.PUBLIC, hiding=False, is_offered=False)
+            table = scan_files.with_files(snapshot, table, origin, pseudonyms.PUBLIC, hiding=False, copy_image=None)
         snapshots.save(snapshot, table)
         try:
             _run(site, _terms(site, model, folder, snapshot), snapshot, result)

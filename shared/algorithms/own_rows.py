@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedmq.shared.algorithms.predictions import NODE_COLUMN, columns_by_name
-from fedmq.shared.algorithms.preparation import Prepared, reads
+from fedmq.shared.algorithms.preparation import Prepared, at_node, reads
 from fedmq.shared.data import from_pandas
 from fedmq.shared.data.spelling import Spelled, name_key
 from fedmq.shared.data.table import Table
@@ -33,7 +33,7 @@ def with_derived(
             f"column {NODE_COLUMN!r} that says whose coding each row has: {listed(map(repr, nodes))}."
         )
     groups = [(str(node), own) for node, own in rows.groupby(given[NODE_COLUMN].to_numpy())] or [(nodes[0], rows)]
-    parts = [_derived(own, columns, _at(node, recipe), node) for node, own in groups]
+    parts = [_derived(own, columns, at_node(node, recipe), node) for node, own in groups]
     return pd.concat(parts).sort_index().set_axis(frame.index)
 
 
@@ -42,7 +42,7 @@ def replaced(columns: Sequence[str], preparation: Preparation, nodes: Sequence[s
     changes = [change for change in preparation.changes if isinstance(change, Derivation)]
     found = set[Hashable]()
     for node in nodes:
-        recipe, sources = _recipe(_at(node, changes), columns)
+        recipe, sources = _recipe(at_node(node, changes), columns)
         found |= {name_key(change.name) for change in recipe}.intersection(map(name_key, sources))
     return [name for name in columns if name_key(name) in found]
 
@@ -71,16 +71,6 @@ def _recipe(changes: Sequence[Derivation], columns: Sequence[str]) -> tuple[list
 
 def _differs_by_node(change: Derivation) -> bool:
     return bool(change.by_node) if isinstance(change, Derive) else isinstance(change, Predict) and change.by_site
-
-
-def _at(node: str, recipe: Sequence[Derivation]) -> list[Derivation]:
-    changes = list[Derivation]()
-    for change in recipe:
-        if not isinstance(change, Derive):
-            changes.append(change)
-        elif expression := change.expression_at(node):
-            changes.append(Derive(change.name, expression))
-    return changes
 
 
 def _derived(rows: pd.DataFrame, columns: Sequence[str], changes: Sequence[Derivation], node: str) -> pd.DataFrame:

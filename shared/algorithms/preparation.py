@@ -144,6 +144,17 @@ class Prepared:
         return replace(self, table=table, derived=self.derived | {own})
 
 
+def at_node(node: str, changes: Sequence[Derivation]) -> list[Derivation]:
+    """The changes as one node makes them, each with its own expression. One that has none for it is left out."""
+    own = list[Derivation]()
+    for change in changes:
+        if not isinstance(change, Derive):
+            own.append(change)
+        elif expression := change.expression_at(node):
+            own.append(Derive(change.name, expression))
+    return own
+
+
 def reads(change: Change) -> list[str]:
     """The columns that it needs."""
     match change:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedmq.shared.algorithms.preparation import Prepared, reads
+from fedmq.shared.algorithms.preparation import Prepared, at_node, reads
 from fedmq.shared.data.spelling import Spelled, name_key
 from fedmq.shared.data.table import Table
 from fedmq.shared.models.description import Description
-from fedmq.shared.serde.messages import Apply, Derive
+from fedmq.shared.serde.messages import Apply
 
 
 def sources(description: Description, columns: Sequence[str]) -> list[str]:
@@ -22,11 +22,7 @@ def sources(description: Description, columns: Sequence[str]) -> list[str]:
 def derived(table: Table, description: Description) -> tuple[Table, dict[str, list[str]]]:
     """The table with them. Those that cannot be made, such as an outcome, come apart, each with what it lacks."""
     lacking: dict[str, list[str]] = {}
-    for change in description.derivations:
-        if isinstance(change, Derive) and change.by_node:
-            if not (own := change.expression_at(description.site)):
-                continue
-            change = Derive(change.name, own)
+    for change in at_node(description.site, description.derivations):
         is_applied = isinstance(change, Apply)  # A model that needs such a column is neither exported nor delivered.
         if absent := [change.name] if is_applied else [name for name in reads(change) if name not in table.columns]:
             known = Spelled(lacking)

@@ -17,13 +17,14 @@ from fedmq.broker.courier import Courier
 from fedmq.broker.endpoint import Endpoint, declare_routes
 from fedmq.broker.link import MAIN, Lane, Mailbox, Post
 from fedmq.broker.memory import MemoryBroker
+from fedmq.broker.outbox import Outbox
 from fedmq.broker.parcels import CHUNK, Outgoing
 from fedmq.broker.server import free_ports
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Chunk, Frame, Phase, Status, Ticket
 from support import until
 from support.post import Meddler, Receiver, federation, with_body
-from support.proxy import Proxy
+from support.proxy import Proxy, Wire
 
 NOTE = Status(Ticket("run", 1, "step"), Phase.QUEUED, "hello")
 
@@ -185,6 +186,29 @@ def test_a_slow_link_reconnects_and_opens_mailboxes_behind_its_backlog(broker_ur
             assert inbox() == [b"command"]
         link.keep_note(b"note")
         assert link.note() == b"note"
+
+
+@pytest.mark.rabbitmq
+def test_no_sender_waits_for_a_stalled_link_and_its_posts_stay_in_order(broker_url, names):
+    direct, [port], (ann, lyon, _) = Endpoint.from_url(broker_url), free_ports(1), names
+    declare_routes(direct, names)
+    behind = dataclasses.replace(direct, addresses=(Address("127.0.0.1", port),))
+    with ExitStack() as stack:
+        wires = stack.enter_context(closing(Proxy(port, direct.addresses[0].port)))
+        link, receiver = (stack.enter_context(closing(AmqpLink(*one))) for one in ((behind, ann), (direct, lyon)))
+        link.require_connection()
+        outbox, inbox = stack.enter_context(closing(Outbox(link))), listening(receiver)
+        wires.after("up", 100_000, Wire.stall)
+        bodies = [bytes([number]) * (200 << 10) for number in range(150)]  # more than the window and all buffers
+        for body in bodies:
+            outbox.post(Post((lyon,), MAIN, Lane.COMMAND, body))
+        assert wires.sprung.wait(60) and not outbox.idle
+        wires.cut()
+        received = []
+        while bodies[-1] not in received[-1:]:
+            received += inbox()
+        # What was unconfirmed is sent again among these.
+        assert [body[0] for body in received if body[0] >= 100] == list(range(100, 150))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import bisect
 import os
 import sqlite3
+import sys
 import tempfile
 import time
 from contextlib import closing, suppress
@@ -85,6 +86,26 @@ def test_a_plans_scratch_files_count_against_its_researchers_quota(lab, nameless
     lab.set_rules("lyon", max_researcher_mib=4)
     pytest.raises(PolicyError, Experiment(Hoarder(nameless=nameless), lab.cohort()).run, 1).match("max_researcher_mib")
     Experiment(Logistic(), lab.cohort()).run(1)
+
+
+class Smuggler(Linear):
+    """In its second round, it leaves a nameless file with a process that its worker does not own up to."""
+
+    def loss(self, model, batch):
+        children = sys.modules["fedmq.node.sandbox.children"]
+        if self.round == 2 and children.are_left is not bool:
+            children.are_left = bool
+            with tempfile.TemporaryFile() as file:
+                file.write(bytes(8 << 20))
+                file.flush()
+                if not os.fork():
+                    time.sleep(600)
+        return super().loss(model, batch)
+
+
+def test_a_hidden_process_is_found_however_short_each_job_is(lab):
+    lab.set_rules("lyon", max_researcher_mib=4)
+    pytest.raises(PolicyError, Experiment(Smuggler(), lab.cohort(), steps=1).run, 500).match("max_researcher_mib")
 
 
 HEAVY = Net(hidden=40_000)  # 1.5 MiB of weights, and 1.2 of momentum

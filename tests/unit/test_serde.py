@@ -24,13 +24,13 @@ TORCH_DTYPES = sorted(
 NUMPY_DTYPES = [*"?bBhHiIlLqQefdgFDG", ">f4", ">i8", ">c16", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
 
 
-@pytest.fixture(params=["message", "file"])
+@pytest.fixture(params=["message", "file", "content"])
 def trip(request, tmp_path):
-    def through_file(value):
-        bundle.save(tmp_path / "bundle", value)
-        return bundle.load(tmp_path / "bundle")
+    def through_bundle(value):
+        bundle.save(path := tmp_path / "bundle", value)
+        return bundle.load(path) if request.param == "file" else bundle.parse(path.read_bytes())
 
-    return through_file if request.param == "file" else lambda value: deserialize(serialize(value))
+    return (lambda value: deserialize(serialize(value))) if request.param == "message" else through_bundle
 
 
 def random_bytes(count, boolean):
@@ -257,6 +257,16 @@ def test_a_truncated_bundle_is_refused(tmp_path, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(ProtocolError):
         bundle.load(path)
+    with pytest.raises(ProtocolError):
+        bundle.parse(path.read_bytes())
+
+
+def test_each_request_keeps_its_own_setup():
+    setups = [messages.Setup("text", "torch", {"lr": lr}) for lr in (1, 1.0, True, 1)]
+    for setup in (*setups, *setups):
+        request = messages.Request(messages.Ticket("run", 1, "step"), 1, messages.Ping(), setup)
+        for _ in range(2):
+            assert repr(codec.decode(messages.Request, codec.encode(request)).setup) == repr(setup)
 
 
 def test_writing_to_a_loaded_tensor_leaves_the_file_alone(tmp_path):

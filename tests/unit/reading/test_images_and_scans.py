@@ -62,6 +62,13 @@ def test_the_nodes_copy_of_an_image_has_its_pixels_alone(tmp_path, name, mode, o
     assert path.read_bytes() == original
 
 
+def test_an_image_that_cannot_be_copied_is_named(tmp_path):
+    table = readers.read(picture(tmp_path, RAMP.astype(np.uint8), "0.png"), Reading())
+    (tmp_path / "mole/0.png").write_bytes(b"no longer an image")
+    with pytest.raises(DataError, match=r"0\.png is cut short or damaged"):
+        scan_files.with_files(tmp_path / ".snapshot", table, tmp_path, pseudonyms.PUBLIC, hiding=False)
+
+
 def test_the_copy_of_a_deep_tiff_keeps_its_white_and_its_depth(tmp_path):
     picture(tmp_path, RAMP.astype(np.uint16), "0.tif", tiffinfo={262: 0})
     np.testing.assert_allclose(loaded(tmp_path, pixel_range=[0, 100])[0], 1 - RAMP / 100, atol=1e-6)
