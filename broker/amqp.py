@@ -87,7 +87,7 @@ class AmqpLink:
         self._closed = False
         self.connections = 0
         self._changed = threading.Condition()  # guards the fields above, and a session's
-        self._publishing = threading.Lock()  # keeps delivery tags in the order of publication
+        self._publishing = threading.RLock()  # keeps delivery tags in the order of publication
         self._subscribing = threading.Lock()
         self._wake = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, name="fedmq-link", daemon=True)
@@ -147,16 +147,17 @@ class AmqpLink:
             self._send(session, post)
 
     def try_publish(self, post: Post) -> bool:
-        if not self._publishing.acquire(blocking=False):
-            return False
         try:
-            session = self._session
+            session = self._session if self._publishing.acquire(blocking=False) else None
             if self._closed or not session or session.failure or session.unconfirmed_bytes >= _QUIET:
                 return False
             self._send_one(session, post)
             return True
         finally:
-            self._publishing.release()
+            try:  # noqa: SIM105  Ctrl-C could strike inside `suppress`.
+                self._publishing.release()
+            except RuntimeError:  # Only the lock knows for sure whether this thread has it.
+                pass
 
     def keep_note(self, body: bytes) -> None:
         notes.keep(self._reachable(), self._member, body)
@@ -195,12 +196,12 @@ class AmqpLink:
         expiration = str(round(post.ttl * 1000)) if post.ttl else None
         mode = pika.DeliveryMode.Transient if post.ttl else pika.DeliveryMode.Persistent
         properties = pika.BasicProperties(delivery_mode=mode, headers={"BCC": keys}, expiration=expiration)
-        with self._changed:
-            if not session.unconfirmed:
-                session.progressed = time.monotonic()
-            session.unconfirmed[next(session.tags)] = post
-            session.unconfirmed_bytes += len(post.body)
         try:
+            with self._changed:
+                if not session.unconfirmed:
+                    session.progressed = time.monotonic()
+                session.unconfirmed[next(session.tags)] = post
+                session.unconfirmed_bytes += len(post.body)
             if not session.publisher.is_open:
                 raise pika.exceptions.ChannelWrongStateError("the broker closed the channel that we publish on")
             session.publisher.basic_publish(topology.POST, "", post.body, properties)

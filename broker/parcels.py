@@ -9,7 +9,6 @@ import hashlib
 import os
 import secrets
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
@@ -22,7 +21,6 @@ from fedmq.shared.serde.messages import Chunk, Parcel
 CHUNK = 1 << 20
 MAX_PARCEL = 400_000 * CHUNK  # so that the hashes of its chunks fit in a letter
 _DIGEST = 32
-_HASHING_THREADS = 4
 
 
 def count_chunks(size: int) -> int:
@@ -43,22 +41,13 @@ class Outgoing:
         if size > MAX_PARCEL:
             raise ProtocolError(f"A payload of {size:,} bytes is over the limit of {MAX_PARCEL:,}.")
         self.chunks = count_chunks(size)
-        digests = self._digests() if shared else b""
+        digests = b""
+        if shared:
+            digests = b"".join(hashlib.sha256(self.read(index)).digest() for index in range(self.chunks))
         self.parcel = Parcel(label, id=secrets.token_bytes(16), size=size, key=secrets.token_bytes(32), digests=digests)
         self._cipher = AESGCM(self.parcel.key)
         self.queued: dict[str, int] = {}  # for each recipient, when chunks for it were last queued
         self.ttl: float | None = None  # of the latest letter that it went with
-
-    def _digests(self) -> bytes:
-        """Nothing can leave before these are known, so a large file is hashed on several cores."""
-
-        def digest(index: int) -> bytes:
-            return hashlib.sha256(self.read(index)).digest()
-
-        if self.chunks == 1:
-            return digest(0)
-        with ThreadPoolExecutor(_HASHING_THREADS, "fedmq-hashing") as threads:
-            return b"".join(threads.map(digest, range(self.chunks)))
 
     def assume_sent(self, *recipients: str) -> None:
         """Treat the file as sent to these recipients: from now on they get only the chunks that they ask for."""

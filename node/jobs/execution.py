@@ -193,13 +193,14 @@ class Execution(threading.Thread):
         inputs = self._inputs()
         if secure:
             secure.write_pooled(selection, inputs.setdefault("pooled", self._temporary()))
+        model = job.fingerprints.get("weights"), job.assignment.base, job.assignment.base_run
         order = WorkerJob(
             request=dataclasses.replace(job.request, assignments={self._site.home.name: job.assignment}),
             files=(),
             thresholds=thresholds,
             max_steps=self._clearance.policy.max_steps,
             selection=selection,
-            inputs=hashlib.sha256(repr((job.fingerprints.get("weights"), job.assignment.base)).encode()).digest(),
+            inputs=hashlib.sha256(repr(model).encode()).digest(),
             pooling=secure.pooling if secure else None,
             budgeted=self._clearance.budgeted,
             mechanism=self._charged(),

@@ -254,11 +254,12 @@ class Inbox:
             folder.create()
         if not rule.journaled:
             self._transient.folder.mkdir(exist_ok=True)
+        # A file that is there already is not fetched, so its name must follow from its content.
         places = {
             parcel.label: (
                 folder.blobs / parcel.fingerprint
                 if parcel.label in _RUN_PARCELS
-                else self._transient.folder / f"{researcher}.{parcel.id.hex()}.{request.ticket.round}"
+                else self._transient.place(researcher, request, parcel)
             )
             for parcel in mail.parcels
         }

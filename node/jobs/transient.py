@@ -75,6 +75,10 @@ class TransientJobs:
             self._delete_inputs(answered)
             return True
 
+    def place(self, researcher: str, request: Request, parcel: Parcel) -> Path:
+        """Of a file that goes when its job is over."""
+        return self.folder / f"{researcher}.{parcel.id.hex()}.{parcel.fingerprint}.{request.ticket.round}"
+
     def reply_file(self, job: Job) -> Path:
         return self.folder / f"{RESULT}{job.researcher}.{job.id}"
 

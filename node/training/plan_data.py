@@ -23,7 +23,7 @@ from fedmq.shared.errors import DataError, ProtocolError
 from fedmq.shared.optim.wrappers import BaseOptimizer, NativeTorchOptimizer
 from fedmq.shared.plans.plan import Plan, set_context
 from fedmq.shared.privacy.gate import Gate
-from fedmq.shared.serde.messages import Setup, Side
+from fedmq.shared.serde.messages import Labels, Setup, Side
 from fedmq.shared.serde.tensors import Array
 
 _SEED_NAMES = {Side.TRAINING: "training", Side.HELD_OUT: "held-out", Side.EVERY: "evaluation"}
@@ -67,12 +67,17 @@ class PlanData:
         if setup.labels != self._setup.labels:
             if self._private is not None:
                 raise ProtocolError("The labels of this run have changed between its requests.")
-            labels = setup.labels
-            if labels and (labels.categories or any(isinstance(label, str) for label in labels.classes)):
+            # A node must not train on an earlier request's numbering, which its peers may never have been sent.
+            if self._setup.labels or self._numbers_text(setup.labels):
                 self._made = {}
         if has_trained != self._has_trained:
             self._made.pop(Side.EVERY, None)
         self._setup, self._has_trained = setup, has_trained
+
+    def _numbers_text(self, labels: Labels | None) -> bool:
+        """Whether the first labels of a run make any difference to the datasets that were made without them."""
+        are_text = bool(labels and (labels.categories or any(isinstance(label, str) for label in labels.classes)))
+        return are_text or any(map(self.text_targets, self._made))
 
     def turn_to(self, side: Side, kept: Mapping[str, Any]) -> None:
         """Give the plan's variables the values that `data` left for this side, and then those that rounds have `kept`.

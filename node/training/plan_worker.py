@@ -1,6 +1,5 @@
 """A worker that has loaded a plan, and the commands that it carries out: a round, gradients, and steps."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
@@ -62,7 +61,7 @@ class _StepRows:
 class PlanWorker:
     def __init__(self, config: WorkerConfig, job: WorkerJob, files: Files) -> None:
         assert job.request.setup
-        self._setup = setup = copy.deepcopy(job.request.setup)  # so that it shows if the plan changes its fields
+        self._setup = setup = job.request.setup
         self._seed, self._dataset = seeds.derive(setup.seed, config.node), job.assignment.dataset
         stored = Table.from_tree(bundle.read(files["dataset"]))
         self._split = split(stored, setup.holdout, setup.group, job.thresholds.min_rows)
@@ -103,7 +102,7 @@ class PlanWorker:
     def _measure(self, job: WorkerJob, files: Files, metrics: Sequence[str]) -> Measured:
         command = job.request.command
         assert isinstance(command, Compute)
-        key = job.inputs, command.side, command.round, tuple(metrics)
+        key = job.inputs, job.sent_once, repr(self._setup.labels), command.side, command.round, tuple(metrics)
         if key not in self._measured:
             self._measured = {key: Measured(None, {})}
             if len(dataset := self._data.dataset(command.side)):

@@ -263,7 +263,7 @@ def _means(vector: Mapping[str, Array], mask: Mask, units: Mapping[str, Array]) 
         result, spans = np.empty(vector[name].size), list(weights.spans(vector[name].size))
         unmasked = mask.on_blocks(numbers[name], (vector[name][span].copy() for span in spans))
         for span, block in zip(spans, unmasked, strict=True):
-            np.multiply(block.view(f"i{block.itemsize}"), units[name][span], out=result[span])
+            np.multiply(summands.signed_total(block), units[name][span], out=result[span])
         return result
 
     return OneAtATime(list(vector), mean)

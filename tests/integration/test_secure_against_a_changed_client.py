@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,13 +13,32 @@ from fedmq import Experiment, PolicyError, ProtocolError, RoundError, Secure, Sy
 from fedmq.broker.courier import Courier
 from fedmq.broker.link import MAIN, Mailbox
 from fedmq.broker.parcels import Outgoing
+from fedmq.node.site import Site
 from fedmq.node.state.policy import PolicyFile
 from fedmq.researcher.client.collection import WaitPolicy
+from fedmq.researcher.client.dispatch import Call
 from fedmq.shared.layout import Layout
 from fedmq.shared.privacy.secure_sum import collusion, masks
 from fedmq.shared.privacy.secure_sum.masks import Mask
 from fedmq.shared.serde import bundle, codec
-from fedmq.shared.serde.messages import Frame, Letter, Reply, Signed, Statement
+from fedmq.shared.serde.messages import (
+    BUILT_IN,
+    Assignment,
+    Compute,
+    Content,
+    Frame,
+    Labels,
+    Letter,
+    Masking,
+    Parcel,
+    Phase,
+    Reply,
+    Request,
+    Signed,
+    Statement,
+    Status,
+    Ticket,
+)
 from fedmq.shared.trust.home import Home
 from support import table, until
 from support.network import Network, first_request
@@ -91,6 +111,81 @@ def test_a_node_does_not_train_with_other_files_than_its_request_names(simulate,
     request = dataclasses.replace(first.request, ticket=dataclasses.replace(first.request.ticket, round=2))
     with pytest.raises(ProtocolError, match="layout or the fixed weights of this run have changed"):
         network.forward(dataclasses.replace(first, request=request, attached=attached), WaitPolicy())
+
+
+@pytest.mark.parametrize("same", ["label", "id"])
+def test_no_file_can_be_stored_under_anothers_fingerprint(same):
+    first = Parcel("weights", bytes(16), size=1, key=bytes(32), digests=bytes(32))
+    second = dataclasses.replace(Parcel("aux", b"1" * 16, size=1, key=bytes(32)), **{same: getattr(first, same)})
+    status = Status(Ticket("run", 1, "train"), Phase.QUEUED)
+    # Encoded messages that are joined read as one, with the parcels of both.
+    joined = b"".join(codec.encode(Content(status, (parcel,))) for parcel in (first, second))
+    pytest.raises(ProtocolError, codec.decode, Content, joined).match("two parcels with one label or id")
+
+
+def test_a_step_does_not_take_the_arguments_of_a_waiting_one_whose_parcel_has_its_id(simulate):
+    cohort = simulate({"a": FIVE["a"]}).search()
+    client, home = cohort.client, home_of(cohort, "a")
+    with closing(Site(home)) as site:
+        site.set_paused(True)
+    for value in (1, 2):
+        arguments, channel = client.parcel("arguments", {"value": value}), client.new_channel()
+        arguments.parcel = dataclasses.replace(arguments.parcel, id=bytes(16))
+        ticket = Ticket(channel.mailbox.name, 1, "step")
+        request = Request(ticket, 1, Compute("count"), BUILT_IN, {"a": Assignment("data")})
+        channel.post([Call(request, ["a"], [arguments], client.scratch)])
+    until(lambda: {bundle.load(path)["value"] for path in home.path.glob(f"scratch/[!.]*.{'00' * 16}.*")} == {1, 2})
+
+
+class SpareOutputs(fedmq.TorchPlan):
+    def model(self):
+        return torch.nn.Linear(3, 4)
+
+    def data(self, source):
+        return source.tensors("outcome", ["a", "b", "c"])
+
+    def loss(self, model, batch):
+        return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def test_a_node_does_not_train_on_an_earlier_requests_numbering(simulate):
+    sites = {node: rows.assign(outcome=np.where(rows.y, "ill", "well")) for node, rows in FIVE.items()}
+    experiment = Experiment(SpareOutputs(), simulate(sites).search(), batch_size=None)
+    network = Network(experiment)
+    experiment._prepare(attempt := experiment._attempt())
+    call = experiment._calls.training(attempt, 1, experiment._run.datasets, None)
+
+    def update(round, labels):
+        ticket = dataclasses.replace(call.request.ticket, round=round)
+        request = dataclasses.replace(
+            call.request, ticket=ticket, setup=dataclasses.replace(call.request.setup, labels=labels)
+        )
+        try:
+            answer = network.forward(dataclasses.replace(call, request=request, nodes=["a"]), WaitPolicy())["a"]
+        except fedmq.FedmqError as error:
+            return str(error)
+        return [array.round(5).tolist() for array in answer.tree()["weights"].values()]
+
+    expected = update(1, Labels())
+    assert update(2, Labels({"outcome": ("p", "q", "ill", "well")})) != expected
+    assert update(3, Labels()) == expected
+
+
+def test_too_fine_a_scale_spoils_the_total_and_does_not_say_whose_values_were_larger(simulate):
+    experiment = Experiment(Net(), simulate(FIVE).search(), secure=True)
+    forward, answered = experiment._calls._ask, []
+
+    def with_fine_scales(call, wait, watcher):
+        if isinstance(command := call.request.command, Masking):
+            fine = dataclasses.replace(command.encoding, exponents=(-40,) * len(command.encoding.exponents))
+            request = dataclasses.replace(call.request, command=dataclasses.replace(command, encoding=fine))
+            call = dataclasses.replace(call, request=request)
+        answered.append(forward(call, wait, watcher))
+        return answered[-1]
+
+    experiment._calls._ask = with_fine_scales
+    pytest.raises(ProtocolError, experiment.run, 1).match("do not add up")
+    assert [list(answers) for answers in answered] == [list(FIVE)] * 2
 
 
 def test_a_layout_cannot_give_each_value_a_scale_of_its_own():

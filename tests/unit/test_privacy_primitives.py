@@ -103,8 +103,9 @@ def test_each_tensor_in_a_buffer_has_a_scale_of_its_own():
 def test_what_cannot_be_encoded_is_reported():
     pytest.raises(fedmq.RoundError, summands.Summand.of, {"w": np.array([1e80])})
     pytest.raises(fedmq.DataError, exact.masked, {"x": np.array([np.inf])}, Mask([]))
-    with pytest.raises(fedmq.ProtocolError, match="overflow"):
-        summands.Summand.of({"w": np.array([9.0])}).quantised(1, Encoding(32, (2,)))
+    [noise] = summands.Summand.of({"w": np.full(100, 9.0)}).quantised(1, Encoding(32, (2,)))["w"]
+    assert len(set(noise.tolist())) > 90
+    pytest.raises(fedmq.ProtocolError, summands.signed_total, noise).match("do not add up")
 
 
 def test_noise_is_normal_and_streams_differ():

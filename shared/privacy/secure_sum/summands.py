@@ -18,6 +18,7 @@ from fedmq.shared.serde.messages import Encoding
 from fedmq.shared.serde.tensors import Array
 
 _LEAST, _LEVELS = -255, 512  # of the exponents
+_ROUNDING = 1 << 12  # more than that of all the nodes of a round, and of their shares
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,15 @@ class Summand:
         return (words * (np.arange(_LEVELS) <= self.exponents[:, None] - _LEAST)).ravel()
 
     def quantised(self, share: float, agreed: Encoding) -> dict[str, Iterator[Array]]:
-        """The blocks of each array, times this node's share. All shares add up to 1, so the sum cannot overflow."""
+        """The blocks of each array, times this node's share. All shares add up to 1, so the sum cannot overflow.
+
+        If a scale is too fine for this node, they are all noise. A refusal would tell the size of its own values.
+        """
         exponents = np.array(agreed.exponents, np.int64)
         fits = agreed.bits in (16, 32, 64) and exponents.shape == self.exponents.shape
-        require(fits, "The scales of a secure round do not fit its update.")
-        is_wide_enough = (self.exponents <= exponents) & (exponents < _LEAST + _LEVELS)
-        require(is_wide_enough.all(), "The agreed scale would overflow.")
+        require(fits and (exponents < _LEAST + _LEVELS).all(), "The scales of a secure round do not fit its update.")
+        if (self.exponents > exponents).any():
+            return {name: _noise(flat.size, agreed.bits) for name, flat in self.values.items()}
         factors, size = np.ldexp(float(share), agreed.bits - 2 - exponents), agreed.bits // 8
 
         def blocks(flat: Array, factor: Array) -> Iterator[Array]:
@@ -68,6 +72,19 @@ class Summand:
                 yield np.rint(scaled, out=scaled).astype(f"i{size}").view(f"u{size}")
 
         return {name: blocks(self.values[name], factor) for name, factor in _by_value(factors, self.sizes).items()}
+
+
+def _noise(size: int, bits: int) -> Iterator[Array]:
+    stream, dtype = Stream(), np.dtype(f"u{bits // 8}")
+    for span in weights.spans(size):
+        yield stream.words(len(range(size)[span]), dtype).copy()
+
+
+def signed_total(block: Array) -> Array:
+    """Of an unmasked sum. A true one keeps to half of the range, but for rounding, and noise does not."""
+    total, limit = block.view(f"i{block.itemsize}"), (1 << (8 * block.itemsize - 2)) + _ROUNDING
+    require(-limit <= total.min() and total.max() <= limit, "The nodes' masked values do not add up to an update.")
+    return total
 
 
 def _peaks(flat: Array, sizes: Array) -> Array:

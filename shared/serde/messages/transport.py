@@ -52,6 +52,11 @@ class Content:
     message: Message | Envelope
     parcels: tuple[Parcel, ...] = ()
 
+    def __post_init__(self) -> None:
+        # Or one file could be stored under another's fingerprint, to which the masks of a secure sum are bound.
+        labels, ids = {parcel.label for parcel in self.parcels}, {parcel.id for parcel in self.parcels}
+        require(len(labels) == len(ids) == len(self.parcels), "A letter has two parcels with one label or id.")
+
 
 @dataclass(frozen=True)
 class Envelope:
