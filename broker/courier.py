@@ -221,7 +221,8 @@ class Courier:
                 path = transfer.files[parcel.label]
                 if path.exists():
                     continue
-                if path in under_way and under_way[path].parcel.fingerprint == parcel.fingerprint:
+                begun = under_way[path].parcel if path in under_way else None
+                if begun and (begun.fingerprint, begun.size) == (parcel.fingerprint, parcel.size):
                     incoming = under_way.pop(path)
                     incoming.parcel = parcel  # A sender that restarted offers the same content under a new key.
                 else:

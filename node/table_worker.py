@@ -6,7 +6,7 @@ writes the extract that a plan's worker gets in place of the table. The columns 
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import threadpoolctl
@@ -57,7 +57,8 @@ class TableWorker:
             return self._extract(job, files)
         selection = replace(job.request.selection(job.assignment), preparation=job.assignment.preparation)
         prepared, rows = self._rows(codec.encode(selection), job.any_expression)
-        return run_step(built_in(TableStep, job, files), rows, job, files, check=partial(prepared.require_broad, rows))
+        step = built_in(TableStep, job, files)
+        return run_step(step, rows, job, files, check=prepared.require_broad, no_rows=rows[:0])
 
     def _extract(self, job: Extract, files: Files) -> Finished:
         if job.thresholds:

@@ -39,7 +39,7 @@ class SecureStep:
             pooled = self._session.pooled(stages, self._question, self._own)
         except (TypeError, ValueError, AttributeError) as error:
             raise ProtocolError(f"The pooled counts are malformed ({type(error).__name__}).") from error
-        self._known = pooled.size
+        self._known = sum(total.size for total in pooled)
         bundle.write(into, pooled)
 
     def write_reply(self, outcome: BinaryIO, into: BinaryIO) -> None:

@@ -64,7 +64,7 @@ class PlanData:
 
     def agree_on(self, setup: Setup, has_trained: bool) -> None:
         """The labels are agreed after a run's first job. A job may be about a node that `has_trained`, or not yet."""
-        if setup.labels != self._setup.labels:
+        if repr(setup.labels) != repr(self._setup.labels):
             if self._private is not None:
                 raise ProtocolError("The labels of this run have changed between its requests.")
             # A node must not train on an earlier request's numbering, which its peers may never have been sent.

@@ -24,7 +24,7 @@ from fedmq.shared.layout import Layout
 from fedmq.shared.plans import assets, loading
 from fedmq.shared.plans.plan import Plan, set_context
 from fedmq.shared.privacy.gate import Gate
-from fedmq.shared.serde import bundle
+from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import (
     AuxVariable,
     Compute,
@@ -183,10 +183,15 @@ class PlanWorker:
     def _update(self, setup: Setup | None, has_trained: bool) -> None:
         """Nothing may change under a worker but the labels, and with them the size of the model."""
         known = self._setup
-        if not setup or dataclasses.replace(setup, labels=known.labels, model_bytes=known.model_bytes) != known:
+        if not setup or (setup is not known and _lasting_part(setup) != _lasting_part(known)):
             raise ProtocolError("The settings of this run have changed between its requests.")
         self._data.agree_on(setup, has_trained)
         self._setup = setup
+
+
+def _lasting_part(setup: Setup) -> bytes:
+    """Encoded, since 1, 1.0 and True are equal, and need not train alike."""
+    return codec.encode(dataclasses.replace(setup, labels=None, model_bytes=0))
 
 
 def _trainer(plan: Plan, setup: Setup, config: WorkerConfig) -> Trainer:

@@ -89,7 +89,9 @@ class TorchTrainer(Trainer):
     def load(self, labels: Labels, shared: Weights, fixed: Weights, local: Weights) -> None:
         parts = torch_weights.partition(self._model, self._plan)
         self._outline = self._outline or torch_weights.outline(parts.all)
-        if problem := weights.mismatch(shared | fixed, self._outline):
+        # What is `fixed` is assigned only once, so a shared tensor among it would keep an earlier request's values.
+        expected = {name: self._outline[name] for name in parts.shared if name in self._outline}
+        if problem := weights.mismatch(shared | fixed, self._outline) or weights.mismatch(shared, expected):
             raise PlanError(f"The weights that were sent do not fit the model that the plan builds here: {problem}.")
         if self._frozen_versions is None:
             torch_weights.assign(parts.all, fixed)

@@ -12,7 +12,7 @@ import numpy as np
 from fedmq.shared.algorithms.factors import Design, Factor, columns_of, plain, require_not_few, with_values
 from fedmq.shared.algorithms.groups import has_weight
 from fedmq.shared.algorithms.rows import Rows
-from fedmq.shared.algorithms.step import Sums, TableStep, Vector
+from fedmq.shared.algorithms.step import Sums, TableStep, Vector, key_of
 from fedmq.shared.algorithms.term_checks import TermChecks
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
@@ -79,7 +79,7 @@ class Regression(TableStep):
             used = used[has_weight(used, model.weights, gate)]
         self._require_enough(rows.remembered("patients", key, used.patients.count), gate)
         rows.remembered("checks", key, lambda: model.checks(used, gate)).require(gate)
-        return rows.remembered("sample", (key, self.centres.tobytes(), self.scales.tobytes()), lambda: self._made(used))
+        return rows.remembered("sample", (key, key_of(self.centres, self.scales)), lambda: self._made(used))
 
     def _made(self, rows: Rows) -> Sample:
         model, design = self.model, self.model.design

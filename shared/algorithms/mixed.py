@@ -25,7 +25,7 @@ from fedmq.shared.algorithms.newton import Derivatives
 from fedmq.shared.algorithms.regression import are_estimated
 from fedmq.shared.algorithms.rows import Rows
 from fedmq.shared.algorithms.sandwich import totals_by
-from fedmq.shared.algorithms.step import Nodes, Sums, Vector
+from fedmq.shared.algorithms.step import Nodes, Sums, Vector, key_of
 from fedmq.shared.errors import ConfigError, ConvergenceError, DataError, require
 from fedmq.shared.privacy.gate import Gate
 from fedmq.shared.serde.tensors import Array
@@ -90,9 +90,7 @@ class MixedEstimates(_Mixed):
     def sums(self, rows: Rows, gate: Gate) -> Sums:
         gate.require_pooling("mixed model", "Pass secure=False")
         groups = self.groups(rows, gate)
-        key = repr(
-            (self.model, self.family, self.group, self.trials, *map(bytes, (self.centres, self.scales, self.start)))
-        )
+        key = repr((self.model, self.family, self.group, self.trials, key_of(self.centres, self.scales, self.start)))
         known: dict[bytes, Array] = rows.remembered("mixed", key, dict)  # The step starts over after each trip.
 
         def total(point: Array) -> Array:

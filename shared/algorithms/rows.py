@@ -106,7 +106,7 @@ class Rows:
         every = np.arange(table.rows)
         return cls(table, every, Patients(every, repeat=False), node)
 
-    def __getitem__(self, kept: Array) -> "Rows":
+    def __getitem__(self, kept: Array | slice) -> "Rows":
         return replace(self, indices=self.indices[kept], patients=self.patients[kept])
 
     def remembered(self, purpose: str, key: Hashable, make: Callable[[], _T]) -> _T:

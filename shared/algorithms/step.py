@@ -36,6 +36,11 @@ def _flat(value: object) -> Array:
 Vector = Annotated[Array, pydantic.PlainValidator(_flat)]
 
 
+def key_of(*vectors: Array) -> tuple[tuple[str, bytes], ...]:
+    """For what a node remembers between steps. The same bytes are other numbers in another dtype."""
+    return tuple((vector.dtype.str, vector.tobytes()) for vector in vectors)
+
+
 class Step(ABC, Generic[_Input]):
     """`name` is the step's name on the wire and in the audit log, and never changes."""
 

@@ -17,6 +17,7 @@ from fedmq.node.site import Site
 from fedmq.node.state.policy import PolicyFile
 from fedmq.researcher.client.collection import WaitPolicy
 from fedmq.researcher.client.dispatch import Call
+from fedmq.researcher.client.totals import Totals
 from fedmq.shared.layout import Layout
 from fedmq.shared.privacy.secure_sum import collusion, masks
 from fedmq.shared.privacy.secure_sum.masks import Mask
@@ -27,6 +28,7 @@ from fedmq.shared.serde.messages import (
     Compute,
     Content,
     Frame,
+    Gradients,
     Labels,
     Letter,
     Masking,
@@ -135,6 +137,17 @@ def test_a_step_does_not_take_the_arguments_of_a_waiting_one_whose_parcel_has_it
         request = Request(ticket, 1, Compute("count"), BUILT_IN, {"a": Assignment("data")})
         channel.post([Call(request, ["a"], [arguments], client.scratch)])
     until(lambda: {bundle.load(path)["value"] for path in home.path.glob(f"scratch/[!.]*.{'00' * 16}.*")} == {1, 2})
+
+
+def test_a_shared_tensor_cannot_be_left_to_what_an_earlier_request_set(simulate, tmp_path):
+    experiment = Experiment(Linear(), simulate(FIVE).search())
+    experiment._prepare(attempt := experiment._attempt())
+    context = experiment._calls._with_model(attempt, 0, {})
+    bundle.save(tmp_path / "fixed", experiment._run.weights(0))
+    bundle.save(tmp_path / "weights", {})
+    attached = [Outgoing(label, tmp_path / label, shared=True) for label in ("fixed", "weights")]
+    nodes = Totals(experiment._client, experiment._run.datasets, False, dataclasses.replace(context, attached=attached))
+    pytest.raises(fedmq.PlanError, nodes.answers, Gradients(0), 1 << 20).match("they lack bias, weight")
 
 
 class SpareOutputs(fedmq.TorchPlan):

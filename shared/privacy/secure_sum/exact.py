@@ -13,7 +13,7 @@ import numpy as np
 
 from fedmq.shared.errors import require
 from fedmq.shared.privacy.randomness import Stream
-from fedmq.shared.privacy.secure_sum.limbs import LIMBS, LOW, as_limbs, carry, from_limbs
+from fedmq.shared.privacy.secure_sum.limbs import LIMBS, LOW, as_limbs, carry, from_limbs, require_fit
 from fedmq.shared.privacy.secure_sum.masks import Mask
 from fedmq.shared.serde.tensors import Array
 
@@ -39,6 +39,12 @@ class Shapes:
     @property
     def words(self) -> int:
         return self.limb_words + sum(map(math.prod, self.integers.values())) + 1
+
+
+def require_in_range(sums: Mapping[str, Array]) -> None:
+    for array in sums.values():
+        if array.dtype.kind == "f":
+            require_fit(array)
 
 
 def masked(sums: Mapping[str, Array], mask: Mask) -> Array:

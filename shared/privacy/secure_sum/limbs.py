@@ -13,9 +13,13 @@ _UNITS = np.ldexp(np.ones(LIMBS), _BITS * np.arange(LIMBS) - _POINT)[:, None]
 _LARGEST = 2.0 ** (LIMBS * _BITS - _POINT - 12)
 
 
-def as_limbs(values: Array) -> Array:
+def require_fit(values: Array) -> None:
     if not (np.abs(values) < _LARGEST).all():
         raise DataError("A sum is not finite, or too large for secure aggregation. Rescale the columns.")
+
+
+def as_limbs(values: Array) -> Array:
+    require_fit(values)
     return np.fmod(np.trunc(values / _UNITS), 2.0**_BITS).astype(np.int64)
 
 

@@ -82,16 +82,17 @@ class Session:
         signed = masks.state(self._membership, self._all_keys, receipt)
         return (signed.body, signed.signature), words
 
-    def pooled(self, stages: Iterable[Sequence[MaskedCounts]], question: bytes, own: bytes) -> Array:
-        """The totals of what the nodes have declared. The researcher could add to a sum that they had made."""
-        totals = np.zeros(0, np.int64)
+    def pooled(self, stages: Iterable[Sequence[MaskedCounts]], question: bytes, own: bytes) -> list[Array]:
+        """The totals of what the nodes have declared on each trip. The researcher could add to a sum of their own."""
+        totals: list[Array] = []
         for stage in stages:
             signed = [Signed(*statement) for statement, _ in stage]
             receipts = masks.verified(self._membership, CountsReceipt, signed, self._all_keys)
             require(tuple(receipts) == self.cohort, "The pooled counts lack those of a node.")
             mine = receipts[self._membership.name]
             asked = {(one.call, one.request, one.question, one.known) for one in receipts.values()}
-            require(asked == {(mine.call, mine.request, question, totals.size)}, "The counts are of another question.")
+            known = sum(total.size for total in totals)
+            require(asked == {(mine.call, mine.request, question, known)}, "The counts are of another question.")
             vectors = [words for _, words in stage]
             intact = sorted(map(_hash, vectors)) == sorted(receipt.digest for receipt in receipts.values())
             require(
@@ -100,7 +101,7 @@ class Session:
             if mine.own != self._privately(own):
                 raise SessionLostError(_SESSION_OVER)
             total = np.sum(vectors, axis=0, dtype=np.int64)
-            totals = np.append(totals, total - self._common_mask(mine.call, total.size))
+            totals.append(total - self._common_mask(mine.call, total.size))
         return totals
 
     def _mask(self, purpose: str, call: int, request: bytes) -> Mask:

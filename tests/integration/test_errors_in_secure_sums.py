@@ -1,0 +1,102 @@
+"""An error is an answer about a node's rows, so in a secure sum it must not be had from one node alone."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import fedmq
+from fedmq import DataError, PolicyError
+from fedmq.researcher.client.totals import Totals
+from fedmq.shared.algorithms.design import DesignMoments, Model
+from fedmq.shared.algorithms.factors import Design, Factor
+from fedmq.shared.algorithms.glm import GlmStep
+from fedmq.shared.privacy import pooled_errors
+from support import table
+
+SITES = {node: table(60, seed, shift=1).assign(age=np.arange(60) + 100 * seed) for seed, node in enumerate("abc")}
+MOMENTS = Model(Design([Factor("a", "a")], [[(0, 0)]]), Factor("value", "value"))
+
+
+class Unfinished(Exception):
+    pass
+
+
+class Probing(Totals):
+    """A changed client. It makes the trips before the `last` with all nodes, and that one with the `chosen` only."""
+
+    last, chosen = 0, ""
+
+    def _all_answers(self, channel, call):
+        if not call.attached:
+            return super()._all_answers(channel, call)
+        if self.last:
+            self.last -= 1
+            return super()._all_answers(channel, call)
+        answers = super()._all_answers(channel, dataclasses.replace(call, nodes=list(self.chosen)))
+        raise Unfinished([(len(answer.file), answer.tree()["shapes"]) for answer in answers.values()])
+
+
+def heard(cohort, step, chosen, trip=0):
+    """All that the researcher can tell from the chosen node's answer."""
+    nodes = cohort.summing(secure=True)
+    nodes.__class__, nodes.last, nodes.chosen = Probing, trip, chosen
+    with pytest.raises((Unfinished, fedmq.FedmqError)) as caught:
+        nodes.sum(step)
+    return str(caught.value).removeprefix(f"{chosen}: ")
+
+
+def poisson(shift):
+    model = Model(Design([], [[]]), Factor("value", "value", [("+", shift)]))
+    return GlmStep(model, np.zeros(1), np.ones(1), "poisson", None, np.zeros(1))
+
+
+def moments(scale):
+    return DesignMoments(MOMENTS, np.zeros(1), np.array([scale]))
+
+
+@pytest.mark.parametrize("require_secure", [False, True])
+def test_whether_one_patients_value_is_negative_makes_no_difference_to_any_answer(simulate, require_secure):
+    one = simulate(SITES, fedmq.Policy(require_secure=require_secure)).search().where("age", "==", 47)
+    for trip in range(2):
+        assert heard(one, poisson(-100), "a", trip) == heard(one, poisson(100), "a", trip)
+    pytest.raises(PolicyError, one.summing(secure=True).sum, poisson(-100)).match("must keep at least 10 patients")
+
+
+def test_every_node_reports_a_small_sites_error_alike(simulate):
+    cohort = simulate(SITES | {"d": table(1, 9).assign(age=1, value=-500.0)}).search()
+    assert heard(cohort, poisson(100), "d") == heard(cohort, poisson(1000), "d")
+    [said] = {heard(cohort, poisson(100), node, trip=1) for node in "abcd"}
+    assert "At one of the nodes" in said and "'value' has a negative value" in said
+
+
+def test_a_node_that_requires_secure_sums_does_not_say_that_its_own_is_too_large(simulate):
+    cohort = simulate(SITES, fedmq.Policy(require_secure=True)).search()
+    assert heard(cohort, moments(2.0**-200), "b") == heard(cohort, moments(1.0), "b")
+    pytest.raises(DataError, cohort.summing(secure=True).sum, moments(2.0**-200)).match("does not name.*too large")
+
+
+def test_a_node_that_would_answer_in_the_clear_names_its_own_error(simulate):
+    cohort = simulate(SITES | {"c": SITES["c"].assign(value=lambda rows: rows.value - 500)}).search()
+    pytest.raises(DataError, cohort.summing(secure=True).sum, poisson(100)).match("^c: 'value' has a negative value")
+
+
+def test_the_same_bytes_in_another_dtype_do_not_silence_the_other_nodes(simulate):
+    cohort = simulate(SITES).search()
+    heard(cohort, DesignMoments(MOMENTS, np.zeros(1), np.ones(1).view(np.int64)), "bc")
+    total = cohort.summing(secure=True).sum(moments(1.0))["sum"]
+    assert total == pytest.approx([sum(rows.a.sum() for rows in SITES.values())])
+
+
+@pytest.mark.parametrize(
+    ("errors", "kind", "words"),
+    [
+        ([PolicyError("Trop élevé.")] * 1000, PolicyError, "name: Trop élevé.$"),
+        ([DataError("é" * 1000), None], DataError, "éééé"),
+        ([KeyError("Smith")], DataError, "name: KeyError was raised in the step.$"),
+        ([DataError("One."), DataError("Another.")], DataError, "for different reasons"),
+    ],
+)
+def test_errors_add_up(errors, kind, words):
+    with pytest.raises(kind, match=words):
+        raise pooled_errors.error_in(sum(map(pooled_errors.as_words, errors)))
