@@ -11,7 +11,7 @@ from fedmq.shared.algorithms.preparation import Prepared, needed
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import split
 from fedmq.shared.data.table import Table
-from fedmq.shared.errors import DataError, FedmqError
+from fedmq.shared.errors import DataError, FedmqError, PolicyError
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import MAX_STAGES, Apply, Count, Preparation, Selection, SelectionCounts, Side
 from fedmq.shared.serde.tensors import Array
@@ -56,6 +56,16 @@ class Selections:
         prepared = self.prepared(for_selecting(selection.preparation), any_expression)
         kept = prepared.kept.copy()
         if selection.side != Side.EVERY:
+            # Whether a split is refused would answer any question that had been written into such a column.
+            if (
+                selection.group
+                and not any_expression
+                and prepared.table.columns.own(selection.group) in prepared.derived
+            ):
+                raise PolicyError(
+                    f"A holdout by {selection.group!r} needs a study, since it is derived. Use a column of the "
+                    "dataset as `group`, or begin one with `cohort.study(directory, title=...)`."
+                )
             sides = split.split(self._keyed(prepared), selection.holdout, selection.group, min_rows)
             kept[sides.held_out if selection.side == Side.TRAINING else sides.training] = False
         return kept

@@ -1,18 +1,17 @@
 """Running a step in a worker, behind the gate."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import BinaryIO, TypeVar
 
 import numpy as np
 
 from fedmq.shared.algorithms import running
-from fedmq.shared.algorithms.running import Outcome
 from fedmq.shared.algorithms.step import Step
-from fedmq.shared.errors import BY_SITE, DataError, PolicyError, require
+from fedmq.shared.errors import BY_SITE, PolicyError, require
 from fedmq.shared.privacy import pooled_errors
-from fedmq.shared.privacy.gate import Gate
+from fedmq.shared.privacy.gate import Gate, Outcome
 from fedmq.shared.privacy.secure_sum import exact
 from fedmq.shared.serde import bundle
 from fedmq.shared.serde.messages import Compute, Computed, Finished, WorkerJob
@@ -20,6 +19,7 @@ from fedmq.shared.serde.tensors import Array
 
 Files = Mapping[str, BinaryIO]
 _Input = TypeVar("_Input")
+_Gate = TypeVar("_Gate", bound=Gate)
 
 running.known_steps()  # once, in the fork server
 
@@ -61,8 +61,8 @@ def run_step(
             raise PolicyError(BY_SITE)
         thresholds = replace(thresholds, local=True)
 
-    def new_gate(totals: Sequence[Array]) -> Gate:
-        return Gate(
+    def new_gate(kind: type[_Gate], totals: Sequence[Array]) -> _Gate:
+        return kind(
             thresholds,
             pooled=np.concatenate([np.zeros(0, np.int64), *totals]),
             secret=pooling.secret,
@@ -74,46 +74,21 @@ def run_step(
     def run(rows: _Input, gate: Gate) -> Outcome:
         gate.require_selection(job.selection, command.side)  # In the clear, the consumer has done this.
         check(rows, gate)
-        return running.run(step, rows, gate)
-
-    trips = bundle.read(files["pooled"])
-    if no_rows is not None and not thresholds.local:
-        outcome = _pooling_errors(run, rows, no_rows, new_gate, trips, always=job.require_secure)
-    else:
-        outcome = run(rows, new_gate(trips))
-    bundle.write(files["result"], (outcome.sums, outcome.declared, outcome.in_doubt))
-    return Finished(Computed(0))
-
-
-def _pooling_errors(
-    run: Callable[[_Input, Gate], Outcome],
-    rows: _Input,
-    no_rows: _Input,
-    new_gate: Callable[[Sequence[Array]], Gate],
-    trips: Sequence[Array],
-    always: bool,
-) -> Outcome:
-    """A node owns up to an error only if it could have met that in the clear. Any other goes among its counts.
-
-    It then goes on as if it had no rows, and so sends what every node does. On the next trip all of them raise the
-    error, unless the counts that came before it are refused. `trips` has the totals of each trip so far.
-    """
-    totals = [trip[: -pooled_errors.WORDS] for trip in trips]
-    reported = pooled_errors.error_in(trips[-1][-pooled_errors.WORDS :]) if trips else None
-    if reported:
-        with suppress(DataError):  # It could come from the lack of that node's rows.
-            run(no_rows, new_gate(totals))
-        raise reported
-    gate, hidden = new_gate(totals), None
-    try:
-        outcome = run(rows, gate)
+        outcome = running.run(step, rows, gate)
         if outcome.sums and not outcome.in_doubt:
             exact.require_in_range(outcome.sums)
-    except Exception as error:
-        if gate.passes_alone and not always:
-            raise
-        # This raises what does not depend on the rows, such as a refusal of the totals.
-        stand_in, hidden = run(no_rows, new_gate(totals)), error
-        declared = np.concatenate([gate.declared, stand_in.declared[gate.declared.size :]])
-        outcome = Outcome(stand_in.sums, declared, in_doubt=True)
-    return replace(outcome, declared=np.concatenate([outcome.declared, pooled_errors.as_words(hidden)]))
+        return outcome
+
+    trips = bundle.read(files["pooled"])
+    if no_rows is None or thresholds.local:
+        outcome = run(rows, new_gate(Gate, trips))
+    else:
+        outcome = pooled_errors.run(
+            on_own_rows=partial(run, rows),
+            on_no_rows=partial(run, no_rows),
+            new_gate=partial(new_gate, pooled_errors.MarkingGate),
+            trips=trips,
+            always=job.require_secure,
+        )
+    bundle.write(files["result"], (outcome.sums, outcome.declared, outcome.in_doubt))
+    return Finished(Computed(0))

@@ -39,8 +39,10 @@ class Grouping:
 
     def members(self, rows: Rows, gate: Gate) -> Rows:
         """The rows that are in some group, and have weight."""
-        rows = rows.present(*self.columns)
-        return rows[has_weight(rows, self.weights, gate)] if self.weights else rows
+        if not self.weights:
+            return rows.present(*self.columns)
+        rows = rows.complete(gate, *self.columns)
+        return rows[has_weight(rows, self.weights, gate)]
 
     def numbered(self, rows: Rows) -> Array:
         return rows.numbered(self.by, self.groups) if self.by else np.zeros(len(rows), np.int64)
@@ -72,7 +74,10 @@ _TRIM = "Trim the weights, as in derive(weight='least(weight, 20)')"
 
 
 def has_weight(rows: Rows, name: str, gate: Gate) -> Array:
-    """A mask of the rows whose weight is not zero, once the weights have passed the gate."""
+    """A mask of the rows whose weight is not zero, once the weights have passed the gate.
+
+    The number of these rows must have passed it before, since an error tells something of their values.
+    """
     if ((weights := rows.numbers(name)) < 0).any():
         raise DataError(f"{name!r} has a negative value here, so it cannot be a weight.")
     gate.require_rarer_side(rows.patients.rarer_side(weights, gate), f"the weights {name!r}", "Leave them out")

@@ -3,7 +3,6 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,19 +12,10 @@ import pydantic
 from fedmq.shared import algorithms
 from fedmq.shared.algorithms.step import Step
 from fedmq.shared.errors import ProtocolError
-from fedmq.shared.privacy.gate import Gate, NeedsTotals
+from fedmq.shared.privacy.gate import Gate, NeedsTotals, Outcome
 from fedmq.shared.serde.tensors import Array
 
 _Input = TypeVar("_Input")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`sums` is None if the step stopped for totals. While it is `in_doubt`, they must not leave the node."""
-
-    sums: dict[str, Array] | None
-    declared: Array
-    in_doubt: bool
 
 
 def rebuilt(kind: type[Step[_Input]], name: str, arguments: object) -> Step[_Input]:

@@ -72,7 +72,7 @@ class TreeOutline(TableStep):
         used = usable_rows(rows, self.target, self.weights, gate)
         gate.require_complete(used.patients.count(), repr(self.target))
         if self.weights:
-            has_weight(rows.present(self.target, self.weights), self.weights, gate)
+            has_weight(rows.complete(gate, self.target, self.weights), self.weights, gate)
         values = np.zeros(0) if self.is_text else used.numbers(self.target)
         weights = used.numbers(self.weights) if self.weights else np.ones(1)
         return {

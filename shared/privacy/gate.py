@@ -13,6 +13,7 @@ whatever its rows are and whatever `passes` has returned.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +32,15 @@ _MAX_LOG_RATIO = np.log(1000)
 
 class NeedsTotals(Exception):
     """The step stops here, until the nodes have added up their counts."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one run of a step. `sums` is None if it stopped for totals. While `in_doubt`, they must not leave the node."""
+
+    sums: dict[str, Array] | None
+    declared: Array
+    in_doubt: bool
 
 
 def weight_classes(log_weights: Array) -> Array:

@@ -12,6 +12,7 @@ from fedmq.shared.algorithms.design import DesignMoments, Model
 from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.glm import GlmStep
 from fedmq.shared.privacy import pooled_errors
+from fedmq.shared.serde.messages import BUILT_IN, Side
 from support import table
 
 SITES = {node: table(60, seed, shift=1).assign(age=np.arange(60) + 100 * seed) for seed, node in enumerate("abc")}
@@ -66,7 +67,8 @@ def test_whether_one_patients_value_is_negative_makes_no_difference_to_any_answe
 def test_every_node_reports_a_small_sites_error_alike(simulate):
     cohort = simulate(SITES | {"d": table(1, 9).assign(age=1, value=-500.0)}).search()
     assert heard(cohort, poisson(100), "d") == heard(cohort, poisson(1000), "d")
-    [said] = {heard(cohort, poisson(100), node, trip=1) for node in "abcd"}
+    assert len({heard(cohort, poisson(100), node, trip=1) for node in "bcd"}) == 1
+    [said] = {heard(cohort, poisson(100), node, trip=2) for node in "abcd"}
     assert "At one of the nodes" in said and "'value' has a negative value" in said
 
 
@@ -79,6 +81,34 @@ def test_a_node_that_requires_secure_sums_does_not_say_that_its_own_is_too_large
 def test_a_node_that_would_answer_in_the_clear_names_its_own_error(simulate):
     cohort = simulate(SITES | {"c": SITES["c"].assign(value=lambda rows: rows.value - 500)}).search()
     pytest.raises(DataError, cohort.summing(secure=True).sum, poisson(100)).match("^c: 'value' has a negative value")
+
+
+def test_the_counts_that_a_failed_node_could_not_give_bring_no_false_refusal(simulate):
+    sites = {
+        node: table(6, seed).assign(w=np.arange(6.0) + (1 if node == "c" else -1)) for seed, node in enumerate("abc")
+    }
+    cohort = simulate(sites).search()
+    pytest.raises(DataError, cohort.glm, "value", ["a"], "gaussian", weights="w").match("'w' has a negative value")
+    sites = {node: rows.assign(y=rows.y + 1) for node, rows in SITES.items()} | {"d": table(3, 3).assign(age=1)}
+    cohort = simulate(sites, fedmq.Policy(require_secure=True)).search()
+    pytest.raises(DataError, cohort.glm, "y", ["a"]).match("must hold only 0 and 1")
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_rows_are_counted_before_their_weights_are_looked_at(simulate, secure):
+    above, below = [("+", -46.5), ("log", 0)], [("*", -1), ("+", 47.5), ("log", 0)]
+    one_patient = Design([Factor("above", "age", above), Factor("below", "age", below)], [[]])
+    step = DesignMoments(Model(one_patient, Factor("a", "a"), "value"), np.zeros(1), np.ones(1))
+    cohort = simulate({node: rows.assign(value=-1.0) for node, rows in SITES.items()}).search()
+    pytest.raises(PolicyError, cohort.summing(secure=secure).sum, step).match("Fewer patients than its min_rows")
+
+
+def test_a_holdout_by_a_derived_column_is_refused_whatever_its_values(open_lab):
+    cohort = open_lab().cohort()
+    for limit in (-100, 100):
+        nodes = cohort.derive(side=f"a > 0 AND value > {limit}").where("side IS NOT NULL").summing(secure=False)
+        nodes = nodes._with(side=Side.TRAINING, setup=dataclasses.replace(BUILT_IN, holdout=0.3, group="side"))
+        pytest.raises(PolicyError, nodes.sum, moments(1.0)).match("A holdout by 'side' needs a study")
 
 
 def test_the_same_bytes_in_another_dtype_do_not_silence_the_other_nodes(simulate):
