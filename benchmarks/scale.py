@@ -14,7 +14,6 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
-import bound
 import numpy as np
 import pyarrow as pa
 import rig
@@ -81,8 +80,6 @@ def nodes():
             before = link.messages
             seconds = statistics.median(report.seconds for report in rounds)
             print(f"{count} nodes: {seconds:.3f} s and {(link.messages - before) / 10:.0f} messages a round")
-        least = statistics.median(bound.rounds(url, rig.Ballast(size=rig.SIZES["S"]), 100, 12)[2:])
-        print(f"The bound for 100 nodes: {least:.3f} s")
 
 
 def serve(*homes):
