@@ -76,7 +76,8 @@ class Regression(TableStep):
         used, undefined = rows.remembered("complete", key, lambda: with_values(rows, model.needs))
         require_not_few(undefined, rows, gate)
         if model.weights:
-            gate.require_complete(used.patients.count(), listed(map(repr, columns_of(model.needs))))
+            complete = rows.remembered("patients of any weight", key, used.patients.count)
+            gate.require_complete(complete, listed(map(repr, columns_of(model.needs))))
             used = used[has_weight(used, model.weights, gate)]
         self._require_enough(rows.remembered("patients", key, used.patients.count), gate)
         rows.remembered("checks", key, lambda: model.checks(used, gate)).require(gate)

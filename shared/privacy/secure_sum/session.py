@@ -83,7 +83,7 @@ class Session:
         return (signed.body, signed.signature), words
 
     def pooled(self, stages: Iterable[Sequence[MaskedCounts]], question: bytes, own: bytes) -> list[Array]:
-        """The totals of what the nodes have declared on each trip. The researcher could add to a sum of their own."""
+        """The totals of each trip's counts. Each node adds them up, since the researcher could alter a sum."""
         totals: list[Array] = []
         for stage in stages:
             signed = [Signed(*statement) for statement, _ in stage]
