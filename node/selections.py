@@ -11,7 +11,7 @@ from fedmq.shared.algorithms.preparation import Prepared, needed
 from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import split
 from fedmq.shared.data.table import Table
-from fedmq.shared.errors import DataError, FedmqError, PolicyError
+from fedmq.shared.errors import DataError, FedmqError
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import MAX_STAGES, Apply, Count, Preparation, Selection, SelectionCounts, Side
 from fedmq.shared.serde.tensors import Array
@@ -53,19 +53,9 @@ class Selections:
 
     def mask(self, selection: Selection, any_expression: bool, min_rows: int = 1) -> Array:
         """The rows that meet the criteria and lie on the selection's side of the holdout."""
-        prepared = self.prepared(for_selecting(selection.preparation), any_expression)
+        prepared = self.prepared(for_selecting(selection), any_expression)
         kept = prepared.kept.copy()
         if selection.side != Side.EVERY:
-            # Whether a split is refused would answer any question that had been written into such a column.
-            if (
-                selection.group
-                and not any_expression
-                and prepared.table.columns.own(selection.group) in prepared.derived
-            ):
-                raise PolicyError(
-                    f"A holdout by {selection.group!r} needs a study, since it is derived. Use a column of the "
-                    "dataset as `group`, or begin one with `cohort.study(directory, title=...)`."
-                )
             sides = split.split(self._keyed(prepared), selection.holdout, selection.group, min_rows)
             kept[sides.held_out if selection.side == Side.TRAINING else sides.training] = False
         return kept
@@ -73,7 +63,7 @@ class Selections:
     def counted(self, count: Count, earlier: Sequence[Selection]) -> SelectionCounts:
         selection, least = count.selection, count.thresholds.min_cell
         rows = self.mask(selection, count.any_expression, count.thresholds.min_rows)
-        included = self.prepared(for_selecting(selection.preparation), count.any_expression).kept
+        included = self.prepared(for_selecting(selection), count.any_expression).kept
         known = (mask for other in earlier if not _same_split(selection, other) for mask in self._known_rows(other))
         distances = [self.patients[np.unpackbits(mask, count=len(rows)) != rows].count() for mask in known]
         return SelectionCounts(
@@ -119,9 +109,10 @@ class Selections:
             return None
 
 
-def for_selecting(preparation: Preparation) -> Preparation:
-    """Without the columns of analyses that no criterion depends on."""
-    return needed(preparation, ()) if preparation.applied else preparation
+def for_selecting(selection: Selection) -> Preparation:
+    """Without the columns of analyses that neither a criterion nor the holdout depends on."""
+    preparation, group = selection.preparation, selection.group
+    return needed(preparation, [group] if group else []) if preparation.applied else preparation
 
 
 def _origin(preparation: Preparation) -> Preparation:

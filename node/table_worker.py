@@ -85,5 +85,5 @@ class TableWorker:
 
 def _preparation_of(job: WorkerJob | Count | Extract) -> Preparation:
     if isinstance(job, Count):
-        return for_selecting(job.selection.preparation)
+        return for_selecting(job.selection)
     return job.preparation if isinstance(job, Extract) else job.assignment.preparation

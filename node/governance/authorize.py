@@ -13,6 +13,7 @@ from fedmq.node.state.catalog import Dataset
 from fedmq.node.state.openings import BY_HAND
 from fedmq.node.state.policy import Policy
 from fedmq.node.state.studies import Proposal
+from fedmq.shared.data.spelling import name_key
 from fedmq.shared.errors import BY_SITE, NEW_DATA, NOT_WITH_DP, DataError, PolicyError, ProtocolError, require
 from fedmq.shared.plans import loading
 from fedmq.shared.privacy.secure_sum import collusion
@@ -20,8 +21,10 @@ from fedmq.shared.serde.messages import (
     ANALYSIS,
     TRAIN_STEP,
     Compute,
+    Derivation,
     OpenSession,
     Phase,
+    Preparation,
     Request,
     Secrecy,
     Setup,
@@ -123,6 +126,8 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     _require_private_throughout(request, rule)
     if standing.budgeted:
         _require_accounted(request, rule, dataset)
+    if request.setup.group and not study:
+        _require_not_derived(request.setup.group, assignment.preparation)
     undecided = _undecided(request, study, standing) if study else None
     clearance = Clearance(
         policy,
@@ -254,6 +259,15 @@ def _require_accounted(request: Request, rule: Rule, dataset: Dataset) -> None:
         raise PolicyError(
             f"The dataset {dataset.name!r} has a privacy budget, so it only trains with `dp=fedmq.DP(...)`. It "
             "gives no metrics, gradients or statistics, and takes no `where`, `derive` or `group`."
+        )
+
+
+def _require_not_derived(group: str, preparation: Preparation) -> None:
+    """Whether a split is refused would answer any question that had been written into such a column."""
+    if any(isinstance(one, Derivation) and name_key(one.name) == name_key(group) for one in preparation.changes):
+        raise PolicyError(
+            f"A holdout by {group!r} needs a study, since it is derived. Use a column of the dataset as `group`, or "
+            "begin one with `cohort.study(directory, title=...)`."
         )
 
 

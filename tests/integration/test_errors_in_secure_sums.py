@@ -14,6 +14,7 @@ from fedmq.shared.algorithms.glm import GlmStep
 from fedmq.shared.privacy import pooled_errors
 from fedmq.shared.serde.messages import BUILT_IN, Side
 from support import table
+from support.plans import Linear
 
 SITES = {node: table(60, seed, shift=1).assign(age=np.arange(60) + 100 * seed) for seed, node in enumerate("abc")}
 MOMENTS = Model(Design([Factor("a", "a")], [[(0, 0)]]), Factor("value", "value"))
@@ -109,6 +110,19 @@ def test_a_holdout_by_a_derived_column_is_refused_whatever_its_values(open_lab):
         nodes = cohort.derive(side=f"a > 0 AND value > {limit}").where("side IS NOT NULL").summing(secure=False)
         nodes = nodes._with(side=Side.TRAINING, setup=dataclasses.replace(BUILT_IN, holdout=0.3, group="side"))
         pytest.raises(PolicyError, nodes.sum, moments(1.0)).match("A holdout by 'side' needs a study")
+
+
+@pytest.mark.parametrize("group", ["side", "SIDE"])
+def test_a_plan_splits_by_a_derived_column_only_in_a_study(simulate, tmp_path, group):
+    cohort = simulate(SITES).search()
+    for limit in (46, 47):
+        probing = cohort.only("a").derive(side=f"age = 46 AND age >= {limit}")
+        run = fedmq.Experiment(Linear(), probing, holdout=0.3, group=group).run
+        pytest.raises(PolicyError, run, 1).match(f"A holdout by '{group}' needs a study")
+    decades = cohort.study(tmp_path / "study", title="Decades").derive(side="floor(age / 10)")
+    experiment = fedmq.Experiment(Linear(), decades, holdout=0.5, group=group)
+    experiment.run(1)
+    assert {rows % 10 for rows in experiment.evaluate().rows.values()} == {0}
 
 
 def test_the_same_bytes_in_another_dtype_do_not_silence_the_other_nodes(simulate):

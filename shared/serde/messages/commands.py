@@ -59,7 +59,9 @@ class Request:
         side = self.command.side if isinstance(self.command, Compute) else Side.EVERY
         if not self.setup or side == Side.EVERY or (side == Side.TRAINING and not self.setup.holdout):
             return Selection(assignment.preparation.selecting())
-        return Selection(assignment.preparation.selecting(), side, self.setup.holdout, self.setup.group)
+        preparation, group = assignment.preparation, self.setup.group
+        may_derive_group = group and preparation.study
+        return Selection(preparation if may_derive_group else preparation.selecting(), side, self.setup.holdout, group)
 
 
 @dataclass(frozen=True)
