@@ -5,10 +5,13 @@ None of that would outlast a restart, so none of it outlasts a job.
 """
 
 import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from fedmq.node.training.held_arrays import HeldArrays
+from fedmq.shared.errors import PlanError
 
 _CONTAINERS = (dict, list, set)
 
@@ -36,6 +39,33 @@ class Checkpoint:
         self._loose.reset()
         for parameter, is_trainable in self._trainable:
             parameter.requires_grad_(is_trainable).grad = None
+
+
+@contextmanager
+def refusing_counters(model: torch.nn.Module, names: Collection[str]) -> Iterator[None]:
+    """A count or a running mean that a layer has under one of these `names` would begin anew in each round."""
+    before = _unstored_numbers(model, names)
+    yield
+    for (layer, name), now in _unstored_numbers(model, names).items():
+        if (layer, name) in before and not torch.equal(now, before[layer, name]):
+            raise PlanError(
+                f"{type(layer).__name__}.{name} builds on its last value, and would begin anew in each round. Keep it "
+                f"in a buffer, as in `self.register_buffer({name!r}, torch.tensor(0.0))`, or on the plan's `self`."
+            )
+
+
+def _unstored_numbers(
+    model: torch.nn.Module, names: Collection[str]
+) -> dict[tuple[torch.nn.Module, str], torch.Tensor]:
+    if not names:
+        return {}
+    stored = set(map(id, model.state_dict(keep_vars=True).values()))
+    values = {(layer, name): getattr(layer, name, None) for layer in model.modules() for name in sorted(names)}
+    return {
+        key: torch.as_tensor(value).detach().to("cpu", copy=True)
+        for key, value in values.items()
+        if isinstance(value, int | float | torch.Tensor) and id(value) not in stored
+    }
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from fedmq.node.training import torch_datasets, torch_loaders, torch_steps
 from fedmq.node.training.batches import Batch, Pass, RoundBatches, index_batches
-from fedmq.node.training.torch_checkpoints import Checkpoint, version
+from fedmq.node.training.torch_checkpoints import Checkpoint, refusing_counters, version
 from fedmq.node.training.torch_datasets import MapStyle
 from fedmq.node.training.torch_examining import require_learning
 from fedmq.node.training.torch_measuring import Measuring, number
@@ -20,6 +20,7 @@ from fedmq.node.training.torch_own_loops import SOLE, OwnLoop
 from fedmq.node.training.trainer import MERSENNE_WORDS, Trainer, fingerprint
 from fedmq.shared import weights
 from fedmq.shared.algorithms.plan_step import Measured
+from fedmq.shared.data import literals
 from fedmq.shared.data.source import Source
 from fedmq.shared.errors import OnError, PlanError, PolicyError, require
 from fedmq.shared.optim.model import Value
@@ -143,7 +144,8 @@ class TorchTrainer(Trainer):
         for layer in torch_weights.frozen_layers(self._model):
             if next(layer.buffers(recurse=False), None) is not None:
                 layer.training = False
-        yield
+        with refusing_counters(self._model, literals.counters(self._source)):
+            yield
         self._model.zero_grad()
 
     def train(

@@ -7,6 +7,7 @@ from functools import lru_cache
 from fedmq.shared import syntax
 
 _MATCHING = ("isin", "map", "replace", "eq", "ne")  # methods of pandas that compare values with their argument
+_BUILDING = ("__init__", "model")
 
 
 def quoted(source: str) -> set[object]:
@@ -47,8 +48,23 @@ def compared(source: str) -> Sequence[str | int | float]:
 
 def assigned_attributes(source: str) -> set[str]:
     """The names of the attributes that the text assigns to, such as `seen` in `self.seen = 0`."""
-    nodes = ast.walk(syntax.parse(source))
-    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    return _attributes(syntax.parse(source), ast.Store)
+
+
+@lru_cache(32)
+def counters(source: str) -> frozenset[str]:
+    """The attributes that are computed from their own last value, are read, and never begin anew."""
+    tree, carried, reset = syntax.parse(source), set[str](), set[str]()
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        for node in ast.walk(function):
+            match node:
+                case ast.AugAssign(ast.Attribute(attr=name)):
+                    carried.add(name)
+                case ast.Assign([ast.Attribute(attr=name)], ast.BinOp() as sum) if name in _attributes(sum, ast.Load):
+                    carried.add(name)
+                case ast.Assign() if function.name not in _BUILDING:
+                    reset |= _attributes(node, ast.Store)
+    return frozenset((carried & _attributes(tree, ast.Load)) - reset)
 
 
 def kept_for(source: str, readers: Collection[str], writers: Collection[str]) -> list[str]:
@@ -61,6 +77,10 @@ def kept_for(source: str, readers: Collection[str], writers: Collection[str]) ->
                 case ast.Attribute(ast.Name("self"), name, context) if type(context) is wanted:
                     found[type(context)].add(name)
     return sorted(found[ast.Load] & found[ast.Store])
+
+
+def _attributes(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, use)}
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:

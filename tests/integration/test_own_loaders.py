@@ -175,7 +175,8 @@ class Ticking(nn.Linear):
         self.register_buffer("ticks", torch.zeros(()), persistent=False)
 
     def forward(self, x):
-        self.calls, self.ticks = self.calls + 1, self.ticks.add_(1)
+        vars(self)["calls"] += 1  # unseen in the plan's text, as in a library's layer
+        self.ticks.add_(1)
         return super().forward(x) + 0.01 * (self.calls + self.ticks)
 
 
@@ -229,6 +230,46 @@ def test_a_plans_variables_last_always_and_a_layers_never(simulate, tmp_path):
     experiment = twice(simulate, tmp_path, Remembering(), steps=2)
     found = experiment.evaluate("steps", "calls", "losses", "layer").overall
     assert found == {"steps": 6, "calls": 6, "losses": 6, "layer": 0}
+
+
+class WarmingUp(nn.Linear):
+    def __init__(self, kind):
+        super().__init__(3, 1, dtype=torch.float64)
+        self.kind, self.count, self.mean, self.unread, self.penalty = kind, 0, torch.zeros(()), 0, 0
+        self.register_buffer("stored", torch.tensor(0.0))
+        self.register_buffer("unstored", torch.tensor(0.0), persistent=False)
+
+    def forward(self, x):
+        self.unread += 1
+        self.stored += 1
+        self.penalty = 0
+        self.penalty += 0.1
+        if self.kind == "count":
+            self.count += 1
+        if self.kind == "mean":
+            self.mean = 0.9 * self.mean + 0.1
+        if self.kind == "unstored":
+            self.unstored += 1
+        return super().forward(x) + 0.01 * (self.count + self.mean + self.unstored + self.stored + self.penalty)
+
+
+class Warming(Linear):
+    kind: str = ""
+
+    def model(self):
+        return WarmingUp(self.kind)
+
+
+@pytest.mark.parametrize("kind", ["count", "mean", "unstored"])
+def test_a_layers_counter_that_would_begin_anew_is_refused(cohort, kind):
+    run = Experiment(Warming(kind=kind), cohort, steps=2).run
+    pytest.raises(PlanError, run, 1).match(f"WarmingUp.{kind} builds on its last value")
+
+
+def test_a_counter_in_a_buffer_lasts_and_one_that_is_unread_or_reset_is_harmless(cohort):
+    experiment = Experiment(Warming(), cohort, steps=2)
+    experiment.run(3)
+    assert experiment.model().stored == 6
 
 
 class Lazy:
