@@ -163,7 +163,10 @@ def usable(standing: Standing, name: str, use: str | None) -> Dataset:
     if not dataset or not uses:  # One answer for both, so that names cannot be probed.
         raise PolicyError(f"This node has no dataset {visible(name[:80])!r} that {standing.researcher} may use.")
     if use and use not in uses:
-        raise PolicyError(f"The dataset {name!r} does not allow {use!r}. Its owner sets that in policy.toml.")
+        raise PolicyError(
+            f"The dataset {name!r} does not allow {use!r}. Its owner can add that to its uses, with "
+            f"`fedmq node dataset edit {name} --allow`."
+        )
     if not dataset.rows:
         raise DataError(f"The dataset {name!r} has no rows. Leave this node out, with `cohort.without`.")
     return dataset

@@ -65,10 +65,10 @@ class Reader:
         x = np.empty((len(rows), sum(widths)), dtype)
         for name, series, start, width in zip(names, columns, np.cumsum([0, *widths]), widths, strict=False):
             if series.type in (TEXT, DATE):
-                raise DataError(f"The feature {name!r} is {series.type}. {_REMEDY}")
+                raise DataError(f"The feature {name!r} is {series.type}. {_LEAVE_OUT}, or {_TO_NUMBERS[series.type]}.")
             values = series.values[rows]
             if not np.isfinite(values).all():
-                raise DataError(f"The feature {name!r} has missing or infinite values. {_REMEDY}")
+                raise DataError(f"The feature {name!r} has missing or infinite values. {_LEAVE_OUT}, or {_FILL}.")
             x[:, start : start + width] = values.reshape(len(rows), width)
         if len(names) == 1 and shapes[0]:  # A single column of arrays keeps their shape.
             return x.reshape(len(rows), *shapes[0])
@@ -137,7 +137,9 @@ UNKNOWN_LABEL = (
     "{} has a label that this run does not know. Either no node that started the run has it, or each has it in "
     "fewer rows than its min_cell, and so kept its name back."
 )
-_REMEDY = "Leave it out with `features=[...]`, or give the experiment a fedmq.Preprocessor."
+_LEAVE_OUT = "Leave it out with `features=[...]`"
+_FILL = "fill its gaps with `impute=` in the experiment's fedmq.Preprocessor"
+_TO_NUMBERS = {TEXT: "name it in `one_hot=` of the experiment's fedmq.Preprocessor", DATE: "`derive` a number from it"}
 
 
 def compared_texts(source: str) -> list[str]:

@@ -16,7 +16,7 @@ from fedmq.shared.text import listed
 Names = str | Sequence[str]
 NUMERIC = (INTEGER, FLOAT, BOOLEAN)
 MOCK_IDENTIFIER = "fedmq identifier"  # in the `attrs` of a made-up DataFrame, so that `simulate` needs no `id`
-EMPTY = "The cohort is empty. Check the tags, and that the owners have opened their datasets to you."
+EMPTY = "The cohort is empty. Check the tags: `federation.datasets()` lists what the owners have opened to you."
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,8 @@ class Schema:
         for dataset in self.datasets:
             for column in columns:
                 if (kind := dataset.types[column]) not in NUMERIC:
-                    raise DataError(f"{column!r} is {kind} here, and numbers are needed.", node=dataset.node)
+                    words = f"{column!r} is {kind} here, and numbers are needed. Make them with `derive`."
+                    raise DataError(words, node=dataset.node)
 
     def require_alike(self, column: str) -> None:
         """One site's 1 and another's "1" would pass for two labels."""
