@@ -38,7 +38,7 @@ class LloydStep(Regression):
         gate.require_cells(patients, "A cluster", "Use fewer clusters, or an `init` in the midst of the patients")
         return {
             "rows": np.bincount(nearest, minlength=len(means)),
-            "sums": np.column_stack([np.bincount(nearest, column, len(means)) for column in x.T]),
+            "sums": np.column_stack([np.bincount(nearest, column, len(means)) for column in x.T]).astype(float),
             "inertia": np.array(((x - means[nearest]) ** 2).sum()),
         }
 
