@@ -71,8 +71,12 @@ def run_step(
             may_boost=job.may_boost,
         )
 
+    selection_passed = False
+
     def run(rows: _Input, gate: Gate) -> Outcome:
+        nonlocal selection_passed
         gate.require_selection(job.selection, command.side)  # In the clear, the consumer has done this.
+        selection_passed = not gate.in_doubt
         check(rows, gate)
         outcome = running.run(step, rows, gate)
         if outcome.sums and not outcome.in_doubt:
@@ -90,5 +94,5 @@ def run_step(
             trips=trips,
             always=job.require_secure,
         )
-    bundle.write(files["result"], (outcome.sums, outcome.declared, outcome.in_doubt))
+    bundle.write(files["result"], (outcome.sums, outcome.declared, outcome.in_doubt, selection_passed))
     return Finished(Computed(0))

@@ -224,7 +224,7 @@ class Execution(threading.Thread):
         while True:  # Two jobs must not both pass as the first of two close selections.
             with self._site.database.transaction():
                 if (latest := release.history(self._site, job)) == history:
-                    if not (secure and secure.withheld):
+                    if not secure or secure.selection_passed:
                         release.note_answered(self._site, job)
                     if self._clearance.budgeted and order.mechanism:
                         self._site.ledger.count_release()

@@ -22,7 +22,8 @@ class SecureStep:
         assert isinstance(command, Compute) and command.secure
         self._sessions, self._job, self._call = sessions, job, command.secure
         self._session = sessions.joined(job.researcher, command.secure, job.request, clearance)
-        self.thresholds, self.withheld = self._session.thresholds, False
+        self.thresholds = self._session.thresholds
+        self.selection_passed = False  # Whatever else the step meets must not show in the history of selections.
         self.pooling = Pooling(self._session.label_key, self._session.leads)
         # What stays the same from one trip of this step to the next, at every node.
         asked = dataclasses.replace(
@@ -44,8 +45,7 @@ class SecureStep:
 
     def write_reply(self, outcome: BinaryIO, into: BinaryIO) -> None:
         """A node in doubt sends noise. The researcher then sees that the sum failed, but not whose doing it was."""
-        sums, declared, in_doubt = bundle.read(outcome, allow_torch=False)
-        self.withheld = in_doubt
+        sums, declared, in_doubt, self.selection_passed = bundle.read(outcome, allow_torch=False)
         session, call, request = self._session, self._call.number, self._job.digest.encode()
         with self._sessions.lock:
             session.claim(call)

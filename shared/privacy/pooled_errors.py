@@ -21,7 +21,7 @@ from fedmq.shared.privacy.gate import Gate, Outcome
 from fedmq.shared.serde.tensors import Array
 
 _BYTES_IN_A_WORD = 6  # which leaves room for the sum over a thousand nodes
-_TEXT_WORDS = 80
+_TEXT_WORDS = 160
 _SOURCE = "At one of the nodes, which a secure sum does not name:"
 _UNLIKE = "Several nodes cannot take this step, for different reasons. Check the columns with `describe`."
 
@@ -98,5 +98,5 @@ def error_in(total: Array) -> FedmqError:
     text = b"".join(word.to_bytes(_BYTES_IN_A_WORD) for word in words)
     if zlib.crc32(text) != checksum:
         return DataError(_UNLIKE)
-    kind, _, message = text.decode(errors="replace").partition(" ")
+    kind, _, message = text.decode(errors="ignore").partition(" ")
     return named(kind)(f"{_SOURCE} {message.rstrip()}")
