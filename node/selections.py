@@ -51,18 +51,18 @@ class Selections:
         table = self._keyed(prepared)
         return (table.only(columns) if columns else table).subset(np.flatnonzero(prepared.kept))
 
-    def mask(self, selection: Selection, any_expression: bool, min_rows: int = 1) -> Array:
+    def mask(self, selection: Selection, any_expression: bool) -> Array:
         """The rows that meet the criteria and lie on the selection's side of the holdout."""
         prepared = self.prepared(for_selecting(selection), any_expression)
         kept = prepared.kept.copy()
         if selection.side != Side.EVERY:
-            sides = split.split(self._keyed(prepared), selection.holdout, selection.group, min_rows)
+            sides = split.split(self._keyed(prepared), selection.holdout, selection.group)
             kept[sides.held_out if selection.side == Side.TRAINING else sides.training] = False
         return kept
 
     def counted(self, count: Count, earlier: Sequence[Selection]) -> SelectionCounts:
         selection, least = count.selection, count.thresholds.min_cell
-        rows = self.mask(selection, count.any_expression, count.thresholds.min_rows)
+        rows = self.mask(selection, count.any_expression)
         included = self.prepared(for_selecting(selection), count.any_expression).kept
         known = (mask for other in earlier if not _same_split(selection, other) for mask in self._known_rows(other))
         distances = [self.patients[np.unpackbits(mask, count=len(rows)) != rows].count() for mask in known]

@@ -17,7 +17,7 @@ from fedmq.node.training.trainer import Trainer
 from fedmq.shared import seeds, weights
 from fedmq.shared.algorithms.plan_step import Measured, PlanLabels, PlanStep
 from fedmq.shared.algorithms.rows import Patients
-from fedmq.shared.data.split import split
+from fedmq.shared.data.split import require_sound_groups, split
 from fedmq.shared.data.table import Table
 from fedmq.shared.errors import PlanError, ProtocolError, RoundError, require
 from fedmq.shared.layout import Layout
@@ -64,7 +64,9 @@ class PlanWorker:
         self._setup = setup = job.request.setup
         self._seed, self._dataset = seeds.derive(setup.seed, config.node), job.assignment.dataset
         stored = Table.from_tree(bundle.read(files["dataset"]))
-        self._split = split(stored, setup.holdout, setup.group, job.thresholds.min_rows)
+        self._split = split(stored, setup.holdout, setup.group)
+        if setup.holdout and setup.group:
+            require_sound_groups(stored, setup.group, self._split.keys, job.thresholds.min_rows)
         if not setup.private:  # There, whatever is random is secret.
             randomness.replace_entropy()
         randomness.seed(setup.seed)

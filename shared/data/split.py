@@ -42,16 +42,15 @@ class Split:
         return 2 * np.isin(np.array(landmarks, np.uint64), self.keys).sum() >= len(landmarks)
 
 
-def split(table: Table, holdout: float, group: str | None, min_rows: int = 1) -> Split:
+def split(table: Table, holdout: float, group: str | None) -> Split:
     """Rows that share a value of `group`, or else of the identifier, stay on one side."""
     rows = np.arange(table.rows)
     if not holdout:
         return Split(rows, rows[:0], np.zeros(0, np.uint64))
     keys = _keys(table, group)
     require_known_patients(table, keys, group)
-    held = keys < np.uint64(int(holdout * _KEYS))
-    if group:
-        _require_sound_groups(table, group, keys, held, min_rows)
+    # With finer shares, a refusal could be moved onto one key, and so tell whether a given patient is here.
+    held = keys < np.uint64(int(np.clip(round(100 * holdout), 1, 99) / 100 * _KEYS))
     return Split(rows[~held], rows[held], keys)
 
 
@@ -96,12 +95,16 @@ def require_known_patients(table: Table, units: Array, group: str | None = None)
             )
 
 
-def _require_sound_groups(table: Table, group: str, keys: Array, held: Array, min_rows: int) -> None:
-    groups = len(np.unique(keys))
-    if groups < 2:
+def require_sound_groups(table: Table, group: str, keys: Array, min_rows: int) -> None:
+    """No refusal depends on the share that is held out, since that would tell which values the groups have."""
+    sizes = np.unique(keys, return_counts=True)[1]
+    if len(sizes) < 2:
         raise DataError(f"The dataset has fewer than two values of {group!r}, so none can be held out.")
-    if groups < min_rows and 0 < min(held.sum(), (~held).sum()) < min_rows:
-        raise PolicyError(f"{group!r} has so few values that splitting by it would single rows out (min_rows).")
+    if len(sizes) < min_rows and sizes.min() < min_rows:
+        raise PolicyError(
+            f"{group!r} has so few values that splitting by it could single rows out (min_rows). Use a `group` with "
+            "more values, or leave it out."
+        )
     if table.who and _parted(table.who, keys):
         raise DataError(
             f"Some patients have rows with several values of {group!r}, and could fall on both sides. "

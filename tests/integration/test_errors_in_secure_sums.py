@@ -3,14 +3,19 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.base import clone
+from sklearn.cluster import KMeans
 
 import fedmq
 from fedmq import DataError, PolicyError
 from fedmq.researcher.client.totals import Totals
+from fedmq.shared import seeds
 from fedmq.shared.algorithms.design import DesignMoments, Model
 from fedmq.shared.algorithms.factors import Design, Factor
 from fedmq.shared.algorithms.glm import GlmStep
+from fedmq.shared.algorithms.kmeans import LloydStep
 from fedmq.shared.privacy import pooled_errors
 from fedmq.shared.serde.messages import BUILT_IN, Side
 from support import table
@@ -123,6 +128,37 @@ def test_a_plan_splits_by_a_derived_column_only_in_a_study(simulate, tmp_path, g
     experiment = fedmq.Experiment(Linear(), decades, holdout=0.5, group=group)
     experiment.run(1)
     assert {rows % 10 for rows in experiment.evaluate().rows.values()} == {0}
+
+
+def test_a_small_sites_groups_bring_no_refusal_of_their_own(simulate):
+    sites = SITES | {"d": table(2, 9).assign(age=[37, 81])}
+    between_the_two = sum(seeds.derive("group", age) / 2**63 for age in ("37", "81")) / 2
+    nodes = simulate(sites, fedmq.Policy(require_secure=True)).search().summing(secure=True)
+    setup = dataclasses.replace(BUILT_IN, holdout=between_the_two, group="age")
+    pooled = pd.concat(sites.values())
+    keys = np.array([seeds.derive("group", str(age)) / 2**63 for age in pooled.age])
+    total = nodes._with(side=Side.TRAINING, setup=setup).sum(moments(1.0))["sum"]
+    assert total == pytest.approx([pooled.a[keys >= round(between_the_two, 2)].sum()])
+
+
+def test_the_history_of_selections_does_not_show_which_node_has_failed(simulate):
+    ages = {"a": np.delete(np.arange(61), 30), "b": np.arange(60), "c": np.delete(np.arange(61), 30)}
+    sites = {node: rows.assign(age=ages[node]) for node, rows in SITES.items()}
+    sites["b"]["value"] -= 500
+    cohort = simulate(sites, fedmq.Policy(require_secure=True)).search()
+    heard(cohort.where("age", ">=", 30), poisson(1000), "ac")
+    heard(cohort.where("age", ">=", 30), poisson(100), "b")
+    near = cohort.where("age", ">", 30).summing(secure=True)
+    pytest.raises(PolicyError, near.sum, moments(1.0)).match("differ by fewer patients")
+
+
+def test_a_site_that_fails_or_has_no_rows_in_k_means_answers_like_any(simulate):
+    cohort = simulate(SITES | {"d": table(1, 9).assign(age=1, value=-500.0)}).search()
+    step = LloydStep(dataclasses.replace(MOMENTS, weights="w"), np.zeros(1), np.ones(1), np.array([0.0, 2.0]))
+    assert len({heard(cohort.derive(w=f"value + {limit}"), step, "d") for limit in (499, 501)}) == 1
+    means, rows = KMeans(2, n_init=1, init=[[0.0], [2.0]]), pd.concat(SITES.values()).query("age >= 20")
+    fitted = cohort.where("age", ">=", 20).fit(means, features=["a"])
+    assert fitted.cluster_centers_ == pytest.approx(clone(means).fit(rows[["a"]]).cluster_centers_)
 
 
 def test_the_same_bytes_in_another_dtype_do_not_silence_the_other_nodes(simulate):

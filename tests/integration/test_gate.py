@@ -206,17 +206,18 @@ def test_the_average_time_in_a_bin_shows_neither_a_few_patients_nor_their_weight
 
 def test_holdouts_cannot_be_moved_patient_by_patient(simulate):
     cohort = simulate({"lyon": table(100, 0).assign(patient=range(100))}, id="patient").search()
-    keys = sorted(seeds.derive("group", str(patient)) / 2**63 for patient in range(100))
+    keys = np.array([seeds.derive("group", str(patient)) / 2**63 for patient in range(100)])
+    assert [(keys < holdout).sum() for holdout in (0.01, 0.18, 0.2, 0.23)] == [1, 21, 23, 30]
 
-    def training_rows(held_out):
-        setup = dataclasses.replace(BUILT_IN, holdout=(keys[held_out - 1] + keys[held_out]) / 2)
+    def training_rows(holdout):
+        setup = dataclasses.replace(BUILT_IN, holdout=holdout)
         nodes = Totals(cohort.client, cohort, False, Context(setup=setup, side=Side.TRAINING))
         return nodes.sum(Moments(["a"], np.zeros(1)))["sizes"][0, 0]
 
-    pytest.raises(PolicyError, training_rows, 1).match("other side of the holdout")
-    assert training_rows(20) == 80
-    pytest.raises(PolicyError, training_rows, 21).match("differ by fewer")
-    assert training_rows(25) == 75
+    pytest.raises(PolicyError, training_rows, 0.01).match("other side of the holdout")
+    assert training_rows(0.18) == 79
+    pytest.raises(PolicyError, training_rows, 0.2).match("differ by fewer")
+    assert training_rows(0.23) == 70
 
 
 def copying(cohort, column):

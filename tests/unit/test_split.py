@@ -11,7 +11,7 @@ from fedmq import DataError
 from fedmq.node.governance import registration
 from fedmq.node.state.reading import Reading
 from fedmq.node.training.batches import index_batches
-from fedmq.shared.data.split import split
+from fedmq.shared.data.split import require_sound_groups, split
 
 ROWS = st.lists(
     st.tuples(st.integers(0, 12) | st.none(), st.integers(0, 3), st.sampled_from(["a", "b", None])), min_size=1
@@ -65,7 +65,13 @@ def test_a_group_that_would_part_a_patients_rows_is_refused():
     sides = split(table, 0.4, "ward")
     assert set(frame["ward"][sides.training]).isdisjoint(frame["ward"][sides.held_out])
     with pytest.raises(DataError, match="could fall on both sides"):
-        split(table, 0.4, "month")
+        require_sound_groups(table, "month", split(table, 0.4, "month").keys, min_rows=10)
+
+
+def test_no_share_is_fine_enough_to_find_one_patients_key():
+    table = table_of(pd.DataFrame({"x": np.arange(20_000)}))
+    sizes = {len(split(table, holdout, None).held_out) for holdout in np.linspace(1e-9, 1 - 1e-9, 500)}
+    assert len(sizes) == 99 and np.diff([0, *sorted(sizes), 20_000]).min() > 100
 
 
 def test_the_split_is_part_of_the_stored_format():
