@@ -60,7 +60,12 @@ def _unstored_numbers(
     if not names:
         return {}
     stored = set(map(id, model.state_dict(keep_vars=True).values()))
-    values = {(layer, name): getattr(layer, name, None) for layer in model.modules() for name in sorted(names)}
+    values = {
+        (layer, name): value
+        for layer in model.modules()
+        for name, value in (*vars(layer).items(), *layer.named_buffers(recurse=False))
+        if name in names
+    }
     return {
         key: torch.as_tensor(value).detach().to("cpu", copy=True)
         for key, value in values.items()

@@ -55,15 +55,17 @@ def assigned_attributes(source: str) -> set[str]:
 def counters(source: str) -> frozenset[str]:
     """The attributes that are computed from their own last value, are read, and never begin anew."""
     tree, carried, reset = syntax.parse(source), set[str](), set[str]()
-    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
-        for node in ast.walk(function):
-            match node:
-                case ast.AugAssign(ast.Attribute(attr=name)):
-                    carried.add(name)
-                case ast.Assign([ast.Attribute(attr=name)], ast.BinOp() as sum) if name in _attributes(sum, ast.Load):
-                    carried.add(name)
-                case ast.Assign() if function.name not in _BUILDING:
-                    reset |= _attributes(node, ast.Store)
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name not in _BUILDING)
+    for node in (node for function in functions for node in ast.walk(function)):
+        match node:
+            case ast.AugAssign(ast.Attribute(attr=name)):
+                carried.add(name)
+            case ast.Assign([ast.Attribute(attr=name)], value) if _is_an_operand(name, value):
+                carried.add(name)
+            case ast.Assign():
+                reset |= _attributes(node, ast.Store)
+            case ast.Attribute(ast.Attribute(attr=name), "zero_" | "fill_" | "copy_"):
+                reset.add(name)
     return frozenset((carried & _attributes(tree, ast.Load)) - reset)
 
 
@@ -77,6 +79,10 @@ def kept_for(source: str, readers: Collection[str], writers: Collection[str]) ->
                 case ast.Attribute(ast.Name("self"), name, context) if type(context) is wanted:
                     found[type(context)].add(name)
     return sorted(found[ast.Load] & found[ast.Store])
+
+
+def _is_an_operand(attribute: str, tree: ast.AST) -> bool:
+    return any(attribute in _attributes(node, ast.Load) for node in ast.walk(tree) if isinstance(node, ast.BinOp))
 
 
 def _attributes(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:

@@ -238,8 +238,12 @@ class WarmingUp(nn.Linear):
         self.kind, self.count, self.mean, self.unread, self.penalty = kind, 0, torch.zeros(()), 0, 0
         self.register_buffer("stored", torch.tensor(0.0))
         self.register_buffer("unstored", torch.tensor(0.0), persistent=False)
+        self.total = torch.ones(())
+        self.total *= 0.5
 
     def forward(self, x):
+        self.total.zero_()
+        self.total += 2
         self.unread += 1
         self.stored += 1
         self.penalty = 0
@@ -247,7 +251,7 @@ class WarmingUp(nn.Linear):
         if self.kind == "count":
             self.count += 1
         if self.kind == "mean":
-            self.mean = 0.9 * self.mean + 0.1
+            self.mean = (0.9 * self.mean + 0.1).detach()
         if self.kind == "unstored":
             self.unstored += 1
         return super().forward(x) + 0.01 * (self.count + self.mean + self.unstored + self.stored + self.penalty)
