@@ -49,9 +49,13 @@ def split(table: Table, holdout: float, group: str | None) -> Split:
         return Split(rows, rows[:0], np.zeros(0, np.uint64))
     keys = _keys(table, group)
     require_known_patients(table, keys, group)
-    # With finer shares, a refusal could be moved onto one key, and so tell whether a given patient is here.
-    held = keys < np.uint64(int(np.clip(round(100 * holdout), 1, 99) / 100 * _KEYS))
+    held = keys < np.uint64(int(share(holdout) * _KEYS))
     return Split(rows[~held], rows[held], keys)
+
+
+def share(holdout: float) -> float:
+    """In whole percents. Otherwise a refusal could be moved onto one key, and tell whether a given patient is here."""
+    return min(max(round(100 * holdout), 1), 99) / 100 if holdout else 0.0
 
 
 def folds(table: Table, count: int) -> Array:

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from fedmq.shared.data import split
 from fedmq.shared.errors import PolicyError
 from fedmq.shared.serde.messages import Mechanism, Train
 from fedmq.shared.serde.tensors import Array
@@ -61,7 +62,7 @@ def _least_noise(target: float, delta: float, rate: float, steps: int) -> float:
 
 def training_rows(rows: int, holdout: float) -> int:
     """The expected number of training rows. The true number depends on the data."""
-    return max(1, round(rows * (1 - holdout)))
+    return max(1, round(rows * (1 - split.share(holdout))))
 
 
 def mechanism(command: Train, batch_size: int | None, training: int) -> Mechanism:
