@@ -71,11 +71,11 @@ def run_step(
             may_boost=job.may_boost,
         )
 
-    selection_passed = False
+    selection, selection_passed = job.request.selection(job.assignment), False
 
     def run(rows: _Input, gate: Gate) -> Outcome:
         nonlocal selection_passed
-        gate.require_selection(job.selection, command.side)  # In the clear, the consumer has done this.
+        gate.require_selection(job.selection, selection)  # In the clear, the consumer has done this.
         selection_passed = not gate.in_doubt
         check(rows, gate)
         outcome = running.run(step, rows, gate)

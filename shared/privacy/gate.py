@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from fedmq.shared.errors import ExtremeWeightsError, PolicyError, require
 from fedmq.shared.privacy.secure_sum import limbs
-from fedmq.shared.serde.messages import SelectionCounts, Side, Thresholds
+from fedmq.shared.serde.messages import Selection, SelectionCounts, Side, Thresholds
 from fedmq.shared.serde.tensors import Array
 
 Rule = Callable[[Array], ArrayLike]  # from counts, to whether they pass
@@ -223,7 +223,7 @@ class Gate:
         )
         self.require(patients, lambda count: count >= least, refusal)
 
-    def require_selection(self, counts: SelectionCounts, side: Side) -> None:
+    def require_selection(self, counts: SelectionCounts, selection: Selection) -> None:
         """The rows that a request is about must be many, and so must those that subtraction would show."""
         least, cell = self.thresholds.min_rows, self.thresholds.min_cell
         if counts.filtered:
@@ -240,12 +240,16 @@ class Gate:
                 f"`where` must leave out none or at least {least} patients{here} (min_rows). "
                 f"{self.or_without_node('Change the criterion')}. Under an approved study, it may leave out fewer.",
             )
-        self.require_patients(counts.selected, side)
-        self.require_cells(counts.other_side, "The other side of the holdout", self.or_without_node("Change `holdout`"))
+        self.require_patients(counts.selected, selection.side)
+        remedy = self.or_without_node("Change `holdout`")
+        self.require_cells(counts.other_side, "The other side of the holdout", remedy)
+        if selection.group:  # That side can be chosen, as the rows that `where` leaves out can.
+            refusal = f"The other side of the holdout has fewer patients than its min_rows, {least}. {remedy}."
+            self.require(counts.other_side, self.fit_for_sums, refusal)
         self.require(
-            [counts.too_near, min(counts.nearest, cell)],
-            lambda pair: not pair[0] or pair[1] >= cell,
-            f"These rows differ by fewer patients than its min_cell, {cell}, from a selection that it has answered "
-            "for you before, or from the opposite of one. Subtraction would show them. Use the earlier `where` and "
+            np.array([np.isin(np.arange(len(counts.nearest)), counts.too_near), counts.nearest]),
+            lambda pair: (pair[0] == 0) | (pair[1] >= cell),
+            f"These rows differ by fewer patients than its min_cell, {cell}, from a selection that you have "
+            "asked about before, or from the opposite of one. Subtraction would show them. Use the earlier `where` and "
             "`holdout`, or ones that differ more, or ask the owners for a study.",
         )

@@ -1365,9 +1365,9 @@ class SelectionCounts(_message.Message):
     excluded: int
     selected: int
     other_side: int
-    too_near: bool
-    nearest: int
-    def __init__(self, filtered: bool = ..., included: _Optional[int] = ..., excluded: _Optional[int] = ..., selected: _Optional[int] = ..., other_side: _Optional[int] = ..., too_near: bool = ..., nearest: _Optional[int] = ...) -> None: ...
+    too_near: _containers.RepeatedScalarFieldContainer[int]
+    nearest: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, filtered: bool = ..., included: _Optional[int] = ..., excluded: _Optional[int] = ..., selected: _Optional[int] = ..., other_side: _Optional[int] = ..., too_near: _Optional[_Iterable[int]] = ..., nearest: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("secret", "leads")

@@ -129,8 +129,8 @@ class Score:
 class SelectionCounts:
     """The patients whom `where` has `included` and `excluded`, and of the first those on each side of the holdout.
 
-    It is `too_near` if it is new and differs by a few patients from one that was answered before. `nearest` is the
-    least difference from any other, even if that is none.
+    Each selection that has passed here before has a slot, the same at every node, so that its differences add up over
+    the nodes. `nearest` has the least difference in each slot. In those that are `too_near`, one is of a few patients.
     """
 
     filtered: bool
@@ -138,8 +138,8 @@ class SelectionCounts:
     excluded: int
     selected: int
     other_side: int
-    too_near: bool
-    nearest: int
+    too_near: tuple[int, ...] = ()
+    nearest: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
