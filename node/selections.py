@@ -1,6 +1,5 @@
 """A dataset's rows as requests select them, and how many patients lie between one selection and another."""
 
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -13,11 +12,10 @@ from fedmq.shared.algorithms.rows import Patients
 from fedmq.shared.data import split
 from fedmq.shared.data.table import Table
 from fedmq.shared.errors import DataError, FedmqError
+from fedmq.shared.privacy import nearness
 from fedmq.shared.serde import bundle, codec
 from fedmq.shared.serde.messages import MAX_STAGES, Apply, Count, Preparation, Selection, SelectionCounts, Side
 from fedmq.shared.serde.tensors import Array
-
-_SLOTS = 256  # Two earlier selections that share one can only cause a refusal.
 
 
 class Selections:
@@ -67,21 +65,19 @@ class Selections:
         selection, least = count.selection, count.thresholds.min_cell
         rows = self.mask(selection, count.any_expression)
         included = self.prepared(for_selecting(selection), count.any_expression).kept
-        nearest, too_near = [least] * _SLOTS, set()
-        for other in (one for one in earlier if not _same_split(selection, one)):
-            for number, mask in enumerate(self._known_rows(other), zlib.crc32(codec.encode(other))):
-                distance, slot = self.patients[np.unpackbits(mask, count=len(rows)) != rows].count(), number % _SLOTS
-                nearest[slot] = min(nearest[slot], distance)
-                if 0 < distance < least:
-                    too_near.add(slot)
+        differences = {
+            bytes([number]) + codec.encode(other): self.patients[np.unpackbits(mask, count=len(rows)) != rows].count()
+            for other in earlier
+            if not _same_split(selection, other)
+            for number, mask in enumerate(self._known_rows(other))
+        }
         return SelectionCounts(
             filtered=bool(selection.preparation.criteria),
             included=self.patients[included].count(),
             excluded=self.patients[~included].count(),
             selected=self.patients[rows].count(),
             other_side=self.patients[included & ~rows].count(),
-            too_near=tuple(sorted(too_near)),
-            nearest=tuple(nearest),
+            slots=nearness.slots(differences, least),
         )
 
     def _prepare(self, encoded: bytes, any_expression: bool) -> Prepared:

@@ -104,7 +104,7 @@ def authorize(request: Request, standing: Standing) -> Clearance:
     rule, policy = rule_of(request), standing.policy
     assignment = request.assignments[standing.node]
     dataset, study = usable(standing, assignment.dataset, rule.use), assignment.preparation.study
-    if not is_secure_step(request) and rule is not PROPOSE:  # In a secure sum, the pooled count decides.
+    if not _is_secure_step(request) and rule is not PROPOSE:  # In a secure sum, the pooled count decides.
         require_enough_patients(dataset, policy)
     if assignment.revisions and dataset.revision not in assignment.revisions:
         raise DataError(f"Its data has changed since this run trained on it. {NEW_DATA}")
@@ -198,7 +198,7 @@ def confines(standing: Standing) -> bool:
     return standing.policy.confine and not standing.unconfined
 
 
-def is_secure_step(request: Request) -> bool:
+def _is_secure_step(request: Request) -> bool:
     command = request.command
     return isinstance(command, OpenSession) or (isinstance(command, Compute) and command.secure is not None)
 
@@ -211,7 +211,7 @@ def _require_secrecy(request: Request, rule: Rule, standing: Standing) -> None:
         # Under a second name, a round could be summed again without one node, which subtraction would then show.
         require(rule is TRAIN and request.ticket.step == TRAIN_STEP, "This cannot be a secure sum.")
         _require_cohort(secrecy, standing)
-    elif is_secure_step(request):
+    elif _is_secure_step(request):
         everyone = tuple(request.assignments)
         _require_cohort(Secrecy(everyone, threshold=len(everyone), weighted=False), standing)
         # A criterion that no row meets at the other nodes would leave this node's sums alone in the total.

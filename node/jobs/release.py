@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 
-from fedmq.node.governance.authorize import Clearance, is_secure_step
+from fedmq.node.governance.authorize import Clearance
 from fedmq.node.jobs.replies import Grounds, study_of
 from fedmq.node.jobs.worker_calls import WorkerCalls
 from fedmq.node.site import Site
 from fedmq.node.state import disclosed
-from fedmq.node.state.answered import CLEAR, IN_A_SECURE_SUM, IN_A_STUDY, History
+from fedmq.node.state.answered import CLEAR, IN_A_STUDY, History
 from fedmq.node.state.journal import Job
 from fedmq.node.state.ledger import require_small_delta
 from fedmq.shared.errors import PolicyError
 from fedmq.shared.serde import codec
-from fedmq.shared.serde.messages import Mechanism, Selection, SelectionCounts, Side, Thresholds, Train
+from fedmq.shared.serde.messages import Compute, Mechanism, SelectionCounts, Side, Thresholds, Train
 
 # The gate needs NumPy, which the consumer of a node that only trains does without. So it is imported where it is used.
 
 
 def history(site: Site, job: Job) -> History:
     """What the job's selection must not be too near. A study allows selections that differ by a few patients."""
-    if job.assignment.preparation.study or _is_everyone(job.request.selection(job.assignment)):
+    if job.assignment.preparation.study or job.request.selection(job.assignment).is_everyone:
         return ()
     return site.answered.history(job.researcher, job.assignment.dataset)
 
@@ -29,25 +29,24 @@ def selection_counts(
 ) -> SelectionCounts:
     """Refuses a selection that fails the gate, unless pooled counts are to decide."""
     selection, everyone = job.request.selection(job.assignment), clearance.dataset.patients
-    if _is_everyone(selection):
+    if selection.is_everyone:
         return SelectionCounts(False, everyone, 0, everyone, other_side=0)
     from fedmq.shared.privacy.gate import Gate
 
     counts, encoded = calls.count(selection, list(dict(earlier)), thresholds), codec.encode(selection)
-    # That it has passed in a secure sum proves nothing: the other nodes may not have been asked then.
-    if not is_secure_step(job.request) and (encoded, CLEAR) in earlier:
-        counts = replace(counts, too_near=())
+    # One that has passed with some nodes' counts must pass again with any others.
+    if (encoded, CLEAR) in earlier or (encoded, _pooled_over(job)) in earlier:
+        counts = replace(counts, slots=tuple(replace(slot, too_near=False) for slot in counts.slots))
     if selection.preparation.study:  # The whole dataset is one of the selections that it may differ from by a few.
         counts = replace(counts, excluded=0)
-    if not is_secure_step(job.request):
+    if _pooled_over(job) == CLEAR:
         Gate(thresholds).require_selection(counts, selection)
     return counts
 
 
 def note_answered(site: Site, job: Job) -> None:
-    if not _is_everyone(selection := job.request.selection(job.assignment)):
-        how = IN_A_SECURE_SUM if is_secure_step(job.request) else CLEAR
-        how = IN_A_STUDY if selection.preparation.study else how
+    if not (selection := job.request.selection(job.assignment)).is_everyone:
+        how = IN_A_STUDY if selection.preparation.study else _pooled_over(job)
         selection = replace(selection, preparation=replace(selection.preparation, study=None))
         site.answered.add(job.researcher, job.assignment.dataset, selection, how)
 
@@ -74,7 +73,7 @@ def charged(site: Site, job: Job, clearance: Clearance) -> Mechanism | None:
 def grounds(site: Site, job: Job, clearance: Clearance, mechanism: Mechanism | None) -> Grounds:
     """`job` is the one that computed what leaves. The `mechanism` is given once for a private round."""
     command = job.request.command
-    is_secure = job.request.secrecy or is_secure_step(job.request)
+    is_secure = job.request.secrecy or _pooled_over(job) != CLEAR
     found: dict[str, object] = {
         **study_of(job.researcher, job.assignment),
         "plan": job.setup.plan_hash,
@@ -104,5 +103,6 @@ def require_round(thresholds: Thresholds, patients: int, update_patients: int) -
     gate.require_update(update_patients)
 
 
-def _is_everyone(selection: Selection) -> bool:
-    return not selection.preparation.stages and selection.side == Side.EVERY
+def _pooled_over(job: Job) -> str:
+    is_secure = isinstance(job.request.command, Compute) and job.request.command.secure
+    return " ".join(sorted(job.request.assignments)) if is_secure else CLEAR

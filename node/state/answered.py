@@ -7,9 +7,10 @@ from fedmq.node.state.database import Database
 from fedmq.shared.serde import codec
 from fedmq.shared.serde.messages import Selection
 
-# Each encoded selection, with how it was asked. Only one in the CLEAR has passed this node's own comparison.
+# Each encoded selection, with the nodes of the secure sum that it was answered in, or with CLEAR. One from
+# a study is near others like any, but has not passed the comparison with them.
 History = tuple[tuple[bytes, str], ...]
-CLEAR, IN_A_SECURE_SUM, IN_A_STUDY = "", "(a secure sum)", "(a study)"
+CLEAR, IN_A_STUDY = "", "(a study)"
 
 
 class Answered:
@@ -18,8 +19,8 @@ class Answered:
 
     def history(self, researcher: str, dataset: str) -> History:
         query = "SELECT selection, pooled_over FROM selections WHERE (researcher, dataset) = (?, ?) ORDER BY rowid"
-        return tuple((selection, how) for selection, how in self._database.execute(query, researcher, dataset))
+        return tuple((selection, nodes) for selection, nodes in self._database.execute(query, researcher, dataset))
 
-    def add(self, researcher: str, dataset: str, selection: Selection, how: str) -> None:
+    def add(self, researcher: str, dataset: str, selection: Selection, pooled_over: str) -> None:
         query = "INSERT OR IGNORE INTO selections VALUES (?, ?, ?, ?)"
-        self._database.execute(query, researcher, dataset, codec.encode(selection), how)
+        self._database.execute(query, researcher, dataset, codec.encode(selection), pooled_over)

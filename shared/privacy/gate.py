@@ -14,11 +14,13 @@ whatever its rows are and whatever `passes` has returned.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmq.shared.errors import ExtremeWeightsError, PolicyError, require
+from fedmq.shared.privacy import nearness
 from fedmq.shared.privacy.secure_sum import limbs
 from fedmq.shared.serde.messages import Selection, SelectionCounts, Side, Thresholds
 from fedmq.shared.serde.tensors import Array
@@ -246,9 +248,11 @@ class Gate:
         if selection.group:  # That side can be chosen, as the rows that `where` leaves out can.
             refusal = f"The other side of the holdout has fewer patients than its min_rows, {least}. {remedy}."
             self.require(counts.other_side, self.fit_for_sums, refusal)
+        if selection.is_everyone:
+            return
         self.require(
-            np.array([np.isin(np.arange(len(counts.nearest)), counts.too_near), counts.nearest]),
-            lambda pair: (pair[0] == 0) | (pair[1] >= cell),
+            nearness.as_counts(counts.slots, self.secret),
+            partial(nearness.is_far, least=cell),
             f"These rows differ by fewer patients than its min_cell, {cell}, from a selection that you have "
             "asked about before, or from the opposite of one. Subtraction would show them. Use the earlier `where` and "
             "`holdout`, or ones that differ more, or ask the owners for a study.",

@@ -1352,22 +1352,32 @@ class Lacking(_message.Message):
     def __init__(self, origins: _Optional[_Iterable[_Union[Preparation, _Mapping]]] = ...) -> None: ...
 
 class SelectionCounts(_message.Message):
-    __slots__ = ("filtered", "included", "excluded", "selected", "other_side", "too_near", "nearest")
+    __slots__ = ("filtered", "included", "excluded", "selected", "other_side", "slots")
     FILTERED_FIELD_NUMBER: _ClassVar[int]
     INCLUDED_FIELD_NUMBER: _ClassVar[int]
     EXCLUDED_FIELD_NUMBER: _ClassVar[int]
     SELECTED_FIELD_NUMBER: _ClassVar[int]
     OTHER_SIDE_FIELD_NUMBER: _ClassVar[int]
-    TOO_NEAR_FIELD_NUMBER: _ClassVar[int]
-    NEAREST_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     filtered: bool
     included: int
     excluded: int
     selected: int
     other_side: int
-    too_near: _containers.RepeatedScalarFieldContainer[int]
-    nearest: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, filtered: bool = ..., included: _Optional[int] = ..., excluded: _Optional[int] = ..., selected: _Optional[int] = ..., other_side: _Optional[int] = ..., too_near: _Optional[_Iterable[int]] = ..., nearest: _Optional[_Iterable[int]] = ...) -> None: ...
+    slots: _containers.RepeatedCompositeFieldContainer[Slot]
+    def __init__(self, filtered: bool = ..., included: _Optional[int] = ..., excluded: _Optional[int] = ..., selected: _Optional[int] = ..., other_side: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ...) -> None: ...
+
+class Slot(_message.Message):
+    __slots__ = ("number", "digest", "nearest", "too_near")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    NEAREST_FIELD_NUMBER: _ClassVar[int]
+    TOO_NEAR_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    digest: bytes
+    nearest: int
+    too_near: bool
+    def __init__(self, number: _Optional[int] = ..., digest: _Optional[bytes] = ..., nearest: _Optional[int] = ..., too_near: bool = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("secret", "leads")

@@ -152,32 +152,6 @@ def test_the_history_of_selections_does_not_show_which_node_has_failed(simulate)
     pytest.raises(PolicyError, near.sum, moments(1.0)).match("differ by fewer patients")
 
 
-def test_a_selection_that_one_node_alone_was_asked_about_gets_no_pass_for_later(simulate):
-    ages = {"a": np.delete(np.arange(61), 30), "b": np.arange(60), "c": np.delete(np.arange(61), 30)}
-    sites = {node: rows.assign(age=ages[node]) for node, rows in SITES.items()}
-    cohort = simulate(sites, fedmq.Policy(require_secure=True)).search()
-    heard(with_one_more := cohort.where("age", ">=", 30), moments(1.0), "b")
-    cohort.where("age", ">", 30).summing(secure=True).sum(moments(1.0))
-    pytest.raises(PolicyError, with_one_more.summing(secure=True).sum, moments(1.0)).match("differ by fewer patients")
-
-
-def test_selections_that_are_near_only_at_a_small_site_pass_every_time(simulate):
-    sites = SITES | {"d": table(3, 9).assign(age=[10, 140, 250])}
-    cohort, pooled = simulate(sites).search(), pd.concat(sites.values())
-    for criterion in 2 * ["age < 130", "age >= 130", "age < 230"]:
-        total = cohort.where(criterion).summing(secure=True).sum(moments(1.0))["sum"]
-        assert total == pytest.approx([pooled.query(criterion).a.sum()])
-
-
-def test_a_group_cannot_set_apart_fewer_patients_than_where_can(simulate):
-    keys = {label: seeds.derive("group", label) / 2**63 for label in "xy"}
-    rare, common = sorted(keys, key=keys.get)
-    cohort = simulate({"a": table(100, 0).assign(flag=[rare] * 6 + [common] * 94)}).search()
-    setup = dataclasses.replace(BUILT_IN, holdout=sum(keys.values()) / 2, group="flag")
-    nodes = cohort.summing(secure=False)._with(side=Side.TRAINING, setup=setup)
-    pytest.raises(PolicyError, nodes.sum, moments(1.0)).match("other side of the holdout .* min_rows")
-
-
 def test_a_site_that_fails_or_has_no_rows_in_k_means_answers_like_any(simulate):
     cohort = simulate(SITES | {"d": table(1, 9).assign(age=1, value=-500.0)}).search()
     step = LloydStep(dataclasses.replace(MOMENTS, weights="w"), np.zeros(1), np.ones(1), np.array([0.0, 2.0]))

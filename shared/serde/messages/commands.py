@@ -100,6 +100,10 @@ class Selection:
     holdout: float = 0.0
     group: str | None = None
 
+    @property
+    def is_everyone(self) -> bool:
+        return not self.preparation.stages and self.side == Side.EVERY
+
 
 @dataclass(frozen=True)
 class Thresholds:

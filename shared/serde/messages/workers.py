@@ -126,11 +126,20 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Slot:
+    """Some earlier selections, and the least difference from them. It is `too_near` if one is of a few patients."""
+
+    number: int
+    digest: bytes
+    nearest: int
+    too_near: bool
+
+
+@dataclass(frozen=True)
 class SelectionCounts:
     """The patients whom `where` has `included` and `excluded`, and of the first those on each side of the holdout.
 
-    Each selection that has passed here before has a slot, the same at every node, so that its differences add up over
-    the nodes. `nearest` has the least difference in each slot. In those that are `too_near`, one is of a few patients.
+    `slots` compare it with those that have passed here before.
     """
 
     filtered: bool
@@ -138,8 +147,7 @@ class SelectionCounts:
     excluded: int
     selected: int
     other_side: int
-    too_near: tuple[int, ...] = ()
-    nearest: tuple[int, ...] = ()
+    slots: tuple[Slot, ...] = ()
 
 
 @dataclass(frozen=True)
