@@ -8,6 +8,7 @@ import os
 import site
 import sys
 import sysconfig
+import zoneinfo
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -38,6 +39,7 @@ def readable() -> list[Path]:
     package = Path(sys.modules["fedmq"].__path__[0])
     paths: list[str | os.PathLike[str]] = [
         *_SYSTEM,
+        *zoneinfo.TZPATH,  # conda's Python has time zones of its own
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")),
         *(Path(prefix) / "lib" for prefix in (sys.prefix, sys.base_prefix)),
         *site.getsitepackages(),

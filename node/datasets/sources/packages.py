@@ -175,7 +175,8 @@ def _starts_of_periods(counts: Array, in_a_year: int) -> pa.Array:
     gaps = np.isnan(counts)
     years, periods = np.divmod(np.where(gaps, 0, counts).astype(np.int64), in_a_year)
     months, days = (0, 7 * periods) if in_a_year == _IN_A_YEAR["w"] else (periods * 12 // in_a_year, 0)
-    return pa.array((np.datetime64("1960-01") + 12 * years + months).astype("datetime64[D]") + days, mask=gaps)
+    month = np.datetime64("1960-01") + (12 * years + months) * np.timedelta64(1, "M")
+    return pa.array(month.astype("datetime64[D]") + days * np.timedelta64(1, "D"), mask=gaps)
 
 
 def _labelled(column: Column, series: Series, labels: Mapping[Any, str]) -> Series | None:
