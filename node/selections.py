@@ -65,11 +65,9 @@ class Selections:
         selection, least = count.selection, count.thresholds.min_cell
         rows = self.mask(selection, count.any_expression)
         included = self.prepared(for_selecting(selection), count.any_expression).kept
+        known = (pair for other in earlier if not _same_split(selection, other) for pair in self._known_rows(other))
         differences = {
-            bytes([number]) + codec.encode(other): self.patients[np.unpackbits(mask, count=len(rows)) != rows].count()
-            for other in earlier
-            if not _same_split(selection, other)
-            for number, mask in enumerate(self._known_rows(other))
+            name: self.patients[np.unpackbits(mask, count=len(rows)) != rows].count() for name, mask in known
         }
         return SelectionCounts(
             filtered=bool(selection.preparation.criteria),
@@ -97,14 +95,18 @@ class Selections:
     def _content_keys(self) -> Array | None:
         return split.content_keys(self._table)
 
-    def _known_rows(self, selection: Selection) -> Iterator[Array]:
-        """The rows whose sums follow from an answer about `selection`, as bits: its own, and those it leaves out."""
-        own = self._bits(codec.encode(selection))
+    def _known_rows(self, selection: Selection) -> Iterator[tuple[bytes, Array]]:
+        """The rows whose sums follow from an answer about `selection`, as bits: its own, and those it leaves out.
+
+        Each set comes with a name, which is the same at every node.
+        """
+        own = self._bits(encoded := codec.encode(selection))
         included = self._bits(codec.encode(Selection(selection.preparation)))
         if own is not None and included is not None:
-            yield from (own, ~own)
+            yield b"\0" + encoded, own
+            yield b"\1" + encoded, ~own
             if selection.side != Side.EVERY:
-                yield included & ~own
+                yield b"\2" + encoded, included & ~own
 
     def _earlier_rows(self, encoded: bytes) -> Array | None:
         try:

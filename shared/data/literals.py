@@ -18,7 +18,7 @@ def quoted(source: str) -> set[object]:
 @lru_cache(32)
 def attributes(source: str) -> frozenset[str]:
     """Every attribute that the text names."""
-    return frozenset(node.attr for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.Attribute))
+    return frozenset(_attributes(syntax.parse(source), ast.expr_context))
 
 
 @lru_cache(32)
